@@ -1,0 +1,60 @@
+//! The crate's one error type.
+
+/// The result of this crate's fallible calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument is wrong, whatever the layouts are.
+    #[error("{op}: {problem}")]
+    Invalid {
+        /// The op or function that was called.
+        op: String,
+        /// What is wrong with its arguments.
+        problem: String,
+    },
+    /// An op cannot run on these layouts, or a scope forbids it to.
+    #[error("{op}: {reason}.\n{remedy}.")]
+    Refused {
+        /// The op that was called.
+        op: String,
+        /// The operands' layouts and what stands in the way.
+        reason: String,
+        /// What to call instead.
+        remedy: String,
+    },
+    /// A rank failed, stalled or entered another collective than its peers.
+    #[error("rank {rank} {cause}")]
+    Rank {
+        /// The rank to blame.
+        rank: usize,
+        /// What it did, worded to follow its number.
+        cause: String,
+    },
+    /// The job could not start, or its network failed.
+    #[error("{0}")]
+    Job(String),
+    /// A file is missing, damaged or does not fit the variables.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file or folder.
+        path: std::path::PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// libtorch refused a call.
+    #[error(transparent)]
+    Torch(#[from] tch::TchError),
+}
+
+impl Error {
+    pub(crate) fn invalid(op: &str, problem: impl std::fmt::Display) -> Self {
+        Self::Invalid { op: op.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn refused(op: &str, reason: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::Refused { op: op.into(), reason: reason.into(), remedy: remedy.into() }
+    }
+}

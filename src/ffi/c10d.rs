@@ -1,0 +1,1 @@
+//! libtorch's network back ends.

@@ -1,0 +1,1 @@
+// The seam between libtorch and Rust.

@@ -1,0 +1,3 @@
+//! The record of collectives and fallbacks.
+
+pub(crate) mod public {}

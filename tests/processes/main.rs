@@ -1,0 +1,2 @@
+//! Jobs of real processes.
+fn main() {}
