@@ -12,6 +12,6 @@ pub mod optim;
 mod trace;
 
 pub use error::{Error, Result};
-#[allow(unused_imports)]
-pub use {comm::public::*, launch::*, mesh::*, trace::public::*};
 pub use layout::Reduce;
+#[allow(unused_imports)]
+pub use {launch::*, mesh::*, trace::public::*};

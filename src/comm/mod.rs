@@ -1,3 +1,67 @@
-//! Collectives.
+//! Collectives: shared memory within a machine, c10d between machines.
 
-pub(crate) mod public {}
+mod call;
+mod group;
+mod shared;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tch::{Device, Tensor};
+
+use call::Call;
+pub(crate) use call::named;
+pub(crate) use group::Group;
+pub(crate) use shared::{Endpoint, Segment, State};
+
+use crate::trace::Recorder;
+use crate::{Reduce, Result};
+
+/// A way to move data among the members of a group.
+///
+/// Tensors are contiguous and lie on the back end's device. Counts are in elements and fit the
+/// tensors. Reductions get a dtype for which [`Group`] knows that they are defined.
+trait Backend: Send + Sync {
+    fn device(&self) -> Device;
+    /// Whether members that make different calls get an error.
+    fn compares_calls(&self) -> bool;
+    fn all_reduce(&self, call: &Call, t: &Tensor, op: Reduce) -> Result<()>;
+    fn all_gather(&self, call: &Call, t: &Tensor, counts: &[usize], out: &Tensor) -> Result<()>;
+    fn reduce_scatter(&self, call: &Call, t: &Tensor, counts: &[usize], op: Reduce, out: &Tensor) -> Result<()>;
+    fn all_to_all(&self, call: &Call, t: &Tensor, send: &[usize], receive: &[usize], out: &Tensor) -> Result<()>;
+    fn broadcast(&self, call: &Call, t: &Tensor, root: usize) -> Result<()>;
+    fn barrier(&self, call: &Call) -> Result<()>;
+}
+
+/// What the user chose for a job.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub device: Device,
+    pub timeout: Duration,
+    pub force_c10d: bool,
+    pub check: bool,
+}
+
+/// One rank's connections to the others.
+pub(crate) struct Links {
+    pub rank: usize,
+    pub size: usize,
+    pub settings: Settings,
+    pub recorder: Arc<Recorder>,
+    pub host: Arc<Endpoint>,
+}
+
+impl Links {
+    /// The group of these ranks, of which this rank is one. Making it does not communicate.
+    pub(crate) fn group(&self, axis: &str, members: Vec<usize>) -> Group {
+        let backend = Arc::new(self.host.backend(&members).expect("all ranks share a host"));
+        Group::new(self, axis, members, backend, None)
+    }
+}
+
+/// Where each part starts when parts of these sizes are laid end to end.
+fn offsets(counts: &[usize]) -> impl Iterator<Item = usize> {
+    counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)))
+}

@@ -1,0 +1,90 @@
+//! The description of a collective, on which all its members must agree.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use rustc_hash::FxHasher;
+use tch::Kind;
+
+use crate::trace::{CollectiveKind, current_op};
+use crate::{Error, Reduce};
+
+thread_local! {
+    static VARIABLE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// Runs `f`, whose collectives carry this variable's name: ranks that give different names get an error.
+pub(crate) fn named<T>(variable: &str, f: impl FnOnce() -> T) -> T {
+    struct Restore(String);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            VARIABLE.set(std::mem::take(&mut self.0));
+        }
+    }
+    let _restore = Restore(VARIABLE.replace(variable.into()));
+    f()
+}
+
+#[derive(Clone, Copy, Hash)]
+pub(super) struct Call<'a> {
+    pub kind: CollectiveKind,
+    pub axis: &'a str,
+    pub members: &'a [usize],
+    pub dtype: Option<Kind>,
+    pub detail: Detail<'a>,
+}
+
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Detail<'a> {
+    None,
+    Reduce(&'a [i64], Reduce),
+    From(&'a [i64], usize),
+    Parts(&'a [usize]),
+    ReduceParts(&'a [usize], Reduce),
+}
+
+impl Call<'_> {
+    /// Equal on ranks that agree. Comparing digests spares the fast path from formatting the call.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = FxHasher::default();
+        self.hash(&mut hasher);
+        VARIABLE.with_borrow(|variable| variable.hash(&mut hasher));
+        hasher.finish()
+    }
+}
+
+impl fmt::Display for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        if let Detail::Reduce(_, op) | Detail::ReduceParts(_, op) = self.detail {
+            write!(f, "({op:?})")?;
+        }
+        if let Some(dtype) = self.dtype {
+            write!(f, " of {dtype:?}")?;
+        }
+        match self.detail {
+            Detail::None => {}
+            Detail::Reduce(shape, _) => write!(f, "{shape:?}")?,
+            Detail::From(shape, root) => write!(f, "{shape:?} from rank {root}")?,
+            Detail::Parts(counts) | Detail::ReduceParts(counts, _) => write!(f, " in parts of {counts:?}")?,
+        }
+        VARIABLE.with_borrow(|name| if name.is_empty() { Ok(()) } else { write!(f, " for variable {name:?}") })?;
+        let (op, backward) = current_op();
+        if !op.is_empty() {
+            write!(f, " in {op}{}", if backward { " (backward)" } else { "" })?;
+        }
+        write!(f, " along {:?}", self.axis)?;
+        match self.members {
+            [first, second, _, _, _, _, _, .., last] => write!(f, " (ranks [{first}, {second}, .., {last}])"),
+            members => write!(f, " (ranks {members:?})"),
+        }
+    }
+}
+
+/// The error for two ranks and their calls, worded alike whichever of them notices.
+pub(super) fn mismatch(a: (usize, &str), b: (usize, &str)) -> Error {
+    let ((low, low_call), (rank, call)) = (a.min(b), a.max(b));
+    let cause = format!("entered {call}, but rank {low} entered {low_call}; all ranks must make the same calls");
+    Error::Rank { rank, cause }
+}

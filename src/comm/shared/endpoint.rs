@@ -1,0 +1,231 @@
+//! The one primitive on shared memory: every member of a group writes a slot, then reads all members' slots.
+//!
+//! Ranks count their steps pair by pair, not group by group. So a group needs no memory of its own, and two ranks
+//! that enter collectives of different groups still meet and notice.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::Shared;
+use super::segment::{SLOT, Segment, State, Status};
+use crate::comm::call::{Call, mismatch};
+use crate::{Error, Result};
+
+/// How long a rank that has a core to itself polls before it sleeps. Waking takes tens of microseconds.
+const SPIN: Duration = Duration::from_micros(500);
+
+/// One rank's use of its machine's segment.
+pub(crate) struct Endpoint {
+    segment: Arc<Segment>,
+    /// The ranks on this machine, by position.
+    ranks: Vec<usize>,
+    me: usize,
+    timeout: Duration,
+    spin: Duration,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    step: u32,
+    /// The number of steps shared with each rank.
+    shared: Vec<u32>,
+    /// For each of our two slots: the ranks that read it last, and their own step then.
+    readers: [Vec<(usize, u32)>; 2],
+}
+
+impl Endpoint {
+    pub(crate) fn new(segment: Arc<Segment>, ranks: Vec<usize>, rank: usize, timeout: Duration) -> Arc<Self> {
+        let me = ranks.iter().position(|&other| other == rank).expect("a rank is on its own machine");
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let spin = if ranks.len() <= cores { SPIN } else { Duration::ZERO };
+        let progress = Mutex::new(Progress { step: 0, shared: vec![0; ranks.len()], readers: <_>::default() });
+        segment.set_state(me, State::Running);
+        Arc::new(Self { segment, ranks, me, timeout, spin, progress })
+    }
+
+    /// The back end for these ranks, if they are all on this machine.
+    pub(in crate::comm) fn backend(self: &Arc<Self>, members: &[usize]) -> Option<Shared> {
+        let positions = members.iter().map(|rank| self.ranks.iter().position(|other| other == rank));
+        let members: Vec<usize> = positions.collect::<Option<_>>()?;
+        Some(Shared { index: members.iter().position(|&member| member == self.me)?, members, endpoint: self.clone() })
+    }
+
+    /// The number of ranks on this machine, this one included.
+    pub(crate) fn neighbours(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// Ends the job, and returns its first failure.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.segment.fail(error)
+    }
+
+    /// The job's first failure, if there has been one.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.segment.check()
+    }
+
+    /// Tells the others that this rank will enter no more collectives.
+    pub(crate) fn finish(&self) {
+        self.segment.set_state(self.me, State::Finished);
+    }
+
+    pub(super) fn enter<'a>(&'a self, call: &'a Call, members: &'a [usize]) -> Result<Exchange<'a>> {
+        self.check()?;
+        if self.segment.state(self.me) == State::Finished {
+            return Err(Error::Job(format!("{call} was called after its job had ended")));
+        }
+        Ok(Exchange { endpoint: self, call, digest: call.digest(), members, progress: self.progress.lock() })
+    }
+
+    fn status(&self, rank: usize) -> &Status {
+        &self.segment.statuses()[rank]
+    }
+
+    fn wake(&self, peer: usize) {
+        if self.status(peer).sleeps_for.load(SeqCst) == self.me + 1 {
+            self.status(peer).ring();
+        }
+    }
+
+    /// The rank that holds `peer` up, which is `peer` itself unless it waits for another in turn.
+    fn culprit(&self, peer: usize) -> usize {
+        let awaited = |&rank: &usize| self.status(rank).sleeps_for.load(SeqCst).checked_sub(1);
+        let mut chain = std::iter::successors(Some(peer), awaited).take(self.ranks.len());
+        chain.find(|rank| awaited(rank).is_none()).unwrap_or(peer)
+    }
+}
+
+/// One collective in progress.
+pub(super) struct Exchange<'a> {
+    endpoint: &'a Endpoint,
+    call: &'a Call<'a>,
+    digest: u64,
+    members: &'a [usize],
+    progress: MutexGuard<'a, Progress>,
+}
+
+impl Exchange<'_> {
+    /// Lets `write` fill this rank's slot, waits for the other members, and lets `read` see all slots in their order.
+    /// Both get `data`, which they could not both borrow.
+    pub fn step<D: ?Sized, T>(
+        &mut self,
+        data: &mut D,
+        write: impl FnOnce(&D, &mut [u8]),
+        read: impl FnOnce(&mut D, &[&[u8]]) -> T,
+    ) -> Result<T> {
+        let (endpoint, me) = (self.endpoint, self.endpoint.me);
+        let segment = &*endpoint.segment;
+        let peers = self.members.iter().copied().filter(|&member| member != me);
+        let step = self.progress.step.wrapping_add(1);
+        let (this, last) = (step as usize % 2, (step as usize + 1) % 2);
+        self.progress.step = step;
+
+        // A reader that also took part in our last step has left the one before it.
+        for (i, &(reader, its_step)) in self.progress.readers[this].iter().enumerate() {
+            if self.progress.readers[last].get(i).is_none_or(|&(other, _)| other != reader) {
+                self.wait(reader, || endpoint.status(reader).done.0.load(SeqCst) != its_step.wrapping_sub(1))?;
+            }
+        }
+        // SAFETY: only this rank writes the slot, under its lock, and all readers of its last contents are done.
+        write(data, unsafe { std::slice::from_raw_parts_mut(segment.slot(me, step), SLOT) });
+        for peer in peers.clone() {
+            let number = self.progress.shared[peer].wrapping_add(1);
+            self.progress.shared[peer] = number;
+            let letter = segment.letter(me, peer, number);
+            letter.step.store(step, Relaxed);
+            letter.digest.store(self.digest, Relaxed);
+            letter.number.store(number, SeqCst);
+            endpoint.wake(peer);
+        }
+
+        self.progress.readers[this].clear();
+        let mut slots = SmallVec::<[&[u8]; 16]>::new();
+        for &member in self.members {
+            let mut its_step = step;
+            if member != me {
+                let number = self.progress.shared[member];
+                let letter = segment.letter(member, me, number);
+                self.wait(member, || letter.number.load(SeqCst) == number)?;
+                its_step = letter.step.load(Relaxed);
+                if letter.digest.load(Relaxed) != self.digest {
+                    return Err(self.disagree(member, its_step));
+                }
+                self.progress.readers[this].push((member, its_step));
+            }
+            // SAFETY: the member has announced the slot, and does not write it again until we are done.
+            slots.push(unsafe { std::slice::from_raw_parts(segment.slot(member, its_step), SLOT) });
+        }
+        let value = read(data, &slots);
+        endpoint.status(me).done.0.store(step, SeqCst);
+        peers.for_each(|peer| endpoint.wake(peer));
+        Ok(value)
+    }
+
+    /// Waits until `peer` has made `ready` true.
+    fn wait(&self, peer: usize, ready: impl Fn() -> bool) -> Result<()> {
+        if ready() {
+            return Ok(());
+        }
+        let (endpoint, began) = (self.endpoint, Instant::now());
+        while began.elapsed() < endpoint.spin {
+            for _ in 0..64 {
+                if ready() {
+                    return Ok(());
+                }
+                std::hint::spin_loop();
+            }
+            // The peer may be queued on this very core.
+            std::thread::yield_now();
+        }
+        self.describe();
+        let status = endpoint.status(endpoint.me);
+        status.sleeps_for.store(peer + 1, SeqCst);
+        let result = loop {
+            let (bell, finished) = (status.bell(), endpoint.segment.state(peer) == State::Finished);
+            if ready() {
+                break Ok(());
+            }
+            if let Err(error) = endpoint.check() {
+                break Err(error);
+            }
+            let (waiter, call, timeout) = (endpoint.ranks[endpoint.me], self.call, endpoint.timeout);
+            let (culprit, cause) = match timeout.checked_sub(began.elapsed()) {
+                _ if finished => (peer, format!("returned early, while rank {waiter} waits in {call}")),
+                None => (endpoint.culprit(peer), format!("stalled: rank {waiter} waited {timeout:?} in {call}")),
+                Some(left) => {
+                    status.sleep(bell, left.min(Duration::from_secs(3600)));
+                    continue;
+                }
+            };
+            break Err(endpoint.fail(Error::Rank { rank: endpoint.ranks[culprit], cause }));
+        };
+        status.sleeps_for.store(0, SeqCst);
+        result
+    }
+
+    /// Publishes our call in words, for a peer that disagrees with it.
+    fn describe(&self) {
+        let status = self.endpoint.status(self.endpoint.me);
+        if status.described.load(Relaxed) != self.progress.step {
+            status.call.set(&self.call.to_string());
+            status.described.store(self.progress.step, SeqCst);
+            self.members.iter().for_each(|&member| self.endpoint.wake(member));
+        }
+    }
+
+    /// The peer cannot finish its step either. It describes its call when it notices, or sleeps for a third rank.
+    fn disagree(&self, peer: usize, its_step: u32) -> Error {
+        let (endpoint, theirs) = (self.endpoint, self.endpoint.status(peer));
+        self.describe();
+        self.wait(peer, || theirs.described.load(SeqCst) == its_step).err().unwrap_or_else(|| {
+            let ours = (endpoint.ranks[endpoint.me], &*self.call.to_string());
+            endpoint.fail(mismatch(ours, (endpoint.ranks[peer], &theirs.call.get())))
+        })
+    }
+}

@@ -1,0 +1,243 @@
+//! The memory that the ranks of one machine share.
+#![allow(unsafe_code)]
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use memmap2::MmapRaw;
+
+use crate::{Error, Result};
+
+/// The most that a rank sends in one step: small enough to stay in cache between its writer and its readers.
+pub(super) const SLOT: usize = 256 << 10;
+/// Keeps a rank's share of a slot at four cache lines or more.
+const MAX_RANKS: usize = 1024;
+
+/// How far a rank has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum State {
+    Starting,
+    Running,
+    Finished,
+}
+
+/// Text that is cut off at `N` bytes. Pages that are never written take no memory.
+#[repr(C)]
+pub(super) struct Text<const N: usize> {
+    len: AtomicUsize,
+    bytes: [AtomicU8; N],
+}
+
+impl<const N: usize> Text<N> {
+    pub fn set(&self, text: &str) {
+        self.bytes.iter().zip(text.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        self.len.store(text.len().min(N), SeqCst);
+    }
+
+    pub fn get(&self) -> String {
+        let bytes: Vec<u8> = self.bytes[..self.len.load(SeqCst)].iter().map(|byte| byte.load(Relaxed)).collect();
+        String::from_utf8_lossy(&bytes).into()
+    }
+}
+
+/// A value with cache lines of its own.
+#[repr(C, align(128))]
+pub(super) struct Padded<T>(pub T);
+
+#[repr(C, align(128))]
+struct Header {
+    /// The first failure: one more than the position of the `Failure` that holds it.
+    failed: AtomicUsize,
+}
+
+/// Each writer has its own, so one that is killed while writing leaves nothing half done.
+#[repr(C, align(128))]
+struct Failure {
+    claimed: AtomicU32,
+    /// One more than the rank to blame, if there is one.
+    rank: AtomicUsize,
+    cause: Text<{ 1 << 20 }>,
+}
+
+/// What a rank tells the others about itself.
+#[repr(C, align(128))]
+pub(super) struct Status {
+    state: AtomicU32,
+    /// The futex on which it sleeps.
+    bell: AtomicU32,
+    /// One more than the position of the rank that it sleeps for.
+    pub sleeps_for: AtomicUsize,
+    /// Its last step in which it has read all that it needs.
+    pub done: Padded<AtomicU32>,
+    /// The step that `call` describes.
+    pub described: AtomicU32,
+    pub call: Text<2048>,
+}
+
+impl Status {
+    pub fn bell(&self) -> u32 {
+        self.bell.load(SeqCst)
+    }
+
+    /// Sleeps unless the bell has rung since it read `seen`.
+    pub fn sleep(&self, seen: u32, limit: Duration) {
+        let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ };
+        // SAFETY: the futex word and the timespec outlive the call.
+        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAIT, seen, &raw const limit) };
+    }
+
+    pub fn ring(&self) {
+        self.bell.fetch_add(1, SeqCst);
+        // SAFETY: the futex word outlives the call.
+        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
+}
+
+/// One rank's announcement of a step to one other rank.
+#[repr(C, align(64))]
+pub(super) struct Letter {
+    /// How many steps the two have shared, this one included. Written last.
+    pub number: AtomicU32,
+    /// The sender's own count of steps, whose parity picks its slot.
+    pub step: AtomicU32,
+    pub digest: AtomicU64,
+}
+
+/// A mapping of an anonymous file, which has no name to leave behind and takes nothing from `/dev/shm`.
+///
+/// Ranks are addressed by their position on this machine.
+pub(crate) struct Segment {
+    file: File,
+    map: MmapRaw,
+    ranks: usize,
+    /// Where the failures, statuses, letters and slots start.
+    starts: [usize; 4],
+}
+
+impl Segment {
+    pub(crate) fn create(ranks: usize) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(Error::Job(format!("a machine runs from 1 to {MAX_RANKS} ranks, not {ranks}")));
+        }
+        let create = || {
+            // SAFETY: the name is a C string.
+            let fd = unsafe { libc::memfd_create(c"tch-dtensor".as_ptr(), libc::MFD_CLOEXEC) };
+            if fd < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // SAFETY: the descriptor is open and nothing else owns it.
+            let file = unsafe { File::from_raw_fd(fd) };
+            file.set_permissions(Permissions::from_mode(0o600))?;
+            file.set_len(Self::layout(ranks).1 as u64)?;
+            Self::map(file, ranks)
+        };
+        create().map_err(|error| Error::Job(format!("cannot create shared memory: {error}")))
+    }
+
+    /// Where other processes of this user can open the segment, for as long as this one lives.
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
+    }
+
+    pub(crate) fn open(path: &str, ranks: usize) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(path);
+        file.and_then(|file| Self::map(file, ranks))
+            .map_err(|error| Error::Job(format!("cannot open the job's shared memory at {path}: {error}")))
+    }
+
+    fn layout(ranks: usize) -> ([usize; 4], usize) {
+        let failures = size_of::<Header>();
+        let statuses = failures + (ranks + 1) * size_of::<Failure>();
+        let letters = statuses + ranks * size_of::<Status>();
+        let slots = (letters + 2 * ranks * ranks * size_of::<Letter>()).next_multiple_of(4096);
+        ([failures, statuses, letters, slots], slots + 2 * ranks * SLOT)
+    }
+
+    fn map(file: File, ranks: usize) -> io::Result<Self> {
+        let (map, (starts, len)) = (MmapRaw::map_raw(&file)?, Self::layout(ranks));
+        if map.len() != len {
+            return Err(io::Error::other("it has another size than this program expects"));
+        }
+        Ok(Self { file, map, ranks, starts })
+    }
+
+    /// # Safety
+    /// The layout must have `len` values of `T`, which is made of atomics, at `start`.
+    unsafe fn array<T>(&self, start: usize, len: usize) -> &[T] {
+        // SAFETY: the caller vouches for the place, and any bits are valid atomics.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(start).cast(), len) }
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the header comes first.
+        unsafe { &self.array(0, 1)[0] }
+    }
+
+    fn failures(&self) -> &[Failure] {
+        // SAFETY: as in `layout`.
+        unsafe { self.array(self.starts[0], self.ranks + 1) }
+    }
+
+    pub(super) fn statuses(&self) -> &[Status] {
+        // SAFETY: as in `layout`.
+        unsafe { self.array(self.starts[1], self.ranks) }
+    }
+
+    /// A sender is at most one letter ahead of its reader, so two places are enough.
+    pub(super) fn letter(&self, from: usize, to: usize, number: u32) -> &Letter {
+        // SAFETY: as in `layout`.
+        let letters = unsafe { self.array(self.starts[2], 2 * self.ranks * self.ranks) };
+        &letters[2 * (from * self.ranks + to) + number as usize % 2]
+    }
+
+    /// The `SLOT` bytes that a rank writes in one of its steps.
+    pub(super) fn slot(&self, rank: usize, step: u32) -> *mut u8 {
+        assert!(rank < self.ranks);
+        self.map.as_mut_ptr().wrapping_add(self.starts[3] + (2 * rank + step as usize % 2) * SLOT)
+    }
+
+    pub(crate) fn state(&self, rank: usize) -> State {
+        [State::Starting, State::Running, State::Finished][self.statuses()[rank].state.load(SeqCst) as usize]
+    }
+
+    pub(crate) fn set_state(&self, rank: usize, state: State) {
+        self.statuses()[rank].state.store(state as u32, SeqCst);
+        self.statuses().iter().filter(|status| status.sleeps_for.load(SeqCst) == rank + 1).for_each(Status::ring);
+    }
+
+    /// Ends the job, and returns its first failure: this one, unless another came before.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        if let Err(first) = self.check() {
+            return first;
+        }
+        let mut failures = self.failures().iter().enumerate();
+        let Some((i, failure)) = failures.find(|(_, failure)| failure.claimed.swap(1, SeqCst) == 0) else {
+            return self.check().err().unwrap_or(error);
+        };
+        match &error {
+            Error::Rank { rank, cause } => {
+                failure.rank.store(rank + 1, SeqCst);
+                failure.cause.set(cause);
+            }
+            other => failure.cause.set(&other.to_string()),
+        }
+        let _ = self.header().failed.compare_exchange(0, i + 1, SeqCst, SeqCst);
+        self.statuses().iter().for_each(Status::ring);
+        self.check().err().unwrap_or(error)
+    }
+
+    /// The job's first failure, if there has been one.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(i) = self.header().failed.load(SeqCst).checked_sub(1) else { return Ok(()) };
+        let failure = &self.failures()[i];
+        Err(match failure.rank.load(SeqCst).checked_sub(1) {
+            Some(rank) => Error::Rank { rank, cause: failure.cause.get() },
+            None => Error::Job(failure.cause.get()),
+        })
+    }
+}

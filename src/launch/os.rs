@@ -1,0 +1,35 @@
+//! The system calls that the standard library lacks.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// Has the kernel kill the command's process when the thread that starts it ends, however it ends.
+pub(super) fn die_with_parent(command: &mut Command) {
+    let parent = std::process::id();
+    let arm = move || {
+        // SAFETY: the call takes no pointers.
+        let armed = unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } == 0;
+        // The parent may have died before the signal was armed.
+        if armed && std::os::unix::process::parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
+    };
+    // SAFETY: between fork and exec, the closure makes two system calls and allocates nothing.
+    unsafe { command.pre_exec(arm) };
+}
+
+/// Limits the threads of the ops that this thread runs. `tch::set_num_threads` would also limit all later threads.
+pub(super) fn limit_this_thread(threads: i32) {
+    // libtorch applies its default on a thread's first use, which must not come afterwards.
+    tch::get_num_threads();
+    for name in [c"omp_set_num_threads", c"MKL_Set_Num_Threads_Local"] {
+        // SAFETY: the name is a C string, and both functions take one int. MKL's result may be ignored.
+        unsafe {
+            let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            if let Some(set) = std::mem::transmute::<*mut c_void, Option<extern "C" fn(c_int)>>(address) {
+                set(threads);
+            }
+        }
+    }
+}

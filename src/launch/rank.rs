@@ -1,0 +1,87 @@
+//! What every rank does, however it was started.
+
+use std::any::Any;
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::cell::{Cell, RefCell};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::comm::Links;
+use crate::{Error, Result, World};
+
+thread_local! {
+    static QUIET: Cell<bool> = const { Cell::new(false) };
+    /// Where the last quiet panic happened, and its backtrace if one was asked for.
+    static PANIC: RefCell<(String, String)> = const { RefCell::new((String::new(), String::new())) };
+}
+
+/// Drawn from tch's generator, so that seeding tch before a job makes the job repeatable.
+pub(super) fn draw_seed() -> Result<u64> {
+    Ok(Tensor::f_randint(i64::MAX, [1], (Kind::Int64, Device::Cpu))?.f_int64_value(&[0])? as u64)
+}
+
+/// One rank's share of the threads that a lone process would use.
+pub(super) fn thread_share(ranks: usize) -> i32 {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    (cores.min(tch::get_num_threads() as usize) / ranks).max(1) as i32
+}
+
+/// Runs `f` as this rank. Its error or panic ends the job, and the job's first failure comes back.
+pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
+    let (rank, host) = (links.rank, links.host.clone());
+    let cause = match panic::catch_unwind(AssertUnwindSafe(|| f(World::new(links, seed)))) {
+        Ok(Ok(value)) => {
+            host.finish();
+            return Ok(value);
+        }
+        Ok(Err(error)) => format!("failed: {}", without_cpp_stack(&format!("{error:#}"))),
+        Err(payload) => {
+            let (place, backtrace) = PANIC.take();
+            format!("panicked{place}: {}{backtrace}", without_cpp_stack(message(&*payload)))
+        }
+    };
+    Err(host.fail(Error::Rank { rank, cause }))
+}
+
+/// Runs `f` as the rank that this process is.
+pub(super) fn run_process(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+    if std::env::var_os("OMP_NUM_THREADS").is_none() {
+        tch::set_num_threads(thread_share(links.host.neighbours()));
+    }
+    tch::manual_seed(seed as i64);
+    links.recorder.adopt_process();
+    quietly(|| run(links, seed, f))
+}
+
+/// One failure makes every rank panic in some `unwrap`. The job reports the first cause, so ranks print none.
+fn quietly<T>(f: impl FnOnce() -> T) -> T {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let outer = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !QUIET.get() || cfg!(panic = "abort") {
+                return outer(info);
+            }
+            let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
+            let backtrace = Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
+            PANIC.set((place, backtrace.map(|trace| format!("\n{trace}")).unwrap_or_default()));
+        }));
+    });
+    QUIET.set(true);
+    let value = f();
+    QUIET.set(false);
+    value
+}
+
+fn message(payload: &dyn Any) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(no message)")
+}
+
+/// libtorch appends dozens of frames to its messages. They follow an escaped line break once `unwrap` has shown them.
+fn without_cpp_stack(text: &str) -> &str {
+    let starts = ["\nException raised from ", "\\nException raised from "].map(|start| text.find(start));
+    &text[..starts.into_iter().flatten().min().unwrap_or(text.len())]
+}

@@ -1,0 +1,145 @@
+//! Starts this executable once for each rank, and watches the processes.
+
+use std::cell::RefCell;
+use std::io::Write;
+use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Launcher, os, rank};
+use crate::comm::{Endpoint, Links, Segment, State};
+use crate::trace::Recorder;
+use crate::{Error, Result, World};
+
+const TICKET: &str = "TCH_DTENSOR_TICKET";
+const POLL: Duration = Duration::from_millis(10);
+/// How long ranks have to unwind after a failure before they are killed.
+const GRACE: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// The errors, if any, of the jobs that this thread has launched.
+    static HISTORY: RefCell<Vec<Option<String>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Tells a process which rank of which call of `launch` it is.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Ticket {
+    launcher: u32,
+    thread: Option<String>,
+    /// A rank replays the earlier calls' results, so that it takes the launcher's path through the program.
+    history: Vec<Option<String>>,
+    segment: String,
+    rank: usize,
+    size: usize,
+    seed: u64,
+}
+
+impl Ticket {
+    /// A program that a rank starts inherits the variable, but is no rank.
+    pub fn of_this_process() -> Option<Self> {
+        serde_json::from_str(&env::var(TICKET).ok()?).ok().filter(|ticket: &Self| ticket.launcher == parent_id())
+    }
+
+    /// Runs the rank and exits if this is the call that the ticket is for.
+    pub fn redeem(self, launcher: &Launcher, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+        if thread::current().name() != self.thread.as_deref() {
+            return Ok(());
+        }
+        if let Some(earlier) = self.history.get(HISTORY.with_borrow(Vec::len)) {
+            return remember(earlier.clone().map_or(Ok(()), |error| Err(Error::Job(error))));
+        }
+        let Self { rank, size, seed, .. } = self;
+        let segment = Arc::new(Segment::open(&self.segment, size)?);
+        let result = launcher.settings(rank).and_then(|settings| {
+            let host = Endpoint::new(segment.clone(), (0..size).collect(), rank, settings.timeout);
+            rank::run_process(Links { rank, size, settings, recorder: Recorder::new(rank), host }, seed, f)
+        });
+        let _ = std::io::stdout().flush();
+        std::process::exit(result.map_err(|error| segment.fail(error)).is_err().into())
+    }
+}
+
+fn remember(result: Result<()>) -> Result<()> {
+    // The kernel limits the size of a variable.
+    let error = result.as_ref().err().map(|error| error.to_string().chars().take(500).collect());
+    HISTORY.with_borrow_mut(|history| history.push(error));
+    result
+}
+
+/// Kills the ranks that are left when it is dropped.
+struct Ranks(Vec<Child>);
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|child| drop(child.kill()));
+        self.0.iter_mut().for_each(|child| drop(child.wait()));
+    }
+}
+
+pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
+    remember((|| {
+        let segment = Segment::create(size)?;
+        launcher.settings(size - 1)?;
+        let mut ranks = Ranks(Vec::new());
+        for rank in 0..size {
+            let (thread, history) = (thread::current().name().map(String::from), HISTORY.with_borrow(Clone::clone));
+            let ticket =
+                Ticket { launcher: std::process::id(), thread, history, segment: segment.path(), rank, size, seed };
+            ranks
+                .0
+                .push(start(&ticket).map_err(|error| Error::Rank { rank, cause: format!("did not start: {error}") })?);
+        }
+        supervise(&segment, &mut ranks.0)
+    })())
+}
+
+fn start(ticket: &Ticket) -> std::io::Result<Child> {
+    let program = env::current_exe()?;
+    let mut command = Command::new(&program);
+    command.args(match &ticket.thread {
+        Some(test) if is_test(&program, test) => {
+            [test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into()
+        }
+        _ => env::args_os().skip(1).collect::<Vec<_>>(),
+    });
+    command.arg0(env::args_os().next().unwrap_or(program.into())).env(TICKET, serde_json::to_string(ticket)?);
+    if ticket.rank > 0 {
+        command.stdin(Stdio::null());
+    }
+    os::die_with_parent(&mut command);
+    command.spawn()
+}
+
+/// Cargo ends a test program's name with a hash, and the test harness names each thread after its test.
+fn is_test(program: &std::path::Path, thread: &str) -> bool {
+    let hash = program.to_str().and_then(|path| path.rsplit_once('-')).map_or("", |(_, hash)| hash);
+    thread != "main" && hash.len() == 16 && hash.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+fn supervise(segment: &Segment, ranks: &mut [Child]) -> Result<()> {
+    let mut failed_at = None;
+    loop {
+        let mut running = false;
+        for (rank, child) in ranks.iter_mut().enumerate() {
+            match child.try_wait().map_err(|error| Error::Job(format!("cannot wait for rank {rank}: {error}")))? {
+                None => running = true,
+                Some(status) if status.success() && segment.state(rank) == State::Finished => {}
+                Some(status) => drop(segment.fail(Error::Rank { rank, cause: ending(status, segment.state(rank)) })),
+            }
+        }
+        if !running || segment.check().is_err() && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE {
+            return segment.check();
+        }
+        thread::sleep(POLL);
+    }
+}
+
+fn ending(status: ExitStatus, state: State) -> String {
+    let how = if status.signal().is_some() { "was killed" } else { "exited early" };
+    let when = if state == State::Starting { ", before its copy of the program reached `launch`" } else { "" };
+    format!("{how} ({status}){when}")
+}

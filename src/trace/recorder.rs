@@ -1,0 +1,125 @@
+//! Collects one rank's events while a trace is open.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+
+use super::{Collective, CollectiveKind, Fallback, Trace};
+
+thread_local! {
+    static OP: Cell<(&'static str, bool)> = const { Cell::new(("", false)) };
+    static THREAD_RANK: RefCell<Option<Arc<Recorder>>> = const { RefCell::new(None) };
+}
+static PROCESS_RANK: Mutex<Option<Arc<Recorder>>> = Mutex::new(None);
+
+/// Restores the outer label when it is dropped.
+#[must_use]
+pub(crate) struct Guard((&'static str, bool));
+
+impl Drop for Guard {
+    #[inline]
+    fn drop(&mut self) {
+        OP.set(self.0);
+    }
+}
+
+/// Labels the collectives that this thread makes until the guard is dropped.
+#[inline]
+pub(crate) fn in_op(name: &'static str, backward: bool) -> Guard {
+    Guard(OP.replace((name, backward)))
+}
+
+/// The innermost label: the op's name, and whether backward runs it.
+pub(crate) fn current_op() -> (&'static str, bool) {
+    OP.get()
+}
+
+/// Belongs to a rank, not to a thread, because backward can run on another one.
+pub(crate) struct Recorder {
+    rank: usize,
+    epoch: Instant,
+    open: AtomicUsize,
+    events: Mutex<Trace>,
+    logged: Mutex<FxHashSet<String>>,
+}
+
+impl Recorder {
+    pub(crate) fn new(rank: usize) -> Arc<Self> {
+        Arc::new(Self { rank, epoch: Instant::now(), open: 0.into(), events: <_>::default(), logged: <_>::default() })
+    }
+
+    /// Makes this the recorder of traces opened on this thread.
+    pub(crate) fn adopt_thread(self: &Arc<Self>) {
+        THREAD_RANK.set(Some(self.clone()));
+    }
+
+    /// Makes this the recorder of traces opened on threads that have none of their own.
+    pub(crate) fn adopt_process(self: &Arc<Self>) {
+        *PROCESS_RANK.lock() = Some(self.clone());
+    }
+
+    pub(super) fn current() -> Option<Arc<Self>> {
+        THREAD_RANK.with_borrow(Clone::clone).or_else(|| PROCESS_RANK.lock().clone())
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.open.load(Relaxed) > 0
+    }
+
+    pub(super) fn record<T>(&self, f: impl FnOnce() -> T) -> (T, Trace) {
+        struct Open<'a>(&'a Recorder);
+        impl Drop for Open<'_> {
+            fn drop(&mut self) {
+                let mut events = self.0.events.lock();
+                if self.0.open.fetch_sub(1, Relaxed) == 1 {
+                    *events = Trace::default();
+                }
+            }
+        }
+        let (collectives, fallbacks, _open) = {
+            let events = self.events.lock();
+            self.open.fetch_add(1, Relaxed);
+            (events.collectives.len(), events.fallbacks.len(), Open(self))
+        };
+        let start = self.epoch.elapsed();
+        let value = f();
+        let events = self.events.lock();
+        let mut trace = Trace {
+            rank: self.rank,
+            time: self.epoch.elapsed() - start,
+            collectives: events.collectives[collectives..].to_vec(),
+            fallbacks: events.fallbacks[fallbacks..].to_vec(),
+        };
+        let starts = trace.collectives.iter_mut().map(|event| &mut event.start);
+        for at in starts.chain(trace.fallbacks.iter_mut().map(|event| &mut event.start)) {
+            *at = at.saturating_sub(start);
+        }
+        (value, trace)
+    }
+
+    pub(crate) fn collective(&self, kind: CollectiveKind, axis: &str, bytes: usize, began: Instant) {
+        let (op, backward) = current_op();
+        let (start, time) = (began - self.epoch, began.elapsed());
+        let event = Collective { kind, op: op.into(), axis: axis.into(), bytes, backward, start, time };
+        self.events.lock().collectives.push(event);
+    }
+
+    pub(crate) fn fallback(&self, op: &str, backward: bool, began: Instant) {
+        // Every rank falls back alike, so one speaks for all.
+        if self.rank == 0 && !self.logged.lock().contains(op) {
+            self.logged.lock().insert(op.into());
+            log::warn!(target: "tch_dtensor", "{op} has no sharding rule, so it runs on gathered inputs");
+        }
+        if self.is_open() {
+            let (start, time) = (began - self.epoch, began.elapsed());
+            let mut events = self.events.lock();
+            let caused = events.collectives.iter().rev().take_while(|event| event.start >= start);
+            let bytes = caused.map(|event| event.bytes).sum();
+            events.fallbacks.push(Fallback { op: op.into(), bytes, backward, start, time });
+        }
+    }
+}
