@@ -1,1 +1,6 @@
-//! The fused loss.
+//! The fused cross-entropy.
+#![allow(dead_code)]
+
+mod cpu;
+mod rows;
+mod simd;

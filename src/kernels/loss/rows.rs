@@ -1,0 +1,157 @@
+//! The two passes over a rank's logits, on any device. Classes are the last dim.
+
+use tch::{Kind, Tensor};
+
+use super::cpu;
+use crate::Result;
+
+/// The type that sums over logits of `kind` are kept in.
+pub(super) fn wide(kind: Kind) -> Kind {
+    if kind == Kind::Double { Kind::Double } else { Kind::Float }
+}
+
+/// Per row, in f64 along a last dim: `max`, `sum(exp(x - max))` and `sum(q * (max - x))`.
+///
+/// `q` has the [`wide`] type and broadcasts. `max` is at least the lowest finite number, so a row that is empty or
+/// all `-inf` has a sum of zero and drops out when shards are merged.
+pub(super) fn statistics(logits: &Tensor, q: Option<&Tensor>) -> Result<Tensor> {
+    if cpu::supports(logits) { cpu::statistics(logits, q) } else { portable_statistics(logits, q) }
+}
+
+/// Writes `scale * exp(x - max) - upstream * (q + hot * [class == column])` to `out`, which is contiguous and may be
+/// `logits` itself.
+///
+/// `terms` holds `max`, `scale`, `upstream`, `column` and `hot` per row, in f64 along a last dim.
+pub(super) fn gradient(logits: &Tensor, q: Option<&Tensor>, terms: &Tensor, out: &Tensor) -> Result<()> {
+    if cpu::supports(logits) { cpu::gradient(logits, q, terms, out) } else { portable_gradient(logits, q, terms, out) }
+}
+
+fn portable_statistics(logits: &Tensor, q: Option<&Tensor>) -> Result<Tensor> {
+    let kind = wide(logits.kind());
+    let lowest = if kind == Kind::Double { f64::MIN } else { f32::MIN.into() };
+    let max = match logits.size().last() {
+        Some(0) => logits.f_sum_dim_intlist(-1, true, kind)?.f_add_scalar(lowest)?,
+        _ => logits.f_amax(-1, true)?.f_to_kind(kind)?.f_clamp_min(lowest)?,
+    };
+    let mut below = logits.f_sub(&max)?;
+    let gap = match q {
+        Some(q) => below.f_mul(q)?.f_sum_dim_intlist(-1, true, kind)?.f_neg()?,
+        None => max.f_zeros_like()?,
+    };
+    let sum = below.f_exp_()?.f_sum_dim_intlist(-1, true, kind)?;
+    Ok(Tensor::f_cat(&[max, sum, gap], -1)?.f_to_kind(Kind::Double)?)
+}
+
+fn portable_gradient(logits: &Tensor, q: Option<&Tensor>, terms: &Tensor, out: &Tensor) -> Result<()> {
+    if out.numel() == 0 {
+        return Ok(());
+    }
+    let kind = wide(logits.kind());
+    let term = |index| terms.f_narrow(-1, index, 1)?.f_to_kind(kind);
+    let mut values = logits.f_sub(&term(0)?)?.f_exp_()?.f_mul_(&term(1)?)?;
+    let pull = term(2)?.f_neg()?;
+    if let Some(q) = q {
+        values = values.f_addcmul_(q, &pull)?;
+    }
+    let column = terms.f_narrow(-1, 3, 1)?.f_to_kind(Kind::Int64)?;
+    let hot = pull.f_mul(&term(4)?)?.f_masked_fill(&column.f_lt(0)?, 0)?;
+    Ok(out.shallow_clone().f_copy_(&values.f_scatter_add_(-1, &column.f_clamp_min(0)?, &hot)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Device::Cpu;
+
+    use super::*;
+
+    const KINDS: [Kind; 4] = [Kind::Float, Kind::Double, Kind::BFloat16, Kind::Half];
+    type Statistics = fn(&Tensor, Option<&Tensor>) -> Result<Tensor>;
+    type Gradient = fn(&Tensor, Option<&Tensor>, &Tensor, &Tensor) -> Result<()>;
+    const PATHS: [(Statistics, Gradient); 2] =
+        [(cpu::statistics, cpu::gradient), (portable_statistics, portable_gradient)];
+
+    fn noise(shape: &[i64]) -> Tensor {
+        Tensor::arange(shape.iter().product::<i64>(), (Kind::Double, Cpu)).square().sin().view(shape)
+    }
+
+    /// Checks both paths against libtorch's loss with `q` plus one on the last class as its probability target.
+    fn check(logits: &Tensor, q: Option<&Tensor>) {
+        let (kind, last) = (logits.kind(), logits.size()[logits.dim() - 1] - 1);
+        let exact = logits.to_kind(Kind::Double).detach().set_requires_grad(true);
+        let log_p = exact.log_softmax(-1, None);
+        let spread = q.map_or(Tensor::from(0.0), |q| (&log_p * q).sum_dim_intlist(-1, false, None));
+        let expected = -(log_p.select(-1, last) + spread);
+        (expected.sum(None) * 0.5f64).backward();
+        let q = q.map(|q| q.to_kind(wide(kind)));
+        let mass = q.as_ref().map_or(Tensor::from(0.0), |q| q.sum_dim_intlist(-1, false, Kind::Double)) + 1.0;
+        let (summed, rounded) = match kind {
+            Kind::Double => (1e-13, 1e-13),
+            Kind::Float => (2e-6, 2e-6),
+            Kind::Half => (2e-6, 5e-4),
+            _ => (2e-6, 4e-3),
+        };
+        for (statistics, gradient) in PATHS {
+            let [max, sum, gap] = statistics(logits, q.as_ref()).unwrap().unbind(-1).try_into().unwrap();
+            let loss = gap + (&max - logits.select(-1, last)) + &mass * sum.log();
+            assert!(loss.allclose(&expected, summed, summed, true), "{logits:?}: {loss} for {expected}");
+            let one = max.ones_like();
+            let terms = Tensor::stack(&[max, &mass * 0.5 / sum, &one * 0.5, &one * last, one], -1);
+            let (out, own) = (Tensor::empty(logits.size(), (kind, Cpu)), logits.contiguous().copy());
+            gradient(logits, q.as_ref(), &terms, &out).unwrap();
+            gradient(&own, q.as_ref(), &terms, &own).unwrap();
+            for out in [out, own] {
+                assert!(out.to_kind(Kind::Double).allclose(&exact.grad(), rounded, summed / 10.0, true), "{logits:?}");
+            }
+        }
+    }
+
+    fn check_every_kind_and_target(logits: &Tensor) {
+        let shape = logits.size();
+        let classes = shape[shape.len() - 1];
+        for kind in KINDS {
+            for q in [None, Some(noise(&[classes]).abs() / classes), Some(noise(&shape).abs() / classes)] {
+                check(&logits.to_kind(kind), q.map(|q| q.to_kind(Kind::Float).to_kind(Kind::Double)).as_ref());
+            }
+        }
+    }
+
+    #[test]
+    fn rows_of_any_length_give_libtorchs_loss_and_gradient() {
+        for classes in [1, 3, 8, 31, 32, 77, 1024, 1025, 3333] {
+            check_every_kind_and_target(&(noise(&[3, classes]) * 9.0));
+        }
+    }
+
+    #[test]
+    fn a_rising_maximum_and_a_far_offset_lose_no_precision() {
+        let ramp = Tensor::arange(5000, (Kind::Double, Cpu));
+        check_every_kind_and_target(&Tensor::stack(&[&ramp / 100.0, &ramp / -4.0, noise(&[5000]) + 3e4], 0));
+    }
+
+    #[test]
+    fn infinities_and_nan_come_out_as_in_libtorch() {
+        for special in [f64::NEG_INFINITY, f64::INFINITY, f64::NAN] {
+            let logits = noise(&[5, 2085]);
+            for (row, start, length) in [(0, 0, 1), (1, 0, 1500), (2, 2083, 1), (3, 0, 2085), (4, 1030, 1055)] {
+                let _ = logits.get(row).narrow(0, start, length).fill_(special);
+            }
+            check_every_kind_and_target(&logits);
+        }
+    }
+
+    #[test]
+    fn strided_rows_are_read_where_they_lie() {
+        let logits = noise(&[3, 4, 50]);
+        for view in [logits.narrow(1, 1, 2), logits.transpose(0, 1), logits.transpose(1, 2), logits.get(0).get(1)] {
+            check(&view, None);
+        }
+    }
+
+    #[test]
+    fn an_empty_shard_adds_nothing_to_the_sum() {
+        for (statistics, _) in PATHS {
+            let found = statistics(&noise(&[2, 0]), None).unwrap();
+            assert_eq!(Vec::<f64>::try_from(found.get(1)).unwrap(), [f64::MIN, 0.0, 0.0]);
+        }
+    }
+}
