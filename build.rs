@@ -1,16 +1,117 @@
 //! Compiles the C++ seam against the libtorch that `torch-sys` found.
 
-use std::env;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const SOURCES: &str = "src/ffi/cpp";
 
 fn main() {
-    println!("cargo:rerun-if-changed=src/ffi/cpp");
+    println!("cargo:rerun-if-changed={SOURCES}");
+    println!("cargo:rustc-check-cfg=cfg(nccl)");
     if env::var_os("CARGO_FEATURE_DOC_ONLY").is_some() || env::var_os("DOCS_RS").is_some() {
         return;
     }
-    let lib = PathBuf::from(env::var_os("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder"));
-    compiler(&lib).file("src/ffi/cpp/shim.cpp").compile("dtensor_shim");
+    if let Err(problem) = build() {
+        println!("cargo::error={problem}");
+    }
+}
+
+fn build() -> Result<(), String> {
+    let lib = env::var_os("DEP_TCH_LIBTORCH_LIB").map(PathBuf::from).filter(|lib| lib.join("libtorch_cpu.so").exists());
+    let lib = lib.ok_or(
+        "libtorch was not found. Set LIBTORCH to the folder that holds lib/libtorch_cpu.so, or install PyTorch and \
+         set LIBTORCH_USE_PYTORCH=1.",
+    )?;
+    let cxx = compiler(&lib).try_get_compiler().map_err(|error| error.to_string())?;
+    if cxx.to_command().arg("--version").output().is_err() {
+        let cxx = cxx.path().display();
+        return Err(format!("the C++ compiler `{cxx}` was not found. Install g++ or clang, or name one in CXX."));
+    }
+    let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
+    compile(&mut compiler(&lib), "shim").map_err(advice)?;
+
+    // These files only forward calls, so optimising them would just slow the build.
+    let mut c10d = compiler(&lib);
+    c10d.opt_level(0).include(gloo_headers());
+    let nccl = lib.join("libtorch_cuda.so").exists() && compile_nccl(&lib);
+    if nccl {
+        c10d.define("DTENSOR_NCCL", None);
+    }
+    compile(&mut c10d, "c10d").map_err(advice)?;
     expose(&lib);
+    Ok(())
+}
+
+fn out_dir() -> PathBuf {
+    env::var_os("OUT_DIR").expect("cargo sets OUT_DIR").into()
+}
+
+/// Compiles and links one file. libtorch's headers are slow to parse, so an unchanged file is not compiled again.
+fn compile(build: &mut cc::Build, name: &str) -> Result<(), cc::Error> {
+    let source = Path::new(SOURCES).join(name).with_extension("cpp");
+    let mut inputs: Vec<_> = entries(SOURCES).filter(|path| path.extension() != source.extension()).collect();
+    inputs.push(source.clone());
+    let mut hasher = DefaultHasher::new();
+    inputs.iter().for_each(|path| fs::read(path).ok().hash(&mut hasher));
+    // The date stands for libtorch's version.
+    let torch = env::var_os("DEP_TCH_LIBTORCH_LIB").map(|lib| Path::new(&lib).join("libtorch_cpu.so"));
+    torch.and_then(|path| path.metadata().ok()?.modified().ok()).hash(&mut hasher);
+    format!("{:?}", build.try_get_compiler()?.to_command()).hash(&mut hasher);
+    let (stamp, inputs) = (out_dir().join(name).with_extension("stamp"), hasher.finish().to_string());
+    if fs::read_to_string(&stamp).ok().as_ref() != Some(&inputs) {
+        let _ = fs::remove_file(&stamp);
+        build.file(source).try_compile(&format!("dtensor_{name}"))?;
+        fs::write(stamp, inputs)?;
+    } else {
+        println!("cargo:rustc-link-search=native={}", out_dir().display());
+        println!("cargo:rustc-link-lib=static=dtensor_{name}");
+        println!("cargo:rustc-link-lib=stdc++");
+    }
+    Ok(())
+}
+
+fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths.into_iter()
+}
+
+/// A folder in which gloo.h stands in for each header that libtorch includes and does not ship.
+fn gloo_headers() -> PathBuf {
+    let folder = out_dir().join("include");
+    let declarations = fs::canonicalize(Path::new(SOURCES).join("gloo.h")).expect("the package holds gloo.h");
+    for name in ["algorithm.h", "common/error.h", "context.h", "rendezvous/store.h", "transport/device.h"] {
+        let header = folder.join("gloo").join(name);
+        fs::create_dir_all(header.parent().expect("it is in a folder")).expect("OUT_DIR is writable");
+        link(&declarations, &header);
+    }
+    folder
+}
+
+/// Whether NCCL is compiled in. A program that never asks for CUDA must build without CUDA's headers.
+fn compile_nccl(lib: &Path) -> bool {
+    println!("cargo:rerun-if-env-changed=CUDA_HOME");
+    // Beside PyTorch's wheel lie NVIDIA's, which lack crt/, and Triton's, which has it.
+    let packages = lib.join("../..");
+    let toolkit = env::var_os("CUDA_HOME").map_or_else(|| "/usr/local/cuda".into(), PathBuf::from);
+    let roots = entries(packages.join("nvidia")).chain([packages.join("triton/backends/nvidia"), toolkit]);
+    let mut build = compiler(lib);
+    build.opt_level(0).includes(roots.map(|root| root.join("include")).filter(|folder| folder.exists()));
+    let compiled = compile(&mut build, "nccl").is_ok();
+    if compiled {
+        println!("cargo:rustc-cfg=nccl");
+        println!("cargo:rustc-link-lib=torch_cuda");
+        println!("cargo:rustc-link-lib=c10_cuda");
+    } else {
+        println!("cargo:warning=building without NCCL; for jobs on GPUs, set CUDA_HOME to a toolkit that has nccl.h");
+    }
+    compiled
+}
+
+fn link(target: &Path, name: &Path) {
+    let _ = fs::remove_file(name);
+    std::os::unix::fs::symlink(target, name).expect("OUT_DIR is writable");
 }
 
 fn compiler(lib: &Path) -> cc::Build {
@@ -32,10 +133,9 @@ fn compiler(lib: &Path) -> cc::Build {
 /// Lets programs find libtorch when they start.
 fn expose(lib: &Path) {
     // Cargo puts link-search folders that lie inside `target/` on the loader's path, for dependents too.
-    let link = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("libtorch");
-    let _ = std::fs::remove_file(&link);
-    std::os::unix::fs::symlink(lib, &link).expect("OUT_DIR is writable");
-    println!("cargo:rustc-link-search=native={}", link.display());
+    let inside = out_dir().join("libtorch");
+    link(lib, &inside);
+    println!("cargo:rustc-link-search=native={}", inside.display());
     // A link argument reaches only this package's programs; dependents read DEP_TCH_DTENSOR_LIBTORCH_LIB.
     println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
     println!("cargo:libtorch_lib={}", lib.display());

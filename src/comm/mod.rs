@@ -2,6 +2,7 @@
 
 mod call;
 mod group;
+mod network;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,8 @@ use tch::{Device, Tensor};
 use call::Call;
 pub(crate) use call::named;
 pub(crate) use group::Group;
-pub(crate) use shared::{Endpoint, Segment, State};
+pub(crate) use network::{Board, Network, TICK};
+pub(crate) use shared::{Anonymous, Endpoint, Segment, State};
 
 use crate::trace::Recorder;
 use crate::{Reduce, Result};
@@ -51,13 +53,20 @@ pub(crate) struct Links {
     pub settings: Settings,
     pub recorder: Arc<Recorder>,
     pub host: Arc<Endpoint>,
+    /// Present when ranks are on several machines or on GPUs of their own, or c10d is forced.
+    pub network: Option<Arc<Network>>,
 }
 
 impl Links {
     /// The group of these ranks, of which this rank is one. Making it does not communicate.
     pub(crate) fn group(&self, axis: &str, members: Vec<usize>) -> Group {
-        let backend = Arc::new(self.host.backend(&members).expect("all ranks share a host"));
-        Group::new(self, axis, members, backend, None)
+        let (network, device) = (self.network.as_ref(), self.settings.device);
+        let cpu: Arc<dyn Backend> = match (self.host.backend(&members), network) {
+            (Some(shared), _) if network.is_none() || !self.settings.force_c10d => Arc::new(shared),
+            (_, network) => network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu),
+        };
+        let gpu = network.filter(|_| device.is_cuda()).map(|network| network.backend(&members, device) as _);
+        Group::new(self, axis, members, cpu, gpu)
     }
 }
 

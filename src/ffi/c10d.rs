@@ -1,1 +1,211 @@
-//! libtorch's network back ends.
+//! libtorch's stores and network back ends.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::net::IpAddr;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::{Error, Result};
+
+/// Whether build.rs found NCCL.
+pub(crate) const HAS_NCCL: bool = cfg!(nccl);
+
+type Handle = *mut c_void;
+type Text = *const c_char;
+/// Null, or a message that the caller frees.
+type Status = *mut c_char;
+
+#[rustfmt::skip]
+unsafe extern "C" {
+    fn dtensor_tcp_store(host: Text, port: u16, serve: bool, timeout: i64, out: *mut Handle) -> Status;
+    fn dtensor_file_store(path: Text, timeout: i64, out: *mut Handle) -> Status;
+    fn dtensor_store_set(store: Handle, key: Text, value: Text, replace: bool) -> Status;
+    fn dtensor_store_get(store: Handle, key: Text, out: *mut *mut c_char) -> Status;
+    fn dtensor_store_increment(store: Handle, key: Text, out: *mut i64) -> Status;
+    fn dtensor_gloo(
+        store: Handle, name: Text, rank: c_int, size: c_int, via: Text, interface: bool, timeout: i64, out: *mut Handle,
+    ) -> Status;
+    fn dtensor_nccl(
+        store: Handle, name: Text, rank: c_int, size: c_int, gpu: c_int, timeout: i64, out: *mut Handle,
+    ) -> Status;
+    fn dtensor_sum(backend: Handle, tensor: *const C_tensor, out: *mut Handle) -> Status;
+    fn dtensor_broadcast(backend: Handle, tensor: *const C_tensor, root: i64, out: *mut Handle) -> Status;
+    fn dtensor_all_gather(backend: Handle, input: *const C_tensor, output: *const C_tensor, out: *mut Handle) -> Status;
+    fn dtensor_all_to_all(
+        backend: Handle, size: usize, input: *const C_tensor, send: *const i64, output: *const C_tensor,
+        receive: *const i64, out: *mut Handle,
+    ) -> Status;
+    fn dtensor_work_wait(work: Handle, limit: i64, done: *mut bool) -> Status;
+    fn dtensor_store_free(store: Handle);
+    fn dtensor_backend_free(backend: Handle);
+    fn dtensor_work_free(work: Handle);
+}
+
+macro_rules! handle {
+    ($(#[$doc:meta])* $name:ident, $free:ident) => {
+        $(#[$doc])*
+        pub(crate) struct $name(Handle);
+
+        // SAFETY: c10d's objects belong to no thread.
+        unsafe impl Send for $name {}
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                // SAFETY: the handle is ours, and is not used again.
+                unsafe { $free(self.0) }
+            }
+        }
+    };
+}
+
+handle!(
+    /// Keys and values that all ranks see.
+    Store,
+    dtensor_store_free
+);
+handle!(
+    /// A Gloo or NCCL group. Dropping it waits for its work.
+    ProcessGroup,
+    dtensor_backend_free
+);
+handle!(
+    /// A collective in flight, which keeps its tensors alive.
+    Work,
+    dtensor_work_free
+);
+
+// SAFETY: both kinds of store lock themselves during each call.
+unsafe impl Sync for Store {}
+
+/// # Safety
+/// `text` must be null or a C string from `malloc` that nothing else frees.
+unsafe fn take(text: *mut c_char) -> Option<String> {
+    // SAFETY: the caller vouches for it.
+    (!text.is_null()).then(|| unsafe {
+        let copy = CStr::from_ptr(text).to_string_lossy().into_owned();
+        libc::free(text.cast());
+        copy
+    })
+}
+
+/// Calls a function of the C++ file, whose last argument receives its result.
+fn call<T>(mut out: T, f: impl FnOnce(*mut T) -> Status) -> Result<T> {
+    // SAFETY: all those functions return such a pointer.
+    unsafe { take(f(&raw mut out)) }.map_or(Ok(out), |message| Err(Error::Job(message)))
+}
+
+fn text(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| Error::Job(error.to_string()))
+}
+
+/// To c10d, zero means no limit.
+fn millis(time: Duration) -> i64 {
+    time.as_millis().max(1) as i64
+}
+
+impl Store {
+    pub(crate) fn tcp(host: &str, port: u16, serve: bool, timeout: Duration) -> Result<Self> {
+        let host = text(host)?;
+        // SAFETY: the string outlives the call.
+        call(null_mut(), |out| unsafe { dtensor_tcp_store(host.as_ptr(), port, serve, millis(timeout), out) }).map(Self)
+    }
+
+    pub(crate) fn file(path: &str, timeout: Duration) -> Result<Self> {
+        let path = text(path)?;
+        // SAFETY: the string outlives the call.
+        call(null_mut(), |out| unsafe { dtensor_file_store(path.as_ptr(), millis(timeout), out) }).map(Self)
+    }
+
+    /// Without `replace`, the first value stays.
+    pub(crate) fn set(&self, key: &str, value: &str, replace: bool) -> Result<()> {
+        let (key, value) = (text(key)?, text(value)?);
+        // SAFETY: the handle and the strings outlive the call.
+        call((), |_| unsafe { dtensor_store_set(self.0, key.as_ptr(), value.as_ptr(), replace) })
+    }
+
+    /// Does not wait for the key.
+    pub(crate) fn get(&self, key: &str) -> Result<Option<String>> {
+        let key = text(key)?;
+        // SAFETY: the handle and the string outlive the call, which yields null or a string from `strdup`.
+        unsafe { Ok(take(call(null_mut(), |out| dtensor_store_get(self.0, key.as_ptr(), out))?)) }
+    }
+
+    /// Adds one to a counter that starts at zero, and returns its new value.
+    pub(crate) fn increment(&self, key: &str) -> Result<i64> {
+        let key = text(key)?;
+        // SAFETY: the handle and the string outlive the call.
+        call(0, |out| unsafe { dtensor_store_increment(self.0, key.as_ptr(), out) })
+    }
+}
+
+/// How a group moves its data.
+#[derive(Clone)]
+pub(crate) enum Transport {
+    GlooAddress(IpAddr),
+    GlooInterface(String),
+    Nccl { gpu: usize },
+}
+
+impl ProcessGroup {
+    /// Connects to the other members, which must all make this call under the same name.
+    pub(crate) fn connect(
+        store: &Store,
+        name: &str,
+        (index, size): (usize, usize),
+        transport: &Transport,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (name, index, size, timeout) = (text(name)?, index as c_int, size as c_int, millis(timeout));
+        let gloo = |via: CString, interface| {
+            // SAFETY: the handle and the strings outlive the call.
+            call(null_mut(), |out| unsafe {
+                dtensor_gloo(store.0, name.as_ptr(), index, size, via.as_ptr(), interface, timeout, out)
+            })
+        };
+        let handle = match *transport {
+            Transport::GlooAddress(address) => gloo(text(&address.to_string())?, false),
+            Transport::GlooInterface(ref interface) => gloo(text(interface)?, true),
+            // SAFETY: the handle and the string outlive the call.
+            Transport::Nccl { gpu } => call(null_mut(), |out| unsafe {
+                dtensor_nccl(store.0, name.as_ptr(), index, size, gpu as c_int, timeout, out)
+            }),
+        };
+        handle.map(Self)
+    }
+
+    pub(crate) fn sum(&self, t: &Tensor) -> Result<Work> {
+        // SAFETY: the handle and the tensor outlive the call.
+        call(null_mut(), |out| unsafe { dtensor_sum(self.0, t.as_ptr(), out) }).map(Work)
+    }
+
+    pub(crate) fn broadcast(&self, t: &Tensor, root: usize) -> Result<Work> {
+        // SAFETY: the handle and the tensor outlive the call.
+        call(null_mut(), |out| unsafe { dtensor_broadcast(self.0, t.as_ptr(), root as i64, out) }).map(Work)
+    }
+
+    /// All members give equally many elements.
+    pub(crate) fn all_gather(&self, input: &Tensor, output: &Tensor) -> Result<Work> {
+        // SAFETY: the handle and the tensors outlive the call.
+        call(null_mut(), |out| unsafe { dtensor_all_gather(self.0, input.as_ptr(), output.as_ptr(), out) }).map(Work)
+    }
+
+    pub(crate) fn all_to_all(&self, input: &Tensor, send: &[i64], output: &Tensor, receive: &[i64]) -> Result<Work> {
+        assert_eq!(send.len(), receive.len());
+        // SAFETY: the handle, the tensors and both slices, whose length is passed, outlive the call.
+        let work = call(null_mut(), |out| unsafe {
+            dtensor_all_to_all(self.0, send.len(), input.as_ptr(), send.as_ptr(), output.as_ptr(), receive.as_ptr(), out)
+        });
+        work.map(Work)
+    }
+}
+
+impl Work {
+    /// Whether the work completed within the limit. With none, NCCL's work only makes the current stream wait.
+    pub(crate) fn wait(&self, limit: Option<Duration>) -> Result<bool> {
+        // SAFETY: the handle outlives the call.
+        call(false, |done| unsafe { dtensor_work_wait(self.0, limit.map_or(0, millis), done) })
+    }
+}

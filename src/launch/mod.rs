@@ -1,20 +1,27 @@
 //! Starts ranks: as processes, as threads, or by joining a job that something else started.
 
+mod join;
 mod options;
 mod os;
 mod rank;
 mod spawn;
+mod watchdog;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::Duration;
 
+use join::Invitation;
 pub use options::Launcher;
 use spawn::Ticket;
 
 use crate::comm::{Endpoint, Links, Segment};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
+
+/// How long ranks have to unwind after a failure before their processes are ended.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// Runs `f` on `n` processes, and returns when all have finished or with the first failure.
 ///
@@ -52,17 +59,15 @@ pub fn simulate<T: Send>(n: usize, f: impl Fn(World) -> anyhow::Result<T> + Sync
 impl Launcher {
     /// [`launch`] with these options.
     pub fn launch(&self, n: usize, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
-        static IN_RANK: AtomicBool = AtomicBool::new(false);
-        if IN_RANK.load(SeqCst) {
+        if rank::IS_RANK.load(SeqCst) {
             return Err(Error::invalid("launch", "a rank cannot launch a job of its own"));
         }
-        let f = |world| {
-            IN_RANK.store(true, SeqCst);
-            f(world)
-        };
         let seed = rank::draw_seed()?;
-        match Ticket::of_this_process() {
-            Some(ticket) => ticket.redeem(self, f),
+        if let Some(ticket) = Ticket::of_this_process() {
+            return ticket.redeem(self, f);
+        }
+        match Invitation::of_this_process()? {
+            Some(invitation) => invitation.join(self, seed, f),
             None => spawn::spawn(self, n, seed),
         }
     }
@@ -76,7 +81,7 @@ impl Launcher {
             let recorder = Recorder::new(rank);
             recorder.adopt_thread();
             let host = Endpoint::new(segment.clone(), (0..n).collect(), rank, settings.timeout);
-            rank::run(Links { rank, size: n, settings, recorder, host }, seed, &f)
+            rank::run(Links { rank, size: n, settings, recorder, host, network: None }, seed, &f)
         };
         let results: Vec<Result<T>> = thread::scope(|scope| {
             let start = |rank| {

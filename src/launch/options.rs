@@ -6,6 +6,7 @@ use std::time::Duration;
 use tch::{Cuda, Device};
 
 use crate::comm::Settings;
+use crate::ffi::c10d::HAS_NCCL;
 use crate::{Error, Result};
 
 /// [`launch`](super::launch) and [`simulate`](super::simulate) with options.
@@ -60,6 +61,16 @@ impl Launcher {
     /// The variable is `TCH_DTENSOR_CHECK`: `0`, the default, or `1`.
     pub fn check(self, check: bool) -> Self {
         Self { check: Some(check), ..self }
+    }
+
+    /// The settings of a rank that is a process, which needs NCCL to use a GPU.
+    pub(super) fn process_settings(&self, local_rank: usize) -> Result<Settings> {
+        match self.settings(local_rank)? {
+            Settings { device: Device::Cuda(_), .. } if !HAS_NCCL => Err(Error::Job(
+                "CUDA was asked for, but this program was built without NCCL; set CUDA_HOME and build again".into(),
+            )),
+            settings => Ok(settings),
+        }
     }
 
     pub(super) fn settings(&self, local_rank: usize) -> Result<Settings> {

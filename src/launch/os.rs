@@ -33,3 +33,17 @@ pub(super) fn limit_this_thread(threads: i32) {
         }
     }
 }
+
+/// A process that has died stays listed until its parent reaps it, so its state has to be read.
+pub(super) fn is_alive(pid: u32) -> bool {
+    match std::fs::read_to_string(format!("/proc/{pid}/stat")) {
+        Ok(stat) => !stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['Z', 'X'])),
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    }
+}
+
+/// Exits without running libtorch's destructors, which would pull its state from under threads that still compute.
+pub(super) fn exit_now(status: i32) -> ! {
+    // SAFETY: the call takes no pointers and does not return.
+    unsafe { libc::_exit(status) }
+}

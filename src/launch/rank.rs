@@ -5,11 +5,15 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::cell::{Cell, RefCell};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use tch::{Device, Kind, Tensor};
 
 use crate::comm::Links;
 use crate::{Error, Result, World};
+
+/// Whether this process is running a rank.
+pub(super) static IS_RANK: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static QUIET: Cell<bool> = const { Cell::new(false) };
@@ -47,12 +51,17 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
 
 /// Runs `f` as the rank that this process is.
 pub(super) fn run_process(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+    let threads = tch::get_num_threads();
     if std::env::var_os("OMP_NUM_THREADS").is_none() {
         tch::set_num_threads(thread_share(links.host.neighbours()));
     }
     tch::manual_seed(seed as i64);
     links.recorder.adopt_process();
-    quietly(|| run(links, seed, f))
+    IS_RANK.store(true, SeqCst);
+    let result = quietly(|| run(links, seed, f));
+    IS_RANK.store(false, SeqCst);
+    tch::set_num_threads(threads);
+    result
 }
 
 /// One failure makes every rank panic in some `unwrap`. The job reports the first cause, so ranks print none.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::Write;
+use std::net::Ipv4Addr;
 use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -10,15 +11,14 @@ use std::{env, thread};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Launcher, os, rank};
-use crate::comm::{Endpoint, Links, Segment, State};
+use super::{GRACE, Launcher, os, rank, watchdog};
+use crate::comm::{Anonymous, Board, Endpoint, Links, Network, Segment, State};
+use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
 
 const TICKET: &str = "TCH_DTENSOR_TICKET";
 const POLL: Duration = Duration::from_millis(10);
-/// How long ranks have to unwind after a failure before they are killed.
-const GRACE: Duration = Duration::from_millis(500);
 
 thread_local! {
     /// The errors, if any, of the jobs that this thread has launched.
@@ -33,6 +33,8 @@ pub(super) struct Ticket {
     /// A rank replays the earlier calls' results, so that it takes the launcher's path through the program.
     history: Vec<Option<String>>,
     segment: String,
+    /// Where the ranks meet if they use c10d. Unlike a TCP store, a file opens no port.
+    store: String,
     rank: usize,
     size: usize,
     seed: u64,
@@ -52,14 +54,23 @@ impl Ticket {
         if let Some(earlier) = self.history.get(HISTORY.with_borrow(Vec::len)) {
             return remember(earlier.clone().map_or(Ok(()), |error| Err(Error::Job(error))));
         }
-        let Self { rank, size, seed, .. } = self;
-        let segment = Arc::new(Segment::open(&self.segment, size)?);
-        let result = launcher.settings(rank).and_then(|settings| {
-            let host = Endpoint::new(segment.clone(), (0..size).collect(), rank, settings.timeout);
-            rank::run_process(Links { rank, size, settings, recorder: Recorder::new(rank), host }, seed, f)
-        });
+        let segment = Arc::new(Segment::open(&self.segment, self.size)?);
+        let result = self.run(launcher, segment.clone(), f).map_err(|error| segment.fail(error));
         let _ = std::io::stdout().flush();
-        std::process::exit(result.map_err(|error| segment.fail(error)).is_err().into())
+        if result.is_ok() { std::process::exit(0) } else { os::exit_now(1) }
+    }
+
+    fn run(&self, launcher: &Launcher, segment: Arc<Segment>, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+        let (rank, size, settings) = (self.rank, self.size, launcher.process_settings(self.rank)?);
+        let host = Endpoint::new(segment, (0..size).collect(), rank, settings.timeout);
+        let links = Links { rank, size, settings, recorder: Recorder::new(rank), host: host.clone(), network: None };
+        if !settings.force_c10d && !settings.device.is_cuda() {
+            return rank::run_process(links, self.seed, f);
+        }
+        let store = Arc::new(Store::file(&self.store, settings.timeout + 20 * GRACE)?);
+        let (board, gloo) = (Board::new(store, String::new(), None, settings.timeout), Transport::GlooAddress(Ipv4Addr::LOCALHOST.into()));
+        let network = Network::new(board, host, (rank, size), &settings, gloo);
+        watchdog::run(Links { network: Some(network.clone()), ..links }, network, None, self.seed, f)
     }
 }
 
@@ -82,13 +93,13 @@ impl Drop for Ranks {
 
 pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
     remember((|| {
-        let segment = Segment::create(size)?;
-        launcher.settings(size - 1)?;
+        let (segment, store) = (Segment::create(size)?, Anonymous::create()?);
+        launcher.process_settings(size - 1)?;
         let mut ranks = Ranks(Vec::new());
         for rank in 0..size {
             let (thread, history) = (thread::current().name().map(String::from), HISTORY.with_borrow(Clone::clone));
             let ticket =
-                Ticket { launcher: std::process::id(), thread, history, segment: segment.path(), rank, size, seed };
+                Ticket { launcher: std::process::id(), thread, history, segment: segment.path(), store: store.path(), rank, size, seed };
             ranks
                 .0
                 .push(start(&ticket).map_err(|error| Error::Rank { rank, cause: format!("did not start: {error}") })?);

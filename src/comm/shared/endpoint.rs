@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::Shared;
-use super::segment::{SLOT, Segment, State, Status};
+use super::segment::{ELSEWHERE, SLOT, Segment, State, Status};
 use crate::comm::call::{Call, mismatch};
 use crate::{Error, Result};
 
@@ -75,11 +75,32 @@ impl Endpoint {
         self.segment.set_state(self.me, State::Finished);
     }
 
-    pub(super) fn enter<'a>(&'a self, call: &'a Call, members: &'a [usize]) -> Result<Exchange<'a>> {
+    pub(crate) fn has_finished(&self, rank: usize) -> bool {
+        self.ranks.iter().position(|&other| other == rank).is_some_and(|at| self.segment.state(at) == State::Finished)
+    }
+
+    /// Tells the ranks that wait for this one whether it waits in c10d, and so is not to blame.
+    pub(in crate::comm) fn wait_elsewhere(&self, waits: bool) {
+        self.status(self.me).sleeps_for.store(if waits { ELSEWHERE } else { 0 }, SeqCst);
+    }
+
+    /// The call in which this rank sleeps for another on this machine.
+    pub(in crate::comm) fn sleeps_in(&self) -> Option<String> {
+        let status = self.status(self.me);
+        (!matches!(status.sleeps_for.load(SeqCst), 0 | ELSEWHERE)).then(|| status.call.get())
+    }
+
+    /// Refuses a call once the job has failed or this rank has finished.
+    pub(in crate::comm) fn admit(&self, call: &Call) -> Result<()> {
         self.check()?;
-        if self.segment.state(self.me) == State::Finished {
-            return Err(Error::Job(format!("{call} was called after its job had ended")));
+        match self.segment.state(self.me) {
+            State::Finished => Err(Error::Job(format!("{call} was called after its job had ended"))),
+            _ => Ok(()),
         }
+    }
+
+    pub(super) fn enter<'a>(&'a self, call: &'a Call, members: &'a [usize]) -> Result<Exchange<'a>> {
+        self.admit(call)?;
         Ok(Exchange { endpoint: self, call, digest: call.digest(), members, progress: self.progress.lock() })
     }
 
@@ -93,11 +114,17 @@ impl Endpoint {
         }
     }
 
-    /// The rank that holds `peer` up, which is `peer` itself unless it waits for another in turn.
-    fn culprit(&self, peer: usize) -> usize {
-        let awaited = |&rank: &usize| self.status(rank).sleeps_for.load(SeqCst).checked_sub(1);
-        let mut chain = std::iter::successors(Some(peer), awaited).take(self.ranks.len());
-        chain.find(|rank| awaited(rank).is_none()).unwrap_or(peer)
+    /// The rank that holds `peer` up: itself, unless it waits for another in turn. None if the trail leads to c10d.
+    fn culprit(&self, peer: usize) -> Option<usize> {
+        let mut rank = peer;
+        for _ in &self.ranks {
+            match self.status(rank).sleeps_for.load(SeqCst) {
+                0 => return Some(rank),
+                ELSEWHERE => return None,
+                next => rank = next - 1,
+            }
+        }
+        Some(peer)
     }
 }
 
@@ -195,11 +222,13 @@ impl Exchange<'_> {
                 break Err(error);
             }
             let (waiter, call, timeout) = (endpoint.ranks[endpoint.me], self.call, endpoint.timeout);
-            let (culprit, cause) = match timeout.checked_sub(began.elapsed()) {
+            let left = timeout.saturating_sub(began.elapsed());
+            // A rank that waits in c10d has a timeout of its own, and knows better whom to blame.
+            let (culprit, cause) = match left.is_zero().then(|| endpoint.culprit(peer)).flatten() {
                 _ if finished => (peer, format!("returned early, while rank {waiter} waits in {call}")),
-                None => (endpoint.culprit(peer), format!("stalled: rank {waiter} waited {timeout:?} in {call}")),
-                Some(left) => {
-                    status.sleep(bell, left.min(Duration::from_secs(3600)));
+                Some(culprit) => (culprit, format!("stalled: rank {waiter} waited {timeout:?} in {call}")),
+                None => {
+                    status.sleep(bell, if left.is_zero() { timeout } else { left });
                     continue;
                 }
             };

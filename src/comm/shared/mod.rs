@@ -13,7 +13,7 @@ use tch::{Device, Tensor};
 pub(crate) use endpoint::Endpoint;
 use reduce::reduce;
 use segment::SLOT;
-pub(crate) use segment::{Segment, State};
+pub(crate) use segment::{Anonymous, Segment, State};
 
 use super::{Backend, Call, offsets};
 use crate::{Error, Reduce, Result};

@@ -18,6 +18,8 @@ pub(super) const SLOT: usize = 256 << 10;
 /// Keeps a rank's share of a slot at four cache lines or more.
 const MAX_RANKS: usize = 1024;
 
+pub(super) const ELSEWHERE: usize = usize::MAX;
+
 /// How far a rank has come.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum State {
@@ -70,7 +72,7 @@ pub(super) struct Status {
     state: AtomicU32,
     /// The futex on which it sleeps.
     bell: AtomicU32,
-    /// One more than the position of the rank that it sleeps for.
+    /// One more than the position of the rank that it sleeps for; `ELSEWHERE` while it waits in c10d.
     pub sleeps_for: AtomicUsize,
     /// Its last step in which it has read all that it needs.
     pub done: Padded<AtomicU32>,
@@ -108,11 +110,32 @@ pub(super) struct Letter {
     pub digest: AtomicU64,
 }
 
-/// A mapping of an anonymous file, which has no name to leave behind and takes nothing from `/dev/shm`.
-///
-/// Ranks are addressed by their position on this machine.
+/// A file in memory, which has no name to leave behind and takes nothing from `/dev/shm`.
+pub(crate) struct Anonymous(File);
+
+impl Anonymous {
+    pub(crate) fn create() -> Result<Self> {
+        let failed = |error| Error::Job(format!("cannot create shared memory: {error}"));
+        // SAFETY: the name is a C string.
+        let fd = unsafe { libc::memfd_create(c"tch-dtensor".as_ptr(), libc::MFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(failed(io::Error::last_os_error()));
+        }
+        // SAFETY: the descriptor is open and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        file.set_permissions(Permissions::from_mode(0o600)).map_err(failed)?;
+        Ok(Self(file))
+    }
+
+    /// Where other processes of this user can open the file, for as long as this one holds it.
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+/// The mapped memory of a job. Ranks are addressed by their position on this machine.
 pub(crate) struct Segment {
-    file: File,
+    file: Anonymous,
     map: MmapRaw,
     ranks: usize,
     /// Where the failures, statuses, letters and slots start.
@@ -124,24 +147,13 @@ impl Segment {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(Error::Job(format!("a machine runs from 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
-        let create = || {
-            // SAFETY: the name is a C string.
-            let fd = unsafe { libc::memfd_create(c"tch-dtensor".as_ptr(), libc::MFD_CLOEXEC) };
-            if fd < 0 {
-                return Err(io::Error::last_os_error());
-            }
-            // SAFETY: the descriptor is open and nothing else owns it.
-            let file = unsafe { File::from_raw_fd(fd) };
-            file.set_permissions(Permissions::from_mode(0o600))?;
-            file.set_len(Self::layout(ranks).1 as u64)?;
-            Self::map(file, ranks)
-        };
-        create().map_err(|error| Error::Job(format!("cannot create shared memory: {error}")))
+        let file = Anonymous::create()?.0;
+        let map = file.set_len(Self::layout(ranks).1 as u64).and_then(|()| Self::map(file, ranks));
+        map.map_err(|error| Error::Job(format!("cannot map shared memory: {error}")))
     }
 
-    /// Where other processes of this user can open the segment, for as long as this one lives.
     pub(crate) fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
+        self.file.path()
     }
 
     pub(crate) fn open(path: &str, ranks: usize) -> Result<Self> {
@@ -163,7 +175,7 @@ impl Segment {
         if map.len() != len {
             return Err(io::Error::other("it has another size than this program expects"));
         }
-        Ok(Self { file, map, ranks, starts })
+        Ok(Self { file: Anonymous(file), map, ranks, starts })
     }
 
     /// # Safety

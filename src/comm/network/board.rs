@@ -1,0 +1,92 @@
+//! The job's corner of a c10d store, where ranks meet and leave word of failures.
+
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::TICK;
+use crate::ffi::c10d::Store;
+use crate::{Error, Result};
+
+type Request = Box<dyn FnOnce() + Send>;
+
+/// A store call has no time limit of its own, so a thread makes the calls and callers wait for that.
+pub(crate) struct Board {
+    store: Arc<Store>,
+    prefix: String,
+    /// The rank that serves the store, unless something outside the job does.
+    server: Option<usize>,
+    timeout: Duration,
+    requests: mpsc::Sender<Request>,
+    /// What went wrong with the store, after which no caller waits for it again.
+    lost: OnceLock<String>,
+}
+
+impl Board {
+    pub(crate) fn new(store: Arc<Store>, prefix: String, server: Option<usize>, timeout: Duration) -> Arc<Self> {
+        let (requests, queue) = mpsc::channel::<Request>();
+        std::thread::spawn(move || queue.into_iter().for_each(|request| request()));
+        // A short timeout is meant for ranks that stall, not for a store that is busy for a moment.
+        Arc::new(Self { store, prefix, server, timeout: timeout.max(Duration::from_secs(3)), requests, lost: OnceLock::new() })
+    }
+
+    fn ask<T: Send + 'static>(&self, key: &str, f: impl FnOnce(&Store, &str) -> Result<T> + Send + 'static) -> Result<T> {
+        let (store, key) = self.locate(key);
+        let (reply, answer) = mpsc::channel();
+        let _ = self.requests.send(Box::new(move || drop(reply.send(f(&store, &key)))));
+        let began = Instant::now();
+        while self.lost.get().is_none() {
+            let problem = match answer.recv_timeout(TICK) {
+                Ok(Ok(value)) => return Ok(value),
+                Err(Timeout) if began.elapsed() < self.timeout => continue,
+                Err(Timeout) => format!("has not answered for {:?}", self.timeout),
+                _ => "closed its connection".into(),
+            };
+            let _ = self.lost.set(problem);
+        }
+        let problem = self.lost.wait();
+        Err(match self.server {
+            Some(rank) => Error::Rank { rank, cause: format!("was lost: the store that it serves {problem}") },
+            None => Error::Job(format!("the job's store {problem}")),
+        })
+    }
+
+    /// The store, and the full name of a key in it.
+    pub(super) fn locate(&self, key: &str) -> (Arc<Store>, String) {
+        (self.store.clone(), format!("{}/{key}", self.prefix))
+    }
+
+    pub(crate) fn set(&self, key: &str, value: &impl Serialize) -> Result<()> {
+        let value = serde_json::to_string(value).expect("plain data serializes");
+        self.ask(key, move |store, key| store.set(key, &value, true))
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.ask(key, Store::get)?.map(|value| serde_json::from_str(&value)).transpose();
+        value.map_err(|error| Error::Job(format!("the ranks run different programs: {key} in the store has {error}")))
+    }
+
+    pub(crate) fn increment(&self, key: &str) -> Result<usize> {
+        Ok(self.ask(key, Store::increment)? as usize)
+    }
+
+    /// Tells all machines of a failure, unless they know of an earlier one.
+    pub(crate) fn report(&self, error: &Error) -> Result<()> {
+        let failure = match error {
+            Error::Rank { rank, cause } => serde_json::json!([rank, cause]),
+            other => serde_json::json!([null, other.to_string()]),
+        };
+        self.ask("failure", move |store, key| store.set(key, &failure.to_string(), false))
+    }
+
+    /// The first failure that was reported, if there has been one.
+    pub(crate) fn failure(&self) -> Result<Option<Error>> {
+        Ok(self.get("failure")?.map(|failure| match failure {
+            (Some(rank), cause) => Error::Rank { rank, cause },
+            (None, cause) => Error::Job(cause),
+        }))
+    }
+}

@@ -1,0 +1,165 @@
+//! Collectives from the part of c10d that is right for every input: moving bytes, and summing f32 and f64.
+//!
+//! Gloo's other reductions drop NaN, store 2 in a bool, round 16-bit floats at each step and refuse some dtypes.
+
+use tch::{Device, Kind, Tensor};
+
+use super::C10d;
+use crate::comm::call::{Call, mismatch};
+use crate::comm::Backend;
+use crate::{Reduce, Result};
+
+/// Up to this many bytes in all, one round trip that gathers everything beats two that move less.
+const ONE_TRIP: usize = 64 << 10;
+/// The room for a call in words.
+const WORDS: usize = 2048;
+
+impl Backend for C10d {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn compares_calls(&self) -> bool {
+        self.network.check
+    }
+
+    fn all_reduce(&self, call: &Call, t: &Tensor, op: Reduce) -> Result<()> {
+        self.compare(call)?;
+        let (t, dtype, n) = (flat(t)?, t.f_kind()?, self.size);
+        let small = t.numel() * dtype.elt_size_in_bytes() * n <= ONE_TRIP && self.device == Device::Cpu;
+        if t.numel() == 0 {
+            Ok(())
+        } else if small {
+            let all = t.f_new_empty([(t.numel() * n) as i64], (dtype, self.device))?;
+            self.gather(call, &t, &vec![t.numel(); n], &all)?;
+            reduce(&all, op, &t)
+        } else if op == Reduce::Sum && matches!(dtype, Kind::Float | Kind::Double) {
+            self.run(call, |group| group.sum(&t))
+        } else {
+            let counts: Vec<usize> = (0..n).map(|i| (t.numel() + i) / n).collect();
+            let mine = t.f_new_empty([counts[self.index] as i64], (dtype, self.device))?;
+            self.scatter(call, &t, &counts, op, &mine)?;
+            self.gather(call, &mine, &counts, &t)
+        }
+    }
+
+    fn all_gather(&self, call: &Call, t: &Tensor, counts: &[usize], out: &Tensor) -> Result<()> {
+        self.compare(call)?;
+        self.gather(call, t, counts, out)
+    }
+
+    fn reduce_scatter(&self, call: &Call, t: &Tensor, counts: &[usize], op: Reduce, out: &Tensor) -> Result<()> {
+        self.compare(call)?;
+        self.scatter(call, t, counts, op, out)
+    }
+
+    fn all_to_all(&self, call: &Call, t: &Tensor, send: &[usize], receive: &[usize], out: &Tensor) -> Result<()> {
+        self.compare(call)?;
+        self.exchange(call, t, send, receive, out)
+    }
+
+    fn broadcast(&self, call: &Call, t: &Tensor, root: usize) -> Result<()> {
+        self.compare(call)?;
+        if t.numel() == 0 { Ok(()) } else { self.run(call, |group| group.broadcast(&bytes(t)?, root)) }
+    }
+
+    fn barrier(&self, call: &Call) -> Result<()> {
+        self.compare(call)?;
+        self.gather_bytes(call, &[0]).map(drop)
+    }
+}
+
+impl C10d {
+    /// In check mode, fails unless all members make the same call. Otherwise c10d would abort or give wrong values.
+    fn compare(&self, call: &Call) -> Result<()> {
+        if !self.network.check {
+            return Ok(());
+        }
+        let digests = self.gather_bytes(call, &call.digest().to_le_bytes())?;
+        let Some(other) = digests.chunks(8).position(|digest| digest != &digests[..8]) else { return Ok(()) };
+        let mut words = call.to_string().into_bytes();
+        words.resize(WORDS, b' ');
+        let words = self.gather_bytes(call, &words)?;
+        let [first, second] = [0, other].map(|i| String::from_utf8_lossy(&words[i * WORDS..][..WORDS]));
+        let error = mismatch((call.members[0], first.trim_end()), (call.members[other], second.trim_end()));
+        Err(self.network.host.fail(error))
+    }
+
+    fn gather_bytes(&self, call: &Call, mine: &[u8]) -> Result<Vec<u8>> {
+        let all = Tensor::f_empty([(mine.len() * self.size) as i64], (Kind::Uint8, self.device))?;
+        self.run(call, |group| group.all_gather(&Tensor::f_from_slice(mine)?.f_to_device(self.device)?, &all))?;
+        Ok(Vec::try_from(all)?)
+    }
+
+    fn gather(&self, call: &Call, t: &Tensor, counts: &[usize], out: &Tensor) -> Result<()> {
+        let (lengths, t, out) = (lengths(counts, t)?, bytes(t)?, bytes(out)?);
+        let longest = lengths.iter().copied().fold(0, i64::max);
+        if longest == 0 {
+            return Ok(());
+        }
+        if lengths.iter().all(|&length| length == longest) {
+            return self.run(call, |group| group.all_gather(&t, &out));
+        }
+        // c10d gathers equal parts only. Padding them would be wasteful when few members hold everything.
+        if longest * self.size as i64 > 2 * out.numel() as i64 {
+            let parts = out.f_split_with_sizes(&lengths, 0)?;
+            parts[self.index].shallow_clone().f_copy_(&t)?;
+            let mut filled = parts.iter().enumerate().filter(|(_, part)| part.numel() > 0);
+            return filled.try_for_each(|(root, part)| self.run(call, |group| group.broadcast(part, root)));
+        }
+        let padded = t.f_constant_pad_nd([0, longest - lengths[self.index]])?;
+        let all = t.f_new_empty([longest * self.size as i64], (Kind::Uint8, self.device))?;
+        self.run(call, |group| group.all_gather(&padded, &all))?;
+        let parts = (0..).zip(&lengths).map(|(i, &length)| all.f_narrow(0, i * longest, length));
+        let _ = Tensor::f_cat_out(&out, &parts.collect::<Result<Vec<_>, _>>()?, 0)?;
+        Ok(())
+    }
+
+    /// An all-to-all sends half of what Gloo's reduce-scatter does, and takes uneven parts.
+    fn scatter(&self, call: &Call, t: &Tensor, counts: &[usize], op: Reduce, out: &Tensor) -> Result<()> {
+        let all = out.f_new_empty([(out.numel() * self.size) as i64], (out.f_kind()?, self.device))?;
+        self.exchange(call, t, counts, &vec![out.numel(); self.size], &all)?;
+        reduce(&all, op, out)
+    }
+
+    fn exchange(&self, call: &Call, t: &Tensor, send: &[usize], receive: &[usize], out: &Tensor) -> Result<()> {
+        self.run(call, |group| group.all_to_all(&bytes(t)?, &lengths(send, t)?, &bytes(out)?, &lengths(receive, t)?))
+    }
+}
+
+/// Reduces the consecutive parts of `all`, each as long as `out`, in order.
+fn reduce(all: &Tensor, op: Reduce, out: &Tensor) -> Result<()> {
+    if out.numel() == 0 {
+        return Ok(());
+    }
+    let wide = match all.f_kind()? {
+        Kind::Half | Kind::BFloat16 => Kind::Float,
+        Kind::ComplexHalf => Kind::ComplexFloat,
+        dtype => dtype,
+    };
+    let parts = all.f_split(out.numel() as i64, 0)?;
+    let mut total = parts[0].f_to_kind(wide)?;
+    for part in &parts[1..] {
+        total = match op {
+            Reduce::Sum => total.f_add_(part)?,
+            Reduce::Max => total.f_maximum(part)?,
+            Reduce::Min => total.f_minimum(part)?,
+        };
+    }
+    Ok(out.shallow_clone().f_copy_(&total)?)
+}
+
+/// A contiguous tensor's elements, outside autograd and with a version counter of their own.
+fn flat(t: &Tensor) -> Result<Tensor> {
+    Ok(t.f_data()?.f_as_strided([t.numel() as i64], [1], None)?)
+}
+
+fn bytes(t: &Tensor) -> Result<Tensor> {
+    Ok(flat(t)?.f_view_dtype(Kind::Uint8)?)
+}
+
+/// Counts of `t`'s elements, in bytes.
+fn lengths(counts: &[usize], t: &Tensor) -> Result<Vec<i64>> {
+    let element = t.f_kind()?.elt_size_in_bytes();
+    Ok(counts.iter().map(|count| (count * element) as i64).collect())
+}

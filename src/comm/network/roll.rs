@@ -1,0 +1,126 @@
+//! Finds the rank to blame, which c10d never names: every rank's watchdog answers a roll call with where it is.
+
+use std::collections::HashMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Network, TICK};
+use crate::comm::call::{Call, mismatch};
+use crate::{Error, Result};
+
+/// How long a rank has to answer before it counts as lost.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Whereabouts {
+    /// The last roll call that this answers.
+    roll: usize,
+    /// How many times it has waited in each group.
+    pub entered: HashMap<String, u64>,
+    /// The digest and the words of the call that it has waited in for a while.
+    pub waits_in: Option<(u64, String)>,
+}
+
+impl Whereabouts {
+    fn has_entered(&self, group: &str, count: u64) -> bool {
+        self.entered.get(group).is_some_and(|&entered| entered >= count)
+    }
+}
+
+impl Network {
+    /// The watchdog's duty: passes failures between this machine and the others, and answers roll calls.
+    pub(crate) fn attend(&self) -> Result<()> {
+        self.host.check()?;
+        self.board.failure()?.map_or(Ok(()), Err)?;
+        let roll = self.board.get("roll")?.unwrap_or(0);
+        if roll > std::mem::replace(&mut self.whereabouts.lock().roll, roll) {
+            let mut answer = self.whereabouts.lock().clone();
+            answer.waits_in = answer.waits_in.or_else(|| Some((0, self.host.sleeps_in()?)));
+            self.board.set(&format!("answer/{}", self.rank), &answer)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until every rank has finished, for as long as all are alive: one may have more to do than the others.
+    pub(crate) fn finish(&self) -> Result<()> {
+        let whereabouts = self.whereabouts.lock().clone();
+        self.board.set(&format!("finished/{}", self.rank), &whereabouts)?;
+        let (mut since, mut all) = (Instant::now(), self.board.increment("finished")? == self.size);
+        while !all {
+            thread::sleep((since.elapsed() / 4).min(TICK));
+            self.host.check()?;
+            if since.elapsed() > self.timeout {
+                let lost = self.roll_call()?.iter().position(Option::is_none);
+                if let Some(rank) = lost.filter(|&rank| matches!(self.finished(rank), Ok(None))) {
+                    return Err(Error::Rank { rank, cause: "was lost before it finished".into() });
+                }
+                since = Instant::now();
+            }
+            all = self.board.get("finished")? == Some(self.size);
+        }
+        Ok(())
+    }
+
+    fn finished(&self, rank: usize) -> Result<Option<Whereabouts>> {
+        self.board.get(&format!("finished/{rank}"))
+    }
+
+    /// Fails if a member has finished without entering the group for the `count`th time.
+    pub(super) fn check_early_returns(&self, call: &Call, group: &str, count: u64) -> Result<()> {
+        if self.board.get::<usize>("finished")?.is_none() {
+            return Ok(());
+        }
+        for &rank in call.members {
+            if self.finished(rank)?.is_some_and(|its| !its.has_entered(group, count)) {
+                return Err(Error::Rank { rank, cause: format!("returned early, while rank {} waits in {call}", self.rank) });
+            }
+        }
+        Ok(())
+    }
+
+    fn roll_call(&self) -> Result<Vec<Option<Whereabouts>>> {
+        let (roll, began) = (self.board.increment("roll")?, Instant::now());
+        let mut answers = vec![None; self.size];
+        while answers.iter().any(Option::is_none) && began.elapsed() < PATIENCE {
+            thread::sleep(TICK / 4);
+            self.host.check()?;
+            for (rank, answer) in answers.iter_mut().enumerate().filter(|(_, answer)| answer.is_none()) {
+                *answer = self.board.get(&format!("answer/{rank}"))?.filter(|its: &Whereabouts| its.roll >= roll);
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Why this rank's `count`th wait in the group timed out, or `broke` with an error of c10d's.
+    pub(super) fn blame(&self, call: &Call, group: &str, count: u64, broke: Option<Error>) -> Error {
+        let answers = match self.roll_call() {
+            Ok(answers) => answers,
+            Err(error) => return error,
+        };
+        let waited = format!("rank {} waited {:?} in {call}", self.rank, self.timeout);
+        if let Some(rank) = answers.iter().position(Option::is_none) {
+            let cause = match broke {
+                Some(_) => format!("was lost, while rank {} waits in {call}", self.rank),
+                None => format!("stalled or was lost: {waited}"),
+            };
+            return Error::Rank { rank, cause };
+        }
+        if let Some(error) = broke {
+            return Error::Job(format!("{call} failed on rank {}: {error}", self.rank));
+        }
+        let answers: Vec<Whereabouts> = answers.into_iter().flatten().collect();
+        let absent = call.members.iter().copied().filter(|&rank| !answers[rank].has_entered(group, count));
+        // An absent member that waits elsewhere is held up by a rank that waits nowhere.
+        let is_busy = |&rank: &usize| answers[rank].waits_in.is_none() && matches!(self.finished(rank), Ok(None));
+        if let Some(rank) = absent.chain(0..self.size).find(is_busy) {
+            return Error::Rank { rank, cause: format!("stalled: {waited}") };
+        }
+        let elsewhere = |&rank: &usize| Some((rank, answers[rank].waits_in.as_ref().filter(|its| its.0 != call.digest())?));
+        match call.members.iter().find_map(elsewhere) {
+            Some((rank, (_, theirs))) => mismatch((self.rank, &call.to_string()), (rank, theirs)),
+            None => Error::Job(format!("the network is stuck or too slow: {waited}, which all its ranks have entered")),
+        }
+    }
+}

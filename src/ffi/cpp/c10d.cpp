@@ -1,0 +1,139 @@
+// libtorch's stores and network back ends, for c10d.rs. Each function that can fail returns null or a message to free.
+#define USE_C10D_GLOO
+
+#include <cstring>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+using Work = c10::intrusive_ptr<c10d::Work>;
+using Millis = std::chrono::milliseconds;
+
+Backend dtensor_make_nccl(const Store& store, const char* name, int rank, int size, int gpu, Millis timeout);
+
+namespace {
+
+template <class F>
+char* attempt(F f) noexcept {
+  try {
+    f();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    return strdup(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return strdup(error.what());
+  }
+}
+
+// A back end blocks its store while it connects, so it gets a connection of its own.
+Store scoped(const Store& store, const char* name) {
+  return c10::make_intrusive<c10d::PrefixStore>(name, store->clone());
+}
+
+}  // namespace
+
+extern "C" {
+
+char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t timeout, Store** out) {
+  return attempt([&] {
+    c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(timeout)};
+    *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
+  });
+}
+
+char* dtensor_file_store(const char* path, int64_t timeout, Store** out) {
+  return attempt([&] {
+    *out = new Store(c10::make_intrusive<c10d::FileStore>(path, /*numWorkers=*/-1));
+    (**out)->setTimeout(Millis(timeout));
+  });
+}
+
+char* dtensor_store_set(const Store* store, const char* key, const char* value, bool replace) {
+  return attempt([&] { replace ? (*store)->set(key, std::string(value)) : void((*store)->compareSet(key, "", value)); });
+}
+
+// Leaves `out` alone if the key is absent.
+char* dtensor_store_get(const Store* store, const char* key, char** out) {
+  return attempt([&] {
+    if ((*store)->check({key})) *out = strdup((*store)->get_to_str(key).c_str());
+  });
+}
+
+char* dtensor_store_increment(const Store* store, const char* key, int64_t* out) {
+  return attempt([&] { *out = (*store)->add(key, 1); });
+}
+
+char* dtensor_gloo(const Store* store, const char* name, int rank, int size, const char* via, bool via_interface,
+                   int64_t timeout, Backend** out) {
+  return attempt([&] {
+    using Gloo = c10d::ProcessGroupGloo;
+    auto options = Gloo::Options::create(Millis(timeout));
+    options->devices = {via_interface ? Gloo::createDeviceForInterface(via) : Gloo::createDeviceForHostname(via)};
+    options->threads = 1;
+    *out = new Backend(c10::make_intrusive<Gloo>(scoped(*store, name), rank, size, options));
+  });
+}
+
+char* dtensor_nccl(const Store* store, const char* name, int rank, int size, int gpu, int64_t timeout, Backend** out) {
+  return attempt([&] {
+#ifdef DTENSOR_NCCL
+    *out = new Backend(dtensor_make_nccl(scoped(*store, name), name, rank, size, gpu, Millis(timeout)));
+#else
+    throw std::runtime_error("this program was built without NCCL");
+#endif
+  });
+}
+
+char* dtensor_sum(const Backend* backend, const at::Tensor* tensor, Work** out) {
+  return attempt([&] {
+    std::vector tensors{*tensor};
+    *out = new Work((*backend)->allreduce(tensors));
+  });
+}
+
+char* dtensor_broadcast(const Backend* backend, const at::Tensor* tensor, int64_t root, Work** out) {
+  return attempt([&] {
+    std::vector tensors{*tensor};
+    *out = new Work((*backend)->broadcast(tensors, {.rootRank = root}));
+  });
+}
+
+char* dtensor_all_gather(const Backend* backend, const at::Tensor* input, const at::Tensor* output, Work** out) {
+  return attempt([&] {
+    at::Tensor from = *input, to = *output;
+    *out = new Work((*backend)->_allgather_base(to, from));
+  });
+}
+
+char* dtensor_all_to_all(const Backend* backend, size_t size, const at::Tensor* input, const int64_t* send,
+                         const at::Tensor* output, const int64_t* receive, Work** out) {
+  return attempt([&] {
+    at::Tensor from = *input, to = *output;
+    std::vector<int64_t> sent(send, send + size), received(receive, receive + size);
+    *out = new Work((*backend)->alltoall_base(to, from, received, sent));
+  });
+}
+
+char* dtensor_work_wait(const Work* work, int64_t limit, bool* done) {
+  return attempt([&] {
+    try {
+      *done = (*work)->wait(Millis(limit));
+    } catch (const std::exception&) {
+      // Passing the limit throws too. Only completed work can have failed, and then it throws again.
+      if (limit == 0) throw;
+      *done = (*work)->isCompleted() && (*work)->wait();
+    }
+  });
+}
+
+void dtensor_store_free(Store* store) { delete store; }
+void dtensor_work_free(Work* work) { delete work; }
+
+void dtensor_backend_free(Backend* backend) {
+  free(attempt([&] { (*backend)->shutdown(); }));
+  delete backend;
+}
+}

@@ -1,0 +1,208 @@
+//! Joins a job that torchrun, or anything that sets the same variables, has started.
+
+use std::net::{IpAddr, TcpStream, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use once_cell::sync::OnceCell;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::options::variable;
+use super::watchdog::{self, Neighbours};
+use super::{GRACE, Launcher};
+use crate::comm::{Board, Endpoint, Links, Network, Segment, Settings, TICK};
+use crate::ffi::c10d::{Store, Transport};
+use crate::trace::Recorder;
+use crate::{Error, Result, World};
+
+/// This process's place in a job, from the environment.
+pub(super) struct Invitation {
+    rank: usize,
+    size: usize,
+    local_rank: Option<usize>,
+    address: String,
+    port: u16,
+    /// The rank that serves the store, unless torchrun's agent does.
+    server: Option<usize>,
+    restarts: usize,
+}
+
+/// What a rank tells the others when it arrives.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    /// Equal for ranks that can share memory.
+    machine: String,
+    pid: u32,
+    address: IpAddr,
+    seed: u64,
+    /// What all ranks must agree on, in words.
+    terms: String,
+}
+
+impl Invitation {
+    pub fn of_this_process() -> Result<Option<Self>> {
+        let number = |name| variable(name, "a whole number", |text| text.parse::<usize>().ok());
+        let rank = number("RANK")?;
+        let size = variable("WORLD_SIZE", "a positive whole number", |text| text.parse().ok().filter(|&n: &i32| n > 0))?;
+        let address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
+        let port = variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
+        let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
+        let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
+            let [set, missing] = [true, false].map(|wanted| {
+                let names = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"].into_iter().zip(given);
+                names.filter_map(|(name, given)| (given == wanted).then_some(name)).collect::<Vec<_>>().join(", ")
+            });
+            let problem = format!("{missing} must be set to join a job; to start one on this machine, unset {set}");
+            return if set.is_empty() { Ok(None) } else { Err(Error::Job(problem)) };
+        };
+        if rank >= size as usize {
+            return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
+        }
+        let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
+        let (server, restarts) = ((agent != Some(true)).then_some(0), number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0));
+        Ok(Some(Self { rank, size: size as usize, local_rank: number("LOCAL_RANK")?, address, port, server, restarts }))
+    }
+
+    pub fn join(&self, launcher: &Launcher, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+        // The store lasts as long as the process, so that a second job need not wait for its port to be free.
+        static STORE: OnceCell<(Arc<Store>, IpAddr)> = OnceCell::new();
+        static JOBS: AtomicUsize = AtomicUsize::new(0);
+        let settings = launcher.process_settings(self.local_rank.unwrap_or(0))?;
+        let (store, address) = STORE.get_or_try_init(|| self.connect(settings.timeout))?;
+        let prefix = format!("tch-dtensor/{}/{}", self.restarts, JOBS.fetch_add(1, Relaxed));
+        let board = Board::new(store.clone(), prefix, self.server, settings.timeout);
+        let result = self.meet(&board, &settings, *address, seed).and_then(|all| self.run(launcher, &board, &all, f));
+        self.leave(&board, result)
+    }
+
+    /// The store, and this machine's address on the way to it.
+    fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
+        let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
+        let open = |host: &str, serve| Store::tcp(host, self.port, serve, timeout.max(Duration::from_secs(3)));
+        let serves = self.server == Some(self.rank);
+        if serves && let Err(error) = (&*self.address, self.port).to_socket_addrs() {
+            return Err(Error::Job(format!("cannot serve the store at {place}: {error}")));
+        }
+        let served = serves.then(|| open(&self.address, true)).transpose();
+        let served = served.map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
+        // c10d would wait too, but with a page of warnings for each attempt. The name may not resolve yet, either.
+        let began = Instant::now();
+        let probe = loop {
+            let attempt = (&*self.address, self.port).to_socket_addrs().and_then(|addresses| {
+                let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, timeout.min(10 * GRACE)));
+                let first = attempts.next().unwrap_or(Err(std::io::ErrorKind::NotFound.into()));
+                first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
+            });
+            match attempt.and_then(|stream| stream.local_addr()) {
+                Ok(local) => break local.ip(),
+                Err(_) if began.elapsed() < timeout => thread::sleep(TICK),
+                Err(error) => return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"))),
+            }
+        };
+        Ok((Arc::new(served.map_or_else(|| open(&self.address, false), Ok)?), probe))
+    }
+
+    /// Every rank's hello.
+    fn meet(&self, board: &Board, settings: &Settings, address: IpAddr, seed: u64) -> Result<Vec<Hello>> {
+        if board.increment(&format!("claims/{}", self.rank))? > 1 {
+            return Err(Error::Job(format!("two processes were started with RANK={}", self.rank)));
+        }
+        let Settings { device, force_c10d, check, timeout } = settings;
+        let terms = format!("WORLD_SIZE {}, cuda {}, force_c10d {force_c10d}, check {check}", self.size, device.is_cuda());
+        let hello = Hello { machine: machine()?, pid: std::process::id(), address, seed, terms };
+        board.set(&format!("hello/{}", self.rank), &hello)?;
+        let began = Instant::now();
+        let greet = |rank| {
+            let theirs: Hello = wait_for(board, rank, "hello", began, *timeout)?;
+            let cause = || format!("has {}, but rank {} has {}", theirs.terms, self.rank, hello.terms);
+            if theirs.terms != hello.terms { Err(Error::Rank { rank, cause: cause() }) } else { Ok(theirs) }
+        };
+        (0..self.size).map(greet).collect()
+    }
+
+    fn run(
+        &self,
+        launcher: &Launcher,
+        board: &Arc<Board>,
+        all: &[Hello],
+        f: impl FnOnce(World) -> anyhow::Result<()>,
+    ) -> Result<()> {
+        let (rank, size) = (self.rank, self.size);
+        let local: Vec<usize> = (0..size).filter(|&other| all[other].machine == all[rank].machine).collect();
+        let settings = launcher.process_settings(self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)))?;
+        let segment = if rank == local[0] {
+            let segment = Segment::create(local.len())?;
+            board.set(&format!("segment/{rank}"), &segment.path())?;
+            segment
+        } else {
+            let path: String = wait_for(board, local[0], "segment", Instant::now(), settings.timeout)?;
+            Segment::open(&path, local.len())?
+        };
+        // The segment can be opened only while its maker lives, and a rank that fails must not go before that.
+        board.set(&format!("ready/{rank}"), &())?;
+        local.iter().try_for_each(|&other| wait_for(board, other, "ready", Instant::now(), settings.timeout))?;
+
+        let neighbours: Neighbours = local.iter().map(|&other| (other, all[other].pid)).collect();
+        let host = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
+        let network = Network::new(board.clone(), host.clone(), (rank, size), &settings, gloo(all, rank)?);
+        let links = Links { rank, size, settings, recorder: Recorder::new(rank), host, network: Some(network.clone()) };
+        watchdog::run(links, network, Some(neighbours), all[0].seed, f)
+    }
+
+    /// Settles on the job's first failure, and keeps the store up until the others have heard the outcome.
+    fn leave(&self, board: &Board, result: Result<()>) -> Result<()> {
+        let result = result.map_err(|ours| board.report(&ours).and_then(|()| board.failure()).ok().flatten().unwrap_or(ours));
+        let (began, limit) = (Instant::now(), if result.is_ok() { 20 * GRACE } else { GRACE });
+        let _ = board.increment("left");
+        while self.server == Some(self.rank)
+            && began.elapsed() < limit
+            && board.get::<usize>("left").is_ok_and(|left| left < Some(self.size))
+        {
+            thread::sleep(TICK / 10);
+        }
+        result
+    }
+}
+
+/// What another rank posts under `topic` while the job starts.
+fn wait_for<T: DeserializeOwned>(board: &Board, rank: usize, topic: &str, began: Instant, limit: Duration) -> Result<T> {
+    loop {
+        if let Some(value) = board.get(&format!("{topic}/{rank}"))? {
+            return Ok(value);
+        }
+        board.failure()?.map_or(Ok(()), Err)?;
+        if began.elapsed() > limit {
+            return Err(Error::Rank { rank, cause: format!("did not join the job within {limit:?}") });
+        }
+        thread::sleep((began.elapsed() / 4).min(TICK));
+    }
+}
+
+/// Containers and network namespaces count as machines of their own, and so do other users' processes.
+fn machine() -> Result<String> {
+    let read = || {
+        let (boot, user) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::metadata("/proc/self")?);
+        let [pids, net, users] = ["pid", "net", "user"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
+        Ok(format!("{boot} {pids:?} {net:?} {users:?} {}", std::os::unix::fs::MetadataExt::uid(&user)))
+    };
+    read().map_err(|error: std::io::Error| Error::Job(format!("cannot identify this machine from /proc: {error}")))
+}
+
+/// Gloo's own default is the address of the host's name, which is often a loopback one that no other host can reach.
+fn gloo(all: &[Hello], rank: usize) -> Result<Transport> {
+    let first = |text: &str| text.split(',').next().map(String::from);
+    if let Some(interface) = variable("GLOO_SOCKET_IFNAME", "a network interface", first)? {
+        return Ok(Transport::GlooInterface(interface));
+    }
+    let own = all[rank].address;
+    // The store's own machine may reach it by loopback. Connecting a UDP socket finds a route and sends nothing.
+    let remote = all.iter().map(|hello| hello.address).find(|address| own.is_loopback() && !address.is_loopback());
+    let route = |remote: IpAddr| {
+        let socket = UdpSocket::bind(if remote.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        socket.connect((remote, 1)).and_then(|()| socket.local_addr())
+    };
+    Ok(Transport::GlooAddress(remote.and_then(|remote| route(remote).ok()).map_or(own, |local| local.ip())))
+}
