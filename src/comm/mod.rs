@@ -63,7 +63,9 @@ impl Links {
         let (network, device) = (self.network.as_ref(), self.settings.device);
         let cpu: Arc<dyn Backend> = match (self.host.backend(&members), network) {
             (Some(shared), _) if network.is_none() || !self.settings.force_c10d => Arc::new(shared),
-            (_, network) => network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu),
+            (_, network) => {
+                network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu)
+            }
         };
         let gpu = network.filter(|_| device.is_cuda()).map(|network| network.backend(&members, device) as _);
         Group::new(self, axis, members, cpu, gpu)

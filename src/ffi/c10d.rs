@@ -1,7 +1,8 @@
 //! libtorch's stores and network back ends.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
+use std::os::fd::IntoRawFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ type Status = *mut c_char;
 
 #[rustfmt::skip]
 unsafe extern "C" {
-    fn dtensor_tcp_store(host: Text, port: u16, serve: bool, timeout: i64, out: *mut Handle) -> Status;
+    fn dtensor_tcp_store(host: Text, port: u16, serve: bool, listener: c_int, timeout: i64, out: *mut Handle) -> Status;
     fn dtensor_file_store(path: Text, timeout: i64, out: *mut Handle) -> Status;
     fn dtensor_store_set(store: Handle, key: Text, value: Text, replace: bool) -> Status;
     fn dtensor_store_get(store: Handle, key: Text, out: *mut *mut c_char) -> Status;
@@ -107,10 +108,18 @@ fn millis(time: Duration) -> i64 {
 }
 
 impl Store {
-    pub(crate) fn tcp(host: &str, port: u16, serve: bool, timeout: Duration) -> Result<Self> {
-        let host = text(host)?;
-        // SAFETY: the string outlives the call.
-        call(null_mut(), |out| unsafe { dtensor_tcp_store(host.as_ptr(), port, serve, millis(timeout), out) }).map(Self)
+    /// A server listens on all interfaces, unless it is given a listener.
+    pub(crate) fn tcp(
+        host: &str,
+        port: u16,
+        serve: bool,
+        listener: Option<TcpListener>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (host, listener) = (text(host)?, listener.map_or(-1, IntoRawFd::into_raw_fd));
+        // SAFETY: the string outlives the call, and the store takes over the descriptor.
+        call(null_mut(), |out| unsafe { dtensor_tcp_store(host.as_ptr(), port, serve, listener, millis(timeout), out) })
+            .map(Self)
     }
 
     pub(crate) fn file(path: &str, timeout: Duration) -> Result<Self> {
@@ -196,7 +205,15 @@ impl ProcessGroup {
         assert_eq!(send.len(), receive.len());
         // SAFETY: the handle, the tensors and both slices, whose length is passed, outlive the call.
         let work = call(null_mut(), |out| unsafe {
-            dtensor_all_to_all(self.0, send.len(), input.as_ptr(), send.as_ptr(), output.as_ptr(), receive.as_ptr(), out)
+            dtensor_all_to_all(
+                self.0,
+                send.len(),
+                input.as_ptr(),
+                send.as_ptr(),
+                output.as_ptr(),
+                receive.as_ptr(),
+                out,
+            )
         });
         work.map(Work)
     }

@@ -1,10 +1,11 @@
 //! Joins a job that torchrun, or anything that sets the same variables, has started.
 
-use std::net::{IpAddr, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use once_cell::sync::OnceCell;
 use serde::de::DeserializeOwned;
@@ -46,9 +47,11 @@ impl Invitation {
     pub fn of_this_process() -> Result<Option<Self>> {
         let number = |name| variable(name, "a whole number", |text| text.parse::<usize>().ok());
         let rank = number("RANK")?;
-        let size = variable("WORLD_SIZE", "a positive whole number", |text| text.parse().ok().filter(|&n: &i32| n > 0))?;
+        let size =
+            variable("WORLD_SIZE", "a positive whole number", |text| text.parse().ok().filter(|&n: &i32| n > 0))?;
         let address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
-        let port = variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
+        let port =
+            variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
         let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
         let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
             let [set, missing] = [true, false].map(|wanted| {
@@ -62,7 +65,8 @@ impl Invitation {
             return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
         }
         let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
-        let (server, restarts) = ((agent != Some(true)).then_some(0), number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0));
+        let (server, restarts) =
+            ((agent != Some(true)).then_some(0), number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0));
         Ok(Some(Self { rank, size: size as usize, local_rank: number("LOCAL_RANK")?, address, port, server, restarts }))
     }
 
@@ -81,18 +85,22 @@ impl Invitation {
     /// The store, and this machine's address on the way to it.
     fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
         let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
-        let open = |host: &str, serve| Store::tcp(host, self.port, serve, timeout.max(Duration::from_secs(3)));
-        let serves = self.server == Some(self.rank);
-        if serves && let Err(error) = (&*self.address, self.port).to_socket_addrs() {
-            return Err(Error::Job(format!("cannot serve the store at {place}: {error}")));
-        }
-        let served = serves.then(|| open(&self.address, true)).transpose();
+        let patience = timeout.max(Duration::from_secs(3));
+        let open = |serve, listener| Store::tcp(&self.address, self.port, serve, listener, patience);
+        let serve = || -> anyhow::Result<Store> {
+            let addresses: Vec<_> = (&*self.address, self.port).to_socket_addrs()?.collect();
+            // Any other name for a loopback address may be the host's own, by which other hosts reach it.
+            let private = self.address == "localhost" || self.address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+            Ok(open(true, private.then(|| TcpListener::bind(&*addresses)).transpose()?)?)
+        };
+        let served = (self.server == Some(self.rank)).then(serve).transpose();
         let served = served.map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
         // c10d would wait too, but with a page of warnings for each attempt. The name may not resolve yet, either.
         let began = Instant::now();
         let probe = loop {
             let attempt = (&*self.address, self.port).to_socket_addrs().and_then(|addresses| {
-                let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, timeout.min(10 * GRACE)));
+                let mut attempts =
+                    addresses.map(|address| TcpStream::connect_timeout(&address, timeout.min(10 * GRACE)));
                 let first = attempts.next().unwrap_or(Err(std::io::ErrorKind::NotFound.into()));
                 first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
             });
@@ -102,7 +110,7 @@ impl Invitation {
                 Err(error) => return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"))),
             }
         };
-        Ok((Arc::new(served.map_or_else(|| open(&self.address, false), Ok)?), probe))
+        Ok((Arc::new(served.map_or_else(|| open(false, None), Ok)?), probe))
     }
 
     /// Every rank's hello.
@@ -111,7 +119,8 @@ impl Invitation {
             return Err(Error::Job(format!("two processes were started with RANK={}", self.rank)));
         }
         let Settings { device, force_c10d, check, timeout } = settings;
-        let terms = format!("WORLD_SIZE {}, cuda {}, force_c10d {force_c10d}, check {check}", self.size, device.is_cuda());
+        let terms =
+            format!("WORLD_SIZE {}, cuda {}, force_c10d {force_c10d}, check {check}", self.size, device.is_cuda());
         let hello = Hello { machine: machine()?, pid: std::process::id(), address, seed, terms };
         board.set(&format!("hello/{}", self.rank), &hello)?;
         let began = Instant::now();
@@ -132,7 +141,8 @@ impl Invitation {
     ) -> Result<()> {
         let (rank, size) = (self.rank, self.size);
         let local: Vec<usize> = (0..size).filter(|&other| all[other].machine == all[rank].machine).collect();
-        let settings = launcher.process_settings(self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)))?;
+        let settings =
+            launcher.process_settings(self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)))?;
         let segment = if rank == local[0] {
             let segment = Segment::create(local.len())?;
             board.set(&format!("segment/{rank}"), &segment.path())?;
@@ -154,7 +164,8 @@ impl Invitation {
 
     /// Settles on the job's first failure, and keeps the store up until the others have heard the outcome.
     fn leave(&self, board: &Board, result: Result<()>) -> Result<()> {
-        let result = result.map_err(|ours| board.report(&ours).and_then(|()| board.failure()).ok().flatten().unwrap_or(ours));
+        let result =
+            result.map_err(|ours| board.report(&ours).and_then(|()| board.failure()).ok().flatten().unwrap_or(ours));
         let (began, limit) = (Instant::now(), if result.is_ok() { 20 * GRACE } else { GRACE });
         let _ = board.increment("left");
         while self.server == Some(self.rank)
@@ -168,7 +179,13 @@ impl Invitation {
 }
 
 /// What another rank posts under `topic` while the job starts.
-fn wait_for<T: DeserializeOwned>(board: &Board, rank: usize, topic: &str, began: Instant, limit: Duration) -> Result<T> {
+fn wait_for<T: DeserializeOwned>(
+    board: &Board,
+    rank: usize,
+    topic: &str,
+    began: Instant,
+    limit: Duration,
+) -> Result<T> {
     loop {
         if let Some(value) = board.get(&format!("{topic}/{rank}"))? {
             return Ok(value);
@@ -181,12 +198,13 @@ fn wait_for<T: DeserializeOwned>(board: &Board, rank: usize, topic: &str, began:
     }
 }
 
-/// Containers and network namespaces count as machines of their own, and so do other users' processes.
+/// Containers and network namespaces count as machines of their own, and so do other users' processes and the
+/// nodes that torchrun numbers in `GROUP_RANK`.
 fn machine() -> Result<String> {
     let read = || {
         let (boot, user) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::metadata("/proc/self")?);
         let [pids, net, users] = ["pid", "net", "user"].map(|kind| fs::read_link(format!("/proc/self/ns/{kind}")).ok());
-        Ok(format!("{boot} {pids:?} {net:?} {users:?} {}", std::os::unix::fs::MetadataExt::uid(&user)))
+        Ok(format!("{boot} {pids:?} {net:?} {users:?} {} {:?}", user.uid(), env::var_os("GROUP_RANK")))
     };
     read().map_err(|error: std::io::Error| Error::Job(format!("cannot identify this machine from /proc: {error}")))
 }

@@ -5,6 +5,8 @@ mod options;
 mod os;
 mod rank;
 mod spawn;
+#[cfg(test)]
+mod tests;
 mod watchdog;
 
 use std::sync::Arc;

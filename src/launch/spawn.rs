@@ -60,7 +60,12 @@ impl Ticket {
         if result.is_ok() { std::process::exit(0) } else { os::exit_now(1) }
     }
 
-    fn run(&self, launcher: &Launcher, segment: Arc<Segment>, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+    fn run(
+        &self,
+        launcher: &Launcher,
+        segment: Arc<Segment>,
+        f: impl FnOnce(World) -> anyhow::Result<()>,
+    ) -> Result<()> {
         let (rank, size, settings) = (self.rank, self.size, launcher.process_settings(self.rank)?);
         let host = Endpoint::new(segment, (0..size).collect(), rank, settings.timeout);
         let links = Links { rank, size, settings, recorder: Recorder::new(rank), host: host.clone(), network: None };
@@ -68,7 +73,10 @@ impl Ticket {
             return rank::run_process(links, self.seed, f);
         }
         let store = Arc::new(Store::file(&self.store, settings.timeout + 20 * GRACE)?);
-        let (board, gloo) = (Board::new(store, String::new(), None, settings.timeout), Transport::GlooAddress(Ipv4Addr::LOCALHOST.into()));
+        let (board, gloo) = (
+            Board::new(store, String::new(), None, settings.timeout),
+            Transport::GlooAddress(Ipv4Addr::LOCALHOST.into()),
+        );
         let network = Network::new(board, host, (rank, size), &settings, gloo);
         watchdog::run(Links { network: Some(network.clone()), ..links }, network, None, self.seed, f)
     }
@@ -98,8 +106,16 @@ pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
         let mut ranks = Ranks(Vec::new());
         for rank in 0..size {
             let (thread, history) = (thread::current().name().map(String::from), HISTORY.with_borrow(Clone::clone));
-            let ticket =
-                Ticket { launcher: std::process::id(), thread, history, segment: segment.path(), store: store.path(), rank, size, seed };
+            let ticket = Ticket {
+                launcher: std::process::id(),
+                thread,
+                history,
+                segment: segment.path(),
+                store: store.path(),
+                rank,
+                size,
+                seed,
+            };
             ranks
                 .0
                 .push(start(&ticket).map_err(|error| Error::Rank { rank, cause: format!("did not start: {error}") })?);

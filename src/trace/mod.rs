@@ -2,6 +2,8 @@
 
 mod recorder;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::time::Duration;

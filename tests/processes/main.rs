@@ -1,2 +1,25 @@
-//! Jobs of real processes.
-fn main() {}
+//! Jobs of real processes. This program is the test harness, and with `SCENARIO` set, the job under test.
+
+mod failures;
+mod job;
+mod scenarios;
+mod starting;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+fn trial(name: impl Into<String>, test: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name, || {
+        test();
+        Ok(())
+    })
+}
+
+fn main() -> ExitCode {
+    if let Ok(scenario) = std::env::var("SCENARIO") {
+        return scenarios::main(&scenario);
+    }
+    let trials = starting::trials().into_iter().chain(failures::trials());
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}

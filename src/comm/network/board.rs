@@ -30,10 +30,21 @@ impl Board {
         let (requests, queue) = mpsc::channel::<Request>();
         std::thread::spawn(move || queue.into_iter().for_each(|request| request()));
         // A short timeout is meant for ranks that stall, not for a store that is busy for a moment.
-        Arc::new(Self { store, prefix, server, timeout: timeout.max(Duration::from_secs(3)), requests, lost: OnceLock::new() })
+        Arc::new(Self {
+            store,
+            prefix,
+            server,
+            timeout: timeout.max(Duration::from_secs(3)),
+            requests,
+            lost: OnceLock::new(),
+        })
     }
 
-    fn ask<T: Send + 'static>(&self, key: &str, f: impl FnOnce(&Store, &str) -> Result<T> + Send + 'static) -> Result<T> {
+    fn ask<T: Send + 'static>(
+        &self,
+        key: &str,
+        f: impl FnOnce(&Store, &str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (store, key) = self.locate(key);
         let (reply, answer) = mpsc::channel();
         let _ = self.requests.send(Box::new(move || drop(reply.send(f(&store, &key)))));

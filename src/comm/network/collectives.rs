@@ -5,8 +5,8 @@
 use tch::{Device, Kind, Tensor};
 
 use super::C10d;
-use crate::comm::call::{Call, mismatch};
 use crate::comm::Backend;
+use crate::comm::call::{Call, mismatch};
 use crate::{Reduce, Result};
 
 /// Up to this many bytes in all, one round trip that gathers everything beats two that move less.
@@ -132,9 +132,12 @@ fn reduce(all: &Tensor, op: Reduce, out: &Tensor) -> Result<()> {
     if out.numel() == 0 {
         return Ok(());
     }
+    if all.f_is_complex()? {
+        // libtorch's complex sum multiplies by one, which spreads a NaN to the other component.
+        return reduce(&flat(&all.f_view_as_real()?)?, op, &flat(&out.f_view_as_real()?)?);
+    }
     let wide = match all.f_kind()? {
         Kind::Half | Kind::BFloat16 => Kind::Float,
-        Kind::ComplexHalf => Kind::ComplexFloat,
         dtype => dtype,
     };
     let parts = all.f_split(out.numel() as i64, 0)?;

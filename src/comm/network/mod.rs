@@ -120,7 +120,8 @@ impl C10d {
     /// Connecting blocks until all members come, so another thread does it while this one watches for failures.
     fn connect(&self, call: &Call) -> Result<ProcessGroup> {
         let (store, name) = self.network.board.locate(&self.name);
-        let (place, transport, timeout) = ((self.index, self.size), self.transport.clone(), self.network.timeout + MARGIN);
+        let (place, transport, timeout) =
+            ((self.index, self.size), self.transport.clone(), self.network.timeout + MARGIN);
         let (reply, answer) = mpsc::channel();
         thread::spawn(move || drop(reply.send(ProcessGroup::connect(&store, &name, place, &transport, timeout))));
         let mut group = None;

@@ -1,13 +1,13 @@
 //! Finds the rank to blame, which c10d never names: every rank's watchdog answers a roll call with where it is.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Network, TICK};
-use crate::comm::call::{Call, mismatch};
+use crate::comm::call::Call;
 use crate::{Error, Result};
 
 /// How long a rank has to answer before it counts as lost.
@@ -37,7 +37,7 @@ impl Network {
         let roll = self.board.get("roll")?.unwrap_or(0);
         if roll > std::mem::replace(&mut self.whereabouts.lock().roll, roll) {
             let mut answer = self.whereabouts.lock().clone();
-            answer.waits_in = answer.waits_in.or_else(|| Some((0, self.host.sleeps_in()?)));
+            answer.waits_in = answer.waits_in.or_else(|| self.host.sleeps_in());
             self.board.set(&format!("answer/{}", self.rank), &answer)?;
         }
         Ok(())
@@ -74,7 +74,10 @@ impl Network {
         }
         for &rank in call.members {
             if self.finished(rank)?.is_some_and(|its| !its.has_entered(group, count)) {
-                return Err(Error::Rank { rank, cause: format!("returned early, while rank {} waits in {call}", self.rank) });
+                return Err(Error::Rank {
+                    rank,
+                    cause: format!("returned early, while rank {} waits in {call}", self.rank),
+                });
             }
         }
         Ok(())
@@ -117,10 +120,13 @@ impl Network {
         if let Some(rank) = absent.chain(0..self.size).find(is_busy) {
             return Error::Rank { rank, cause: format!("stalled: {waited}") };
         }
-        let elsewhere = |&rank: &usize| Some((rank, answers[rank].waits_in.as_ref().filter(|its| its.0 != call.digest())?));
-        match call.members.iter().find_map(elsewhere) {
-            Some((rank, (_, theirs))) => mismatch((self.rank, &call.to_string()), (rank, theirs)),
-            None => Error::Job(format!("the network is stuck or too slow: {waited}, which all its ranks have entered")),
-        }
+        let mut digests = HashSet::new();
+        let waits = answers.iter().enumerate().filter_map(|(rank, answer)| Some((rank, answer.waits_in.as_ref()?)));
+        let different = waits.filter(|(_, (digest, _))| digests.insert(*digest)).take(8);
+        let calls: Vec<String> = different.map(|(rank, (_, call))| format!("rank {rank} entered {call}")).collect();
+        Error::Job(match calls.len() {
+            0 | 1 => format!("the network is stuck or too slow: {waited}, which all its ranks have entered"),
+            _ => format!("the ranks wait for each other: {}; all ranks must make the same calls", calls.join(", ")),
+        })
     }
 }

@@ -84,10 +84,9 @@ impl Endpoint {
         self.status(self.me).sleeps_for.store(if waits { ELSEWHERE } else { 0 }, SeqCst);
     }
 
-    /// The call in which this rank sleeps for another on this machine.
-    pub(in crate::comm) fn sleeps_in(&self) -> Option<String> {
-        let status = self.status(self.me);
-        (!matches!(status.sleeps_for.load(SeqCst), 0 | ELSEWHERE)).then(|| status.call.get())
+    /// The digest and the words of the call in which this rank sleeps for another on this machine.
+    pub(in crate::comm) fn sleeps_in(&self) -> Option<(u64, String)> {
+        self.status(self.me).sleeps_in()
     }
 
     /// Refuses a call once the job has failed or this rank has finished.
@@ -226,7 +225,11 @@ impl Exchange<'_> {
             // A rank that waits in c10d has a timeout of its own, and knows better whom to blame.
             let (culprit, cause) = match left.is_zero().then(|| endpoint.culprit(peer)).flatten() {
                 _ if finished => (peer, format!("returned early, while rank {waiter} waits in {call}")),
-                Some(culprit) => (culprit, format!("stalled: rank {waiter} waited {timeout:?} in {call}")),
+                Some(culprit) => {
+                    let place =
+                        endpoint.status(culprit).sleeps_in().map_or(String::new(), |its| format!(" in {}", its.1));
+                    (culprit, format!("stalled{place}: rank {waiter} waited {timeout:?} in {call}"))
+                }
                 None => {
                     status.sleep(bell, if left.is_zero() { timeout } else { left });
                     continue;
@@ -242,6 +245,7 @@ impl Exchange<'_> {
     fn describe(&self) {
         let status = self.endpoint.status(self.endpoint.me);
         if status.described.load(Relaxed) != self.progress.step {
+            status.digest.store(self.digest, Relaxed);
             status.call.set(&self.call.to_string());
             status.described.store(self.progress.step, SeqCst);
             self.members.iter().for_each(|&member| self.endpoint.wake(member));

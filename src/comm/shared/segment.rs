@@ -76,12 +76,17 @@ pub(super) struct Status {
     pub sleeps_for: AtomicUsize,
     /// Its last step in which it has read all that it needs.
     pub done: Padded<AtomicU32>,
-    /// The step that `call` describes.
+    /// The step that `digest` and `call` describe.
     pub described: AtomicU32,
+    pub digest: AtomicU64,
     pub call: Text<2048>,
 }
 
 impl Status {
+    pub fn sleeps_in(&self) -> Option<(u64, String)> {
+        (!matches!(self.sleeps_for.load(SeqCst), 0 | ELSEWHERE)).then(|| (self.digest.load(Relaxed), self.call.get()))
+    }
+
     pub fn bell(&self) -> u32 {
         self.bell.load(SeqCst)
     }

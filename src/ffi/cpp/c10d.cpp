@@ -37,9 +37,10 @@ Store scoped(const Store& store, const char* name) {
 
 extern "C" {
 
-char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t timeout, Store** out) {
+char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int listener, int64_t timeout, Store** out) {
   return attempt([&] {
     c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(timeout)};
+    if (listener >= 0) options.masterListenFd = listener;
     *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
   });
 }
