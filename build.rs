@@ -8,6 +8,8 @@ const SOURCES: &str = "src/ffi/cpp";
 
 fn main() {
     println!("cargo:rerun-if-changed={SOURCES}");
+    println!("cargo:rerun-if-env-changed=CXX");
+    println!("cargo:rerun-if-env-changed=CXXFLAGS");
     println!("cargo:rustc-check-cfg=cfg(nccl)");
     if env::var_os("CARGO_FEATURE_DOC_ONLY").is_some() || env::var_os("DOCS_RS").is_some() {
         return;
@@ -31,14 +33,21 @@ fn build() -> Result<(), String> {
     let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
     compile(&mut compiler(&lib), "shim").map_err(advice)?;
 
-    // These files only forward calls, so optimising them would just slow the build.
     let mut c10d = compiler(&lib);
-    c10d.opt_level(0).include(gloo_headers());
+    c10d.include(gloo_headers());
     let nccl = lib.join("libtorch_cuda.so").exists() && compile_nccl(&lib);
+    let mut libraries = vec!["static=dtensor_shim", "static=dtensor_c10d"];
     if nccl {
+        println!("cargo:rustc-cfg=nccl");
         c10d.define("DTENSOR_NCCL", None);
+        libraries.extend(["static=dtensor_nccl", "torch_cuda", "c10_cuda"]);
     }
     compile(&mut c10d, "c10d").map_err(advice)?;
+
+    println!("cargo:rustc-link-search=native={}", out_dir().display());
+    for library in libraries.into_iter().chain(["stdc++"]) {
+        println!("cargo:rustc-link-lib={library}");
+    }
     expose(&lib);
     Ok(())
 }
@@ -47,7 +56,7 @@ fn out_dir() -> PathBuf {
     env::var_os("OUT_DIR").expect("cargo sets OUT_DIR").into()
 }
 
-/// Compiles and links one file. libtorch's headers are slow to parse, so an unchanged file is not compiled again.
+/// Compiles one file into an archive. libtorch's headers are slow to parse, so an unchanged file is not compiled again.
 fn compile(build: &mut cc::Build, name: &str) -> Result<(), cc::Error> {
     let source = Path::new(SOURCES).join(name).with_extension("cpp");
     let mut inputs: Vec<_> = entries(SOURCES).filter(|path| path.extension() != source.extension()).collect();
@@ -61,12 +70,8 @@ fn compile(build: &mut cc::Build, name: &str) -> Result<(), cc::Error> {
     let (stamp, inputs) = (out_dir().join(name).with_extension("stamp"), hasher.finish().to_string());
     if fs::read_to_string(&stamp).ok().as_ref() != Some(&inputs) {
         let _ = fs::remove_file(&stamp);
-        build.file(source).try_compile(&format!("dtensor_{name}"))?;
+        build.cargo_metadata(false).file(source).try_compile(&format!("dtensor_{name}"))?;
         fs::write(stamp, inputs)?;
-    } else {
-        println!("cargo:rustc-link-search=native={}", out_dir().display());
-        println!("cargo:rustc-link-lib=static=dtensor_{name}");
-        println!("cargo:rustc-link-lib=stdc++");
     }
     Ok(())
 }
@@ -97,13 +102,9 @@ fn compile_nccl(lib: &Path) -> bool {
     let toolkit = env::var_os("CUDA_HOME").map_or_else(|| "/usr/local/cuda".into(), PathBuf::from);
     let roots = entries(packages.join("nvidia")).chain([packages.join("triton/backends/nvidia"), toolkit]);
     let mut build = compiler(lib);
-    build.opt_level(0).includes(roots.map(|root| root.join("include")).filter(|folder| folder.exists()));
+    build.includes(roots.map(|root| root.join("include")).filter(|folder| folder.exists()));
     let compiled = compile(&mut build, "nccl").is_ok();
-    if compiled {
-        println!("cargo:rustc-cfg=nccl");
-        println!("cargo:rustc-link-lib=torch_cuda");
-        println!("cargo:rustc-link-lib=c10_cuda");
-    } else {
+    if !compiled {
         println!("cargo:warning=building without NCCL; for jobs on GPUs, set CUDA_HOME to a toolkit that has nccl.h");
     }
     compiled
