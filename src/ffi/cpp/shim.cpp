@@ -1,1 +1,456 @@
-// The seam between libtorch and Rust.
+// The seam between libtorch's dispatcher and Rust. It decides nothing. `ffi/sys.rs` declares the other side.
+
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/library.h>
+
+using at::Tensor;
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::IValue;
+using c10::OperatorHandle;
+using torch::autograd::variable_list;
+
+namespace {
+
+// The only place that names the two keys.
+constexpr DispatchKey kLow = DispatchKey::Fake;
+constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
+
+static_assert(sizeof(IValue) == 16 && alignof(IValue) == 8, "Rust holds an IValue as two words");
+
+enum Tag : int32_t { None, Bool, Int, Double, TensorTag, List, String, Device, Other };
+
+struct Raw {
+  int32_t tag;
+  int64_t integer;
+  double real;
+  const void* pointer;
+};
+
+struct Info {
+  const int64_t* sizes;
+  const int64_t* strides;
+  size_t ndim;
+  int64_t offset;
+  const void* payload;
+  const void* identity;
+  int8_t dtype;
+  uint8_t itemsize;
+  int16_t device;
+  bool strided;
+  bool number;
+};
+
+struct Geometry {
+  const int64_t* sizes;
+  const int64_t* strides;
+  size_t ndim;
+  int64_t offset;
+};
+
+struct Parameter {
+  const char* name;
+  const char* type;
+  int64_t alias;
+  bool written;
+  bool out;
+};
+
+struct Schema {
+  const char* name;
+  const char* overload;
+  const void* identity;
+  size_t arguments, returns;
+  bool pointwise, random, reshapes_in_place, composite;
+};
+
+// A Rust value and the function that drops it.
+struct Payload {
+  alignas(16) unsigned char bytes[64];
+  void (*drop)(void*);
+};
+
+struct Meta final : c10::BackendMeta {
+  explicit Meta(const Payload& moved) : payload(moved) {}
+  ~Meta() override { payload.drop(payload.bytes); }
+  Payload payload;
+};
+
+struct Closure final : torch::CustomClassHolder {
+  Closure(void* state, void (*drop)(void*)) : state(state), drop(drop) {}
+  ~Closure() override { drop(state); }
+  void* state;
+  void (*drop)(void*);
+};
+
+enum Outcome : int32_t { Done, Passed, Failed };
+using Handler = Outcome (*)(const OperatorHandle*, const void* identity, const IValue* arguments, IValue* returns);
+using Backward = Outcome (*)(void*, const IValue* grad, const IValue* saved, size_t, const bool* needed, size_t, IValue*);
+
+Handler low_handler, high_handler;
+thread_local std::string message;
+
+template <class F>
+bool guarded(F&& body) noexcept {
+  try {
+    body();
+    return true;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return false;
+}
+
+// A runtime_error carries no C++ stack, so users read Rust's message alone.
+Outcome checked(Outcome outcome) {
+  if (outcome == Failed) throw std::runtime_error(message);
+  return outcome;
+}
+
+bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema();
+  const size_t arguments = schema.arguments().size();
+  c10::SmallVector<IValue, 4> returns(schema.returns().size());
+  if (checked(handler(&op, &schema, stack->data() + stack->size() - arguments, returns.data())) == Passed) return false;
+  torch::jit::drop(*stack, arguments);
+  for (auto& value : returns) stack->push_back(std::move(value));
+  return true;
+}
+
+// What the handler calls on local tensors must meet neither autograd nor a scope that forces the low key.
+void low_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  auto local = c10::impl::tls_local_dispatch_key_set();
+  local.included_ = local.included_.remove(kLow);
+  local.excluded_ = local.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                    c10::autocast_dispatch_keyset | DispatchKeySet(kHigh);
+  c10::impl::ForceDispatchKeyGuard guard(local);
+  if (!handled(low_handler, op, stack)) op.callBoxed(stack);
+}
+
+void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (!handled(high_handler, op, stack)) op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kHigh), stack);
+}
+
+struct Attachment {
+  Tensor output;
+  variable_list saved;
+  c10::intrusive_ptr<Closure> closure;
+  Backward backward;
+};
+
+// Gives a finished result a backward function that is written in Rust.
+struct DTensorFunction : torch::autograd::Function<DTensorFunction> {
+  static Tensor forward(torch::autograd::AutogradContext* context, at::TensorList inputs, Attachment* attachment) {
+    context->save_for_backward(attachment->saved);
+    context->saved_data["closure"] = IValue::make_capsule(attachment->closure);
+    context->saved_data["backward"] = reinterpret_cast<int64_t>(attachment->backward);
+    context->saved_data["inputs"] = static_cast<int64_t>(inputs.size());
+    return attachment->output;
+  }
+
+  static variable_list backward(torch::autograd::AutogradContext* context, variable_list grads) {
+    const size_t inputs = context->saved_data["inputs"].toInt();
+    const auto tensors = context->get_saved_variables();
+    const std::vector<IValue> saved(tensors.begin(), tensors.end());
+    c10::SmallVector<bool, 8> needed;
+    for (size_t i = 0; i < inputs; ++i) needed.push_back(context->needs_input_grad(i));
+    std::vector<IValue> results(inputs + 1);
+    const IValue grad(grads[0]);
+    auto* state = static_cast<Closure*>(context->saved_data["closure"].toCapsule().get())->state;
+    auto backward = reinterpret_cast<Backward>(context->saved_data["backward"].toInt());
+    checked(backward(state, &grad, saved.data(), saved.size(), needed.data(), inputs, results.data()));
+    return c10::fmap(results, [](const IValue& value) { return value.isTensor() ? value.toTensor() : Tensor(); });
+  }
+};
+
+void forbid_reads(c10::StorageImpl& storage, const char* why) {
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
+}
+
+struct BlockAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* block = bytes >= threshold ? take(bytes) : nullptr;
+    return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);
+  }
+  // oneDNN asks for raw memory and frees it through this, without a DataPtr.
+  c10::DeleterFnPtr raw_deleter() const override { return raw; }
+  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  c10::Allocator* small;
+  size_t threshold;
+  void* (*take)(size_t);
+  c10::DeleterFnPtr give, raw;
+};
+
+}  // namespace
+
+extern "C" {
+
+// Errors
+
+const char* dt_message() { return message.c_str(); }
+void dt_set_message(const char* text, size_t length) { message.assign(text, length); }
+
+// Values
+
+void dt_value_read(const IValue* value, Raw* raw) {
+  if (value->isTensor()) {
+    *raw = {value->toTensor().defined() ? TensorTag : None, 0, 0, &value->toTensor()};
+  } else if (value->isInt()) {
+    *raw = {Int, value->toInt()};
+  } else if (value->isNone()) {
+    *raw = {None};
+  } else if (value->isBool()) {
+    *raw = {Bool, value->toBool()};
+  } else if (value->isDouble()) {
+    *raw = {Double, 0, value->toDouble()};
+  } else if (value->isList()) {
+    *raw = {List, static_cast<int64_t>(value->toListRef().size()), 0, value->toListRef().data()};
+  } else if (value->isString()) {
+    *raw = {String, static_cast<int64_t>(value->toStringRef().size()), 0, value->toStringRef().data()};
+  } else if (value->isDevice()) {
+    *raw = {Device, static_cast<int64_t>(value->toDevice().type()) << 8 | static_cast<uint8_t>(value->toDevice().index())};
+  } else {
+    *raw = {Other};
+  }
+}
+
+void dt_value_new(IValue* out, const Raw* raw) {
+  switch (raw->tag) {
+    case Bool: new (out) IValue(raw->integer != 0); break;
+    case Int: new (out) IValue(raw->integer); break;
+    case Double: new (out) IValue(raw->real); break;
+    case TensorTag: new (out) IValue(*static_cast<const Tensor*>(raw->pointer)); break;
+    case List: new (out) IValue(at::IntArrayRef(static_cast<const int64_t*>(raw->pointer), raw->integer)); break;
+    case Device: new (out) IValue(c10::Device(c10::kMeta)); break;
+    default: new (out) IValue();
+  }
+}
+
+void dt_value_clone(IValue* out, const IValue* value) { new (out) IValue(*value); }
+void dt_value_drop(IValue* value) { value->~IValue(); }
+
+// A list with the element type of `like`, or of tensors.
+void dt_value_list(IValue* out, const IValue* like, const IValue* items, size_t count) {
+  c10::impl::GenericList list(like ? like->toList().elementType() : c10::TypePtr(c10::TensorType::get()));
+  list.reserve(count);
+  for (size_t i = 0; i < count; ++i) list.push_back(items[i]);
+  new (out) IValue(std::move(list));
+}
+
+bool dt_generator(IValue* out, const Tensor* like, uint64_t seed) {
+  return guarded([&] {
+    auto generator = at::globalContext().defaultGenerator(like->device()).clone();
+    generator.set_current_seed(seed);
+    *out = generator;
+  });
+}
+
+// Ops
+
+const OperatorHandle* dt_op_keep(const OperatorHandle* op) { return new OperatorHandle(*op); }
+
+void dt_op_each(void* state, void (*visit)(void*, const OperatorHandle*)) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    if (auto op = dispatcher.findSchema(name)) visit(state, &*op);
+  }
+}
+
+void dt_op_schema(const OperatorHandle* op, Schema* out) {
+  const auto& schema = op->schema();
+  *out = {schema.name().c_str(), schema.overload_name().c_str(), &schema, schema.arguments().size(), schema.returns().size(),
+          op->hasTag(at::Tag::pointwise), op->hasTag(at::Tag::nondeterministic_seeded), op->hasTag(at::Tag::inplace_view),
+          op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)};
+}
+
+// The type's text lasts until this thread's next call into the shim.
+void dt_op_parameter(const OperatorHandle* op, bool returned, size_t index, Parameter* out) {
+  const auto& argument = (returned ? op->schema().returns() : op->schema().arguments())[index];
+  const c10::AliasInfo* alias = argument.alias_info();
+  const bool written = alias && alias->isWrite();
+  if (alias && !alias->containedTypes().empty()) alias = &alias->containedTypes()[0];
+  const bool named = alias && !alias->beforeSets().empty();
+  message = argument.type()->str();
+  *out = {argument.name().c_str(), message.c_str(), named ? static_cast<int64_t>(c10::unique_t(*alias->beforeSets().begin())) : -1,
+          written || (alias && alias->isWrite()), argument.is_out()};
+}
+
+// Moves the arguments out. With `decompose`, runs the op's definition in terms of other ops.
+bool dt_op_call(const OperatorHandle* op, bool decompose, IValue* arguments, size_t count, IValue* returns) {
+  static thread_local torch::jit::Stack spare;
+  torch::jit::Stack stack = std::move(spare);
+  const bool ok = guarded([&] {
+    for (size_t i = 0; i < count; ++i) stack.push_back(std::move(arguments[i]));
+    if (decompose) {
+      // No composite has a kernel of its own for this back end, so its entry is the definition.
+      op->callBoxedForDispatchKey(DispatchKey::PrivateUse3, stack);
+    } else {
+      op->callBoxed(stack);
+    }
+    std::move(stack.begin(), stack.end(), returns);
+  });
+  stack.clear();
+  spare = std::move(stack);
+  return ok;
+}
+
+bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, size_t count) {
+  return guarded([&] {
+    low_handler = low;
+    high_handler = high;
+    const auto library = [](const char* space, DispatchKey key) {
+      return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+    };
+    library("_", kLow)->fallback(torch::CppFunction::makeFromBoxedFunction<&low_kernel>());
+    library("_", kHigh)->fallback(torch::CppFunction::makeFallthrough());
+    auto* hooks = library("aten", kHigh);
+    for (size_t i = 0; i < count; ++i) {
+      hooks->impl(c10::toString(hooked[i]->operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunction<&high_kernel>());
+    }
+  });
+}
+
+// Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
+bool dt_intercept_all(bool on) {
+  const bool before = c10::impl::tls_is_dispatch_key_included(kLow);
+  c10::impl::tls_set_dispatch_key_included(kLow, on);
+  return before;
+}
+
+// Tensors
+
+void dt_info(const Tensor* tensor, Info* out) {
+  auto* impl = tensor->unsafeGetTensorImpl();
+  const bool strided = impl->layout() == c10::kStrided && !impl->is_nested() && !impl->is_quantized();
+  const auto* meta = impl->key_set().has(kHigh) ? static_cast<const Meta*>(impl->get_backend_meta()) : nullptr;
+  const auto sizes = strided ? impl->sizes() : at::IntArrayRef();
+  const auto device = impl->device();
+  *out = {sizes.data(), strided ? impl->strides().data() : nullptr, sizes.size(), strided ? impl->storage_offset() : 0,
+          meta ? meta->payload.bytes : nullptr, impl, static_cast<int8_t>(impl->dtype().toScalarType()),
+          static_cast<uint8_t>(impl->dtype().itemsize()),
+          static_cast<int16_t>(static_cast<int>(device.type()) << 8 | static_cast<uint8_t>(device.index())), strided,
+          impl->is_wrapped_number()};
+}
+
+// A wrapper with the dtype and device of `local`, and its storage and geometry unless others are given.
+void dt_wrap(IValue* out, const Tensor* local, const IValue* storage, const Geometry* geometry, const Payload* payload) {
+  auto* inner = local->unsafeGetTensorImpl();
+  // The meta bit makes backward formulas treat the wrapper as a subclass, which they never write into a plain tensor.
+  const auto keys = inner->key_set() | DispatchKeySet({kLow, kHigh}) | DispatchKeySet(c10::BackendComponent::MetaBit);
+  auto impl = c10::make_intrusive<c10::TensorImpl>(storage ? storage->toStorage() : c10::Storage(inner->storage()), keys, inner->dtype());
+  if (geometry) {
+    impl->set_sizes_and_strides(at::IntArrayRef(geometry->sizes, geometry->ndim), at::IntArrayRef(geometry->strides, geometry->ndim), geometry->offset);
+  } else {
+    impl->set_sizes_and_strides(inner->sizes(), inner->strides(), inner->storage_offset());
+  }
+  impl->set_backend_meta(c10::make_intrusive<Meta>(*payload));
+  new (out) IValue(Tensor(std::move(impl)));
+}
+
+// Makes autograd redo views op by op. Otherwise it uses as_strided, which hides which dim is which.
+void dt_replay_views() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
+
+// Turns `tensor` into `source` in place. Its autograd state and version stay.
+bool dt_adopt(const Tensor* tensor, const Tensor* source) {
+  return guarded([&] { tensor->unsafeGetTensorImpl()->shallow_copy_from(source->getIntrusivePtr()); });
+}
+
+// The same data outside any graph, counting its writes with `counter` if that is given.
+bool dt_alias(IValue* out, const Tensor* tensor, const Tensor* counter) {
+  return guarded([&] {
+    const bool shared = counter && !counter->is_inference();
+    const auto version = shared ? counter->unsafeGetTensorImpl()->version_counter() : c10::VariableVersion(0);
+    *out = Tensor(tensor->unsafeGetTensorImpl()->shallow_copy_and_detach(version, true));
+  });
+}
+
+int64_t dt_version(const Tensor* tensor) { return tensor->is_inference() ? 0 : tensor->_version(); }
+
+// A tensor of the same geometry on the meta device.
+void dt_meta(IValue* out, const Tensor* tensor) {
+  const int64_t room = tensor->storage().nbytes() / tensor->itemsize();
+  Tensor meta = at::detail::empty_meta({room}, tensor->scalar_type());
+  meta.unsafeGetTensorImpl()->set_sizes_and_strides(tensor->sizes(), tensor->strides(), tensor->storage_offset());
+  new (out) IValue(std::move(meta));
+}
+
+// Storages
+
+void dt_storage_new(IValue* out, const Tensor* like, size_t bytes, const char* why) {
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, c10::DataPtr(nullptr, like->device()), nullptr, false);
+  forbid_reads(*storage, why);
+  new (out) IValue(c10::Storage(std::move(storage)));
+}
+
+void dt_storage_forbid(const IValue* storage, const char* why) { forbid_reads(*storage->toStorage().unsafeGetStorageImpl(), why); }
+
+// Lets readers of the data pointer see the memory of `local`.
+void dt_storage_expose(const IValue* storage, const Tensor* local) {
+  auto* impl = storage->toStorage().unsafeGetStorageImpl();
+  auto* owner = new c10::Storage(local->storage());
+  impl->clear_data_ptr_access_error_msg_();
+  impl->set_nbytes(owner->nbytes());
+  impl->set_data_ptr_noswap({owner->mutable_data(), owner, [](void* owner) { delete static_cast<c10::Storage*>(owner); }, local->device()});
+}
+
+// Autograd
+
+bool dt_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+bool dt_grad_enabled() { return c10::GradMode::is_enabled(); }
+void dt_set_grad(const Tensor* tensor, const Tensor* grad) { tensor->mutable_grad() = grad ? *grad : Tensor(); }
+
+bool dt_attach(IValue* output, const IValue* inputs, const IValue* saved, void* state, void (*drop)(void*), Backward backward) {
+  auto closure = c10::make_intrusive<Closure>(state, drop);
+  return guarded([&] {
+    Attachment attachment{output->toTensor(), saved->toTensorVector(), std::move(closure), backward};
+    const auto tensors = inputs->toTensorVector();
+    *output = DTensorFunction::apply(at::TensorList(tensors), &attachment);
+  });
+}
+
+// Passes each gradient of a leaf through `hook`, whether or not the leaf requires one yet.
+bool dt_hook_grad(const Tensor* leaf, Outcome (*hook)(const Tensor* leaf, const Tensor* grad, IValue* out)) {
+  return guarded([&] {
+    const bool required = leaf->requires_grad();
+    leaf->set_requires_grad(true);
+    leaf->register_hook([weak = c10::weak_intrusive_ptr(leaf->getIntrusivePtr()), hook](Tensor grad) {
+      auto alive = weak.lock();
+      if (!alive || !grad.defined()) return grad;
+      const Tensor leaf(std::move(alive));
+      IValue out;
+      checked(hook(&leaf, &grad, &out));
+      return out.toTensor();
+    });
+    leaf->set_requires_grad(required);
+  });
+}
+
+// Threads and memory
+
+void dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) {
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); });
+}
+
+// Sends CPU allocations of `threshold` bytes or more to `take`. `raw` must free blocks of either origin.
+c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), c10::DeleterFnPtr give, c10::DeleterFnPtr raw) {
+  static BlockAllocator allocator;
+  allocator.small = c10::GetCPUAllocator();
+  allocator.threshold = threshold;
+  allocator.take = take;
+  allocator.give = give;
+  allocator.raw = raw;
+  c10::SetCPUAllocator(&allocator);
+  return allocator.small->raw_deleter();
+}
+
+}  // extern "C"
