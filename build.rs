@@ -31,7 +31,7 @@ fn build() -> Result<(), String> {
         return Err(format!("the C++ compiler `{cxx}` was not found. Install g++ or clang, or name one in CXX."));
     }
     let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
-    compile(&mut compiler(&lib), "shim").map_err(advice)?;
+    compile(compiler(&lib).flag("-fopenmp"), "shim").map_err(advice)?;
 
     let mut c10d = compiler(&lib);
     c10d.include(gloo_headers());

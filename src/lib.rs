@@ -2,6 +2,8 @@
 
 pub mod checkpoint;
 mod comm;
+mod dispatch;
+mod dtensor;
 mod error;
 mod ffi;
 mod kernels;
@@ -9,9 +11,18 @@ mod launch;
 mod layout;
 mod mesh;
 pub mod optim;
+mod plan;
+mod rules;
+mod tensor;
 mod trace;
 
+pub use dispatch::registry;
+pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};
+pub use dispatch::table::{ops_with_rules, register_rule};
+pub use dtensor::{DTensor, deferred};
+pub use plan::Plan;
+pub use rules::Rule;
 pub use error::{Error, Result};
-pub use layout::Reduce;
+pub use layout::{Placement, Reduce};
 #[allow(unused_imports)]
 pub use {launch::*, mesh::*, trace::public::*};

@@ -1,3 +1,173 @@
-//! Ops that need their offset or a collective of their own.
+//! Ops that need their shard's offset or a collective of their own.
 
+pub(crate) mod embedding;
+mod indexing;
 pub(crate) mod loss;
+mod norms;
+pub(crate) mod random;
+pub(crate) mod recurrent;
+mod reductions;
+pub(crate) mod scan;
+mod selection;
+
+use tch::{Kind, Tensor};
+
+use crate::ffi::{Op, Value, Values};
+use crate::layout::{Dims, Layout, Ranges, wrap_dim};
+use crate::rules::Kernel;
+use crate::rules::engine::Choice;
+use crate::{Error, Mesh, Reduce, Result};
+
+/// One call on one rank, with its operands in place.
+pub(crate) struct Site<'a> {
+    pub op: &'static Op,
+    /// The arguments, with local tensors for the operands.
+    pub arguments: Values,
+    pub mesh: &'a Mesh,
+    pub choice: &'a Choice,
+    /// The dtype of the first result.
+    pub kind: Kind,
+}
+
+/// Whether the kernel must also run on a rank that holds nothing, to join its collectives or raise its errors.
+pub(crate) fn runs_when_empty(kernel: Kernel) -> bool {
+    !matches!(kernel, Kernel::Reshape | Kernel::Mean | Kernel::MeanLoss | Kernel::Triangle)
+}
+
+/// This rank's part of each result, in any dtype and strides.
+pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
+    let site = &mut site;
+    Ok(match kernel {
+        Kernel::Reshape => vec![site.first().f_view(&site.result_shape()[..])?],
+        Kernel::Mean => vec![reductions::mean(site)?],
+        Kernel::MeanLoss => vec![reductions::mean_loss(site)?],
+        Kernel::Twice => vec![reductions::twice(site)?],
+        Kernel::Variance => reductions::variance(site)?,
+        Kernel::NllLoss => reductions::nll_loss(site)?,
+        Kernel::Histogram => vec![reductions::histogram(site)?],
+        Kernel::Triangle => vec![indexing::triangle(site)?],
+        Kernel::Lookup => vec![indexing::lookup(site)?],
+        Kernel::Place => vec![indexing::place(site)?],
+        Kernel::Random => random::fill(site)?,
+        Kernel::BatchNorm => norms::batch_norm(site)?,
+        Kernel::BatchNormBackward => norms::batch_norm_backward(site)?,
+        Kernel::Softmax => vec![norms::softmax(site)?],
+        Kernel::SoftmaxBackward => vec![norms::softmax_backward(site)?],
+        Kernel::Cumsum => vec![scan::cumsum(site)?],
+        Kernel::WithIndex => selection::with_index(site)?,
+    })
+}
+
+impl Site<'_> {
+    fn argument(&self, name: &str) -> Option<&Value> {
+        self.op.position(name).map(|index| &self.arguments[index])
+    }
+
+    fn set(&mut self, name: &str, value: impl Into<Value>) {
+        if let Some(index) = self.op.position(name) {
+            self.arguments[index] = value.into();
+        }
+    }
+
+    fn optional(&self, name: &str) -> Option<Tensor> {
+        self.argument(name)?.to_tensor()
+    }
+
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.optional(name).ok_or_else(|| Error::invalid(&self.op.name, format!("{name} is missing")))
+    }
+
+    fn int(&self, name: &str) -> Option<i64> {
+        self.argument(name)?.int()
+    }
+
+    fn float(&self, name: &str) -> Option<f64> {
+        self.argument(name)?.float()
+    }
+
+    /// The first operand.
+    fn first(&self) -> Tensor {
+        self.arguments[0].to_tensor().unwrap_or_default()
+    }
+
+    /// The layout of the first operand.
+    fn layout(&self) -> &Layout {
+        &self.choice.inputs[0]
+    }
+
+    fn owned(&self, dim: usize) -> Ranges {
+        self.layout().owned(dim, self.mesh.coords())
+    }
+
+    /// The dims that the `dim` argument names: all of them if it is absent or empty.
+    fn dims(&self) -> Vec<i64> {
+        let ndim = self.layout().shape.len();
+        let named = self.argument("dim").map_or(&[][..], Value::items).iter().filter_map(Value::int);
+        let named: Vec<i64> = named.filter_map(|dim| Some(wrap_dim(dim, ndim).ok()? as i64)).collect();
+        if named.is_empty() { (0..ndim as i64).collect() } else { named }
+    }
+
+    /// The global number of elements along `dims`.
+    fn count(&self, dims: &[i64]) -> f64 {
+        dims.iter().map(|&dim| self.layout().shape[dim as usize] as f64).product()
+    }
+
+    /// The local shape of the first result.
+    fn result_shape(&self) -> Dims {
+        self.choice.outputs[0].local_shape(self.mesh.coords())
+    }
+
+    fn filled(&self, value: f64) -> Result<Tensor> {
+        Ok(Tensor::f_full(&self.result_shape()[..], value, (self.kind, self.first().device()))?)
+    }
+
+    /// The plain op's tensor results for the arguments as they now are.
+    fn call(&self) -> Result<Vec<Tensor>> {
+        Ok(self.op.call(self.arguments.clone())?.iter().filter_map(Value::to_tensor).collect())
+    }
+
+    fn call_one(&self) -> Result<Tensor> {
+        Ok(self.call()?.swap_remove(0))
+    }
+
+    /// A fresh tensor, reduced over the ranks that share the dims that the kernel works along.
+    fn reduce(&self, tensor: Tensor, op: Reduce) -> Result<Tensor> {
+        self.choice.crossing.iter().try_for_each(|&axis| self.mesh.group(axis).all_reduce(&tensor, op))?;
+        Ok(tensor)
+    }
+
+    /// Those ranks' tensors, stacked along a new first dim.
+    fn stack(&self, tensor: &Tensor) -> Result<Tensor> {
+        let (mut all, mut members) = (tensor.shallow_clone(), 1);
+        for group in self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)) {
+            all = group.all_gather(&all, &vec![all.numel(); group.size()])?;
+            members *= group.size() as i64;
+        }
+        Ok(all.f_reshape([vec![members], tensor.size()].concat())?)
+    }
+}
+
+/// The dtype in which sums of `kind` are taken.
+fn accumulator(kind: Kind) -> Kind {
+    if matches!(kind, Kind::Half | Kind::BFloat16) { Kind::Float } else { kind }
+}
+
+/// `tensor` in its [`accumulator`].
+fn widened(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_to_kind(accumulator(tensor.f_kind()?))?)
+}
+
+/// What a rank that holds nothing contributes to a reduction.
+pub(crate) fn identity(op: Reduce, shape: &[i64], kind: Kind, device: tch::Device) -> Result<Tensor> {
+    let (least, most): (i64, i64) = match kind {
+        _ if op == Reduce::Sum => (0, 0),
+        Kind::Bool => (0, 1),
+        Kind::Uint8 => (0, u8::MAX.into()),
+        Kind::Int8 => (i8::MIN.into(), i8::MAX.into()),
+        Kind::Int16 => (i16::MIN.into(), i16::MAX.into()),
+        Kind::Int => (i32::MIN.into(), i32::MAX.into()),
+        Kind::Int64 => (i64::MIN, i64::MAX),
+        _ => return Ok(Tensor::f_full(shape, if op == Reduce::Max { f64::NEG_INFINITY } else { f64::INFINITY }, (kind, device))?),
+    };
+    Ok(Tensor::f_full(shape, if op == Reduce::Max { least } else { most }, (kind, device))?)
+}

@@ -1,6 +1,7 @@
 //! Mesh shapes, placements, shard arithmetic and the steps between two layouts. Nothing here knows libtorch.
 
 mod cut;
+mod draw;
 mod steps;
 pub(crate) mod strides;
 

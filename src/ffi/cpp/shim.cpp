@@ -1,6 +1,5 @@
 // The seam between libtorch's dispatcher and Rust. It decides nothing. `ffi/sys.rs` declares the other side.
 
-
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
@@ -42,6 +41,7 @@ struct Info {
   int64_t offset;
   const void* payload;
   const void* identity;
+  double value;
   int8_t dtype;
   uint8_t itemsize;
   int16_t device;
@@ -173,6 +173,15 @@ struct DTensorFunction : torch::autograd::Function<DTensorFunction> {
   }
 };
 
+// The value of a tensor that libtorch made of a number; NaN for a complex one.
+double number(const Tensor& tensor) {
+  switch (tensor.is_cpu() ? tensor.scalar_type() : at::ScalarType::Undefined) {
+    case at::kDouble: return *static_cast<const double*>(tensor.const_data_ptr());
+    case at::kLong: return static_cast<double>(*static_cast<const int64_t*>(tensor.const_data_ptr()));
+    default: return NAN;
+  }
+}
+
 void forbid_reads(c10::StorageImpl& storage, const char* why) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
 }
@@ -292,8 +301,11 @@ bool dt_op_call(const OperatorHandle* op, bool decompose, IValue* arguments, siz
   const bool ok = guarded([&] {
     for (size_t i = 0; i < count; ++i) stack.push_back(std::move(arguments[i]));
     if (decompose) {
-      // No composite has a kernel of its own for this back end, so its entry is the definition.
-      op->callBoxedForDispatchKey(DispatchKey::PrivateUse3, stack);
+      const auto keys = {DispatchKey::CompositeImplicitAutograd, DispatchKey::CompositeExplicitAutograd,
+                         DispatchKey::CompositeExplicitAutogradNonFunctional};
+      const auto key = std::find_if(keys.begin(), keys.end(), [&](auto key) { return op->hasKernelForDispatchKey(key); });
+      TORCH_CHECK(key != keys.end(), op->schema().name(), " is no composite");
+      op->callBoxedForDispatchKey(*key, stack);
     } else {
       op->callBoxed(stack);
     }
@@ -336,7 +348,7 @@ void dt_info(const Tensor* tensor, Info* out) {
   const auto sizes = strided ? impl->sizes() : at::IntArrayRef();
   const auto device = impl->device();
   *out = {sizes.data(), strided ? impl->strides().data() : nullptr, sizes.size(), strided ? impl->storage_offset() : 0,
-          meta ? meta->payload.bytes : nullptr, impl, static_cast<int8_t>(impl->dtype().toScalarType()),
+          meta ? meta->payload.bytes : nullptr, impl, impl->is_wrapped_number() ? number(*tensor) : NAN, static_cast<int8_t>(impl->dtype().toScalarType()),
           static_cast<uint8_t>(impl->dtype().itemsize()),
           static_cast<int16_t>(static_cast<int>(device.type()) << 8 | static_cast<uint8_t>(device.index())), strided,
           impl->is_wrapped_number()};

@@ -1,0 +1,102 @@
+//! Each thread's decisions, keyed by all that a rule can read.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use rustc_hash::FxHashMap;
+
+use super::decision::{Decision, number};
+use super::operands::Operands;
+use super::table::{GENERATION, Target};
+use crate::ffi::{Op, Type, Value, View};
+use crate::{Mesh, Result};
+
+/// The most decisions that a thread keeps. A model makes a few hundred distinct calls.
+const CAPACITY: usize = 8192;
+
+#[derive(Default)]
+struct Cache {
+    generation: u64,
+    /// By [`Op::index`].
+    targets: Vec<Option<Rc<Target>>>,
+    decisions: FxHashMap<Box<[i64]>, Rc<Decision>>,
+    key: Vec<i64>,
+}
+
+thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
+
+#[inline]
+pub(super) fn target(op: &'static Op) -> Rc<Target> {
+    CACHE.with_borrow_mut(|cache| {
+        let generation = GENERATION.load(Ordering::Acquire);
+        if cache.generation != generation {
+            *cache = Cache { generation, ..Cache::default() };
+        }
+        if cache.targets.len() <= op.index {
+            cache.targets.resize(op.index + 1, None);
+        }
+        cache.targets[op.index].get_or_insert_with(|| Rc::new(Target::new(op))).clone()
+    })
+}
+
+#[inline]
+pub(super) fn decision(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<Rc<Decision>> {
+    let found = CACHE.with_borrow_mut(|cache| {
+        write_key(&mut cache.key, target, operands);
+        cache.decisions.get(&cache.key[..]).cloned().ok_or_else(|| Box::from(&cache.key[..]))
+    });
+    found.or_else(|key| {
+        let decision = Rc::new(Decision::new(target, operands, mesh)?);
+        CACHE.with_borrow_mut(|cache| {
+            if cache.decisions.len() >= CAPACITY {
+                cache.decisions.clear();
+            }
+            cache.decisions.insert(key, decision.clone());
+        });
+        Ok(decision)
+    })
+}
+
+/// Every part starts with its kind or its length, so no two calls give the same words.
+#[inline]
+fn write_key(key: &mut Vec<i64>, target: &Target, operands: &Operands) {
+    key.clear();
+    key.push((target.op.index << 32 | operands.len()) as i64);
+    for operand in operands.iter() {
+        let info = &operand.info;
+        let value = if info.is_number() { 2 + number(operand.value) as i64 } else { info.is_strided().into() };
+        let kind = value << 24 | i64::from(info.device() as u16) << 8 | i64::from(info.dtype() as u8);
+        key.extend([(operand.item << 16 | operand.slot) as i64, (info.shape().len() as i64) << 32 | kind, info.offset()]);
+        key.extend_from_slice(info.shape());
+        key.extend_from_slice(info.strides());
+        key.push(operand.shard.map_or(-1, |shard| shard.sharding.key.len() as i64));
+        if let Some(shard) = operand.shard {
+            key.extend_from_slice(&shard.sharding.key);
+            key.push(shard.pending().0 as i64);
+        }
+    }
+    for (value, parameter) in operands.arguments.iter().zip(&target.op.arguments) {
+        if parameter.ty != Type::Tensor {
+            write_value(key, value, parameter.ty == Type::Number);
+        }
+    }
+}
+
+/// Of a number that is data, only its type and what a rule may know go in.
+fn write_value(key: &mut Vec<i64>, value: &Value, data: bool) {
+    let word = |plain: i64| if data { number(value) as i64 } else { plain };
+    match value.view() {
+        View::None => key.push(0),
+        View::Bool(flag) => key.extend([1, word(flag.into())]),
+        View::Int(integer) => key.extend([2, word(integer)]),
+        View::Double(real) => key.extend([3, word(real.to_bits() as i64)]),
+        View::Device(device) => key.extend([4, device]),
+        View::Str(text) => key.extend([5, text.len() as i64].into_iter().chain(text.bytes().map(i64::from))),
+        View::List(items) => {
+            key.extend([6, items.len() as i64]);
+            items.iter().for_each(|item| write_value(key, item, data));
+        }
+        View::Tensor(_) | View::Other => key.push(7),
+    }
+}

@@ -1,0 +1,185 @@
+//! Works out, once per distinct call, all that running it needs.
+
+use std::sync::Arc;
+
+use tch::Kind;
+
+use super::operands::{Operand, Operands};
+use super::shapes::{self, Form, Shapes};
+use super::table::{How, Target};
+use crate::ffi::{Geometry, Type, Value, View};
+use crate::layout::{Layout, Step};
+use crate::rules::engine::{Choice, Engine, settled_for};
+use crate::rules::refusal::{Names, Refusal};
+use crate::rules::{self, Arg, Call, Number, Rule};
+use crate::tensor::{Axes, Pending, Sharding};
+use crate::{Mesh, Result, kernels};
+
+pub(super) struct Decision {
+    pub route: Route,
+    /// Why `strict` refuses the call.
+    pub refusal: Option<Refusal>,
+    /// Says so if a dim that the op works along is split.
+    pub split: Option<String>,
+}
+
+pub(super) enum Route {
+    Local(Box<Plan>),
+    /// No rule applies, but every rank already holds every operand.
+    Whole,
+    Fallback,
+}
+
+/// How to run a call on local tensors.
+pub(super) struct Plan {
+    pub choice: Choice,
+    pub inputs: Vec<Input>,
+    /// Arguments that hold sizes, as this rank needs them.
+    pub sizes: Vec<(usize, Value)>,
+    pub outputs: Vec<Output>,
+    pub forms: Vec<Form>,
+    /// Whether this rank holds nothing to compute on. Many kernels refuse that, so none is called.
+    pub idle: bool,
+}
+
+pub(super) struct Input {
+    pub settle: Axes,
+    pub steps: Vec<Step>,
+    /// An addend that another rank adds.
+    pub zeroed: bool,
+}
+
+pub(super) struct Output {
+    pub slot: usize,
+    pub geometry: Geometry,
+    pub local: Geometry,
+    pub kind: Kind,
+    pub sharding: Arc<Sharding>,
+    pub pending: Pending,
+    /// A single number is settled at once, so that one rank alone can read it.
+    pub settle: bool,
+}
+
+/// What a rule may know of a scalar argument, or of a tensor that libtorch made of one.
+pub(super) fn number(value: &Value) -> Number {
+    Number::of(match value.view() {
+        View::Tensor(tensor) => tensor.info().number(),
+        _ => value.float(),
+    })
+}
+
+impl Decision {
+    pub(super) fn new(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<Self> {
+        let call = describe(target, operands, mesh);
+        let names = Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
+        if let How::Rule(rule) = &target.how
+            && operands.iter().all(|operand| operand.info.is_strided())
+        {
+            let decision = match rule(&call) {
+                Some(rule) => Self::by_rule(target, operands, mesh, &call, &rule, &names)?,
+                None => shapes::check(target, operands).map(|()| None)?,
+            };
+            if let Some(decision) = decision {
+                return Ok(decision);
+            }
+        }
+        let refusal = call.operands.iter().enumerate().find_map(|(index, rules::Operand { layout, .. })| {
+            let axis = layout.cuts().map(|(axis, _)| axis).chain(layout.partials().map(|(axis, _)| axis)).next()?;
+            let fact = format!("{}, no sharding rule covers this call", names.fact(index, layout, axis));
+            Some(names.refusal(&fact, index, &Layout::replicated(&layout.shape, &layout.mesh)))
+        });
+        Ok(Self { route: if refusal.is_some() { Route::Fallback } else { Route::Whole }, refusal, split: None })
+    }
+
+    fn by_rule(target: &Target, operands: &Operands, mesh: &Mesh, call: &Call, rule: &Rule, names: &Names) -> Result<Option<Self>> {
+        let Some(shapes) = shapes::infer(target, operands, rule)? else { return Ok(None) };
+        let Some(engine) = Engine::new(rule, call, &shapes.outputs) else { return Ok(None) };
+        let Some(choice) = engine.best(|_| true) else { return Ok(None) };
+        let last: Vec<usize> = mesh.sizes().iter().map(|size| size - 1).collect();
+        if is_idle(rule, &choice, &last) && !shapes::accepted(target, operands, rule) {
+            return Ok(None);
+        }
+        let refusal = engine.refusal(&choice, names);
+        // The kernel of nll_loss is for a cut batch, which is not the dim that it picks from.
+        let split = choice.crossing.first().filter(|_| choice.kernel != Some(rules::Kernel::NllLoss)).map(|&axis| {
+            let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
+            names.fact(index, &choice.inputs[index], axis)
+        });
+        let plan = Plan::new(target, mesh, call, rule, choice, shapes);
+        Ok(Some(Self { route: Route::Local(Box::new(plan)), refusal, split }))
+    }
+}
+
+/// Whether the rank at `coords` holds none of an operand that has elements.
+fn is_idle(rule: &Rule, choice: &Choice, coords: &[usize]) -> bool {
+    let lacks = |layout: &Layout| layout.local_shape(coords).iter().zip(&layout.shape).any(|(&held, &size)| held == 0 && size > 0);
+    !rule.unread && choice.inputs.iter().any(lacks)
+}
+
+impl Plan {
+    fn new(target: &Target, mesh: &Mesh, call: &Call, rule: &Rule, choice: Choice, shapes: Shapes) -> Self {
+        let coords = mesh.coords();
+        let input = |(operand, wanted): (&rules::Operand, &Layout)| {
+            let settled = settled_for(&operand.layout, wanted);
+            let settles = operand.layout.partials().filter(|&(axis, _)| settled.parts[axis].partial().is_none());
+            Input {
+                settle: settles.fold(0, |axes, (axis, _)| axes | 1 << axis),
+                steps: settled.steps_to(wanted),
+                zeroed: rule.addend == Some(operand.slot) && choice.once.iter().any(|&axis| coords[axis] > 0),
+            }
+        };
+        let output = |((output, (geometry, kind)), layout): ((&rules::Output, (Geometry, Kind)), &Layout)| Output {
+            slot: output.slot,
+            local: Geometry::dense(&layout.local_shape(coords), &geometry.order()),
+            geometry: if target.view { geometry } else { Geometry { offset: 0, ..geometry } },
+            kind,
+            sharding: Sharding::new(mesh, layout, choice.on_use),
+            pending: Pending::of(layout),
+            settle: !rule.stays_partial
+                && layout.partials().next().is_some()
+                && (output.shape.is_empty() || !target.view && output.shape.iter().all(|&size| size == 1)),
+        };
+        let outputs: Vec<Output> = shapes.outputs.iter().zip(shapes.details).zip(&choice.outputs).map(output).collect();
+        let (first, result) = (&choice.inputs[0], outputs.first().map(|output| &output.local));
+        Self {
+            inputs: call.operands.iter().zip(&choice.inputs).map(input).collect(),
+            sizes: shapes::local_sizes(target, rule, &first.shape, &first.local_shape(coords), result),
+            idle: is_idle(rule, &choice, coords) && !choice.kernel.is_some_and(kernels::runs_when_empty),
+            forms: shapes.forms,
+            outputs,
+            choice,
+        }
+    }
+}
+
+/// The call as rules see it.
+fn describe<'a>(target: &'a Target, operands: &Operands, mesh: &Mesh) -> Call<'a> {
+    let arguments = operands.arguments.iter().zip(&target.op.arguments).filter_map(|(value, parameter)| {
+        let argument = match (parameter.ty, value.view()) {
+            (Type::Tensor, _) | (_, View::None) | (Type::Number, View::List(_)) => None,
+            (Type::Number, _) => Some(Arg::Number(number(value))),
+            (_, View::List(items)) => items.iter().map(Value::int).collect::<Option<_>>().map(Arg::Ints),
+            _ => value.int().map(Arg::Int),
+        };
+        Some((parameter.name.as_str(), argument?))
+    });
+    let operand = |operand: &Operand| rules::Operand {
+        slot: operand.slot,
+        item: operand.item,
+        layout: operand.layout(mesh),
+        on_use: operand.shard.map_or(0, |shard| shard.sharding.on_use),
+        dtype: operand.info.dtype(),
+        itemsize: operand.info.itemsize(),
+        mask: matches!(operand.tensor.f_kind(), Ok(Kind::Bool | Kind::Uint8)),
+        complex: operand.tensor.f_is_complex().unwrap_or(false),
+        number: operand.info.is_number().then(|| number(operand.value)),
+        written: operand.written,
+    };
+    Call {
+        name: rules::functional_name(&target.op.name),
+        args: arguments.collect(),
+        operands: operands.iter().map(operand).collect(),
+        view: target.view,
+        in_place: target.returned.first().is_some_and(Option::is_some),
+    }
+}

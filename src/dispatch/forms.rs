@@ -1,0 +1,44 @@
+//! `out=` ops and in-place views, by way of their functional forms.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::ffi::{self, Info, Op, Value, Values};
+use crate::layout::strides;
+use crate::tensor::Sharded;
+
+/// `t_` and its kin: the wrapper becomes its own view.
+pub(super) fn reshape_in_place(view: &Op, arguments: &[Value]) -> Result<Values> {
+    let viewed = view.call(arguments.iter().cloned().collect())?;
+    ffi::adopt(&arguments[0].to_tensor().unwrap_or_default(), &viewed[0].to_tensor().unwrap_or_default())?;
+    Ok(arguments[..1].iter().cloned().collect())
+}
+
+/// `None` where the outputs' dtypes could change what the op computes, so that only the op itself can tell.
+pub(super) fn write_out(op: &Op, functional: &Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let (inputs, outs) = arguments.split_at(functional.arguments.len());
+    let results = functional.call(inputs.iter().cloned().collect())?;
+    let tensors = |values: &[Value]| values.iter().map(Value::to_tensor).collect::<Option<Vec<Tensor>>>();
+    let (Some(targets), Some(results)) = (tensors(outs), tensors(&results)) else { return Ok(None) };
+    let floating = |kind: Kind| matches!(kind, Kind::Half | Kind::BFloat16 | Kind::Float | Kind::Double);
+    for (target, result) in targets.iter().zip(&results) {
+        let (to, from) = (target.f_kind()?, result.f_kind()?);
+        if to != from && !(op.pointwise && floating(to) && (floating(from) || from == Kind::Bool)) {
+            return Ok(None);
+        }
+    }
+    for (mut target, result) in targets.into_iter().zip(results) {
+        if target.size() != result.size() {
+            // Resizing keeps the storage for the target's views. An empty or sharded target has none to keep.
+            let replaced = Sharded::of(&target)?.is_some_and(|it| it.shard.buffer.is_some() || target.numel() == 0);
+            if replaced && Sharded::of(&result)?.is_some() {
+                ffi::adopt(&target, &result.f_to_kind(target.f_kind()?)?)?;
+                continue;
+            }
+            let order = Info::of(&result).map(|info| info.geometry().order()).unwrap_or_default();
+            target = target.f_resize_(result.size())?.f_as_strided_(result.size(), &strides::dense(&result.size(), &order)[..], None)?;
+        }
+        target.f_copy_(&result)?;
+    }
+    Ok(Some(outs.iter().cloned().collect()))
+}

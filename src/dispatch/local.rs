@@ -1,0 +1,128 @@
+//! Runs a call on local tensors as its plan says: the cached path.
+
+use smallvec::SmallVec;
+use tch::Tensor;
+
+use super::decision::{Input, Output, Plan};
+use super::operands::{Operand, Operands};
+use super::shapes::Form;
+use super::table::Target;
+use crate::ffi::{self, Value, Values};
+use crate::kernels::{self, Site};
+use crate::layout::Layout;
+use crate::tensor::{Axes, Shard, conform, conforms, movement};
+use crate::{Mesh, Reduce, Result};
+
+#[inline]
+pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan) -> Result<Values> {
+    for (operand, input) in operands.iter().zip(&plan.inputs).filter(|(_, input)| input.settle != 0) {
+        operand.shard.map_or(Ok(()), |shard| shard.settle(input.settle))?;
+    }
+    let mirror = match target.view && !plan.inputs[0].steps.is_empty() {
+        true => operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?,
+        false => None,
+    };
+    let mut arguments = operands.substitute(target, |index, operand| match (&mirror, &plan.inputs[index]) {
+        (Some(mirror), _) if index == 0 => Ok(mirror.local.clone()),
+        (_, input) if input.steps.is_empty() && !input.zeroed => Ok(operand.local().clone()),
+        (_, input) => prepare(operand, input, mesh),
+    })?;
+    for (index, value) in &plan.sizes {
+        arguments[*index] = value.clone();
+    }
+
+    let mut results = match plan.choice.kernel {
+        _ if plan.idle => idle(plan, operands)?,
+        None => target.op.call(arguments)?,
+        Some(kernel) => {
+            let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
+            from_kernel(plan, &kernels::run(kernel, site)?, target, operands)?
+        }
+    };
+
+    for operand in operands.iter().filter(|operand| operand.written) {
+        operand.shard.map_or(Ok(()), Shard::written)?;
+    }
+    let base = if target.view { mirror.as_ref().or(operands[0].shard) } else { None };
+    let mut outputs = plan.outputs.iter().peekable();
+    for (slot, result) in results.iter_mut().enumerate() {
+        let mut next = || outputs.next_if(|output| output.slot == slot);
+        match (target.returned[slot], &plan.forms[slot]) {
+            (Some(index), _) => {
+                next();
+                *result = operands.arguments[index].clone();
+            }
+            (None, Form::Tensor) => {
+                if let Some(output) = next() {
+                    *result = wrap(std::mem::replace(result, Value::none()), output, base)?;
+                }
+            }
+            (None, Form::List) => {
+                let items = result.items().iter().zip(std::iter::from_fn(next));
+                let items = items.map(|(item, output)| wrap(item.clone(), output, base));
+                *result = Value::list(None, &items.collect::<Result<Values>>()?);
+            }
+            // A kernel may fill in a gradient that nothing asked for.
+            (None, Form::Constant(constant)) if result.tensor().is_some() => *result = constant.clone(),
+            (None, Form::Constant(_)) => {}
+        }
+    }
+    Ok(results)
+}
+
+fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
+    let local = operand.local().to_tensor().unwrap_or_default();
+    let moved = movement::apply(&local, &input.steps, &operand.info.geometry().order(), mesh)?;
+    Ok(if input.zeroed { moved.f_zeros_like()? } else { moved }.into())
+}
+
+/// The DTensor for a local result; `base` is what it is a view of.
+#[inline]
+fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
+    let shard = if let Some(base) = base {
+        ffi::replay_views();
+        Shard { local, sharding: output.sharding.clone(), buffer: base.buffer.clone() }
+    } else {
+        let tensor = local.tensor().filter(|tensor| !conforms(&tensor.info(), &output.local));
+        if let Some(copy) = tensor.map(|tensor| conform(&tensor, &output.local)).transpose()? {
+            local = copy.into();
+        }
+        Shard::fresh(local, output.sharding.clone(), output.pending, &output.geometry)
+    };
+    if output.settle {
+        shard.settle(Axes::MAX)?;
+    }
+    Ok(shard.wrap(Some(&output.geometry)))
+}
+
+/// The results of a rank that holds nothing: empty shards, and terms that leave a reduction as it is.
+fn idle(plan: &Plan, operands: &Operands) -> Result<Values> {
+    let device = operands[0].tensor.device();
+    let blank = |(output, layout): (&Output, &Layout)| {
+        let op = layout.partials().next().map_or(Reduce::Sum, |(_, op)| op);
+        Ok((output.slot, kernels::identity(op, &output.local.shape, output.kind, device)?))
+    };
+    let blanks = plan.outputs.iter().zip(&plan.choice.outputs).map(blank).collect::<Result<Vec<(usize, Tensor)>>>()?;
+    let result = |(slot, form): (usize, &Form)| {
+        let mut mine = blanks.iter().filter(|(other, _)| *other == slot).map(|(_, blank)| blank);
+        match form {
+            Form::Tensor => mine.next().into(),
+            Form::List => Value::tensor_list(mine),
+            Form::Constant(constant) => constant.clone(),
+        }
+    };
+    Ok(plan.forms.iter().enumerate().map(result).collect())
+}
+
+/// A kernel's results in the op's dtypes, with the result of an in-place op written to its target.
+fn from_kernel(plan: &Plan, tensors: &[Tensor], target: &Target, operands: &Operands) -> Result<Values> {
+    let mut results: Values = SmallVec::from_elem(Tensor::new().into(), plan.forms.len());
+    for output in &plan.outputs {
+        let tensor = &tensors[output.slot];
+        match target.returned[output.slot].and(operands[0].local().to_tensor()) {
+            Some(mut written) => written.f_copy_(tensor)?,
+            None => results[output.slot] = tensor.f_to_kind(output.kind)?.into(),
+        }
+    }
+    Ok(results)
+}

@@ -1,0 +1,89 @@
+//! The table keyed by op name, the cache of decisions, the registry and the scopes.
+//!
+//! Every op on a DTensor arrives at [`Low`], below autograd. A few come first to [`hooks::High`], above it.
+
+mod cache;
+mod decision;
+mod forms;
+mod hooks;
+mod local;
+mod loss;
+pub(crate) mod named;
+mod operands;
+pub mod registry;
+pub(crate) mod scopes;
+mod shapes;
+pub(crate) mod table;
+mod whole;
+
+use once_cell::sync::OnceCell;
+
+use self::decision::Route;
+use self::operands::Operands;
+use self::table::How;
+use crate::ffi::autograd::in_backward;
+use crate::ffi::{self, Handler, Op, Value, Values};
+use crate::tensor::deferred;
+use crate::{Result, trace};
+
+/// Plugs into libtorch's dispatcher. It must have run before the first wrapper is made.
+pub(crate) fn install() -> Result<()> {
+    static INSTALLED: OnceCell<()> = OnceCell::new();
+    let install = || {
+        ffi::reuse_large_blocks();
+        ffi::install::<Low, hooks::High>(&hooks::hooked())
+    };
+    INSTALLED.get_or_try_init(install).copied()
+}
+
+struct Low;
+
+impl Handler for Low {
+    fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+        let target = cache::target(op);
+        let operands = Operands::of(&target, arguments);
+        if operands.iter().any(|operand| operand.info.is_wrapper() && operand.shard.is_none()) {
+            if let Some(results) = deferred::extend(op, arguments)? {
+                return Ok(Some(results));
+            }
+            operands.iter().try_for_each(|operand| deferred::realize(&operand.tensor))?;
+            return Self::handle(op, arguments);
+        }
+        // Only inside `deferred` does a call without a DTensor come here.
+        let Some(mesh) = operands.mesh(op)? else {
+            return if operands.is_empty() { deferred::start(op, arguments) } else { Ok(None) };
+        };
+        let _label = trace::in_op(&op.name, in_backward());
+        if let Some(results) = target.intercept.map_or(Ok(None), |intercept| intercept(op, arguments))? {
+            return Ok(Some(results));
+        }
+        operands.shards().try_for_each(|shard| shard.ready())?;
+        if mesh.world().checking() {
+            operands.check_replicas(&target, mesh)?;
+        }
+        if operands.replicated() && !op.random && !op.composite {
+            return whole::run(&target, &operands, mesh).map(Some);
+        }
+        match target.how {
+            How::Decompose => return op.decompose(arguments.iter().cloned().collect()).map(Some),
+            How::Reshaping(view) => return forms::reshape_in_place(view, arguments).map(Some),
+            How::Out(functional) => {
+                if let Some(results) = forms::write_out(op, functional, arguments)? {
+                    return Ok(Some(results));
+                }
+            }
+            How::Rule(_) | How::Whole => {}
+        }
+        let decision = cache::decision(&target, &operands, mesh)?;
+        scopes::judge(&target, &decision)?;
+        match &decision.route {
+            Route::Local(plan) => local::run(&target, &operands, mesh, plan),
+            Route::Whole => whole::run(&target, &operands, mesh),
+            Route::Fallback => {
+                let began = std::time::Instant::now();
+                whole::run(&target, &operands, mesh).inspect(|_| mesh.world().record_fallback(&op.name, in_backward(), began))
+            }
+        }
+        .map(Some)
+    }
+}

@@ -1,0 +1,141 @@
+//! The tensors among a call's arguments.
+
+use std::ops::Deref;
+
+use smallvec::SmallVec;
+
+use super::table::Target;
+use crate::ffi::{Info, Op, TensorRef, Value, Values, View};
+use crate::layout::{Layout, Part};
+use crate::tensor::{Shard, Sharded, dtype_name, same_mesh};
+use crate::{Mesh, Result};
+
+pub(super) struct Operand<'a> {
+    /// Which tensor parameter it was passed for, and its position if that is a list.
+    pub slot: usize,
+    pub item: usize,
+    pub written: bool,
+    pub value: &'a Value,
+    pub tensor: TensorRef<'a>,
+    pub info: Info<'a>,
+    /// `None` for a plain tensor.
+    pub shard: Option<&'a Shard>,
+}
+
+impl Operand<'_> {
+    pub(super) fn layout(&self, mesh: &Mesh) -> Layout {
+        let shape = self.info.shape();
+        self.shard.map_or_else(|| Layout::replicated(shape, mesh.sizes()), |shard| shard.layout(shape))
+    }
+
+    #[inline]
+    pub(super) fn local(&self) -> &Value {
+        self.shard.map_or(self.value, |shard| &shard.local)
+    }
+
+    pub(super) fn sharded(&self) -> Option<Sharded> {
+        Sharded::from_info(&self.info)
+    }
+
+    pub(super) fn describe(&self, mesh: &Mesh) -> String {
+        self.layout(mesh).describe(&dtype_name(&self.tensor), mesh.names())
+    }
+}
+
+pub(super) struct Operands<'a> {
+    pub arguments: &'a [Value],
+    list: SmallVec<[Operand<'a>; 4]>,
+}
+
+impl<'a> Deref for Operands<'a> {
+    type Target = [Operand<'a>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.list
+    }
+}
+
+impl<'a> Operands<'a> {
+    #[inline]
+    pub(super) fn of(target: &Target, arguments: &'a [Value]) -> Self {
+        let mut list = SmallVec::new();
+        for (slot, &(index, written)) in target.tensors.iter().enumerate() {
+            let mut add = |item, value, tensor: TensorRef<'a>| {
+                let info = tensor.info();
+                list.push(Operand { slot, item, written, value, tensor, info, shard: info.payload() });
+            };
+            match arguments[index].view() {
+                View::Tensor(tensor) => add(0, &arguments[index], tensor),
+                View::List(items) => {
+                    let defined = items.iter().enumerate().filter_map(|(item, value)| Some((item, value, value.tensor()?)));
+                    defined.for_each(|(item, value, tensor)| add(item, value, tensor));
+                }
+                _ => {}
+            }
+        }
+        Self { arguments, list }
+    }
+
+    pub(super) fn shards(&self) -> impl Iterator<Item = &'a Shard> + '_ {
+        self.iter().filter_map(|operand| operand.shard)
+    }
+
+    /// The one mesh of the DTensors, if there are any.
+    #[inline]
+    pub(super) fn mesh(&self, op: &Op) -> Result<Option<&'a Mesh>> {
+        let mut meshes = self.shards().map(|shard| &shard.sharding.mesh);
+        let Some(first) = meshes.next() else { return Ok(None) };
+        meshes.try_for_each(|mesh| same_mesh(&op.name, first, mesh)).map(|()| Some(first))
+    }
+
+    #[inline]
+    pub(super) fn replicated(&self) -> bool {
+        self.shards().all(|shard| shard.sharding.replicated && shard.pending().is_empty())
+    }
+
+    /// The arguments with each operand replaced by what `replace` makes of it and its index.
+    #[inline]
+    pub(super) fn substitute(&self, target: &Target, mut replace: impl FnMut(usize, &Operand<'a>) -> Result<Value>) -> Result<Values> {
+        let (mut values, mut next) = (Values::new(), 0);
+        for (index, argument) in self.arguments.iter().enumerate() {
+            let here = |next: usize| self.get(next).filter(|operand| target.tensors[operand.slot].0 == index);
+            match here(next) {
+                None => values.push(argument.clone()),
+                Some(operand) if std::ptr::eq(operand.value, argument) => {
+                    values.push(replace(next, operand)?);
+                    next += 1;
+                }
+                Some(_) => {
+                    let mut items: Vec<Value> = argument.items().to_vec();
+                    while let Some(operand) = here(next) {
+                        items[operand.item] = replace(next, operand)?;
+                        next += 1;
+                    }
+                    values.push(Value::list(Some(argument), &items));
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    /// For check mode: names an operand that should be equal along an axis and is not.
+    ///
+    /// Ops on one tensor and copies are left out: one rank may call the first alone, and tch loads variables in an order
+    /// that differs by rank.
+    pub(super) fn check_replicas(&self, target: &Target, mesh: &Mesh) -> Result<()> {
+        let read = || self.iter().filter(|operand| !operand.info.is_number() && operand.info.is_strided());
+        if read().count() < 2 || target.op.name == "copy_" {
+            return Ok(());
+        }
+        for operand in read().filter(|operand| !operand.written) {
+            let parameter = &target.op.arguments[target.tensors[operand.slot].0].name;
+            let kind = if operand.shard.is_some() { "replicated" } else { "plain" };
+            let what = format!("the {kind} operand `{parameter}` of {}, {}", target.op.name, operand.describe(mesh));
+            let local = operand.local().to_tensor().unwrap_or_default();
+            for (axis, _) in operand.layout(mesh).parts.iter().enumerate().filter(|(_, part)| **part == Part::Whole) {
+                mesh.group(axis).check_equal(&local, &what)?;
+            }
+        }
+        Ok(())
+    }
+}

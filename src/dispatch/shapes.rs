@@ -1,0 +1,147 @@
+//! The shapes, strides and dtypes that one device would give a call's results, found without any rank's data.
+//!
+//! A meta kernel knows them and raises one device's errors. Where libtorch's C++ has none, the real kernel runs on a
+//! probe: constant tensors with every dim that could be sharded shrunk to two units.
+
+use rustc_hash::FxHashMap;
+use tch::{Kind, Tensor};
+
+use super::operands::{Operand, Operands};
+use super::table::Target;
+use crate::ffi::{self, Geometry, Type, Value, Values, View};
+use crate::layout::{Dims, gcd};
+use crate::rules::{Label, Output, Rule, Size};
+use crate::{Error, Result};
+
+pub(super) struct Shapes {
+    /// The tensor results, in order.
+    pub outputs: Vec<Output>,
+    pub details: Vec<(Geometry, Kind)>,
+    /// Per result of the op.
+    pub forms: Vec<Form>,
+}
+
+pub(super) enum Form {
+    Tensor,
+    List,
+    /// No tensor, or an undefined one.
+    Constant(Value),
+}
+
+/// One device's error, if the meta kernel raises it.
+pub(super) fn check(target: &Target, operands: &Operands) -> Result<()> {
+    on_meta(target, operands).map(drop).or_else(|error| if lacks_kernel(&error) { Ok(()) } else { Err(error) })
+}
+
+/// `None` if only running the op on the whole tensors can tell.
+pub(super) fn infer(target: &Target, operands: &Operands, rule: &Rule) -> Result<Option<Shapes>> {
+    match on_meta(target, operands) {
+        Ok(results) => Ok(read(&results, |_, geometry| Some(geometry))),
+        Err(error) if lacks_kernel(&error) => Ok(probe(target, operands, rule)),
+        Err(error) if shrinks(target, rule) => probe(target, operands, rule).map(Some).ok_or(error),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether the real kernel accepts the dtypes and options. A rank that holds nothing never asks it.
+pub(super) fn accepted(target: &Target, operands: &Operands, rule: &Rule) -> bool {
+    !shrinks(target, rule) || probe(target, operands, rule).is_some()
+}
+
+fn lacks_kernel(error: &Error) -> bool {
+    let text = error.to_string().to_lowercase();
+    ["meta", "not implemented", "unsupported device"].iter().any(|sign| text.contains(sign))
+}
+
+/// Whether the call stays valid with smaller operands.
+fn shrinks(target: &Target, rule: &Rule) -> bool {
+    let fixed_sizes = rule.sizes.iter().any(|(_, size)| !matches!(size, Size::Scaled(..)));
+    !(target.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
+}
+
+fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
+    let meta = |_, it: &Operand| Ok(if it.info.is_number() { it.value.clone() } else { ffi::meta(&it.tensor) });
+    let mut arguments = operands.substitute(target, meta)?;
+    for (value, parameter) in arguments.iter_mut().zip(&target.op.arguments) {
+        if parameter.ty == Type::Device && !matches!(value.view(), View::None) {
+            *value = Value::meta_device();
+        }
+    }
+    target.op.call(arguments)
+}
+
+fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
+    let labels = |slot, shape: &[i64]| rule.input_labels(slot, shape.len());
+    // A label's dims may differ in size, as grouped heads do, so they shrink in units of their common divisor.
+    let mut units: FxHashMap<Label, i64> = FxHashMap::default();
+    for operand in operands.iter().filter(|_| shrinks(target, rule)) {
+        let dims = labels(operand.slot, operand.info.shape())?.into_iter().zip(operand.info.shape());
+        for (label, &size) in dims.filter_map(|(label, size)| Some((label.filter(|_| *size > 1)?, size))) {
+            units.entry(label).and_modify(|units| *units = gcd(*units, size)).or_insert(size);
+        }
+    }
+    let rescale = |labels: Vec<Option<Label>>, shape: &[i64], scale: fn(i64, i64) -> i64| -> Dims {
+        let units = |label: Option<Label>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
+        labels.into_iter().zip(shape).map(|(label, &size)| units(label, size).map_or(size, |units| scale(size, units))).collect()
+    };
+    let shrunk = |slot, shape: &[i64]| Some(rescale(labels(slot, shape)?, shape, |size, units| size / units * 2));
+    let shapes: Vec<Dims> = operands.iter().map(|it| shrunk(it.slot, it.info.shape())).collect::<Option<_>>()?;
+    let stand_in = |index: usize, operand: &Operand| {
+        if operand.info.is_number() {
+            return Ok(operand.value.clone());
+        }
+        let Geometry { shape, strides, .. } = Geometry::dense(&shapes[index], &operand.info.geometry().order());
+        let mut tensor = Tensor::f_empty_strided(&shape[..], &strides[..], (operand.tensor.f_kind()?, operand.tensor.device()))?;
+        // Zero is always a valid index, and one a valid divisor.
+        Ok(tensor.f_fill_(i64::from(target.op.pointwise || target.op.name.starts_with("floor_divide")))?.into())
+    };
+    let mut arguments = operands.substitute(target, stand_in).ok()?;
+    if shrinks(target, rule) {
+        for (index, value) in local_sizes(target, rule, operands[0].info.shape(), &shapes[0], None) {
+            arguments[index] = value;
+        }
+    }
+    if let Some(index) = target.op.position("generator") {
+        arguments[index] = Value::generator(&operands[0].tensor, 0).ok()?;
+    }
+    read(&target.op.call(arguments).ok()?, |slot, small| {
+        let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
+        Some(if target.view { small } else { Geometry::dense(&shape, &small.order()) })
+    })
+}
+
+/// The arguments that hold sizes, for a first operand of shape `local` out of `global` and this first result.
+pub(super) fn local_sizes(target: &Target, rule: &Rule, global: &[i64], local: &[i64], result: Option<&Geometry>) -> Vec<(usize, Value)> {
+    let value = |(name, size): &(&str, Size)| {
+        let index = target.op.position(name)?;
+        let values: Dims = match size {
+            Size::Output => result?.shape.clone(),
+            Size::OutputStrides => result?.strides.clone(),
+            Size::Scaled(_, dim) if local[*dim] == global[*dim] => return None,
+            Size::Scaled(values, dim) => {
+                values.iter().map(|&value| (i128::from(value) * i128::from(local[*dim]) / i128::from(global[*dim])) as i64).collect()
+            }
+        };
+        let list = target.op.arguments[index].spelling.contains('[');
+        Some((index, if list { values[..].into() } else { values[0].into() }))
+    };
+    rule.sizes.iter().filter_map(value).collect()
+}
+
+fn read(results: &[Value], global: impl Fn(usize, Geometry) -> Option<Geometry>) -> Option<Shapes> {
+    let mut shapes = Shapes { outputs: vec![], details: vec![], forms: vec![] };
+    for (slot, result) in results.iter().enumerate() {
+        shapes.forms.push(match result.view() {
+            View::Tensor(_) => Form::Tensor,
+            View::List(_) => Form::List,
+            _ => Form::Constant(result.clone()),
+        });
+        for tensor in result.items().iter().filter_map(Value::tensor) {
+            let info = Some(tensor.info()).filter(|info| info.is_strided())?;
+            let geometry = global(slot, info.geometry())?;
+            shapes.outputs.push(Output { slot, shape: geometry.shape.clone(), dtype: info.dtype(), itemsize: info.itemsize() });
+            shapes.details.push((geometry, tensor.f_kind().ok()?));
+        }
+    }
+    Some(shapes)
+}

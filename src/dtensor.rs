@@ -1,0 +1,196 @@
+//! What a program calls on tensors.
+
+use std::fmt::Write;
+
+use tch::Tensor;
+
+use crate::layout::{Layout, Part};
+use crate::tensor::convert::{self, required};
+use crate::tensor::{Axes, Sharded, deferred, dtype_name};
+use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
+
+/// The methods that a [`Tensor`] gains. A DTensor *is* a `Tensor`, and all of tch works on it.
+///
+/// The methods that return a tensor may communicate, so every rank must call them, in the same order.
+pub trait DTensor: sealed::Sealed {
+    /// Lays rank 0's values out on `mesh`. The result is a leaf, and requires a gradient if `self` does.
+    fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor>;
+
+    /// The DTensor of which each rank's `local` is a part. It is differentiable.
+    ///
+    /// The ranks exchange their shapes to find the global one, so shards may be uneven, but they must be sized as
+    /// `chunk` sizes them. The result shares the memory of a contiguous `local` unless a placement is `Partial`.
+    fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor>;
+
+    /// The same values in another layout: a copy, or `self` if it already has that layout. It is differentiable.
+    fn redistribute(&self, placements: &[Placement]) -> Result<Tensor>;
+
+    /// This rank's part as a plain tensor, which shares its memory unless it is `Partial`. It is differentiable.
+    ///
+    /// Its gradient is taken to be sharded as `self` is, and equal on all ranks along the other axes.
+    fn to_local(&self) -> Result<Tensor>;
+
+    /// As [`to_local`](Self::to_local), but with a gradient that is `Partial(Sum)` on the axes where `grad` says so.
+    /// That is the case where ranks use a replicated tensor on different data.
+    fn to_local_with_grad(&self, grad: &[Placement]) -> Result<Tensor>;
+
+    /// A copy of all the values as a plain tensor, on every rank. It is differentiable. A plain tensor is returned as is.
+    fn full_tensor(&self) -> Result<Tensor>;
+
+    /// One placement per mesh axis, or `None` for a plain tensor.
+    fn placements(&self) -> Option<Vec<Placement>>;
+
+    /// The mesh, or `None` for a plain tensor.
+    fn mesh(&self) -> Option<Mesh>;
+
+    /// The dtype, global shape and layout in one line, such as `f32[8@dp, 16] Partial(Sum)@tp`.
+    ///
+    /// `@axis` marks a sharded dim, and `@axis(outer x extent)` one that is cut in [`Placement::Blocks`].
+    fn describe(&self) -> String;
+
+    /// [`describe`](Self::describe), and then a table of which ranks hold which block.
+    fn draw(&self) -> String;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for tch::Tensor {}
+}
+
+pub(crate) fn layout_for(op: &str, shape: &[i64], mesh: &Mesh, placements: &[Placement]) -> Result<Layout> {
+    if mesh.sizes().len() > Axes::BITS as usize {
+        return Err(Error::invalid(op, format!("a DTensor's mesh can have {} axes at most", Axes::BITS)));
+    }
+    Layout::from_placements(shape, mesh.sizes(), placements).map_err(|problem| Error::invalid(op, problem))
+}
+
+/// The mesh and layout of a DTensor or of a placed deferred one, which stays deferred.
+pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
+    let real = ffi::Info::of(tensor).and_then(|info| Sharded::from_info(&info));
+    let real = real.map(|it| (it.mesh().clone(), it.layout(), it.shard.sharding.on_use));
+    real.or_else(|| deferred::place_of(tensor).map(|place| (place.mesh, place.layout, place.on_use)))
+}
+
+fn plain(op: &str, tensor: &Tensor) -> Result<()> {
+    dispatch::install()?;
+    match Sharded::of(tensor)? {
+        Some(it) => Err(Error::refused(op, format!("{} already is a DTensor", it.describe()), "Call redistribute() or full_tensor()")),
+        None => Ok(()),
+    }
+}
+
+impl DTensor for Tensor {
+    fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
+        plain("distribute", self)?;
+        let leaf = convert::distribute(self, mesh, |shape| layout_for("distribute", shape, mesh, placements), 0)?.into_tensor();
+        convert::shard_gradient(&leaf)?;
+        Ok(leaf.f_set_requires_grad(self.requires_grad())?)
+    }
+
+    fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
+        plain("from_local", local)?;
+        let layout = convert::layout_of_locals(local, mesh, placements, |shape| layout_for("from_local", shape, mesh, placements))?;
+        let tensor = convert::from_local(local, mesh, &layout, false)?;
+        if !tensor.requires_grad() {
+            convert::shard_gradient(&tensor)?;
+        }
+        Ok(tensor)
+    }
+
+    fn redistribute(&self, placements: &[Placement]) -> Result<Tensor> {
+        let source = required(self, "redistribute")?;
+        let target = layout_for("redistribute", &source.geometry.shape, source.mesh(), placements)?;
+        convert::redistribute(self, source.mesh(), &target)
+    }
+
+    fn to_local(&self) -> Result<Tensor> {
+        convert::to_local(self, &required(self, "to_local")?.layout().settled(), false)
+    }
+
+    fn to_local_with_grad(&self, grad: &[Placement]) -> Result<Tensor> {
+        let source = required(self, "to_local_with_grad")?;
+        let layout = layout_for("to_local_with_grad", &source.geometry.shape, source.mesh(), grad)?;
+        if layout.settled() != source.layout().settled() || layout.partials().any(|(_, op)| op != Reduce::Sum) {
+            let problem = format!("{grad:?} must shard as {} does, and may add only Partial(Sum)", source.describe());
+            return Err(Error::invalid("to_local_with_grad", problem));
+        }
+        convert::to_local(self, &layout, false)
+    }
+
+    fn full_tensor(&self) -> Result<Tensor> {
+        convert::full_tensor(self, true)
+    }
+
+    fn placements(&self) -> Option<Vec<Placement>> {
+        placed(self).map(|(_, layout, _)| layout.placements())
+    }
+
+    fn mesh(&self) -> Option<Mesh> {
+        placed(self).map(|(mesh, ..)| mesh)
+    }
+
+    fn describe(&self) -> String {
+        match placed(self) {
+            Some((mesh, layout, _)) => layout.describe(&dtype_name(self), mesh.names()),
+            None if self.defined() => format!("{}{:?} plain", dtype_name(self), self.size()),
+            None => "undefined".into(),
+        }
+    }
+
+    fn draw(&self) -> String {
+        let mut text = self.describe();
+        if let Some((_, layout, _)) = placed(self) {
+            let _ = write!(text, "\n{}", layout.draw());
+        }
+        text
+    }
+}
+
+impl Mesh {
+    /// A batch that every rank holds in full, as a DTensor whose dim 0 is sharded over `axis`. Nothing is sent.
+    pub fn shard_batch(&self, batch: &Tensor, axis: &str) -> Result<Tensor> {
+        dispatch::install()?;
+        let axis = self.axis(axis)?;
+        let source = Sharded::on(batch, self, "shard_batch")?.layout();
+        let mut placements = source.placements();
+        placements[axis] = Placement::Shard(0);
+        convert::redistribute(batch, self, &layout_for("shard_batch", &source.shape, self, &placements)?)
+    }
+
+    /// Runs `f` on this rank's parts of `inputs`, and takes what it returns as this rank's part of a DTensor.
+    ///
+    /// Each input is first laid out as its placements say; a plain one counts as replicated. `f` sees plain tensors,
+    /// and autograd follows it. Along an axis on which `output` is not replicated, the gradients of replicated inputs
+    /// are summed.
+    pub fn local_map(
+        &self,
+        inputs: &[(&Tensor, &[Placement])],
+        output: &[Placement],
+        f: impl FnOnce(&[Tensor]) -> anyhow::Result<Tensor>,
+    ) -> anyhow::Result<Tensor> {
+        dispatch::install()?;
+        let local = |&(tensor, placements): &(&Tensor, &[Placement])| {
+            let layout = layout_for("local_map", &tensor.size(), self, placements)?;
+            let grad = layout.map(|axis, part| match part {
+                Part::Whole if output.get(axis) != Some(&Placement::Replicate) => Part::Partial(Reduce::Sum),
+                Part::Partial(_) => Part::Whole,
+                part => part,
+            });
+            convert::to_local(&convert::redistribute(tensor, self, &layout)?, &grad, false)
+        };
+        let result = f(&inputs.iter().map(local).collect::<Result<Vec<_>>>()?)?;
+        Ok(Tensor::from_local(&result, self, output)?)
+    }
+}
+
+/// Runs `f` with the tensors that it creates holding no memory, so that a model too large for one rank can be built.
+///
+/// A tensor stays deferred while it comes from `zeros`, `ones`, `empty`, `rand` or `randn` and meets only fills, casts
+/// and arithmetic with numbers, as in all of tch's initialisers but the orthogonal one. Any other use gives it its
+/// values on the spot. After a [`Plan`](crate::Plan), a variable initialises only its shard, when it is first used, and
+/// not at all if [`checkpoint`](crate::checkpoint) loads it first.
+pub fn deferred<T>(f: impl FnOnce() -> T) -> T {
+    // Only a second library that claims the same dispatch keys can make this fail.
+    dispatch::install().expect("libtorch's dispatcher takes our kernels");
+    ffi::intercept_all(true, f)
+}

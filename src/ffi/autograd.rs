@@ -1,0 +1,89 @@
+//! Backward functions and gradient hooks written in Rust.
+
+use std::ffi::c_void;
+
+use tch::Tensor;
+
+use super::sys::{self, Outcome, TensorPtr};
+use super::value::slice;
+use super::{TensorRef, Value, answer, check};
+use crate::Result;
+
+/// Whether autograd's engine is running this thread's ops.
+pub(crate) fn in_backward() -> bool {
+    sys::dt_in_backward()
+}
+
+/// In backward, this is true when the gradients must be differentiable too.
+pub(crate) fn grad_enabled() -> bool {
+    sys::dt_grad_enabled()
+}
+
+/// Replaces or clears a leaf's gradient.
+pub(crate) fn set_grad(leaf: &Tensor, grad: Option<&Tensor>) {
+    assert!(leaf.defined());
+    // SAFETY: both are live tensors or null.
+    unsafe { sys::dt_set_grad(leaf.as_ptr(), grad.map_or(std::ptr::null(), Tensor::as_ptr)) }
+}
+
+/// Makes `output`, which is in no graph yet, a differentiable function of `inputs`.
+///
+/// `backward` gets the output's gradient, the `saved` tensors, and which inputs need a gradient; it returns one entry
+/// per input. Autograd checks that nothing wrote to the saved tensors, and frees them after backward.
+pub(crate) fn attach<F>(output: Tensor, inputs: &[&Tensor], saved: &[&Tensor], backward: F) -> Result<Tensor>
+where
+    F: Fn(&Tensor, &[Tensor], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + 'static,
+{
+    unsafe extern "C" fn drop<F>(state: *mut c_void) {
+        // SAFETY: the shim calls this once, with the box made below.
+        std::mem::drop(unsafe { Box::from_raw(state.cast::<F>()) });
+    }
+    extern "C" fn run<F: Fn(&Tensor, &[Tensor], &[bool]) -> Result<Vec<Option<Tensor>>>>(
+        state: *mut c_void,
+        grad: &Value,
+        saved: *const Value,
+        saved_count: usize,
+        needed: *const bool,
+        inputs: usize,
+        out: *mut Value,
+    ) -> Outcome {
+        answer(|| {
+            // SAFETY: the shim passes the box made below, under its node's lock, and buffers of the given lengths.
+            let (backward, saved, needed, out) = unsafe {
+                (&*state.cast::<F>(), slice(saved, saved_count), slice(needed, inputs), std::slice::from_raw_parts_mut(out, inputs))
+            };
+            let saved: Vec<Tensor> = saved.iter().map(|value| value.to_tensor().unwrap_or_default()).collect();
+            let grads = backward(&grad.to_tensor().unwrap_or_default(), &saved, needed)?;
+            out.iter_mut().zip(grads).for_each(|(out, grad)| *out = grad.into());
+            Ok(Outcome::Done)
+        })
+    }
+    if !grad_enabled() || !inputs.iter().any(|input| input.requires_grad()) {
+        return Ok(output);
+    }
+    let mut output = Value::from(output);
+    let (inputs, saved) = (Value::tensor_list(inputs.iter().copied()), Value::tensor_list(saved.iter().copied()));
+    let state = Box::into_raw(Box::new(backward)).cast();
+    // SAFETY: the shim owns the box from here on, also if it fails.
+    check(unsafe { sys::dt_attach(&mut output, &inputs, &saved, state, drop::<F>, run::<F>) })?;
+    Ok(output.to_tensor().unwrap_or_default())
+}
+
+/// What a leaf's gradient passes through before it is accumulated.
+pub(crate) trait GradHook {
+    fn apply(leaf: &Tensor, grad: &Tensor) -> Result<Tensor>;
+}
+
+/// Registers `H` on a floating-point or complex leaf, frozen or not.
+pub(crate) fn hook_grad<H: GradHook>(leaf: &Tensor) -> Result<()> {
+    extern "C" fn run<H: GradHook>(leaf: TensorPtr, grad: TensorPtr, out: &mut Value) -> Outcome {
+        answer(|| {
+            // SAFETY: the shim keeps both tensors during the call.
+            let (leaf, grad) = unsafe { (TensorRef::new(leaf), TensorRef::new(grad)) };
+            *out = H::apply(&leaf, &grad)?.into();
+            Ok(Outcome::Done)
+        })
+    }
+    // SAFETY: a live tensor, and a hook that does not unwind.
+    check(unsafe { sys::dt_hook_grad(leaf.as_ptr(), run::<H>) })
+}

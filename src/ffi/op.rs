@@ -1,0 +1,199 @@
+//! libtorch's ops: their schemas, calling them, and being called for them.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+
+use once_cell::sync::Lazy;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::sys::{self, OpPtr, Outcome};
+use super::value::{filled, slice};
+use super::{Value, Values, answer, check};
+use crate::Result;
+
+/// What dispatch needs to know of a parameter's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Type {
+    /// A tensor or a list of tensors, optional or not.
+    Tensor,
+    /// A `Scalar`, a float or a list of either: data, which may change on every call.
+    Number,
+    Generator,
+    Device,
+    Other,
+}
+
+#[derive(Debug)]
+pub(crate) struct Parameter {
+    pub name: String,
+    pub ty: Type,
+    /// The type as the schema spells it.
+    pub spelling: String,
+    /// Parameters with the same set share memory.
+    pub alias: Option<i64>,
+    pub written: bool,
+    pub out: bool,
+}
+
+/// One overload of an op. Ops live as long as the process.
+#[derive(Debug)]
+pub(crate) struct Op {
+    handle: usize,
+    /// A small number that no other op has.
+    pub index: usize,
+    /// The name without `aten::` and without the overload.
+    pub name: String,
+    pub overload: String,
+    pub arguments: Vec<Parameter>,
+    pub returns: Vec<Parameter>,
+    pub pointwise: bool,
+    pub random: bool,
+    pub reshapes_in_place: bool,
+    /// Defined by other ops for autograd too.
+    pub composite: bool,
+}
+
+/// Every op met so far, by the address of its schema.
+static KNOWN: Lazy<Mutex<FxHashMap<usize, &'static Op>>> = Lazy::new(Mutex::default);
+
+static BY_NAME: Lazy<FxHashMap<&'static str, Vec<&'static Op>>> = Lazy::new(|| {
+    extern "C" fn visit(ops: *mut c_void, handle: OpPtr) {
+        // SAFETY: `ops` is the vector below, and the handle is live during the visit.
+        unsafe { (*ops.cast::<Vec<&'static Op>>()).push(Op::intern(handle)) }
+    }
+    let mut ops: Vec<&'static Op> = Vec::new();
+    // SAFETY: the visits end before the call returns.
+    unsafe { sys::dt_op_each((&raw mut ops).cast(), visit) };
+    ops.sort_by_key(|op| &op.overload);
+    let mut by_name = FxHashMap::<_, Vec<_>>::default();
+    ops.into_iter().for_each(|op| by_name.entry(op.name.as_str()).or_default().push(op));
+    by_name
+});
+
+impl Op {
+    /// The overloads of `name`.
+    pub(crate) fn named(name: &str) -> &'static [&'static Op] {
+        BY_NAME.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// An overload by its full name, such as `sum` or `sum.dim_IntList`.
+    pub(crate) fn find(full_name: &str) -> Option<&'static Op> {
+        let (name, overload) = full_name.split_once('.').unwrap_or((full_name, ""));
+        Self::named(name).iter().find(|op| op.overload == overload).copied()
+    }
+
+    /// The ops that were registered when this was first called, in no order.
+    pub(crate) fn all() -> impl Iterator<Item = &'static Op> {
+        BY_NAME.values().flatten().copied()
+    }
+
+    pub(crate) fn position(&self, argument: &str) -> Option<usize> {
+        self.arguments.iter().position(|parameter| parameter.name == argument)
+    }
+
+    /// Calls the op through the dispatcher. Every argument must be given.
+    #[inline]
+    pub(crate) fn call(&self, arguments: Values) -> Result<Values> {
+        self.invoke(false, arguments)
+    }
+
+    /// Runs the op's definition in terms of other ops.
+    pub(crate) fn decompose(&self, arguments: Values) -> Result<Values> {
+        self.invoke(true, arguments)
+    }
+
+    #[inline]
+    fn invoke(&self, decompose: bool, mut arguments: Values) -> Result<Values> {
+        assert_eq!(arguments.len(), self.arguments.len(), "arguments of {}", self.name);
+        let mut returns: Values = self.returns.iter().map(|_| Value::none()).collect();
+        let (start, count) = (arguments.as_mut_ptr(), arguments.len());
+        // SAFETY: both buffers have the schema's lengths, and libtorch checks each value's type as it unboxes it.
+        check(unsafe { sys::dt_op_call(self.handle as OpPtr, decompose, start, count, returns.as_mut_ptr()) })?;
+        Ok(returns)
+    }
+
+    /// # Safety
+    /// `handle` must point at a live `OperatorHandle` that has a schema.
+    unsafe fn intern(handle: OpPtr) -> &'static Op {
+        // SAFETY: the shim's strings are terminated, and each is copied before the next call into the shim.
+        let text = |text: *const c_char| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
+        // SAFETY: the shim fills the struct.
+        let schema: sys::Schema = unsafe { filled(|out| sys::dt_op_schema(handle, out)) };
+        let parameter = |returned, index| {
+            // SAFETY: the index is within the schema's count, and the shim fills the struct.
+            let raw: sys::Parameter = unsafe { filled(|out| sys::dt_op_parameter(handle, returned, index, out)) };
+            let spelling = text(raw.ty);
+            let ty = match spelling.trim_end_matches(['?', '[', ']']) {
+                "Tensor" => Type::Tensor,
+                "Scalar" | "float" => Type::Number,
+                "Generator" => Type::Generator,
+                "Device" => Type::Device,
+                _ => Type::Other,
+            };
+            let alias = (raw.alias >= 0).then_some(raw.alias);
+            Parameter { name: text(raw.name), ty, spelling, alias, written: raw.written, out: raw.out }
+        };
+        let mut known = KNOWN.lock();
+        let index = known.len();
+        known.entry(schema.identity as usize).or_insert_with(|| {
+            Box::leak(Box::new(Op {
+                // SAFETY: the shim copies the live handle and never frees the copy.
+                handle: unsafe { sys::dt_op_keep(handle) } as usize,
+                index,
+                name: text(schema.name).trim_start_matches("aten::").to_owned(),
+                overload: text(schema.overload),
+                arguments: (0..schema.arguments).map(|index| parameter(false, index)).collect(),
+                returns: (0..schema.returns).map(|index| parameter(true, index)).collect(),
+                pointwise: schema.pointwise,
+                random: schema.random,
+                reshapes_in_place: schema.reshapes_in_place,
+                composite: schema.composite,
+            }))
+        })
+    }
+}
+
+/// What runs at one of the two dispatch keys.
+pub(crate) trait Handler {
+    /// The op's results, or `None` to let the next key have it.
+    fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>;
+}
+
+extern "C" fn trampoline<H: Handler>(handle: OpPtr, identity: *const c_void, args: *const Value, out: *mut Value) -> Outcome {
+    thread_local!(static SEEN: RefCell<FxHashMap<usize, &'static Op>> = RefCell::default());
+    answer(|| {
+        // SAFETY: the dispatcher passes the live handle of the op being called.
+        let op = SEEN.with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }));
+        // SAFETY: the shim passes as many arguments as the schema has, and leaves them alone during the call.
+        let Some(mut returns) = H::handle(op, unsafe { slice(args, op.arguments.len()) })? else {
+            return Ok(Outcome::Passed);
+        };
+        assert_eq!(returns.len(), op.returns.len(), "results of {}", op.name);
+        // SAFETY: `out` has that many values, all `None`, which need no drop. Ours are moved and then forgotten.
+        unsafe {
+            out.copy_from_nonoverlapping(returns.as_ptr(), returns.len());
+            returns.set_len(0);
+        }
+        Ok(Outcome::Done)
+    })
+}
+
+/// Sends every op on a wrapper to `Low`, below autograd, and the `hooked` ones first to `High`, above it.
+pub(crate) fn install<Low: Handler, High: Handler>(hooked: &[&Op]) -> Result<()> {
+    let handles: Vec<OpPtr> = hooked.iter().map(|op| op.handle as OpPtr).collect();
+    // SAFETY: the handles live for ever, and the handlers do not unwind.
+    check(unsafe { sys::dt_install(trampoline::<Low>, trampoline::<High>, handles.as_ptr(), handles.len()) })
+}
+
+/// Runs `f` with this thread's ops on plain tensors, factories included, sent to the low handler or not.
+pub(crate) fn intercept_all<T>(on: bool, f: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            sys::dt_intercept_all(self.0);
+        }
+    }
+    let _restore = Restore(sys::dt_intercept_all(on));
+    f()
+}

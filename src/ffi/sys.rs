@@ -1,0 +1,155 @@
+//! Everything that `cpp/shim.cpp` exports. A call that returns `bool` for success leaves its error in `dt_message`.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use torch_sys::C_tensor;
+
+use super::Value;
+
+pub(super) type TensorPtr = *const C_tensor;
+pub(super) type OpPtr = *const c_void;
+pub(super) type Deleter = unsafe extern "C" fn(*mut c_void);
+pub(super) type Handler = extern "C" fn(OpPtr, *const c_void, *const Value, *mut Value) -> Outcome;
+pub(super) type Backward =
+    extern "C" fn(*mut c_void, &Value, *const Value, usize, *const bool, usize, *mut Value) -> Outcome;
+
+#[repr(i32)]
+pub(super) enum Outcome {
+    Done,
+    Passed,
+    Failed,
+}
+
+#[repr(i32)]
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "the shim makes the variants that Rust does not")]
+pub(super) enum Tag {
+    None,
+    Bool,
+    Int,
+    Double,
+    Tensor,
+    List,
+    String,
+    Device,
+    Other,
+}
+
+#[repr(C)]
+pub(super) struct Raw {
+    pub tag: Tag,
+    pub integer: i64,
+    pub real: f64,
+    pub pointer: *const c_void,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Geometry {
+    pub sizes: *const i64,
+    pub strides: *const i64,
+    pub ndim: usize,
+    pub offset: i64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Info {
+    pub geometry: Geometry,
+    pub payload: *const c_void,
+    pub identity: *const c_void,
+    pub value: f64,
+    pub dtype: i8,
+    pub itemsize: u8,
+    pub device: i16,
+    pub strided: bool,
+    pub number: bool,
+}
+
+#[repr(C)]
+pub(super) struct Parameter {
+    pub name: *const c_char,
+    pub ty: *const c_char,
+    pub alias: i64,
+    pub written: bool,
+    pub out: bool,
+}
+
+#[repr(C)]
+pub(super) struct Schema {
+    pub name: *const c_char,
+    pub overload: *const c_char,
+    pub identity: *const c_void,
+    pub arguments: usize,
+    pub returns: usize,
+    pub pointwise: bool,
+    pub random: bool,
+    pub reshapes_in_place: bool,
+    pub composite: bool,
+}
+
+#[repr(C, align(16))]
+pub(super) struct Payload {
+    pub bytes: MaybeUninit<[u8; 64]>,
+    pub drop: Deleter,
+}
+
+unsafe extern "C" {
+    pub(super) fn dt_message() -> *const c_char;
+    pub(super) fn dt_set_message(text: *const u8, length: usize);
+
+    pub(super) fn dt_value_read(value: &Value, raw: *mut Raw);
+    pub(super) fn dt_value_new(out: *mut Value, raw: &Raw);
+    pub(super) fn dt_value_clone(out: *mut Value, value: &Value);
+    pub(super) fn dt_value_drop(value: *mut Value);
+    pub(super) fn dt_value_list(out: *mut Value, like: Option<&Value>, items: *const Value, count: usize);
+    pub(super) fn dt_generator(out: &mut Value, like: TensorPtr, seed: u64) -> bool;
+
+    pub(super) fn dt_op_keep(op: OpPtr) -> OpPtr;
+    pub(super) fn dt_op_each(state: *mut c_void, visit: extern "C" fn(*mut c_void, OpPtr));
+    pub(super) fn dt_op_schema(op: OpPtr, out: *mut Schema);
+    pub(super) fn dt_op_parameter(op: OpPtr, returned: bool, index: usize, out: *mut Parameter);
+    pub(super) fn dt_op_call(op: OpPtr, decompose: bool, args: *mut Value, count: usize, returns: *mut Value) -> bool;
+    pub(super) fn dt_install(low: Handler, high: Handler, hooked: *const OpPtr, count: usize) -> bool;
+    pub(super) safe fn dt_intercept_all(on: bool) -> bool;
+
+    pub(super) fn dt_info(tensor: TensorPtr, out: *mut Info);
+    pub(super) fn dt_wrap(
+        out: *mut Value,
+        local: TensorPtr,
+        storage: Option<&Value>,
+        geometry: Option<&Geometry>,
+        payload: &Payload,
+    );
+    pub(super) safe fn dt_replay_views();
+    pub(super) fn dt_adopt(tensor: TensorPtr, source: TensorPtr) -> bool;
+    pub(super) fn dt_alias(out: &mut Value, tensor: TensorPtr, counter: TensorPtr) -> bool;
+    pub(super) fn dt_version(tensor: TensorPtr) -> i64;
+    pub(super) fn dt_meta(out: *mut Value, tensor: TensorPtr);
+
+    pub(super) fn dt_storage_new(out: *mut Value, like: TensorPtr, bytes: usize, why: *const c_char);
+    pub(super) fn dt_storage_forbid(storage: &Value, why: *const c_char);
+    pub(super) fn dt_storage_expose(storage: &Value, local: TensorPtr);
+
+    pub(super) safe fn dt_in_backward() -> bool;
+    pub(super) safe fn dt_grad_enabled() -> bool;
+    pub(super) fn dt_set_grad(tensor: TensorPtr, grad: TensorPtr);
+    pub(super) fn dt_attach(
+        output: &mut Value,
+        inputs: &Value,
+        saved: &Value,
+        state: *mut c_void,
+        drop: Deleter,
+        backward: Backward,
+    ) -> bool;
+    pub(super) fn dt_hook_grad(leaf: TensorPtr, hook: extern "C" fn(TensorPtr, TensorPtr, &mut Value) -> Outcome) -> bool;
+
+    pub(super) fn dt_parallel_for(count: i64, grain: i64, state: *const c_void, body: extern "C" fn(*const c_void, i64, i64));
+    pub(super) fn dt_install_allocator(
+        threshold: usize,
+        take: extern "C" fn(usize) -> *mut c_void,
+        give: Deleter,
+        raw: Deleter,
+    ) -> Option<Deleter>;
+}

@@ -1,0 +1,219 @@
+//! libtorch's boxed values.
+
+use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Deref;
+use std::ptr::null;
+
+use smallvec::SmallVec;
+use tch::Tensor;
+
+use super::sys::{self, Raw, Tag};
+use super::{Info, check};
+use crate::Result;
+
+/// The arguments or results of an op.
+pub(crate) type Values = SmallVec<[Value; 6]>;
+
+/// An owned `c10::IValue`. Nothing points into one, so it can be moved as plain bytes.
+///
+/// Its reference counts are atomic, so unlike a `Tensor` it can be shared between threads.
+#[repr(C)]
+pub(crate) struct Value(MaybeUninit<[u64; 2]>);
+
+/// What a [`Value`] holds. An undefined tensor reads as `None`.
+pub(crate) enum View<'a> {
+    None,
+    Bool(bool),
+    Int(i64),
+    Double(f64),
+    Tensor(TensorRef<'a>),
+    List(&'a [Value]),
+    Str(&'a str),
+    Device(i64),
+    Other,
+}
+
+/// A tensor that something else owns.
+pub(crate) struct TensorRef<'a>(ManuallyDrop<Tensor>, PhantomData<&'a Value>);
+
+impl<'a> TensorRef<'a> {
+    /// # Safety
+    /// `tensor` must point at an `at::Tensor` for all of `'a`.
+    pub(super) unsafe fn new(tensor: sys::TensorPtr) -> Self {
+        // SAFETY: a `C_tensor` is an `at::Tensor`, and this handle is never dropped or lent mutably.
+        Self(ManuallyDrop::new(unsafe { Tensor::from_ptr(tensor.cast_mut()) }), PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn info(&self) -> Info<'a> {
+        // SAFETY: the tensor lives for `'a`.
+        unsafe { Info::read(self.as_ptr()) }
+    }
+}
+
+impl Deref for TensorRef<'_> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.0
+    }
+}
+
+/// # Safety
+/// `fill` must initialise the value that it is pointed at.
+#[inline]
+pub(super) unsafe fn filled<T>(fill: impl FnOnce(*mut T)) -> T {
+    let mut value = MaybeUninit::uninit();
+    fill(value.as_mut_ptr());
+    // SAFETY: the caller's promise.
+    unsafe { value.assume_init() }
+}
+
+impl Value {
+    #[inline]
+    fn new(tag: Tag, integer: i64, real: f64, pointer: *const std::ffi::c_void) -> Self {
+        // SAFETY: the callers below pass a pointer that fits the tag, and the shim copies what it points at.
+        unsafe { filled(|out| sys::dt_value_new(out, &Raw { tag, integer, real, pointer })) }
+    }
+
+    pub(crate) fn none() -> Self {
+        Self::new(Tag::None, 0, 0.0, null())
+    }
+
+    pub(crate) fn meta_device() -> Self {
+        Self::new(Tag::Device, 0, 0.0, null())
+    }
+
+    /// A list of tensors, or of the element type of the list `like`.
+    pub(crate) fn list(like: Option<&Value>, items: &[Value]) -> Self {
+        assert!(like.is_none_or(|like| matches!(like.view(), View::List(_))));
+        // SAFETY: `like` is a list, and the shim copies the items.
+        unsafe { filled(|out| sys::dt_value_list(out, like, items.as_ptr(), items.len())) }
+    }
+
+    pub(crate) fn tensor_list<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        Self::list(None, &tensors.into_iter().map(Value::from).collect::<Values>())
+    }
+
+    /// A random generator of its own for the device of `like`.
+    pub(crate) fn generator(like: &Tensor, seed: u64) -> Result<Self> {
+        let mut out = Self::none();
+        // SAFETY: `like` is a live tensor.
+        check(unsafe { sys::dt_generator(&mut out, like.as_ptr(), seed) })?;
+        Ok(out)
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> View<'_> {
+        // SAFETY: the shim fills `raw`. Its pointer is to what the tag says, inside this value or owned by it.
+        unsafe {
+            let raw: Raw = filled(|raw| sys::dt_value_read(self, raw));
+            match raw.tag {
+                Tag::None => View::None,
+                Tag::Bool => View::Bool(raw.integer != 0),
+                Tag::Int => View::Int(raw.integer),
+                Tag::Double => View::Double(raw.real),
+                Tag::Tensor => View::Tensor(TensorRef::new(raw.pointer.cast())),
+                Tag::List => View::List(slice(raw.pointer.cast(), raw.integer as usize)),
+                Tag::String => str::from_utf8(slice(raw.pointer.cast(), raw.integer as usize)).map_or(View::Other, View::Str),
+                Tag::Device => View::Device(raw.integer),
+                Tag::Other => View::Other,
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn tensor(&self) -> Option<TensorRef<'_>> {
+        if let View::Tensor(tensor) = self.view() { Some(tensor) } else { None }
+    }
+
+    pub(crate) fn to_tensor(&self) -> Option<Tensor> {
+        self.tensor().map(|tensor| tensor.shallow_clone())
+    }
+
+    /// The items of a list, or else the value itself.
+    #[inline]
+    pub(crate) fn items(&self) -> &[Value] {
+        if let View::List(items) = self.view() { items } else { std::slice::from_ref(self) }
+    }
+
+    pub(crate) fn int(&self) -> Option<i64> {
+        match self.view() {
+            View::Int(value) => Some(value),
+            View::Bool(value) => Some(value.into()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn float(&self) -> Option<f64> {
+        if let View::Double(value) = self.view() { Some(value) } else { self.int().map(|value| value as f64) }
+    }
+}
+
+/// # Safety
+/// As `slice::from_raw_parts`, except that an empty slice may be null.
+#[inline]
+pub(super) unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
+}
+
+impl Clone for Value {
+    #[inline]
+    fn clone(&self) -> Self {
+        // SAFETY: the shim copy-constructs into `out`.
+        unsafe { filled(|out| sys::dt_value_clone(out, self)) }
+    }
+}
+
+impl Drop for Value {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the value is initialised and not used again.
+        unsafe { sys::dt_value_drop(self) }
+    }
+}
+
+impl From<&Tensor> for Value {
+    #[inline]
+    fn from(tensor: &Tensor) -> Self {
+        Self::new(Tag::Tensor, 0, 0.0, tensor.as_ptr().cast())
+    }
+}
+
+impl From<Tensor> for Value {
+    fn from(tensor: Tensor) -> Self {
+        Self::from(&tensor)
+    }
+}
+
+impl From<bool> for Value {
+    fn from(value: bool) -> Self {
+        Self::new(Tag::Bool, value.into(), 0.0, null())
+    }
+}
+
+impl From<i64> for Value {
+    fn from(value: i64) -> Self {
+        Self::new(Tag::Int, value, 0.0, null())
+    }
+}
+
+impl From<f64> for Value {
+    fn from(value: f64) -> Self {
+        Self::new(Tag::Double, 0, value, null())
+    }
+}
+
+impl From<&[i64]> for Value {
+    fn from(values: &[i64]) -> Self {
+        Self::new(Tag::List, values.len() as i64, 0.0, values.as_ptr().cast())
+    }
+}
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or_else(Self::none, Into::into)
+    }
+}

@@ -1,0 +1,268 @@
+//! Shards the variables of a `VarStore` in place.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use globset::{GlobBuilder, GlobMatcher};
+use tch::Tensor;
+use tch::nn::VarStore;
+
+use crate::dtensor::{layout_for, placed};
+use crate::ffi::{self, Info, autograd};
+use crate::layout::Layout;
+use crate::tensor::{Axes, Sharded, convert, deferred, dtype_name, same_mesh};
+use crate::{Error, Mesh, Placement, Result, comm, dispatch};
+
+/// How to shard a model's variables along one mesh axis.
+///
+/// Globs match whole dotted paths. `*` matches any text, dots included, and `{a,b}` either. Variables that no glob
+/// matches are replicated, from rank 0. Plans for different axes compose, in any order.
+///
+/// ```
+/// use tch_dtensor::Plan;
+///
+/// let plan = Plan::new("tp")
+///     .vocab("embed")
+///     .colwise("layers.*.attention.{q,k,v}").heads(8)
+///     .rowwise("layers.*.attention.out").heads(8)
+///     .colwise("layers.*.mlp.up")
+///     .rowwise("layers.*.mlp.down");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Plan {
+    axis: String,
+    entries: Vec<Entry>,
+    /// The first mistake in building the plan, which `apply` reports.
+    mistake: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    glob: String,
+    style: Style,
+    heads: Option<i64>,
+    parts: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Style {
+    Colwise,
+    Rowwise,
+    Vocab,
+    Place(Placement),
+    Fully,
+}
+
+/// A variable under all its names, and where the plan puts it.
+struct Change {
+    names: Vec<String>,
+    tensor: Tensor,
+    layout: Layout,
+    on_use: Axes,
+}
+
+impl Plan {
+    /// An empty plan for the mesh axis of this name. It replicates everything, which is plain data parallelism.
+    pub fn new(axis: &str) -> Self {
+        Self { axis: axis.into(), entries: vec![], mistake: None }
+    }
+
+    /// Splits the output features of the layers that match, which are shaped like `nn::Linear`: dim 0 of their `weight`
+    /// and `bias`.
+    pub fn colwise(self, glob: &str) -> Self {
+        self.with(glob, Style::Colwise)
+    }
+
+    /// Splits the input features of the layers that match: dim 1 of their `weight`. Their `bias` is replicated.
+    pub fn rowwise(self, glob: &str) -> Self {
+        self.with(glob, Style::Rowwise)
+    }
+
+    /// Splits the rows of the `weight` of the embeddings that match.
+    pub fn vocab(self, glob: &str) -> Self {
+        self.with(glob, Style::Vocab)
+    }
+
+    /// Gives the variables that match this placement.
+    pub fn place(self, glob: &str, placement: Placement) -> Self {
+        self.with(glob, Style::Place(placement))
+    }
+
+    /// Shards the variables that match only to save memory, with their gradients and optimizer state, and gathers
+    /// them for each use on a batch that is sharded along this axis. Other entries of the plan take precedence.
+    pub fn fully_shard(self, glob: &str) -> Self {
+        self.with(glob, Style::Fully)
+    }
+
+    /// Makes the last entry deal out `count` whole heads. With grouped-query attention, give the number of key/value
+    /// heads for all four projections, so that whole groups stay together.
+    pub fn heads(self, count: i64) -> Self {
+        self.amend("heads", count, |entry| &mut entry.heads)
+    }
+
+    /// Says that the last entry's sharded dim holds `parts` equal parts that are each to be split alike, as a fused
+    /// query, key and value holds three.
+    pub fn fused(self, parts: i64) -> Self {
+        self.amend("fused", parts, |entry| &mut entry.parts)
+    }
+
+    fn with(mut self, glob: &str, style: Style) -> Self {
+        self.entries.push(Entry { glob: glob.into(), style, heads: None, parts: None });
+        self
+    }
+
+    fn amend(mut self, name: &str, count: i64, field: fn(&mut Entry) -> &mut Option<i64>) -> Self {
+        match self.entries.last_mut() {
+            Some(entry) if count > 0 && matches!(entry.style, Style::Colwise | Style::Rowwise | Style::Vocab | Style::Place(Placement::Shard(_))) => {
+                *field(entry) = Some(count);
+            }
+            _ => drop(self.mistake.get_or_insert(format!("{name}({count}) needs a positive count, and must follow an entry that shards a dim"))),
+        }
+        self
+    }
+
+    /// Turns every variable of `vs` into a DTensor in place, so the layers that hold them follow.
+    ///
+    /// Every rank must call it, before an optimizer has taken a step. Gradients are dropped. A mistake in the plan, such
+    /// as a glob that matches nothing, leaves the variables as they were.
+    pub fn apply(&self, vs: &mut VarStore, mesh: &Mesh) -> Result<()> {
+        dispatch::install()?;
+        let changes = self.changes(vs, mesh)?;
+        let _guard = tch::no_grad_guard();
+        for Change { names, tensor, layout, on_use } in changes {
+            if placed(&tensor).is_none() {
+                convert::shard_gradient(&tensor)?;
+            }
+            if deferred::place(&tensor, mesh, &layout, on_use) {
+                continue;
+            }
+            let sharded = comm::named(&names[0], || match Sharded::of(&tensor)? {
+                Some(current) => convert::moved(&current, &layout, on_use),
+                None => convert::distribute(&tensor, mesh, |_| Ok(layout), on_use),
+            })?;
+            ffi::adopt(&tensor, &sharded.into_tensor())?;
+            autograd::set_grad(&tensor, None);
+        }
+        Ok(())
+    }
+
+    /// A table of the layout that [`apply`](Self::apply) gives each variable, and of the bytes that each rank then holds.
+    /// It changes nothing and does not communicate.
+    pub fn describe(&self, vs: &VarStore, mesh: &Mesh) -> Result<String> {
+        let ranks = Layout::replicated(&[], mesh.sizes()).all_coords();
+        let (mut rows, mut totals) = (vec![["variable".to_owned(), "layout".into(), "bytes per rank".into()]], vec![0; ranks.len()]);
+        let spread = |bytes: &[i64]| match (bytes.iter().min(), bytes.iter().max()) {
+            (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
+            _ => bytes[0].to_string(),
+        };
+        for Change { names, tensor, layout, on_use } in self.changes(vs, mesh)? {
+            let itemsize = tensor.f_kind()?.elt_size_in_bytes() as i64;
+            let bytes: Vec<i64> = ranks.iter().map(|coords| layout.local_shape(coords).iter().product::<i64>() * itemsize).collect();
+            totals.iter_mut().zip(&bytes).for_each(|(total, bytes)| *total += bytes);
+            let note = if on_use == 0 { "" } else { " gathered on use" };
+            rows.push([names.join(" = "), layout.describe(&dtype_name(&tensor), mesh.names()) + note, spread(&bytes)]);
+        }
+        rows.push(["total".into(), String::new(), spread(&totals)]);
+        let [a, b, c] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+        Ok(rows.iter().fold(String::new(), |mut text, [name, layout, bytes]| {
+            let _ = writeln!(text, "{name:a$}  {layout:b$}  {bytes:>c$}");
+            text
+        }))
+    }
+
+    /// Every variable's new layout, sorted by name, since a `VarStore`'s own order differs by rank.
+    fn changes(&self, vs: &VarStore, mesh: &Mesh) -> Result<Vec<Change>> {
+        let invalid = |problem: String| Error::invalid("Plan", problem);
+        let axis = mesh.axis(&self.axis)?;
+        if let Some(mistake) = &self.mistake {
+            return Err(invalid(mistake.clone()));
+        }
+        if vs.device() != mesh.device() {
+            return Err(invalid(format!("the VarStore is on {:?}, not on the mesh's {:?}", vs.device(), mesh.device())));
+        }
+        let variables: BTreeMap<String, Tensor> = vs.variables().into_iter().collect();
+        let matcher = |entry: &Entry| {
+            let glob = GlobBuilder::new(&entry.glob).build().map_err(|error| invalid(error.to_string()))?.compile_matcher();
+            if variables.keys().any(|name| entry.matches(&glob, name)) {
+                return Ok(glob);
+            }
+            let what = if matches!(entry.style, Style::Place(_) | Style::Fully) { "variable" } else { "layer with a weight" };
+            let names: Vec<&str> = variables.keys().map(String::as_str).take(8).collect();
+            Err(invalid(format!("{:?} matches no {what}; the first variables are {names:?}", entry.glob)))
+        };
+        let globs = self.entries.iter().map(matcher).collect::<Result<Vec<_>>>()?;
+
+        let mut tied: Vec<(Vec<String>, Tensor)> = Vec::new();
+        let mut seen = rustc_hash::FxHashMap::default();
+        for (name, tensor) in variables {
+            let index = *seen.entry(Info::of(&tensor).map(|info| info.identity())).or_insert(tied.len());
+            tied.resize_with(tied.len().max(index + 1), || (vec![], tensor.shallow_clone()));
+            tied[index].0.push(name);
+        }
+        let change = |(names, tensor): (Vec<String>, Tensor)| {
+            let entries = self.entries.iter().zip(&globs);
+            let matched = entries.flat_map(|(entry, glob)| names.iter().filter(|name| entry.matches(glob, name)).map(move |name| (entry, name)));
+            let (layout, on_use) = layout(&tensor, &matched.collect::<Vec<_>>(), mesh, axis).map_err(|error| invalid(format!("{}: {error}", names[0])))?;
+            Ok(Change { names, tensor, layout, on_use })
+        };
+        tied.into_iter().map(change).collect()
+    }
+}
+
+/// A variable's layout and its gathered-on-use axes, once the entries that match its names have set `axis`.
+fn layout(tensor: &Tensor, matched: &[(&Entry, &String)], mesh: &Mesh, axis: usize) -> Result<(Layout, Axes), String> {
+    let shape = tensor.size();
+    let (mut placements, mut on_use) = match placed(tensor) {
+        Some((other, layout, on_use)) => same_mesh("apply", mesh, &other).map(|()| (layout.placements(), on_use)).map_err(|error| error.to_string())?,
+        None => (vec![Placement::Replicate; mesh.sizes().len()], 0),
+    };
+    let exact = matched.iter().filter(|(entry, _)| entry.style != Style::Fully);
+    let wanted: Vec<(&Entry, Placement)> = exact.map(|(entry, name)| Ok((*entry, entry.placement(name, &shape)?))).collect::<Result<_, String>>()?;
+    if let Some((entry, other)) = wanted.iter().find(|(_, placement)| *placement != wanted[0].1) {
+        return Err(format!("{:?} places it as {:?} and {:?} as {other:?}", wanted[0].0.glob, wanted[0].1, entry.glob));
+    }
+    if let Some(&(_, placement)) = wanted.first() {
+        (placements[axis], on_use) = (placement, on_use & !(1 << axis));
+    } else if !matched.is_empty() && !shape.is_empty() {
+        on_use |= 1 << axis;
+    }
+    // Gathering one axis of a dim that two cut moves the other's shards too, so these take a dim of their own.
+    let marked = |axis: &usize| on_use >> axis & 1 == 1;
+    (0..placements.len()).filter(marked).for_each(|axis| placements[axis] = Placement::Replicate);
+    let layout = |placements: &[Placement]| layout_for("apply", &shape, mesh, placements).map_err(|error| error.to_string());
+    for axis in (0..placements.len()).filter(marked) {
+        let current = layout(&placements)?;
+        let free = |&dim: &usize| current.axes_cutting(dim).next().is_none() && shape[dim] >= mesh.sizes()[axis] as i64;
+        placements[axis] = Placement::Shard((0..shape.len()).find(free).unwrap_or(0) as i64);
+    }
+    Ok((layout(&placements)?, on_use))
+}
+
+impl Entry {
+    fn matches(&self, glob: &GlobMatcher, name: &str) -> bool {
+        let (layer, variable) = name.rsplit_once('.').unwrap_or(("", name));
+        match self.style {
+            Style::Place(_) | Style::Fully => glob.is_match(name),
+            Style::Colwise => ["weight", "bias"].contains(&variable) && glob.is_match(layer),
+            Style::Rowwise | Style::Vocab => variable == "weight" && glob.is_match(layer),
+        }
+    }
+
+    fn placement(&self, name: &str, shape: &[i64]) -> Result<Placement, String> {
+        let dim = match self.style {
+            Style::Place(Placement::Partial(_)) => return Err("a variable cannot be Partial".into()),
+            Style::Place(Placement::Shard(dim)) => crate::layout::wrap_dim(dim, shape.len())?,
+            Style::Place(placement) => return Ok(placement),
+            _ if name.ends_with("weight") && shape.len() < 2 => {
+                return Err(format!("{:?} names it as a layer's weight, but its shape is {shape:?}", self.glob));
+            }
+            style => usize::from(style == Style::Rowwise),
+        };
+        let (dim, size, outer) = (dim as i64, shape.get(dim).copied().unwrap_or(0), self.parts.unwrap_or(1));
+        Ok(match (self.heads, self.parts) {
+            (None, None) => Placement::Shard(dim),
+            _ => Placement::Blocks { dim, outer, extent: self.heads.unwrap_or((size / outer).max(1)) },
+        })
+    }
+}

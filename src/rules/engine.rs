@@ -1,0 +1,226 @@
+//! Chooses the layouts in which a call runs, from global facts alone, so that every rank chooses alike.
+//!
+//! Per mesh axis the candidates are few: all replicated, a cut that some operand already has, or a linear set whose
+//! members are all already Partial. A freer choice would scatter and gather where Megatron's two all-reduces do.
+
+use super::rule::{When, nth};
+use super::{Call, Kernel, Label, Operand, Output, Rule};
+use crate::layout::{Cut, Layout, Part, Reduce, Step};
+
+/// One way to run a call.
+#[derive(Clone, Debug)]
+pub(crate) struct Choice {
+    /// Per operand, the layout that the op is to see.
+    pub inputs: Vec<Layout>,
+    pub outputs: Vec<Layout>,
+    /// The axes whose cut came from operands that are gathered on use, as the results then are.
+    pub on_use: u32,
+    /// The axes along which only the first rank may add the addend.
+    pub once: Vec<usize>,
+    pub kernel: Option<Kernel>,
+    /// The axes whose cuts call for the kernel.
+    pub crossing: Vec<usize>,
+}
+
+/// What one mesh axis does.
+#[derive(Clone, Default, PartialEq)]
+struct Candidate {
+    inputs: Vec<Part>,
+    outputs: Vec<Part>,
+    on_use: bool,
+    once: bool,
+    crosses: bool,
+}
+
+/// A rule laid over the shapes of one call.
+pub(crate) struct Engine<'a> {
+    pub rule: &'a Rule,
+    pub call: &'a Call<'a>,
+    pub outputs: &'a [Output],
+    /// The operands' labels, then the results'.
+    labels: Vec<Vec<Option<Label>>>,
+}
+
+impl<'a> Engine<'a> {
+    /// `None` if the rule's patterns do not fit.
+    pub(crate) fn new(rule: &'a Rule, call: &'a Call<'a>, outputs: &'a [Output]) -> Option<Self> {
+        let inputs = call.operands.iter().map(|operand| rule.input_labels(operand.slot, operand.layout.shape.len()));
+        let labels = inputs.chain(outputs.iter().map(|output| rule.output_labels(output.slot, output.shape.len())));
+        let mut engine = Self { rule, call, outputs, labels: labels.collect::<Option<_>>()? };
+        let dims = || (0..engine.labels.len()).flat_map(|tensor| engine.labels[tensor].iter().zip(engine.shape(tensor)));
+        let broadcasts = |label: Label, size: i64| {
+            size <= 1 && engine.alignment(label).is_none() && dims().any(|(other, &most)| *other == Some(label) && most > size)
+        };
+        let kept = |tensor: usize| {
+            let dims = engine.labels[tensor].iter().zip(engine.shape(tensor));
+            dims.map(|(label, &size)| label.filter(|&label| !broadcasts(label, size))).collect()
+        };
+        engine.labels = (0..engine.labels.len()).map(kept).collect();
+        Some(engine)
+    }
+
+    /// Every valid choice.
+    pub(crate) fn choices(&self) -> Vec<Choice> {
+        let axes = 0..self.call.operands[0].layout.mesh.len();
+        let combinations = axes.fold(vec![vec![]], |all: Vec<Vec<Candidate>>, axis| {
+            let candidates = self.candidates(axis);
+            let longer = |prefix: &Vec<Candidate>, last: &Candidate| [&prefix[..], std::slice::from_ref(last)].concat();
+            all.iter().flat_map(|prefix| candidates.iter().map(move |last| longer(prefix, last))).collect()
+        });
+        combinations.iter().filter_map(|candidates| self.combine(candidates)).collect()
+    }
+
+    /// The cheapest allowed choice: one that moves nothing if there is one, else by bytes, and then the most sharded.
+    pub(crate) fn best(&self, allowed: impl Fn(&Choice) -> bool) -> Option<Choice> {
+        let cost = |choice: &Choice| {
+            let moves: Vec<(usize, Step)> = self.moves(choice).collect();
+            let now: f64 = moves.iter().map(|(index, step)| step.cost() * self.call.operands[*index].itemsize as f64).sum();
+            let owed = choice.outputs.iter().zip(self.outputs).map(|(layout, output)| {
+                layout.steps_to(&layout.settled()).iter().map(Step::cost).sum::<f64>() * output.itemsize as f64
+            });
+            let bytes = if moves.is_empty() { 0.0 } else { 1.0 + now + owed.sum::<f64>() };
+            let parts = choice.inputs.iter().flat_map(|layout| &layout.parts);
+            (bytes as u128, parts.filter(|part| **part == Part::Whole).count())
+        };
+        self.choices().into_iter().filter(allowed).min_by_key(cost)
+    }
+
+    /// The collectives that bring the operands into place, each with its operand's index.
+    pub(crate) fn moves(&self, choice: &Choice) -> impl Iterator<Item = (usize, Step)> {
+        let steps = |(index, (operand, target)): (usize, (&Operand, &Layout))| {
+            let settled = settled_for(&operand.layout, target);
+            let steps = operand.layout.steps_to(&settled).into_iter().chain(settled.steps_to(target));
+            steps.filter(Step::communicates).map(move |step| (index, step))
+        };
+        self.call.operands.iter().zip(&choice.inputs).enumerate().flat_map(steps)
+    }
+
+    fn shape(&self, tensor: usize) -> &[i64] {
+        match self.call.operands.get(tensor) {
+            Some(operand) => &operand.layout.shape,
+            None => &self.outputs[tensor - self.call.operands.len()].shape,
+        }
+    }
+
+    fn alignment(&self, label: Label) -> Option<i64> {
+        self.rule.periodic.iter().find(|(other, _)| *other == label).map(|&(_, alignment)| alignment)
+    }
+
+    fn candidates(&self, axis: usize) -> Vec<Candidate> {
+        let operands = &self.call.operands;
+        let cuts = || operands.iter().enumerate().filter_map(|(index, it)| Some((index, it.layout.parts[axis].cut()?)));
+        let marked = |index: usize| operands[index].on_use >> axis & 1 == 1;
+        let on_use = cuts().all(|(index, _)| marked(index));
+        let offered = cuts().filter(|&(index, _)| on_use || !marked(index) || operands[index].written);
+        let cut = offered.filter_map(|(index, cut)| Some(Candidate { on_use, ..self.cut(index, cut)? }));
+        let linear = self.rule.linear.iter().filter_map(|set| self.linear(axis, set));
+        let whole = Candidate {
+            inputs: vec![Part::Whole; operands.len()],
+            outputs: vec![Part::Whole; self.outputs.len()],
+            ..Candidate::default()
+        };
+        let mut candidates = Vec::new();
+        for mut candidate in cut.chain(linear).chain([whole]) {
+            let own = operands[0].layout.parts[axis];
+            if self.rule.unread && own.cut().is_none_or(|cut| self.labels[0][cut.dim].is_none()) {
+                candidate.inputs[0] = own;
+            }
+            if !candidates.contains(&candidate) {
+                candidates.push(candidate);
+            }
+        }
+        candidates
+    }
+
+    /// Every dim that shares a label with this cut of this operand, cut alike.
+    fn cut(&self, operand: usize, cut: Cut) -> Option<Candidate> {
+        let label = self.labels[operand][cut.dim]?;
+        let period = self.shape(operand)[cut.dim] / cut.outer;
+        let operands = self.call.operands.len();
+        let part = |tensor: usize| -> Option<Option<Part>> {
+            if self.rule.reshape && tensor >= operands {
+                return Some(Some(Part::Cut(cut.reshaped(self.shape(0), self.shape(tensor))?)));
+            }
+            let Some(dim) = self.labels[tensor].iter().position(|other| *other == Some(label)) else { return Some(None) };
+            let size = self.shape(tensor)[dim];
+            let outer = match self.alignment(label) {
+                Some(alignment) if period > 0 && alignment % period == 0 && size % period == 0 => size / period,
+                Some(_) => return None,
+                None => cut.outer,
+            };
+            let cut = Cut { dim, outer, ..cut };
+            cut.fits(size).then_some(Some(Part::Cut(cut)))
+        };
+        let inputs: Vec<Part> = (0..operands).map(|tensor| Some(part(tensor)?.unwrap_or(Part::Whole))).collect::<Option<_>>()?;
+        let combined = |output: &Output| nth(&self.rule.combine, output.slot).map_or(Part::Whole, Part::Partial);
+        let output = |(index, output)| part(operands + index)?.or((!self.call.view).then(|| combined(output)));
+        let outputs: Vec<Part> = self.outputs.iter().enumerate().map(output).collect::<Option<_>>()?;
+        let crosses = match &self.rule.kernel {
+            Some((_, When::Cut(labels))) => labels.contains(&label),
+            other => other.is_some(),
+        };
+        let once = outputs.first().is_some_and(|part| part.partial().is_some());
+        Some(Candidate { inputs, outputs, once, crosses, on_use: false })
+    }
+
+    /// The members of a linear set left Partial, if they all are and no other operand would have to move for it.
+    fn linear(&self, axis: usize, set: &[usize]) -> Option<Candidate> {
+        let member = |operand: &Operand| set.contains(&operand.slot);
+        let first = self.call.operands.iter().find(|operand| member(operand))?;
+        let part = first.layout.parts[axis];
+        let sums = |operand: &Operand| operand.layout.partials().all(|(_, op)| op == Reduce::Sum) && !operand.mask;
+        // A cast changes how the terms add up.
+        let fits = |operand: &Operand| match member(operand) {
+            true => {
+                let same_type = self.outputs.iter().all(|output| output.dtype == operand.dtype);
+                operand.layout.parts[axis] == part && same_type && (self.rule.rearranges || sums(operand))
+            }
+            false => operand.layout.parts[axis] == Part::Whole,
+        };
+        (part.partial().is_some() && self.call.operands.iter().all(fits)).then(|| Candidate {
+            inputs: self.call.operands.iter().map(|operand| operand.layout.parts[axis]).collect(),
+            outputs: vec![part; self.outputs.len()],
+            once: self.rule.addend.is_some_and(|addend| !set.contains(&addend)),
+            ..Candidate::default()
+        })
+    }
+
+    fn combine(&self, candidates: &[Candidate]) -> Option<Choice> {
+        let (operands, mesh) = (&self.call.operands, &self.call.operands[0].layout.mesh);
+        let layout = |tensor: usize| {
+            let part = |it: &Candidate| it.inputs.iter().chain(&it.outputs).nth(tensor).copied().unwrap_or(Part::Whole);
+            Layout::new(self.shape(tensor), mesh, candidates.iter().map(part))
+        };
+        let mut inputs: Vec<Layout> = (0..self.labels.len()).map(layout).collect();
+        let outputs = inputs.split_off(operands.len());
+        for (operand, target) in operands.iter().zip(&inputs) {
+            let settled = settled_for(&operand.layout, target);
+            // Reductions of mixed kinds are settled together, and so is a tensor that a view must gather.
+            let stays = settled.steps_to(target).is_empty();
+            let torn = target.partials().next().is_some()
+                && (operand.layout.is_mixed() && settled != operand.layout || self.call.view && !stays);
+            if torn || operand.written && !stays {
+                return None;
+            }
+        }
+        if self.call.in_place && outputs.first().is_some_and(|output| !inputs[0].steps_to(output).is_empty()) {
+            return None;
+        }
+        let axes = |of: fn(&Candidate) -> bool| (0..mesh.len()).filter(move |&axis| of(&candidates[axis]));
+        let crossing: Vec<usize> = axes(|it| it.crosses).filter(|&axis| mesh[axis] > 1).collect();
+        let needed = |(_, when): &&(Kernel, When)| matches!(when, When::Always) || !crossing.is_empty();
+        Some(Choice {
+            kernel: self.rule.kernel.as_ref().filter(needed).map(|&(kernel, _)| kernel),
+            on_use: axes(|it| it.on_use).fold(0, |bits, axis| bits | 1 << axis),
+            once: axes(|it| it.once).collect(),
+            inputs,
+            outputs,
+            crossing,
+        })
+    }
+}
+
+/// An operand's layout once the reductions that `target` does not keep have been settled in place.
+pub(crate) fn settled_for(layout: &Layout, target: &Layout) -> Layout {
+    layout.map(|axis, part| if part.partial().is_some() && target.parts[axis] != part { Part::Whole } else { part })
+}

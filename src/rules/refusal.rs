@@ -1,0 +1,62 @@
+//! What `strict` has against a choice, in words.
+
+use super::engine::{Choice, Engine};
+use crate::layout::{Layout, Part};
+
+/// Why a call would move data, and what to call first.
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub reason: String,
+    pub remedy: String,
+}
+
+/// Names the operands and mesh axes of a call.
+pub(crate) struct Names<'a> {
+    /// Each operand's layout in one line.
+    pub operands: Vec<String>,
+    pub axes: &'a [String],
+}
+
+impl Names<'_> {
+    /// Says what `axis` does to an operand, as in `dim 1 of f32[8, 16@tp] is split over "tp"`.
+    pub(crate) fn fact(&self, operand: usize, layout: &Layout, axis: usize) -> String {
+        let (tensor, name) = (&self.operands[operand], &self.axes[axis]);
+        match layout.parts[axis] {
+            Part::Cut(cut) => format!("dim {} of {tensor} is split over {name:?}", cut.dim),
+            Part::Partial(_) => format!("{tensor} is Partial over {name:?}"),
+            Part::Whole => format!("{tensor} is replicated over {name:?}"),
+        }
+    }
+
+    pub(crate) fn refusal(&self, fact: &str, operand: usize, target: &Layout) -> Refusal {
+        let which = if self.operands.len() > 1 { format!(" on {}", self.operands[operand]) } else { String::new() };
+        Refusal {
+            reason: format!("{fact}, and strict mode moves no data"),
+            remedy: format!("Call redistribute(&{:?}){which} first", target.placements()),
+        }
+    }
+}
+
+impl Engine<'_> {
+    /// `None` if `strict` allows the choice.
+    pub(crate) fn refusal(&self, choice: &Choice, names: &Names) -> Option<Refusal> {
+        let operands = &self.call.operands;
+        let scalar = self.outputs.iter().all(|output| output.shape.iter().product::<i64>() == 1);
+        let exchanges = |choice: &Choice| choice.kernel.is_some_and(|kernel| kernel.exchanges(scalar));
+        let quiet = if exchanges(choice) { self.best(|choice| !exchanges(choice)) } else { None };
+        let quiet = quiet.as_ref().unwrap_or(choice);
+        // A plan asked for the gathers of what is gathered on use.
+        if let Some((index, step)) = self.moves(quiet).find(|(index, step)| operands[*index].on_use >> step.axis & 1 == 0) {
+            return Some(names.refusal(&names.fact(index, &operands[index].layout, step.axis), index, &quiet.inputs[index]));
+        }
+        let first = &operands[0].layout;
+        if exchanges(quiet) {
+            let whole = first.map(|axis, part| if quiet.crossing.contains(&axis) { Part::Whole } else { part });
+            return Some(names.refusal(&names.fact(0, first, quiet.crossing[0]), 0, &whole));
+        }
+        let differs = |layout: &Layout| !layout.cuts().eq(first.cuts());
+        let index = operands.iter().position(|operand| self.rule.alike && differs(&operand.layout))?;
+        let fact = format!("the layouts of {} and {} differ", names.operands[0], names.operands[index]);
+        Some(names.refusal(&fact, index, first))
+    }
+}

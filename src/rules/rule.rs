@@ -1,0 +1,242 @@
+//! The vocabulary of rules.
+
+use crate::layout::{Dims, Reduce};
+use crate::{Error, Result};
+
+/// Dims with one label are cut alike. Labels below [`LETTERS`] are dim numbers, for rules that are built by code.
+pub(crate) type Label = usize;
+const LETTERS: Label = 1 << 16;
+const RUN: Label = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Label(Label),
+    /// `_`
+    Whole,
+    /// `*`
+    Run,
+    /// `~`
+    WholeRun,
+}
+
+pub(crate) type Pattern = Vec<Token>;
+
+/// Code that takes the place of the plain op on local tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kernel {
+    /// Views the shard in the result's local shape.
+    Reshape,
+    /// Divides the local sum by the global count.
+    Mean,
+    /// The same for a loss with a `reduction` argument, or for its backward.
+    MeanLoss,
+    Triangle,
+    Random,
+    /// Reads by global index; what other ranks hold reads as zero.
+    Lookup,
+    /// Writes by global index; what other ranks hold is dropped.
+    Place,
+    Histogram,
+    /// Applies the op to every rank's result of it, as for a product or a norm.
+    Twice,
+    Variance,
+    NllLoss,
+    BatchNorm,
+    BatchNormBackward,
+    Softmax,
+    SoftmaxBackward,
+    Cumsum,
+    WithIndex,
+}
+
+impl Kernel {
+    /// Whether `strict` refuses the kernel. It allows those that move nothing, histc's range, and settling a scalar.
+    pub(crate) fn exchanges(self, scalar_result: bool) -> bool {
+        use Kernel::*;
+        match self {
+            Reshape | Mean | MeanLoss | Triangle | Random | Lookup | Place | Histogram => false,
+            Twice | Variance | NllLoss => !scalar_result,
+            BatchNorm | BatchNormBackward | Softmax | SoftmaxBackward | Cumsum | WithIndex => true,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum When {
+    Always,
+    AnyCut,
+    Cut(Vec<Label>),
+}
+
+/// How to find the local value of an argument that holds sizes or positions.
+#[derive(Clone, Debug)]
+pub(crate) enum Size {
+    /// The local shape of the first result.
+    Output,
+    /// The local strides of the first result.
+    OutputStrides,
+    /// These values, shrunk as this dim of the first operand is.
+    Scaled(Dims, usize),
+}
+
+/// What an op allows to be sharded. It knows no mesh; see [`register_rule`](crate::register_rule).
+#[derive(Clone, Debug)]
+pub struct Rule {
+    /// One per tensor parameter and per result. The last stands for all that follow.
+    pub(crate) inputs: Vec<Pattern>,
+    pub(crate) outputs: Vec<Pattern>,
+    /// Per result, how a label that it lacks is combined; `None` where it is equal on all ranks. The last repeats.
+    pub(crate) combine: Vec<Option<Reduce>>,
+    /// The sets of tensor parameters in which the op is linear.
+    pub(crate) linear: Vec<Vec<usize>>,
+    pub(crate) addend: Option<usize>,
+    /// The op reads only the first operand's metadata.
+    pub(crate) unread: bool,
+    /// The op only rearranges its first operand, so any pending reduction can stay.
+    pub(crate) rearranges: bool,
+    /// The result holds the first operand's elements in their order, and labels do not apply to it.
+    pub(crate) reshape: bool,
+    /// Labels whose dims differ in length by whole periods of a cut. The period must divide the number given.
+    pub(crate) periodic: Vec<(Label, i64)>,
+    pub(crate) sizes: Vec<(&'static str, Size)>,
+    pub(crate) kernel: Option<(Kernel, When)>,
+    /// `strict` wants all operands laid out alike.
+    pub(crate) alike: bool,
+    /// A one-element result may stay Partial.
+    pub(crate) stays_partial: bool,
+}
+
+/// A rule from a signature that is known to be well formed.
+pub(crate) fn sig(signature: &str) -> Rule {
+    Rule::new(signature).expect("a well-formed signature")
+}
+
+pub(crate) fn letter(letter: char) -> Label {
+    LETTERS + letter as Label
+}
+
+impl Rule {
+    /// A rule from a signature such as `"m k, k n -> m n"`, with one pattern per tensor argument and per result.
+    ///
+    /// | Token | Meaning |
+    /// |---|---|
+    /// | a letter | A dim that may be sharded. Dims with one letter are cut alike; a result that lacks it is a sum. |
+    /// | `_` | A dim that must be whole. |
+    /// | `*` | Any number of dims that may be sharded, matched from the right as in broadcasting. |
+    /// | `~` | Any number of dims that must be whole. |
+    ///
+    /// The last pattern on each side stands for all that follow, so `"* -> *"` is any pointwise op. A tensor with fewer
+    /// dims than its pattern lacks the leading ones, and a dim of size 1 broadcasts.
+    pub fn new(signature: &str) -> Result<Self> {
+        let invalid = |problem: &str| Error::invalid("Rule::new", format!("{signature:?} {problem}"));
+        let token = |word: &str| match word.as_bytes() {
+            b"_" => Ok(Token::Whole),
+            b"*" => Ok(Token::Run),
+            b"~" => Ok(Token::WholeRun),
+            &[byte] if byte.is_ascii_alphabetic() => Ok(Token::Label(letter(byte.into()))),
+            _ => Err(invalid(&format!("has the token {word:?}; write single letters, _, * or ~ with spaces between"))),
+        };
+        let pattern = |text: &str| {
+            let pattern = text.split_whitespace().map(token).collect::<Result<Pattern>>()?;
+            let runs = pattern.iter().filter(|token| matches!(token, Token::Run | Token::WholeRun)).count();
+            let repeats = |(i, token): (usize, &Token)| *token != Token::Whole && pattern[..i].contains(token);
+            if runs > 1 || pattern.iter().enumerate().any(repeats) {
+                return Err(invalid("repeats a letter, or has more than one * or ~, within one tensor"));
+            }
+            Ok(pattern)
+        };
+        let side = |text: &str| text.split(',').map(pattern).collect::<Result<Vec<_>>>();
+        let (inputs, outputs) = signature.split_once("->").ok_or_else(|| invalid("has no ->"))?;
+        Ok(Self::of(side(inputs)?, side(outputs)?))
+    }
+
+    pub(crate) fn of(inputs: Vec<Pattern>, outputs: Vec<Pattern>) -> Self {
+        Self {
+            inputs,
+            outputs,
+            combine: vec![Some(Reduce::Sum)],
+            linear: vec![],
+            addend: None,
+            unread: false,
+            rearranges: false,
+            reshape: false,
+            periodic: vec![],
+            sizes: vec![],
+            kernel: None,
+            alike: false,
+            stays_partial: false,
+        }
+    }
+
+    /// Says that the op is linear in this tensor argument, counted from 0, which may then stay `Partial`.
+    #[must_use]
+    pub fn linear_in(self, input: usize) -> Self {
+        self.linear_in_all(&[input])
+    }
+
+    /// Combines the labels that the results lack with `op` instead of summing them.
+    #[must_use]
+    pub fn combine(self, op: Reduce) -> Self {
+        Self { combine: vec![Some(op)], ..self }
+    }
+
+    /// Says that this tensor argument is added to the result, as a bias is, so that one rank adds it to a sum.
+    #[must_use]
+    pub fn addend(self, input: usize) -> Self {
+        Self { addend: Some(input), ..self }
+    }
+
+    pub(crate) fn linear_in_all(mut self, inputs: &[usize]) -> Self {
+        self.linear.push(inputs.into());
+        self
+    }
+
+    pub(crate) fn rearranging(self) -> Self {
+        Self { rearranges: true, ..self.linear_in(0) }
+    }
+
+    pub(crate) fn periodic(mut self, label: Label, alignment: i64) -> Self {
+        self.periodic.push((label, alignment));
+        self
+    }
+
+    pub(crate) fn size(mut self, argument: &'static str, size: Size) -> Self {
+        self.sizes.push((argument, size));
+        self
+    }
+
+    pub(crate) fn kernel(self, kernel: Kernel, when: When) -> Self {
+        Self { kernel: Some((kernel, when)), ..self }
+    }
+
+    /// A kernel that itself combines the ranks' results when one of `labels` is cut.
+    pub(crate) fn exchanging(self, kernel: Kernel, labels: &[Label]) -> Self {
+        Self { combine: vec![None], ..self.kernel(kernel, When::Cut(labels.into())) }
+    }
+
+    /// The label of each dim of an operand; `None` if its pattern is too short.
+    pub(crate) fn input_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<Label>>> {
+        labels(&nth(&self.inputs, slot)[..], ndim)
+    }
+
+    pub(crate) fn output_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<Label>>> {
+        labels(&nth(&self.outputs, slot)[..], ndim)
+    }
+}
+
+/// The item at `index`, or the last.
+pub(super) fn nth<T>(items: &[T], index: usize) -> &T {
+    &items[index.min(items.len() - 1)]
+}
+
+fn labels(pattern: &[Token], ndim: usize) -> Option<Vec<Option<Label>>> {
+    let run = (ndim + 1).saturating_sub(pattern.len());
+    let all = pattern.iter().flat_map(|token| match *token {
+        Token::Label(label) => vec![Some(label)],
+        Token::Whole => vec![None],
+        Token::Run => (0..run).rev().map(|from_right| Some(RUN + from_right)).collect(),
+        Token::WholeRun => vec![None; run],
+    });
+    let mut all: Vec<_> = all.collect();
+    Some(all.split_off(all.len().checked_sub(ndim)?))
+}

@@ -1,0 +1,237 @@
+//! What all views of one local memory share: its pending reductions, and its ties to gathered copies.
+//!
+//! A view that needs data from other ranks cannot alias its base. It aliases a *mirror* instead: a gathered copy that
+//! passes writes on to the base, and is gathered again when it is read after the base has changed.
+
+use std::any::Any;
+use std::ffi::CStr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tch::Tensor;
+
+use super::{Axes, Shard, Sharded, Sharding, conform, copy_as, copy_into};
+use crate::ffi::{self, Geometry, Storage, Value};
+use crate::layout::{Layout, strides};
+use crate::{Mesh, Reduce, Result};
+
+const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first";
+const STALE: &CStr = c"the sharded base of this view has changed; call full_tensor() on every rank first";
+
+/// The reduction that each mesh axis still owes, in two bits per axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pending(pub u64);
+
+impl Pending {
+    pub(crate) const NONE: Self = Self(0);
+    const OPS: [Reduce; 3] = [Reduce::Sum, Reduce::Max, Reduce::Min];
+
+    pub(crate) fn of(layout: &Layout) -> Self {
+        let code = |op| 1 + Self::OPS.iter().take_while(|&&other| other != op).count() as u64;
+        Self(layout.partials().fold(0, |bits, (axis, op)| bits | code(op) << (2 * axis)))
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+
+    pub(crate) fn on(self, axis: usize) -> Option<Reduce> {
+        (self.0 >> (2 * axis) & 3).checked_sub(1).map(|code| Self::OPS[code as usize])
+    }
+}
+
+/// Computes a local tensor when something first needs it.
+pub(crate) trait Fill: Any + Send + Sync {
+    fn fill(&self, local: &Tensor) -> Result<()>;
+}
+
+pub(crate) struct Buffer {
+    pub storage: Storage,
+    /// All of the local memory, densely.
+    base: Value,
+    /// Whether no axis cuts the memory, so that it can be read once it is settled.
+    whole: bool,
+    pending: AtomicU64,
+    /// Whether `fill` or `origin` must supply the values before they are used.
+    outdated: AtomicBool,
+    fill: Mutex<Option<Arc<dyn Fill>>>,
+    origin: Option<Box<Origin>>,
+    mirrors: Mutex<Vec<Weak<Buffer>>>,
+}
+
+/// What a mirror is a copy of.
+struct Origin {
+    source: Sharded,
+    layout: Layout,
+    /// Shares the source's version counter, which also sees writes through `to_local()`.
+    witness: Value,
+    seen: AtomicI64,
+}
+
+impl Origin {
+    fn version(&self) -> i64 {
+        self.witness.tensor().map_or(0, |witness| ffi::version(&witness))
+    }
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn new(local: &Value, geometry: &Geometry, whole: bool, pending: Pending) -> Self {
+        let tensor = local.tensor().expect("a shard holds a tensor");
+        let elements = geometry.offset + strides::span(&geometry.shape, &geometry.strides);
+        Self {
+            storage: Storage::forbidden(&tensor, elements as usize * tensor.info().itemsize(), SHARDED),
+            base: local.clone(),
+            whole,
+            pending: AtomicU64::new(pending.0),
+            outdated: AtomicBool::new(false),
+            fill: Mutex::default(),
+            origin: None,
+            mirrors: Mutex::default(),
+        }
+    }
+
+    fn base(&self) -> Tensor {
+        self.base.to_tensor().unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn pending(&self) -> Pending {
+        Pending(self.pending.load(Relaxed))
+    }
+
+    pub(crate) fn is_mirror(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    /// Leaves the values of a sharded buffer to `fill`, which runs once, when they are first needed.
+    pub(crate) fn fill_later(&self, fill: Arc<dyn Fill>) {
+        *self.fill.lock() = Some(fill);
+        self.outdated.store(true, Relaxed);
+    }
+
+    /// The fill that has not run yet.
+    pub(crate) fn unfilled(&self) -> Option<Arc<dyn Fill>> {
+        self.fill.lock().clone()
+    }
+
+    #[inline]
+    pub(super) fn ready(&self) -> Result<()> {
+        if self.outdated.load(Relaxed) || self.is_mirror() { self.update() } else { Ok(()) }
+    }
+
+    fn update(&self) -> Result<()> {
+        if let Some(origin) = &self.origin {
+            origin.source.shard.ready()?;
+            if !self.outdated.load(Relaxed) && origin.seen.load(Relaxed) == origin.version() {
+                return Ok(());
+            }
+            copy_into(&self.base(), &origin.source.local_as(&origin.layout)?)?;
+            origin.seen.store(origin.version(), Relaxed);
+            self.outdate_mirrors(None);
+        } else if let Some(fill) = self.unfilled() {
+            tch::no_grad(|| fill.fill(&self.base()))?;
+            *self.fill.lock() = None;
+        }
+        self.outdated.store(false, Relaxed);
+        self.expose();
+        Ok(())
+    }
+
+    pub(super) fn settle(&self, mesh: &Mesh, axes: Axes) -> Result<()> {
+        let pending = self.pending();
+        let owed = || (0..mesh.sizes().len()).filter_map(|axis| Some((axis, pending.on(axis)?)));
+        // Reductions of different kinds do not commute, so they are all done together, in mesh order.
+        let mixed = owed().zip(owed().skip(1)).any(|((_, a), (_, b))| a != b);
+        for (axis, op) in owed().filter(|(axis, _)| mixed && axes != 0 || axes >> axis & 1 == 1) {
+            self.ready()?;
+            mesh.group(axis).all_reduce(&self.base(), op)?;
+            self.settled(axis);
+        }
+        Ok(())
+    }
+
+    /// Notes that all of the local memory has been reduced over `axis`.
+    pub(crate) fn settled(&self, axis: usize) {
+        self.pending.fetch_and(!(3 << (2 * axis)), Relaxed);
+        self.expose();
+    }
+
+    /// All of the local memory, for a caller that reduces it and then calls [`Self::settled`].
+    pub(crate) fn memory(&self) -> Result<Tensor> {
+        self.ready().map(|()| self.base())
+    }
+
+    fn expose(&self) {
+        if self.whole && self.pending().is_empty() {
+            self.storage.expose(&self.base());
+        }
+    }
+
+    pub(super) fn written(&self, by: Option<&Buffer>) -> Result<()> {
+        self.outdate_mirrors(by);
+        let Some(Origin { source, layout, .. }) = self.origin.as_deref() else { return Ok(()) };
+        source.store(&self.base(), layout)?;
+        source.shard.buffer.as_ref().map_or(Ok(()), |buffer| buffer.written(Some(self)))
+    }
+
+    fn outdate_mirrors(&self, except: Option<&Buffer>) {
+        self.mirrors.lock().retain(|mirror| {
+            let Some(mirror) = mirror.upgrade() else { return false };
+            if !except.is_some_and(|except| std::ptr::eq(except, &*mirror)) {
+                mirror.outdated.store(true, Relaxed);
+                mirror.storage.forbid(STALE);
+                mirror.outdate_mirrors(None);
+            }
+            true
+        });
+    }
+}
+
+impl Sharded {
+    /// This tensor with fewer cuts, as a mirror for views to alias. `wrapper` is the tensor itself.
+    pub(crate) fn mirror(&self, wrapper: &Tensor, layout: &Layout) -> Result<Shard> {
+        self.shard.settle(Axes::MAX)?;
+        let sharding = Sharding::new(self.mesh(), layout, self.shard.sharding.on_use);
+        let Some(parent) = &self.shard.buffer else { return Ok(Shard { sharding, ..self.shard.clone() }) };
+        let identity = |shard: &Shard| shard.local().info().identity();
+        let same = |mirror: &Arc<Buffer>| {
+            let origin = mirror.origin.as_deref();
+            origin.is_some_and(|origin| identity(&origin.source.shard) == identity(&self.shard) && origin.layout == *layout)
+        };
+        let live = parent.mirrors.lock().iter().filter_map(Weak::upgrade).find(same);
+        let buffer = match live {
+            // Views share one mirror's memory. It is gathered all the same: other ranks may have dropped theirs.
+            Some(mirror) => {
+                mirror.outdated.store(true, Relaxed);
+                mirror.update()?;
+                mirror
+            }
+            None => {
+                let mirror = Arc::new(self.gather(wrapper, layout)?);
+                let mut mirrors = parent.mirrors.lock();
+                mirrors.retain(|mirror| mirror.strong_count() > 0);
+                mirrors.push(Arc::downgrade(&mirror));
+                mirror
+            }
+        };
+        Ok(Shard { local: buffer.base.clone(), sharding, buffer: Some(buffer) })
+    }
+
+    fn gather(&self, wrapper: &Tensor, layout: &Layout) -> Result<Buffer> {
+        let values = self.local_as(layout)?;
+        let dense = Geometry::dense(&values.size(), &self.geometry.order());
+        let geometry = if layout.is_whole() { &self.geometry } else { &dense };
+        let gathered = self.layout().steps_to(layout).last().is_some_and(|step| step.communicates());
+        let local = if gathered { conform(&values, geometry)? } else { copy_as(&values, geometry)? };
+        let witness = ffi::alias(&self.shard.local(), Some(wrapper))?;
+        let seen = AtomicI64::new(ffi::version(&witness));
+        let origin = Origin { source: self.clone(), layout: layout.clone(), witness: witness.into(), seen };
+        let mut buffer = Buffer::new(&local.into(), &self.geometry, layout.is_whole(), Pending::NONE);
+        buffer.origin = Some(Box::new(origin));
+        buffer.expose();
+        Ok(buffer)
+    }
+}

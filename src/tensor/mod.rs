@@ -1,0 +1,253 @@
+//! What a DTensor holds behind its wrapper, and how its data moves.
+
+mod buffer;
+pub(crate) mod convert;
+pub(crate) mod deferred;
+pub(crate) mod movement;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tch::{Kind, Tensor};
+
+pub(crate) use buffer::{Buffer, Fill, Pending};
+
+use crate::ffi::{self, Geometry, Info, TensorRef, Value};
+use crate::layout::{Layout, Part, Parts, Ranges, strides};
+use crate::{Error, Mesh, Result};
+
+/// A set of mesh axes, one bit each.
+pub(crate) type Axes = u32;
+
+/// How a tensor is cut on a mesh. Tensors share one, and it never changes.
+#[derive(Debug)]
+pub(crate) struct Sharding {
+    pub mesh: Mesh,
+    /// Never `Partial`: pending reductions belong to the [`Buffer`].
+    parts: Parts,
+    /// The axes whose cuts only save memory, and give way to any other operand's.
+    pub on_use: Axes,
+    /// All of the above, for cache keys.
+    pub key: SmallVec<[i64; 8]>,
+    /// No axis has a cut, not even an axis of one rank.
+    pub replicated: bool,
+    /// No axis of several ranks has a cut.
+    whole: bool,
+}
+
+impl Sharding {
+    pub(crate) fn new(mesh: &Mesh, layout: &Layout, on_use: Axes) -> Arc<Self> {
+        let parts = layout.settled().parts;
+        let cuts = || parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.cut()?)));
+        let on_use = on_use & cuts().fold(0, |axes, (axis, _)| axes | 1 << axis);
+        let mut key = SmallVec::from_slice(&[mesh.id() as i64, i64::from(on_use) << 8 | cuts().count() as i64]);
+        key.extend(cuts().flat_map(|(axis, cut)| [(cut.dim << 8 | axis) as i64, cut.outer, cut.extent]));
+        let (replicated, whole) = (cuts().next().is_none(), layout.cuts().next().is_none());
+        Arc::new(Self { mesh: mesh.clone(), parts, on_use, key, replicated, whole })
+    }
+}
+
+/// The payload of a wrapper.
+///
+/// The local tensor has its dims in the wrapper's order, so a view of the one is a view of the other. Where it is the
+/// whole tensor it has the wrapper's very strides and offset, so tch can read it through the data pointer.
+#[derive(Clone)]
+pub(crate) struct Shard {
+    pub local: Value,
+    pub sharding: Arc<Sharding>,
+    /// `None` where the wrapper simply shares the local tensor's storage.
+    pub buffer: Option<Arc<Buffer>>,
+}
+
+impl Shard {
+    /// Wraps a local tensor that is dense in the order of `geometry`, and that nothing else will see if it is pending.
+    #[inline]
+    pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, geometry: &Geometry) -> Self {
+        let readable = sharding.whole && pending.is_empty();
+        let buffer = (!readable).then(|| Arc::new(Buffer::new(&local, geometry, sharding.whole, pending)));
+        Self { local, sharding, buffer }
+    }
+
+    /// The DTensor, with the local tensor's geometry unless another is given.
+    #[inline]
+    pub(crate) fn wrap(self, geometry: Option<&Geometry>) -> Value {
+        ffi::wrap(self, |shard| (&shard.local, shard.buffer.as_ref().map(|buffer| &buffer.storage)), geometry)
+    }
+
+    #[inline]
+    pub(crate) fn local(&self) -> TensorRef<'_> {
+        self.local.tensor().expect("a shard holds a tensor")
+    }
+
+    #[inline]
+    pub(crate) fn pending(&self) -> Pending {
+        self.buffer.as_ref().map_or(Pending::NONE, |buffer| buffer.pending())
+    }
+
+    pub(crate) fn layout(&self, shape: &[i64]) -> Layout {
+        let pending = self.pending();
+        let part = |(axis, &part): (usize, &Part)| pending.on(axis).map_or(part, Part::Partial);
+        let parts = self.sharding.parts.iter().enumerate().map(part).collect();
+        Layout { shape: shape.into(), mesh: self.sharding.mesh.sizes().into(), parts }
+    }
+
+    /// Brings the local tensor up to date, but for pending reductions. Call it before reading or writing.
+    #[inline]
+    pub(crate) fn ready(&self) -> Result<()> {
+        self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.ready())
+    }
+
+    /// Does the pending reductions of these axes, in place and for every view of the same memory.
+    pub(crate) fn settle(&self, axes: Axes) -> Result<()> {
+        self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.settle(&self.sharding.mesh, axes))
+    }
+
+    /// Tells the views that hold gathered copies. Call it after writing to the local tensor.
+    #[inline]
+    pub(crate) fn written(&self) -> Result<()> {
+        self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.written(None))
+    }
+}
+
+/// A DTensor taken apart, for code off the cached path.
+#[derive(Clone)]
+pub(crate) struct Sharded {
+    pub shard: Shard,
+    pub geometry: Geometry,
+}
+
+impl Sharded {
+    /// `None` for a plain tensor. A deferred tensor is initialised first.
+    pub(crate) fn of(tensor: &Tensor) -> Result<Option<Self>> {
+        deferred::realize(tensor)?;
+        Ok(Info::of(tensor).and_then(|info| Self::from_info(&info)))
+    }
+
+    pub(crate) fn from_info(info: &Info) -> Option<Self> {
+        info.payload::<Shard>().map(|shard| Self { shard: shard.clone(), geometry: info.geometry() })
+    }
+
+    /// As [`Self::of`], with a plain tensor counting as replicated on `mesh`.
+    pub(crate) fn on(tensor: &Tensor, mesh: &Mesh, op: &str) -> Result<Self> {
+        if let Some(sharded) = Self::of(tensor)? {
+            return same_mesh(op, mesh, sharded.mesh()).map(|()| sharded);
+        }
+        let info = Info::of(tensor).filter(Info::is_strided);
+        let geometry = info.ok_or_else(|| Error::invalid(op, "the tensor is undefined or not dense"))?.geometry();
+        let sharding = Sharding::new(mesh, &Layout::replicated(&geometry.shape, mesh.sizes()), 0);
+        Ok(Self { shard: Shard { local: ffi::alias(tensor, None)?.into(), sharding, buffer: None }, geometry })
+    }
+
+    /// Takes `local` as this rank's part, copying it unless it is dense in `order`. If the layout has a pending
+    /// reduction, nothing else may hold the memory of `local`.
+    pub(crate) fn new(local: &Tensor, mesh: &Mesh, layout: &Layout, order: &[i64], on_use: Axes) -> Result<Self> {
+        let shape = layout.local_shape(mesh.coords());
+        assert_eq!(local.size(), shape.as_slice(), "the shard of {layout:?}");
+        let local = conform(&ffi::alias(local, None)?, &Geometry::dense(&shape, order))?;
+        let geometry = Geometry::dense(&layout.shape, order);
+        let shard = Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), &geometry);
+        Ok(Self { shard, geometry })
+    }
+
+    /// A new DTensor that shares this one's memory and is in no graph.
+    pub(crate) fn into_tensor(self) -> Tensor {
+        self.shard.wrap(Some(&self.geometry)).to_tensor().unwrap_or_default()
+    }
+
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.shard.sharding.mesh
+    }
+
+    /// The layout now, with the reductions that are still pending.
+    pub(crate) fn layout(&self) -> Layout {
+        self.shard.layout(&self.geometry.shape)
+    }
+
+    /// The global indices along `dim` that this rank holds.
+    pub(crate) fn owned(&self, dim: usize) -> Ranges {
+        self.layout().owned(dim, self.mesh().coords())
+    }
+
+    /// This rank's memory, in no graph. It holds terms where the layout is `Partial`.
+    pub(crate) fn local(&self) -> Result<Tensor> {
+        self.shard.ready()?;
+        Ok(self.shard.local().shallow_clone())
+    }
+
+    /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
+    pub(crate) fn local_as(&self, target: &Layout) -> Result<Tensor> {
+        movement::apply(&self.local()?, &self.layout().steps_to(target), &self.geometry.order(), self.mesh())
+    }
+
+    /// Overwrites this tensor, which must be settled, with values that lie as `layout`.
+    pub(crate) fn store(&self, values: &Tensor, layout: &Layout) -> Result<()> {
+        let steps = layout.steps_to(&self.layout());
+        copy_into(&self.local()?, &movement::apply(values, &steps, &self.geometry.order(), self.mesh())?)
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        self.layout().describe(&dtype_name(&self.shard.local()), self.mesh().names())
+    }
+}
+
+/// A contiguous DTensor whose part on this rank is `local`; see [`Sharded::new`].
+pub(crate) fn wrap(local: &Tensor, mesh: &Mesh, layout: &Layout) -> Result<Tensor> {
+    let order: Vec<i64> = (0..layout.shape.len() as i64).collect();
+    Ok(Sharded::new(local, mesh, layout, &order, 0)?.into_tensor())
+}
+
+pub(crate) fn same_mesh(op: &str, a: &Mesh, b: &Mesh) -> Result<()> {
+    if a == b {
+        return Ok(());
+    }
+    let reason = format!("its operands lie on different meshes, {a:?} and {b:?}");
+    Err(Error::refused(op, reason, "Move one with full_tensor() and distribute(), or use one mesh with more axes"))
+}
+
+/// Whether a tensor lies in memory as `geometry` says.
+#[inline]
+pub(crate) fn conforms(info: &Info, geometry: &Geometry) -> bool {
+    info.offset() == geometry.offset && strides::equivalent(&geometry.shape, info.strides(), &geometry.strides)
+}
+
+/// `tensor`, or a copy of it if it does not lie as `geometry` says.
+pub(crate) fn conform(tensor: &Tensor, geometry: &Geometry) -> Result<Tensor> {
+    match Info::of(tensor) {
+        Some(info) if !conforms(&info, geometry) => copy_as(tensor, geometry),
+        _ => Ok(tensor.shallow_clone()),
+    }
+}
+
+/// A copy of `tensor` with exactly these strides and this offset.
+pub(crate) fn copy_as(tensor: &Tensor, geometry: &Geometry) -> Result<Tensor> {
+    let Geometry { shape, strides, offset } = geometry;
+    let memory = tensor.f_new_empty([offset + strides::span(shape, strides)], (tensor.f_kind()?, tensor.device()))?;
+    let copy = ffi::alias(&memory.f_as_strided(&shape[..], &strides[..], *offset)?, None)?;
+    copy_into(&copy, tensor)?;
+    Ok(copy)
+}
+
+/// `copy_`, also into a broadcast tensor, whose repeats `source` must agree on.
+fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
+    let (mut narrowed, mut source) = (target.shallow_clone(), source.shallow_clone());
+    for (dim, (size, stride)) in target.size().into_iter().zip(target.stride()).enumerate() {
+        if size > 1 && stride == 0 {
+            (narrowed, source) = (narrowed.f_narrow(dim as i64, 0, 1)?, source.f_narrow(dim as i64, 0, 1)?);
+        }
+    }
+    Ok(narrowed.f_copy_(&source)?)
+}
+
+/// The element type as Rust spells it.
+pub(crate) fn dtype_name(tensor: &Tensor) -> String {
+    match tensor.f_kind() {
+        Ok(Kind::Float) => "f32".into(),
+        Ok(Kind::Double) => "f64".into(),
+        Ok(Kind::Half) => "f16".into(),
+        Ok(Kind::BFloat16) => "bf16".into(),
+        Ok(Kind::Int64) => "i64".into(),
+        Ok(Kind::Int) => "i32".into(),
+        Ok(kind) => format!("{kind:?}").to_lowercase(),
+        Err(_) => "tensor".into(),
+    }
+}

@@ -1,0 +1,3 @@
+//! The dispatcher, layouts, plans and scopes, against plain tch.
+
+mod training;
