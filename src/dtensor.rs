@@ -74,7 +74,11 @@ pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
 fn plain(op: &str, tensor: &Tensor) -> Result<()> {
     dispatch::install()?;
     match Sharded::of(tensor)? {
-        Some(it) => Err(Error::refused(op, format!("{} already is a DTensor", it.describe()), "Call redistribute() or full_tensor()")),
+        Some(it) => Err(Error::refused(
+            op,
+            format!("{} already is a DTensor", it.describe()),
+            "Call redistribute() or full_tensor()",
+        )),
         None => Ok(()),
     }
 }
@@ -82,14 +86,17 @@ fn plain(op: &str, tensor: &Tensor) -> Result<()> {
 impl DTensor for Tensor {
     fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
         plain("distribute", self)?;
-        let leaf = convert::distribute(self, mesh, |shape| layout_for("distribute", shape, mesh, placements), 0)?.into_tensor();
+        let leaf = convert::distribute(self, mesh, |shape| layout_for("distribute", shape, mesh, placements), 0)?
+            .into_tensor();
         convert::shard_gradient(&leaf)?;
         Ok(leaf.f_set_requires_grad(self.requires_grad())?)
     }
 
     fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
         plain("from_local", local)?;
-        let layout = convert::layout_of_locals(local, mesh, placements, |shape| layout_for("from_local", shape, mesh, placements))?;
+        let layout = convert::layout_of_locals(local, mesh, placements, |shape| {
+            layout_for("from_local", shape, mesh, placements)
+        })?;
         let tensor = convert::from_local(local, mesh, &layout, false)?;
         if !tensor.requires_grad() {
             convert::shard_gradient(&tensor)?;

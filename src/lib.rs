@@ -20,9 +20,9 @@ pub use dispatch::registry;
 pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};
 pub use dispatch::table::{ops_with_rules, register_rule};
 pub use dtensor::{DTensor, deferred};
-pub use plan::Plan;
-pub use rules::Rule;
 pub use error::{Error, Result};
 pub use layout::{Placement, Reduce};
+pub use plan::Plan;
+pub use rules::Rule;
 #[allow(unused_imports)]
 pub use {launch::*, mesh::*, trace::public::*};

@@ -114,10 +114,18 @@ impl Plan {
 
     fn amend(mut self, name: &str, count: i64, field: fn(&mut Entry) -> &mut Option<i64>) -> Self {
         match self.entries.last_mut() {
-            Some(entry) if count > 0 && matches!(entry.style, Style::Colwise | Style::Rowwise | Style::Vocab | Style::Place(Placement::Shard(_))) => {
+            Some(entry)
+                if count > 0
+                    && matches!(
+                        entry.style,
+                        Style::Colwise | Style::Rowwise | Style::Vocab | Style::Place(Placement::Shard(_))
+                    ) =>
+            {
                 *field(entry) = Some(count);
             }
-            _ => drop(self.mistake.get_or_insert(format!("{name}({count}) needs a positive count, and must follow an entry that shards a dim"))),
+            _ => drop(self.mistake.get_or_insert(format!(
+                "{name}({count}) needs a positive count, and must follow an entry that shards a dim"
+            ))),
         }
         self
     }
@@ -151,14 +159,16 @@ impl Plan {
     /// It changes nothing and does not communicate.
     pub fn describe(&self, vs: &VarStore, mesh: &Mesh) -> Result<String> {
         let ranks = Layout::replicated(&[], mesh.sizes()).all_coords();
-        let (mut rows, mut totals) = (vec![["variable".to_owned(), "layout".into(), "bytes per rank".into()]], vec![0; ranks.len()]);
+        let (mut rows, mut totals) =
+            (vec![["variable".to_owned(), "layout".into(), "bytes per rank".into()]], vec![0; ranks.len()]);
         let spread = |bytes: &[i64]| match (bytes.iter().min(), bytes.iter().max()) {
             (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
             _ => bytes[0].to_string(),
         };
         for Change { names, tensor, layout, on_use } in self.changes(vs, mesh)? {
             let itemsize = tensor.f_kind()?.elt_size_in_bytes() as i64;
-            let bytes: Vec<i64> = ranks.iter().map(|coords| layout.local_shape(coords).iter().product::<i64>() * itemsize).collect();
+            let bytes: Vec<i64> =
+                ranks.iter().map(|coords| layout.local_shape(coords).iter().product::<i64>() * itemsize).collect();
             totals.iter_mut().zip(&bytes).for_each(|(total, bytes)| *total += bytes);
             let note = if on_use == 0 { "" } else { " gathered on use" };
             rows.push([names.join(" = "), layout.describe(&dtype_name(&tensor), mesh.names()) + note, spread(&bytes)]);
@@ -179,15 +189,21 @@ impl Plan {
             return Err(invalid(mistake.clone()));
         }
         if vs.device() != mesh.device() {
-            return Err(invalid(format!("the VarStore is on {:?}, not on the mesh's {:?}", vs.device(), mesh.device())));
+            return Err(invalid(format!(
+                "the VarStore is on {:?}, not on the mesh's {:?}",
+                vs.device(),
+                mesh.device()
+            )));
         }
         let variables: BTreeMap<String, Tensor> = vs.variables().into_iter().collect();
         let matcher = |entry: &Entry| {
-            let glob = GlobBuilder::new(&entry.glob).build().map_err(|error| invalid(error.to_string()))?.compile_matcher();
+            let glob =
+                GlobBuilder::new(&entry.glob).build().map_err(|error| invalid(error.to_string()))?.compile_matcher();
             if variables.keys().any(|name| entry.matches(&glob, name)) {
                 return Ok(glob);
             }
-            let what = if matches!(entry.style, Style::Place(_) | Style::Fully) { "variable" } else { "layer with a weight" };
+            let what =
+                if matches!(entry.style, Style::Place(_) | Style::Fully) { "variable" } else { "layer with a weight" };
             let names: Vec<&str> = variables.keys().map(String::as_str).take(8).collect();
             Err(invalid(format!("{:?} matches no {what}; the first variables are {names:?}", entry.glob)))
         };
@@ -202,8 +218,11 @@ impl Plan {
         }
         let change = |(names, tensor): (Vec<String>, Tensor)| {
             let entries = self.entries.iter().zip(&globs);
-            let matched = entries.flat_map(|(entry, glob)| names.iter().filter(|name| entry.matches(glob, name)).map(move |name| (entry, name)));
-            let (layout, on_use) = layout(&tensor, &matched.collect::<Vec<_>>(), mesh, axis).map_err(|error| invalid(format!("{}: {error}", names[0])))?;
+            let matched = entries.flat_map(|(entry, glob)| {
+                names.iter().filter(|name| entry.matches(glob, name)).map(move |name| (entry, name))
+            });
+            let (layout, on_use) = layout(&tensor, &matched.collect::<Vec<_>>(), mesh, axis)
+                .map_err(|error| invalid(format!("{}: {error}", names[0])))?;
             Ok(Change { names, tensor, layout, on_use })
         };
         tied.into_iter().map(change).collect()
@@ -214,11 +233,14 @@ impl Plan {
 fn layout(tensor: &Tensor, matched: &[(&Entry, &String)], mesh: &Mesh, axis: usize) -> Result<(Layout, Axes), String> {
     let shape = tensor.size();
     let (mut placements, mut on_use) = match placed(tensor) {
-        Some((other, layout, on_use)) => same_mesh("apply", mesh, &other).map(|()| (layout.placements(), on_use)).map_err(|error| error.to_string())?,
+        Some((other, layout, on_use)) => same_mesh("apply", mesh, &other)
+            .map(|()| (layout.placements(), on_use))
+            .map_err(|error| error.to_string())?,
         None => (vec![Placement::Replicate; mesh.sizes().len()], 0),
     };
     let exact = matched.iter().filter(|(entry, _)| entry.style != Style::Fully);
-    let wanted: Vec<(&Entry, Placement)> = exact.map(|(entry, name)| Ok((*entry, entry.placement(name, &shape)?))).collect::<Result<_, String>>()?;
+    let wanted: Vec<(&Entry, Placement)> =
+        exact.map(|(entry, name)| Ok((*entry, entry.placement(name, &shape)?))).collect::<Result<_, String>>()?;
     if let Some((entry, other)) = wanted.iter().find(|(_, placement)| *placement != wanted[0].1) {
         return Err(format!("{:?} places it as {:?} and {:?} as {other:?}", wanted[0].0.glob, wanted[0].1, entry.glob));
     }
@@ -230,7 +252,8 @@ fn layout(tensor: &Tensor, matched: &[(&Entry, &String)], mesh: &Mesh, axis: usi
     // Gathering one axis of a dim that two cut moves the other's shards too, so these take a dim of their own.
     let marked = |axis: &usize| on_use >> axis & 1 == 1;
     (0..placements.len()).filter(marked).for_each(|axis| placements[axis] = Placement::Replicate);
-    let layout = |placements: &[Placement]| layout_for("apply", &shape, mesh, placements).map_err(|error| error.to_string());
+    let layout =
+        |placements: &[Placement]| layout_for("apply", &shape, mesh, placements).map_err(|error| error.to_string());
     for axis in (0..placements.len()).filter(marked) {
         let current = layout(&placements)?;
         let free = |&dim: &usize| current.axes_cutting(dim).next().is_none() && shape[dim] >= mesh.sizes()[axis] as i64;

@@ -67,7 +67,11 @@ fn write_key(key: &mut Vec<i64>, target: &Target, operands: &Operands) {
         let info = &operand.info;
         let value = if info.is_number() { 2 + number(operand.value) as i64 } else { info.is_strided().into() };
         let kind = value << 24 | i64::from(info.device() as u16) << 8 | i64::from(info.dtype() as u8);
-        key.extend([(operand.item << 16 | operand.slot) as i64, (info.shape().len() as i64) << 32 | kind, info.offset()]);
+        key.extend([
+            (operand.item << 16 | operand.slot) as i64,
+            (info.shape().len() as i64) << 32 | kind,
+            info.offset(),
+        ]);
         key.extend_from_slice(info.shape());
         key.extend_from_slice(info.strides());
         key.push(operand.shard.map_or(-1, |shard| shard.sharding.key.len() as i64));

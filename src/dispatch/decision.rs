@@ -71,7 +71,8 @@ pub(super) fn number(value: &Value) -> Number {
 impl Decision {
     pub(super) fn new(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<Self> {
         let call = describe(target, operands, mesh);
-        let names = Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
+        let names =
+            Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
         if let How::Rule(rule) = &target.how
             && operands.iter().all(|operand| operand.info.is_strided())
         {
@@ -91,7 +92,14 @@ impl Decision {
         Ok(Self { route: if refusal.is_some() { Route::Fallback } else { Route::Whole }, refusal, split: None })
     }
 
-    fn by_rule(target: &Target, operands: &Operands, mesh: &Mesh, call: &Call, rule: &Rule, names: &Names) -> Result<Option<Self>> {
+    fn by_rule(
+        target: &Target,
+        operands: &Operands,
+        mesh: &Mesh,
+        call: &Call,
+        rule: &Rule,
+        names: &Names,
+    ) -> Result<Option<Self>> {
         let Some(shapes) = shapes::infer(target, operands, rule)? else { return Ok(None) };
         let Some(engine) = Engine::new(rule, call, &shapes.outputs) else { return Ok(None) };
         let Some(choice) = engine.best(|_| true) else { return Ok(None) };
@@ -112,7 +120,9 @@ impl Decision {
 
 /// Whether the rank at `coords` holds none of an operand that has elements.
 fn is_idle(rule: &Rule, choice: &Choice, coords: &[usize]) -> bool {
-    let lacks = |layout: &Layout| layout.local_shape(coords).iter().zip(&layout.shape).any(|(&held, &size)| held == 0 && size > 0);
+    let lacks = |layout: &Layout| {
+        layout.local_shape(coords).iter().zip(&layout.shape).any(|(&held, &size)| held == 0 && size > 0)
+    };
     !rule.unread && choice.inputs.iter().any(lacks)
 }
 

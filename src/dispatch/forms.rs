@@ -36,7 +36,11 @@ pub(super) fn write_out(op: &Op, functional: &Op, arguments: &[Value]) -> Result
                 continue;
             }
             let order = Info::of(&result).map(|info| info.geometry().order()).unwrap_or_default();
-            target = target.f_resize_(result.size())?.f_as_strided_(result.size(), &strides::dense(&result.size(), &order)[..], None)?;
+            target = target.f_resize_(result.size())?.f_as_strided_(
+                result.size(),
+                &strides::dense(&result.size(), &order)[..],
+                None,
+            )?;
         }
         target.f_copy_(&result)?;
     }

@@ -14,7 +14,12 @@ const HOOKED: [&str; 5] = ["embedding", "cumsum", "gather_backward", "lstm.input
 /// Those, and every op that could be registered as a loss.
 pub(super) fn hooked() -> Vec<&'static Op> {
     let loss = |op: &&Op| {
-        let starts = op.arguments.iter().take(2).map(|it| (it.name.as_str(), it.ty)).eq([("self", Type::Tensor), ("target", Type::Tensor)]);
+        let starts = op
+            .arguments
+            .iter()
+            .take(2)
+            .map(|it| (it.name.as_str(), it.ty))
+            .eq([("self", Type::Tensor), ("target", Type::Tensor)]);
         starts && !op.name.contains("::") && !op.arguments.iter().any(|it| it.written)
     };
     HOOKED.into_iter().filter_map(Op::find).chain(Op::all().filter(loss)).collect()
@@ -26,7 +31,9 @@ impl Handler for High {
     fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
         let result = match op.name.as_str() {
             "cumsum" => differentiated(arguments, |input, sharded| {
-                let Some(dim) = arguments[1].int().and_then(|dim| scan::cut_dim(&sharded, dim)) else { return Ok(None) };
+                let Some(dim) = arguments[1].int().and_then(|dim| scan::cut_dim(&sharded, dim)) else {
+                    return Ok(None);
+                };
                 let output = forward(op, arguments)?;
                 // A sum in an integer dtype has no gradient.
                 if !output.f_is_floating_point()? && !output.f_is_complex()? {
@@ -36,7 +43,8 @@ impl Handler for High {
             }),
             "embedding" => differentiated(arguments, |weight, sharded| {
                 let plain = arguments[3..].iter().all(|flag| flag.int() == Some(0));
-                let (Some(rows), Some(indices), true) = (embedding::row_cuts(&sharded), arguments[1].tensor(), plain) else {
+                let (Some(rows), Some(indices), true) = (embedding::row_cuts(&sharded), arguments[1].tensor(), plain)
+                else {
                     return Ok(None);
                 };
                 let (mesh, padding) = (sharded.mesh().clone(), arguments[2].int().unwrap_or(-1));
@@ -52,8 +60,13 @@ impl Handler for High {
 
 /// Calls `hook` if the first argument is a DTensor that needs a gradient.
 #[inline]
-fn differentiated(arguments: &[Value], hook: impl FnOnce(&Tensor, Sharded) -> Result<Option<Tensor>>) -> Result<Option<Tensor>> {
-    let Some(input) = arguments[0].tensor().filter(|input| input.requires_grad() && grad_enabled()) else { return Ok(None) };
+fn differentiated(
+    arguments: &[Value],
+    hook: impl FnOnce(&Tensor, Sharded) -> Result<Option<Tensor>>,
+) -> Result<Option<Tensor>> {
+    let Some(input) = arguments[0].tensor().filter(|input| input.requires_grad() && grad_enabled()) else {
+        return Ok(None);
+    };
     Sharded::of(&input)?.map_or(Ok(None), |sharded| hook(&input, sharded))
 }
 
@@ -66,7 +79,8 @@ fn forward(op: &Op, arguments: &[Value]) -> Result<Tensor> {
 /// libtorch scatters into new zeros, which would be whole on every rank. These are laid out as the input is.
 fn gather_backward(arguments: &[Value]) -> Result<Option<Tensor>> {
     let [grad, input, dim, index, sparse] = arguments else { return Ok(None) };
-    let (Some(grad), Some(input), Some(dim), Some(index), Some(0)) = (grad.tensor(), input.tensor(), dim.int(), index.tensor(), sparse.int())
+    let (Some(grad), Some(input), Some(dim), Some(index), Some(0)) =
+        (grad.tensor(), input.tensor(), dim.int(), index.tensor(), sparse.int())
     else {
         return Ok(None);
     };

@@ -19,7 +19,9 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
         operand.shard.map_or(Ok(()), |shard| shard.settle(input.settle))?;
     }
     let mirror = match target.view && !plan.inputs[0].steps.is_empty() {
-        true => operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?,
+        true => {
+            operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?
+        }
         false => None,
     };
     let mut arguments = operands.substitute(target, |index, operand| match (&mirror, &plan.inputs[index]) {

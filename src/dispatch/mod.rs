@@ -81,7 +81,8 @@ impl Handler for Low {
             Route::Whole => whole::run(&target, &operands, mesh),
             Route::Fallback => {
                 let began = std::time::Instant::now();
-                whole::run(&target, &operands, mesh).inspect(|_| mesh.world().record_fallback(&op.name, in_backward(), began))
+                whole::run(&target, &operands, mesh)
+                    .inspect(|_| mesh.world().record_fallback(&op.name, in_backward(), began))
             }
         }
         .map(Some)

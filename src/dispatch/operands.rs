@@ -67,7 +67,8 @@ impl<'a> Operands<'a> {
             match arguments[index].view() {
                 View::Tensor(tensor) => add(0, &arguments[index], tensor),
                 View::List(items) => {
-                    let defined = items.iter().enumerate().filter_map(|(item, value)| Some((item, value, value.tensor()?)));
+                    let defined =
+                        items.iter().enumerate().filter_map(|(item, value)| Some((item, value, value.tensor()?)));
                     defined.for_each(|(item, value, tensor)| add(item, value, tensor));
                 }
                 _ => {}
@@ -95,7 +96,11 @@ impl<'a> Operands<'a> {
 
     /// The arguments with each operand replaced by what `replace` makes of it and its index.
     #[inline]
-    pub(super) fn substitute(&self, target: &Target, mut replace: impl FnMut(usize, &Operand<'a>) -> Result<Value>) -> Result<Values> {
+    pub(super) fn substitute(
+        &self,
+        target: &Target,
+        mut replace: impl FnMut(usize, &Operand<'a>) -> Result<Value>,
+    ) -> Result<Values> {
         let (mut values, mut next) = (Values::new(), 0);
         for (index, argument) in self.arguments.iter().enumerate() {
             let here = |next: usize| self.get(next).filter(|operand| target.tensors[operand.slot].0 == index);

@@ -8,8 +8,13 @@ use std::collections::BTreeSet;
 
 use parking_lot::RwLock;
 
-const ENTRY: [&str; 5] =
-    ["cross_entropy", "torch_cross_entropy", "torch_nn_CrossEntropyLoss", "mint_nn_functional_cross_entropy", "CrossEntropy"];
+const ENTRY: [&str; 5] = [
+    "cross_entropy",
+    "torch_cross_entropy",
+    "torch_nn_CrossEntropyLoss",
+    "mint_nn_functional_cross_entropy",
+    "CrossEntropy",
+];
 
 const DECOMPOSED: [&str; 16] = [
     "nll_loss",

@@ -57,7 +57,11 @@ pub fn no_fallback<T>(f: impl FnOnce() -> T) -> T {
 #[inline]
 pub(crate) fn current() -> Scopes {
     let scopes = SCOPES.get();
-    if scopes != Scopes::default() && in_backward() { Scopes { strict: false, loss_parallel: false, ..scopes } } else { scopes }
+    if scopes != Scopes::default() && in_backward() {
+        Scopes { strict: false, loss_parallel: false, ..scopes }
+    } else {
+        scopes
+    }
 }
 
 /// Runs the ops of which an allowed call is made.

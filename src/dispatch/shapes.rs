@@ -81,8 +81,13 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
         }
     }
     let rescale = |labels: Vec<Option<Label>>, shape: &[i64], scale: fn(i64, i64) -> i64| -> Dims {
-        let units = |label: Option<Label>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
-        labels.into_iter().zip(shape).map(|(label, &size)| units(label, size).map_or(size, |units| scale(size, units))).collect()
+        let units =
+            |label: Option<Label>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
+        labels
+            .into_iter()
+            .zip(shape)
+            .map(|(label, &size)| units(label, size).map_or(size, |units| scale(size, units)))
+            .collect()
     };
     let shrunk = |slot, shape: &[i64]| Some(rescale(labels(slot, shape)?, shape, |size, units| size / units * 2));
     let shapes: Vec<Dims> = operands.iter().map(|it| shrunk(it.slot, it.info.shape())).collect::<Option<_>>()?;
@@ -91,7 +96,8 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
             return Ok(operand.value.clone());
         }
         let Geometry { shape, strides, .. } = Geometry::dense(&shapes[index], &operand.info.geometry().order());
-        let mut tensor = Tensor::f_empty_strided(&shape[..], &strides[..], (operand.tensor.f_kind()?, operand.tensor.device()))?;
+        let mut tensor =
+            Tensor::f_empty_strided(&shape[..], &strides[..], (operand.tensor.f_kind()?, operand.tensor.device()))?;
         // Zero is always a valid index, and one a valid divisor.
         Ok(tensor.f_fill_(i64::from(target.op.pointwise || target.op.name.starts_with("floor_divide")))?.into())
     };
@@ -111,16 +117,23 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
 }
 
 /// The arguments that hold sizes, for a first operand of shape `local` out of `global` and this first result.
-pub(super) fn local_sizes(target: &Target, rule: &Rule, global: &[i64], local: &[i64], result: Option<&Geometry>) -> Vec<(usize, Value)> {
+pub(super) fn local_sizes(
+    target: &Target,
+    rule: &Rule,
+    global: &[i64],
+    local: &[i64],
+    result: Option<&Geometry>,
+) -> Vec<(usize, Value)> {
     let value = |(name, size): &(&str, Size)| {
         let index = target.op.position(name)?;
         let values: Dims = match size {
             Size::Output => result?.shape.clone(),
             Size::OutputStrides => result?.strides.clone(),
             Size::Scaled(_, dim) if local[*dim] == global[*dim] => return None,
-            Size::Scaled(values, dim) => {
-                values.iter().map(|&value| (i128::from(value) * i128::from(local[*dim]) / i128::from(global[*dim])) as i64).collect()
-            }
+            Size::Scaled(values, dim) => values
+                .iter()
+                .map(|&value| (i128::from(value) * i128::from(local[*dim]) / i128::from(global[*dim])) as i64)
+                .collect(),
         };
         let list = target.op.arguments[index].spelling.contains('[');
         Some((index, if list { values[..].into() } else { values[0].into() }))
@@ -139,7 +152,12 @@ fn read(results: &[Value], global: impl Fn(usize, Geometry) -> Option<Geometry>)
         for tensor in result.items().iter().filter_map(Value::tensor) {
             let info = Some(tensor.info()).filter(|info| info.is_strided())?;
             let geometry = global(slot, info.geometry())?;
-            shapes.outputs.push(Output { slot, shape: geometry.shape.clone(), dtype: info.dtype(), itemsize: info.itemsize() });
+            shapes.outputs.push(Output {
+                slot,
+                shape: geometry.shape.clone(),
+                dtype: info.dtype(),
+                itemsize: info.itemsize(),
+            });
             shapes.details.push((geometry, tensor.f_kind().ok()?));
         }
     }

@@ -50,7 +50,9 @@ impl Target {
         // These write their running statistics, and their schemas do not say so.
         let statistic = |it: &Parameter| op.name.ends_with("_batch_norm") && it.name.starts_with("running_");
         let tensors = op.arguments.iter().enumerate().filter(|(_, it)| it.ty == Type::Tensor);
-        let source = |result: &Parameter| op.arguments.iter().position(|it| result.written && it.written && it.alias == result.alias);
+        let source = |result: &Parameter| {
+            op.arguments.iter().position(|it| result.written && it.written && it.alias == result.alias)
+        };
         Self {
             op,
             platform_name: registry::platform_name(&op.name),
@@ -72,7 +74,9 @@ fn is_view(op: &Op) -> bool {
 /// The overload of `name` that takes these parameters and writes none.
 fn twin<'a>(name: &str, parameters: impl Iterator<Item = &'a Parameter> + Clone) -> Option<&'static Op> {
     let key = |it: &'a Parameter| (&it.name, &it.spelling);
-    let same = |op: &&'static Op| op.arguments.iter().map(key).eq(parameters.clone().map(key)) && !op.arguments.iter().any(|it| it.written);
+    let same = |op: &&'static Op| {
+        op.arguments.iter().map(key).eq(parameters.clone().map(key)) && !op.arguments.iter().any(|it| it.written)
+    };
     Op::named(name).iter().copied().find(same)
 }
 
@@ -121,7 +125,8 @@ pub fn register_rule(op: &str, rule: Rule) -> Result<()> {
         return Err(Error::invalid("register_rule", format!("libtorch has no op {op:?}")));
     }
     if overloads.iter().all(|op| op.composite || op.arguments.iter().any(|it| it.out)) {
-        let problem = format!("libtorch takes {op:?} apart before a rule could apply; trace() names the ops that fall back");
+        let problem =
+            format!("libtorch takes {op:?} apart before a rule could apply; trace() names the ops that fall back");
         return Err(Error::invalid("register_rule", problem));
     }
     TABLE.write().rule(full_name, move |_| rule.clone());
@@ -131,7 +136,8 @@ pub fn register_rule(op: &str, rule: Rule) -> Result<()> {
 
 /// The names of the ops that have a sharding rule, sorted. In-place, `out=` and `_foreach_` forms follow from them.
 pub fn ops_with_rules() -> Vec<String> {
-    let ruled = Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor) && matches!(how(op), How::Rule(_)));
+    let ruled =
+        Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor) && matches!(how(op), How::Rule(_)));
     let names: std::collections::BTreeSet<&str> = ruled.map(|op| rules::functional_name(&op.name)).collect();
     names.into_iter().map(str::to_owned).collect()
 }

@@ -50,7 +50,12 @@ where
         answer(|| {
             // SAFETY: the shim passes the box made below, under its node's lock, and buffers of the given lengths.
             let (backward, saved, needed, out) = unsafe {
-                (&*state.cast::<F>(), slice(saved, saved_count), slice(needed, inputs), std::slice::from_raw_parts_mut(out, inputs))
+                (
+                    &*state.cast::<F>(),
+                    slice(saved, saved_count),
+                    slice(needed, inputs),
+                    std::slice::from_raw_parts_mut(out, inputs),
+                )
             };
             let saved: Vec<Tensor> = saved.iter().map(|value| value.to_tensor().unwrap_or_default()).collect();
             let grads = backward(&grad.to_tensor().unwrap_or_default(), &saved, needed)?;

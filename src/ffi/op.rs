@@ -160,11 +160,17 @@ pub(crate) trait Handler {
     fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>;
 }
 
-extern "C" fn trampoline<H: Handler>(handle: OpPtr, identity: *const c_void, args: *const Value, out: *mut Value) -> Outcome {
+extern "C" fn trampoline<H: Handler>(
+    handle: OpPtr,
+    identity: *const c_void,
+    args: *const Value,
+    out: *mut Value,
+) -> Outcome {
     thread_local!(static SEEN: RefCell<FxHashMap<usize, &'static Op>> = RefCell::default());
     answer(|| {
         // SAFETY: the dispatcher passes the live handle of the op being called.
-        let op = SEEN.with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }));
+        let op = SEEN
+            .with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }));
         // SAFETY: the shim passes as many arguments as the schema has, and leaves them alone during the call.
         let Some(mut returns) = H::handle(op, unsafe { slice(args, op.arguments.len()) })? else {
             return Ok(Outcome::Passed);

@@ -143,9 +143,17 @@ unsafe extern "C" {
         drop: Deleter,
         backward: Backward,
     ) -> bool;
-    pub(super) fn dt_hook_grad(leaf: TensorPtr, hook: extern "C" fn(TensorPtr, TensorPtr, &mut Value) -> Outcome) -> bool;
+    pub(super) fn dt_hook_grad(
+        leaf: TensorPtr,
+        hook: extern "C" fn(TensorPtr, TensorPtr, &mut Value) -> Outcome,
+    ) -> bool;
 
-    pub(super) fn dt_parallel_for(count: i64, grain: i64, state: *const c_void, body: extern "C" fn(*const c_void, i64, i64));
+    pub(super) fn dt_parallel_for(
+        count: i64,
+        grain: i64,
+        state: *const c_void,
+        body: extern "C" fn(*const c_void, i64, i64),
+    );
     pub(super) fn dt_install_allocator(
         threshold: usize,
         take: extern "C" fn(usize) -> *mut c_void,

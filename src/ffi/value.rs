@@ -116,7 +116,9 @@ impl Value {
                 Tag::Double => View::Double(raw.real),
                 Tag::Tensor => View::Tensor(TensorRef::new(raw.pointer.cast())),
                 Tag::List => View::List(slice(raw.pointer.cast(), raw.integer as usize)),
-                Tag::String => str::from_utf8(slice(raw.pointer.cast(), raw.integer as usize)).map_or(View::Other, View::Str),
+                Tag::String => {
+                    str::from_utf8(slice(raw.pointer.cast(), raw.integer as usize)).map_or(View::Other, View::Str)
+                }
                 Tag::Device => View::Device(raw.integer),
                 Tag::Other => View::Other,
             }

@@ -12,12 +12,21 @@ use crate::{Mesh, Result, trace};
 /// The layout of a table's gradient on the axes that cut its rows for good; `None` if none does.
 pub(crate) fn row_cuts(weight: &Sharded) -> Option<Layout> {
     let kept = |axis: usize| weight.shard.sharding.on_use >> axis & 1 == 0;
-    let rows = weight.layout().map(|axis, part| if part.cut().is_some_and(|cut| cut.dim == 0) && kept(axis) { part } else { Part::Whole });
+    let rows = weight
+        .layout()
+        .map(|axis, part| if part.cut().is_some_and(|cut| cut.dim == 0) && kept(axis) { part } else { Part::Whole });
     (!rows.is_whole()).then_some(rows)
 }
 
 /// Gives `output`, the rows of `weight` at `indices`, a backward that builds only this rank's `rows`.
-pub(crate) fn attach_backward(output: Tensor, weight: &Tensor, indices: &Tensor, rows: Layout, mesh: Mesh, padding: i64) -> Result<Tensor> {
+pub(crate) fn attach_backward(
+    output: Tensor,
+    weight: &Tensor,
+    indices: &Tensor,
+    rows: Layout,
+    mesh: Mesh,
+    padding: i64,
+) -> Result<Tensor> {
     attach(output, &[weight], &[indices], move |grad, saved, _| {
         Ok(vec![Some(if grad_enabled() {
             Tensor::f_embedding_backward(grad, &saved[0], rows.shape[0], padding, false, false)?

@@ -31,7 +31,10 @@ fn locate_checked(site: &Site, index: &Tensor, dim: usize) -> Result<Located> {
     if index.numel() > 0 {
         let ends = [index.f_min()?.f_int64_value(&[])?, index.f_max()?.f_int64_value(&[])?];
         if let Some(bad) = ends.iter().find(|end| !(least..size).contains(end)) {
-            return Err(Error::invalid(&site.op.name, format!("index {bad} is out of range for dim {dim} of size {size}")));
+            return Err(Error::invalid(
+                &site.op.name,
+                format!("index {bad} is out of range for dim {dim} of size {size}"),
+            ));
         }
     }
     locate(&index.f_remainder(size.max(1))?, &site.owned(dim))
@@ -47,7 +50,9 @@ pub(super) fn lookup(site: &mut Site) -> Result<Tensor> {
     let mut result = site.call_one()?;
     let foreign = match site.op.name.as_str() {
         "embedding" => foreign.f_unsqueeze(-1)?,
-        "index_select" => foreign.f_reshape([vec![foreign.numel() as i64], vec![1; result.dim() - dim - 1]].concat())?,
+        "index_select" => {
+            foreign.f_reshape([vec![foreign.numel() as i64], vec![1; result.dim() - dim - 1]].concat())?
+        }
         _ => foreign,
     };
     Ok(result.f_masked_fill_(&foreign, 0)?)

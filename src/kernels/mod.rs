@@ -167,7 +167,13 @@ pub(crate) fn identity(op: Reduce, shape: &[i64], kind: Kind, device: tch::Devic
         Kind::Int16 => (i16::MIN.into(), i16::MAX.into()),
         Kind::Int => (i32::MIN.into(), i32::MAX.into()),
         Kind::Int64 => (i64::MIN, i64::MAX),
-        _ => return Ok(Tensor::f_full(shape, if op == Reduce::Max { f64::NEG_INFINITY } else { f64::INFINITY }, (kind, device))?),
+        _ => {
+            return Ok(Tensor::f_full(
+                shape,
+                if op == Reduce::Max { f64::NEG_INFINITY } else { f64::INFINITY },
+                (kind, device),
+            )?);
+        }
     };
     Ok(Tensor::f_full(shape, if op == Reduce::Max { least } else { most }, (kind, device))?)
 }

@@ -85,7 +85,8 @@ pub(super) fn batch_norm_backward(site: &Site) -> Result<Vec<Tensor>> {
     let sums = site.reduce(Tensor::f_stack(&[sum(&grad.f_mul(&normal)?)?, sum(&grad)?], 0)?, Reduce::Sum)?;
     let (for_weight, for_bias) = (sums.f_get(0)?, sums.f_get(1)?);
     let mean = |sum: &Tensor| per_channel(sum)?.f_div_scalar(site.count(&dims));
-    let scale = site.optional("weight").map_or(Ok(inverse.shallow_clone()), |weight| inverse.f_mul(&per_channel(&weight)?))?;
+    let scale =
+        site.optional("weight").map_or(Ok(inverse.shallow_clone()), |weight| inverse.f_mul(&per_channel(&weight)?))?;
     let for_input = grad.f_sub(&mean(&for_bias)?)?.f_sub_(&normal.f_mul(&mean(&for_weight)?)?)?.f_mul_(&scale)?;
     Ok(vec![for_input, for_weight.copy(), for_bias.copy()])
 }

@@ -22,22 +22,30 @@ const BATCH_FIRST: usize = 8;
 pub(crate) fn run(op: &'static Op, arguments: &[Value], strict: bool) -> Result<Option<Values>> {
     let tensors = |index: usize| arguments[index].items().iter().filter_map(Value::to_tensor).collect::<Vec<_>>();
     let (mut x, states, weights) = (tensors(0).pop().unwrap_or_default(), tensors(STATE), tensors(WEIGHTS));
-    let (layers, batch_dim) = (arguments[LAYERS].int().unwrap_or(0), usize::from(arguments[BATCH_FIRST].int() == Some(0)));
-    let batch = |state: &Tensor| state.dim() == 3 && state.size()[1] == x.size()[batch_dim] && state.size()[0] % layers == 0;
+    let (layers, batch_dim) =
+        (arguments[LAYERS].int().unwrap_or(0), usize::from(arguments[BATCH_FIRST].int() == Some(0)));
+    let batch =
+        |state: &Tensor| state.dim() == 3 && state.size()[1] == x.size()[batch_dim] && state.size()[0] % layers == 0;
     if x.dim() != 3 || layers < 1 || weights.len() < layers as usize || !states.iter().all(batch) {
         return Ok(None);
     }
     // Each operand with the dim that may stay cut.
-    let operands = [(&x, Some(batch_dim))].into_iter().chain(states.iter().map(|it| (it, Some(1)))).chain(weights.iter().map(|it| (it, None)));
+    let operands = [(&x, Some(batch_dim))]
+        .into_iter()
+        .chain(states.iter().map(|it| (it, Some(1))))
+        .chain(weights.iter().map(|it| (it, None)));
     let operands = operands.map(|(tensor, dim)| Ok(Sharded::of(tensor)?.zip(Some(dim)))).collect::<Result<Vec<_>>>()?;
     let moves = |(it, dim): &(Sharded, Option<usize>)| {
-        let stays = |axis: usize, part: Part| it.shard.sharding.on_use >> axis & 1 == 1 || part.cut().is_some_and(|cut| Some(cut.dim) == *dim);
+        let stays = |axis: usize, part: Part| {
+            it.shard.sharding.on_use >> axis & 1 == 1 || part.cut().is_some_and(|cut| Some(cut.dim) == *dim)
+        };
         !it.layout().map(|axis, part| if stays(axis, part) { Part::Whole } else { part }).is_whole()
     };
     let mesh = operands.iter().flatten().map(|(it, _)| it.mesh()).next();
     let Some(mesh) = mesh.filter(|_| !(strict && operands.iter().flatten().any(moves))) else { return Ok(None) };
     let layout = Sharded::on(&x, mesh, &op.name)?.layout();
-    let rows = layout.map(|_, part| if part.cut().is_some_and(|cut| cut.dim == batch_dim) { part } else { Part::Whole });
+    let rows =
+        layout.map(|_, part| if part.cut().is_some_and(|cut| cut.dim == batch_dim) { part } else { Part::Whole });
     let run = |x: &Tensor, states: &[Tensor], weights: &[Tensor], layers: i64| {
         let mut arguments: Values = arguments.iter().cloned().collect();
         (arguments[LAYERS], arguments[DROPOUT]) = (layers.into(), 0.0.into());
@@ -72,11 +80,19 @@ impl Rows<'_> {
     /// The batch's cuts on `dim` of a tensor of `shape`, whose size along that dim does not matter.
     fn layout(&self, mut shape: Vec<i64>, dim: usize) -> Layout {
         shape[dim] = self.rows.shape[self.batch_dim];
-        let parts = self.rows.parts.iter().map(|part| part.cut().map_or(Part::Whole, |cut| Part::Cut(Cut { dim, ..cut })));
+        let parts =
+            self.rows.parts.iter().map(|part| part.cut().map_or(Part::Whole, |cut| Part::Cut(Cut { dim, ..cut })));
         Layout::new(&shape, self.mesh.sizes(), parts)
     }
 
-    fn run(&self, op: &Op, mut arguments: Values, x: &Tensor, states: &[Tensor], weights: &[Tensor]) -> Result<Vec<Tensor>> {
+    fn run(
+        &self,
+        op: &Op,
+        mut arguments: Values,
+        x: &Tensor,
+        states: &[Tensor],
+        weights: &[Tensor],
+    ) -> Result<Vec<Tensor>> {
         let held = self.rows.local_shape(self.mesh.coords())[self.batch_dim];
         let local_rows = |tensor: &Tensor, dim: usize| {
             let layout = self.layout(tensor.size(), dim);
@@ -86,7 +102,8 @@ impl Rows<'_> {
         };
         let local_weight = |weight: &Tensor| {
             let whole = Layout::replicated(&weight.size(), self.mesh.sizes());
-            let grad = whole.map(|axis, part| if self.rows.parts[axis] == part { part } else { Part::Partial(Reduce::Sum) });
+            let grad =
+                whole.map(|axis, part| if self.rows.parts[axis] == part { part } else { Part::Partial(Reduce::Sum) });
             to_local(&redistribute(weight, self.mesh, &whole)?, &grad, false)
         };
         let states = states.iter().map(|state| local_rows(state, 1)).collect::<Result<Vec<_>>>()?;

@@ -15,9 +15,11 @@ pub(super) fn cumsum(site: &Site) -> Result<Tensor> {
 fn scan(local: &Tensor, layout: &Layout, dim: i64, mesh: &Mesh, reverse: bool) -> Result<Tensor> {
     let local = widened(local)?;
     let kind = local.f_kind()?;
-    let cumsum = |x: &Tensor| if reverse { x.f_flip(dim)?.f_cumsum(dim, kind)?.f_flip(dim) } else { x.f_cumsum(dim, kind) };
+    let cumsum =
+        |x: &Tensor| if reverse { x.f_flip(dim)?.f_cumsum(dim, kind)?.f_flip(dim) } else { x.f_cumsum(dim, kind) };
     let axes: Vec<usize> = layout.axes_cutting(dim as usize).collect();
-    let sharing = |coords: &Vec<usize>| (0..coords.len()).all(|axis| axes.contains(&axis) || coords[axis] == mesh.coords()[axis]);
+    let sharing =
+        |coords: &Vec<usize>| (0..coords.len()).all(|axis| axes.contains(&axis) || coords[axis] == mesh.coords()[axis]);
     let runs = layout.all_coords().into_iter().filter(sharing).flat_map(|coords| layout.owned(dim as usize, &coords));
     let mut starts: Vec<i64> = runs.map(|run| run.start).collect();
     starts.sort_unstable();
@@ -70,5 +72,7 @@ fn from_the_end(tensor: &Tensor, dim: i64, kind: Kind) -> Result<Tensor> {
     sharded.shard.settle(Axes::MAX)?;
     let (layout, mesh) = (sharded.layout(), sharded.mesh());
     let local = scan(&sharded.local()?, &layout, dim, mesh, true)?.f_to_kind(kind)?;
-    attach(crate::tensor::wrap(&local, mesh, &layout)?, &[tensor], &[], move |grad, _, _| Ok(vec![Some(grad.f_cumsum(dim, kind)?)]))
+    attach(crate::tensor::wrap(&local, mesh, &layout)?, &[tensor], &[], move |grad, _, _| {
+        Ok(vec![Some(grad.f_cumsum(dim, kind)?)])
+    })
 }

@@ -11,7 +11,10 @@ pub(super) fn with_index(site: &Site) -> Result<Vec<Tensor>> {
     let op = if site.op.name.ends_with("max") { Reduce::Max } else { Reduce::Min };
     let best = |x: &Tensor, dim| if op == Reduce::Max { x.f_max_dim(dim, false) } else { x.f_min_dim(dim, false) };
     let (value, index) = if x.numel() == 0 {
-        (identity(op, &shape, x.f_kind()?, x.device())?, Tensor::f_full(&shape[..], i64::MAX, (Kind::Int64, x.device()))?)
+        (
+            identity(op, &shape, x.f_kind()?, x.device())?,
+            Tensor::f_full(&shape[..], i64::MAX, (Kind::Int64, x.device()))?,
+        )
     } else {
         let dims = site.dims();
         let (value, index) = if let [dim] = dims[..] { best(&x, dim)? } else { best(&x.f_flatten(0, -1)?, 0)? };
@@ -34,7 +37,11 @@ fn global_index(site: &Site, x: &Tensor, dims: &[i64], mut local: Tensor) -> Res
     for dim in dims.iter().rev().map(|&dim| dim as usize) {
         let (owned, size) = (site.owned(dim), x.size()[dim]);
         let along = local.f_remainder(size)?;
-        let along = if let [run] = &owned[..] { along.f_add_scalar(run.start)? } else { index_tensor(&owned, x)?.f_take(&along)? };
+        let along = if let [run] = &owned[..] {
+            along.f_add_scalar(run.start)?
+        } else {
+            index_tensor(&owned, x)?.f_take(&along)?
+        };
         global = global.f_add(&along.f_mul_scalar(stride)?)?;
         (local, stride) = (local.f_floor_divide_scalar(size)?, stride * site.layout().shape[dim]);
     }

@@ -23,7 +23,10 @@ impl Layout {
             let header = |dims: &[usize]| {
                 let owned = || dims.iter().map(|&dim| (dim, self.owned(dim, coords)));
                 let text: Vec<String> = owned().map(|(dim, ranges)| format!("dim {dim}: {}", label(&ranges))).collect();
-                Some((owned().map(|(_, ranges)| ranges.first().map(|run| run.start)).collect::<Option<Vec<_>>>()?, text.join("; ")))
+                Some((
+                    owned().map(|(_, ranges)| ranges.first().map(|run| run.start)).collect::<Option<Vec<_>>>()?,
+                    text.join("; "),
+                ))
             };
             match header(down).zip(header(across)) {
                 Some(block) => cells.entry(block).or_default().push(rank.to_string()),
@@ -33,9 +36,12 @@ impl Layout {
         let ranks = |ranks: &[String]| format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(","));
         let rows: std::collections::BTreeSet<_> = cells.keys().map(|(row, _)| row.clone()).collect();
         let columns: std::collections::BTreeSet<_> = cells.keys().map(|(_, column)| column.clone()).collect();
-        let mut table = vec![[String::new()].into_iter().chain(columns.iter().map(|column| column.1.clone())).collect::<Vec<_>>()];
+        let mut table =
+            vec![[String::new()].into_iter().chain(columns.iter().map(|column| column.1.clone())).collect::<Vec<_>>()];
         for row in rows {
-            let cell = |column: &(Vec<i64>, String)| cells.get(&(row.clone(), column.clone())).map_or_else(String::new, |held| ranks(held));
+            let cell = |column: &(Vec<i64>, String)| {
+                cells.get(&(row.clone(), column.clone())).map_or_else(String::new, |held| ranks(held))
+            };
             table.push([row.1.clone()].into_iter().chain(columns.iter().map(cell)).collect());
         }
         let width = |column: usize| table.iter().map(|line| line[column].len()).max().unwrap_or(0);
@@ -43,7 +49,8 @@ impl Layout {
             let cells = line.iter().enumerate().filter(|(column, _)| width(*column) > 0);
             cells.map(|(column, cell)| format!("| {cell:0$} ", width(column))).collect::<String>() + "|"
         };
-        let mut lines: Vec<String> = table.iter().filter(|line| line.iter().any(|cell| !cell.is_empty())).map(line).collect();
+        let mut lines: Vec<String> =
+            table.iter().filter(|line| line.iter().any(|cell| !cell.is_empty())).map(line).collect();
         lines.extend((!empty.is_empty()).then(|| format!("nothing on {}", ranks(&empty))));
         lines.join("\n")
     }

@@ -75,7 +75,8 @@ impl Layout {
             };
             // A cut that lies on top of one that must change is gathered first, and made again later.
             let blocking = axes.clone().rev().find(|&axis| !done[axis] && now.parts[axis].cut().is_some());
-            let best = axes.clone().filter(free).min_by_key(urgency).filter(|axis| urgency(axis) < 5 || blocking.is_none());
+            let best =
+                axes.clone().filter(free).min_by_key(urgency).filter(|axis| urgency(axis) < 5 || blocking.is_none());
             let Some((axis, part)) = best.map(|axis| (axis, next(axis))).or(blocking.map(|axis| (axis, Part::Whole)))
             else {
                 break;
@@ -86,7 +87,8 @@ impl Layout {
     }
 
     fn without_unit_axes(&self) -> Layout {
-        let parts = self.parts.iter().zip(&self.mesh).map(|(&part, &ranks)| if ranks == 1 { Part::Whole } else { part });
+        let parts =
+            self.parts.iter().zip(&self.mesh).map(|(&part, &ranks)| if ranks == 1 { Part::Whole } else { part });
         Layout { parts: parts.collect(), ..self.clone() }
     }
 }
@@ -97,7 +99,8 @@ struct Links(Vec<usize>);
 impl Links {
     fn between(from: &Layout, to: &Layout) -> Self {
         let cuts: Vec<(usize, Cut)> = from.cuts().chain(to.cuts()).collect();
-        let tangled = |(axis, cut): &&(usize, Cut)| cuts.iter().any(|(other, c)| other != axis && !c.independent_of(*cut));
+        let tangled =
+            |(axis, cut): &&(usize, Cut)| cuts.iter().any(|(other, c)| other != axis && !c.independent_of(*cut));
         Self(cuts.iter().filter(tangled).map(|(_, cut)| cut.dim).collect())
     }
 

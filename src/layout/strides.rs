@@ -32,7 +32,11 @@ pub(crate) fn equivalent(shape: &[i64], a: &[i64], b: &[i64]) -> bool {
 
 /// The elements from the first to the last, gaps included.
 pub(crate) fn span(shape: &[i64], strides: &[i64]) -> i64 {
-    if shape.contains(&0) { 0 } else { 1 + shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<i64>() }
+    if shape.contains(&0) {
+        0
+    } else {
+        1 + shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum::<i64>()
+    }
 }
 
 /// The permutation that undoes `order`.

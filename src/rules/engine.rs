@@ -47,9 +47,12 @@ impl<'a> Engine<'a> {
         let inputs = call.operands.iter().map(|operand| rule.input_labels(operand.slot, operand.layout.shape.len()));
         let labels = inputs.chain(outputs.iter().map(|output| rule.output_labels(output.slot, output.shape.len())));
         let mut engine = Self { rule, call, outputs, labels: labels.collect::<Option<_>>()? };
-        let dims = || (0..engine.labels.len()).flat_map(|tensor| engine.labels[tensor].iter().zip(engine.shape(tensor)));
+        let dims =
+            || (0..engine.labels.len()).flat_map(|tensor| engine.labels[tensor].iter().zip(engine.shape(tensor)));
         let broadcasts = |label: Label, size: i64| {
-            size <= 1 && engine.alignment(label).is_none() && dims().any(|(other, &most)| *other == Some(label) && most > size)
+            size <= 1
+                && engine.alignment(label).is_none()
+                && dims().any(|(other, &most)| *other == Some(label) && most > size)
         };
         let kept = |tensor: usize| {
             let dims = engine.labels[tensor].iter().zip(engine.shape(tensor));
@@ -74,7 +77,8 @@ impl<'a> Engine<'a> {
     pub(crate) fn best(&self, allowed: impl Fn(&Choice) -> bool) -> Option<Choice> {
         let cost = |choice: &Choice| {
             let moves: Vec<(usize, Step)> = self.moves(choice).collect();
-            let now: f64 = moves.iter().map(|(index, step)| step.cost() * self.call.operands[*index].itemsize as f64).sum();
+            let now: f64 =
+                moves.iter().map(|(index, step)| step.cost() * self.call.operands[*index].itemsize as f64).sum();
             let owed = choice.outputs.iter().zip(self.outputs).map(|(layout, output)| {
                 layout.steps_to(&layout.settled()).iter().map(Step::cost).sum::<f64>() * output.itemsize as f64
             });
@@ -141,7 +145,9 @@ impl<'a> Engine<'a> {
             if self.rule.reshape && tensor >= operands {
                 return Some(Some(Part::Cut(cut.reshaped(self.shape(0), self.shape(tensor))?)));
             }
-            let Some(dim) = self.labels[tensor].iter().position(|other| *other == Some(label)) else { return Some(None) };
+            let Some(dim) = self.labels[tensor].iter().position(|other| *other == Some(label)) else {
+                return Some(None);
+            };
             let size = self.shape(tensor)[dim];
             let outer = match self.alignment(label) {
                 Some(alignment) if period > 0 && alignment % period == 0 && size % period == 0 => size / period,
@@ -151,7 +157,8 @@ impl<'a> Engine<'a> {
             let cut = Cut { dim, outer, ..cut };
             cut.fits(size).then_some(Some(Part::Cut(cut)))
         };
-        let inputs: Vec<Part> = (0..operands).map(|tensor| Some(part(tensor)?.unwrap_or(Part::Whole))).collect::<Option<_>>()?;
+        let inputs: Vec<Part> =
+            (0..operands).map(|tensor| Some(part(tensor)?.unwrap_or(Part::Whole))).collect::<Option<_>>()?;
         let combined = |output: &Output| nth(&self.rule.combine, output.slot).map_or(Part::Whole, Part::Partial);
         let output = |(index, output)| part(operands + index)?.or((!self.call.view).then(|| combined(output)));
         let outputs: Vec<Part> = self.outputs.iter().enumerate().map(output).collect::<Option<_>>()?;

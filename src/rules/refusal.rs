@@ -46,8 +46,14 @@ impl Engine<'_> {
         let quiet = if exchanges(choice) { self.best(|choice| !exchanges(choice)) } else { None };
         let quiet = quiet.as_ref().unwrap_or(choice);
         // A plan asked for the gathers of what is gathered on use.
-        if let Some((index, step)) = self.moves(quiet).find(|(index, step)| operands[*index].on_use >> step.axis & 1 == 0) {
-            return Some(names.refusal(&names.fact(index, &operands[index].layout, step.axis), index, &quiet.inputs[index]));
+        if let Some((index, step)) =
+            self.moves(quiet).find(|(index, step)| operands[*index].on_use >> step.axis & 1 == 0)
+        {
+            return Some(names.refusal(
+                &names.fact(index, &operands[index].layout, step.axis),
+                index,
+                &quiet.inputs[index],
+            ));
         }
         let first = &operands[0].layout;
         if exchanges(quiet) {

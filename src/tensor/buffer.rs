@@ -199,7 +199,9 @@ impl Sharded {
         let identity = |shard: &Shard| shard.local().info().identity();
         let same = |mirror: &Arc<Buffer>| {
             let origin = mirror.origin.as_deref();
-            origin.is_some_and(|origin| identity(&origin.source.shard) == identity(&self.shard) && origin.layout == *layout)
+            origin.is_some_and(|origin| {
+                identity(&origin.source.shard) == identity(&self.shard) && origin.layout == *layout
+            })
         };
         let live = parent.mirrors.lock().iter().filter_map(Weak::upgrade).find(same);
         let buffer = match live {

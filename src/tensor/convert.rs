@@ -102,14 +102,17 @@ pub(crate) fn to_local(tensor: &Tensor, grad: &Layout, copy: bool) -> Result<Ten
     let source = required(tensor, "to_local")?;
     let local = source.local()?;
     // A pending buffer is settled in place and a mirror is gathered again, so no plain tensor may alias either.
-    let private = source.shard.buffer.as_ref().is_some_and(|buffer| buffer.is_mirror()) || !source.shard.pending().is_empty();
+    let private =
+        source.shard.buffer.as_ref().is_some_and(|buffer| buffer.is_mirror()) || !source.shard.pending().is_empty();
     let local = if copy || private {
         copy_as(&local, &Geometry::dense(&local.size(), &source.geometry.order()))?
     } else {
         ffi::alias(&local, Some(tensor))?
     };
     let (mesh, layout) = (source.mesh().clone(), grad.clone());
-    attach(local, &[tensor], &[], move |grad, _, _| Ok(vec![Some(from_local(&full_tensor(grad, false)?, &mesh, &layout, true)?)]))
+    attach(local, &[tensor], &[], move |grad, _, _| {
+        Ok(vec![Some(from_local(&full_tensor(grad, false)?, &mesh, &layout, true)?)])
+    })
 }
 
 /// All of `tensor` as a plain tensor. A plain one is returned as it is.
@@ -121,26 +124,44 @@ pub(crate) fn full_tensor(tensor: &Tensor, copy: bool) -> Result<Tensor> {
 }
 
 pub(crate) fn required(tensor: &Tensor, op: &str) -> Result<Sharded> {
-    Sharded::of(tensor)?.ok_or_else(|| Error::invalid(op, "the tensor is no DTensor; call distribute() or from_local() first"))
+    Sharded::of(tensor)?
+        .ok_or_else(|| Error::invalid(op, "the tensor is no DTensor; call distribute() or from_local() first"))
 }
 
 /// Rank 0's values of a plain tensor, laid out as `layout` gives for their shape.
-pub(crate) fn distribute(tensor: &Tensor, mesh: &Mesh, layout: impl FnOnce(&[i64]) -> Result<Layout>, on_use: Axes) -> Result<Sharded> {
+pub(crate) fn distribute(
+    tensor: &Tensor,
+    mesh: &Mesh,
+    layout: impl FnOnce(&[i64]) -> Result<Layout>,
+    on_use: Axes,
+) -> Result<Sharded> {
     let _label = trace::in_op("distribute", in_backward());
     let shapes = shapes_of_ranks("distribute", tensor, mesh)?;
     if let Some((rank, shape)) = shapes.iter().enumerate().find(|(_, shape)| **shape != shapes[0]) {
-        return Err(Error::invalid("distribute", format!("rank 0 has shape {:?} and rank {rank} has {shape:?}", shapes[0])));
+        return Err(Error::invalid(
+            "distribute",
+            format!("rank 0 has shape {:?} and rank {rank} has {shape:?}", shapes[0]),
+        ));
     }
     let layout = layout(&shapes[0])?;
     let data = ffi::alias(tensor, None)?.f_to_device(mesh.device())?;
     let values = copy_as(&data, &Geometry::contiguous(&shapes[0]))?;
     mesh.world().group().broadcast(&values, 0)?;
     let whole = Sharded::on(&values, mesh, "distribute")?;
-    if layout.is_whole() { Sharded::new(&values, mesh, &layout, &whole.geometry.order(), on_use) } else { moved(&whole, &layout, on_use) }
+    if layout.is_whole() {
+        Sharded::new(&values, mesh, &layout, &whole.geometry.order(), on_use)
+    } else {
+        moved(&whole, &layout, on_use)
+    }
 }
 
 /// The layout in which every rank holds the `local` that it passes here.
-pub(crate) fn layout_of_locals(local: &Tensor, mesh: &Mesh, placements: &[Placement], layout_for: impl Fn(&[i64]) -> Result<Layout>) -> Result<Layout> {
+pub(crate) fn layout_of_locals(
+    local: &Tensor,
+    mesh: &Mesh,
+    placements: &[Placement],
+    layout_for: impl Fn(&[i64]) -> Result<Layout>,
+) -> Result<Layout> {
     let invalid = |problem: String| Error::invalid("from_local", problem);
     let dim_of = |placement: &Placement| match *placement {
         Placement::Shard(dim) | Placement::Blocks { dim, .. } => crate::layout::wrap_dim(dim, local.dim()).ok(),
@@ -172,13 +193,18 @@ pub(crate) fn layout_of_locals(local: &Tensor, mesh: &Mesh, placements: &[Placem
 /// Every rank's shape of `tensor`, whose dtype they must agree on.
 fn shapes_of_ranks(op: &str, tensor: &Tensor, mesh: &Mesh) -> Result<Vec<Vec<i64>>> {
     let info = ffi::Info::of(tensor).filter(|info| info.is_strided() && info.shape().len() <= MAX_DIMS);
-    let mut row = info.map_or(vec![0, -1], |info| [&[info.dtype().into(), info.shape().len() as i64], info.shape()].concat());
+    let mut row =
+        info.map_or(vec![0, -1], |info| [&[info.dtype().into(), info.shape().len() as i64], info.shape()].concat());
     row.resize(MAX_DIMS + 2, 0);
     let group = mesh.world().group();
-    let rows = group.all_gather(&Tensor::f_from_slice(&row)?.f_to_device(mesh.device())?, &vec![row.len(); group.size()])?;
+    let rows =
+        group.all_gather(&Tensor::f_from_slice(&row)?.f_to_device(mesh.device())?, &vec![row.len(); group.size()])?;
     let rows = Vec::<i64>::try_from(rows.f_to_kind(Kind::Int64)?)?;
     let shape = |(rank, row): (usize, &[i64])| match row[1] {
-        -1 => Err(Error::invalid(op, format!("rank {rank}'s tensor is undefined, not dense, or has over {MAX_DIMS} dims"))),
+        -1 => Err(Error::invalid(
+            op,
+            format!("rank {rank}'s tensor is undefined, not dense, or has over {MAX_DIMS} dims"),
+        )),
         _ if row[0] != rows[0] => Err(Error::invalid(op, format!("ranks 0 and {rank} pass different dtypes"))),
         ndim => Ok(row[2..2 + ndim as usize].to_vec()),
     };

@@ -85,7 +85,9 @@ pub(crate) fn start(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
     let special = |name| op.position(name).is_some_and(|index| !matches!(arguments[index].view(), View::None));
     let shape: Vec<i64> = arguments[0].items().iter().filter_map(Value::int).collect();
     let valid = shape.iter().try_fold(1i64, |count, &size| count.checked_mul(size).filter(|_| size > 0)).is_some();
-    let Some(fill) = Op::find(fill).filter(|_| valid && !["memory_format", "generator", "out"].into_iter().any(special)) else {
+    let Some(fill) =
+        Op::find(fill).filter(|_| valid && !["memory_format", "generator", "out"].into_iter().any(special))
+    else {
         return Ok(None);
     };
     let mut empty: Values = arguments.iter().cloned().collect();
@@ -108,7 +110,9 @@ pub(crate) fn extend(op: &'static Op, arguments: &[Value]) -> Result<Option<Valu
         None => parameter.ty != Type::Generator || matches!(value.view(), View::None),
     };
     let mut recipe = parts.recipe.lock();
-    let elementwise = (op.pointwise || STEPS.contains(&op.name.as_str())) && op.returns.len() == 1 && op.returns[0].ty == Type::Tensor;
+    let elementwise = (op.pointwise || STEPS.contains(&op.name.as_str()))
+        && op.returns.len() == 1
+        && op.returns[0].ty == Type::Tensor;
     let open = recipe.result.is_none() && (recipe.place.is_none() || op.name == "_to_copy");
     if !(elementwise && open && rest.iter().zip(&op.arguments[1..]).all(constant)) {
         return Ok(None);

@@ -35,7 +35,9 @@ fn change(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<Te
         (Part::Whole, _) => take(tensor, &held, &wanted),
         (Part::Partial(op), Part::Cut(_)) => {
             let pieces = members(&step.to);
-            Ok(group.reduce_scatter(&pack(tensor, &held, &pieces)?, &volumes(&pieces), op)?.f_view(&shape(&wanted)[..])?)
+            Ok(group
+                .reduce_scatter(&pack(tensor, &held, &pieces)?, &volumes(&pieces), op)?
+                .f_view(&shape(&wanted)[..])?)
         }
         (Part::Partial(op), _) => {
             let total = super::copy_as(tensor, &crate::ffi::Geometry::contiguous(&tensor.size()))?;

@@ -19,7 +19,13 @@ fn plan() -> Plan {
 
 fn train(model: &impl Module, optimizer: &mut nn::Optimizer, x: &Tensor, y: &Tensor) -> Vec<f64> {
     let step = |_| {
-        let loss = model.forward(x).flatten(0, 1).cross_entropy_loss::<Tensor>(&y.flatten(0, 1), None, Reduction::Mean, -100, 0.0);
+        let loss = model.forward(x).flatten(0, 1).cross_entropy_loss::<Tensor>(
+            &y.flatten(0, 1),
+            None,
+            Reduction::Mean,
+            -100,
+            0.0,
+        );
         optimizer.backward_step_clip_norm(&loss, 0.5);
         f64::try_from(&loss).unwrap()
     };
@@ -45,7 +51,9 @@ fn tchs_optimizers_give_one_devices_losses_under_every_plan() {
                 if fully {
                     Plan::new("dp").fully_shard("*").apply(&mut vs, &mesh)?;
                 }
-                for (name, mut variable) in plain_vs.variables().into_iter().collect::<std::collections::BTreeMap<_, _>>() {
+                for (name, mut variable) in
+                    plain_vs.variables().into_iter().collect::<std::collections::BTreeMap<_, _>>()
+                {
                     tch::no_grad(|| variable.copy_(&vs.variables()[&name].full_tensor().unwrap()));
                 }
                 let x = (Tensor::arange(15, (Kind::Int64, Device::Cpu)) * 7).remainder(11).view([5, 3]);

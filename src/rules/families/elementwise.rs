@@ -45,7 +45,9 @@ pub(super) fn register(table: &mut Table) {
     table.rule("uniform_ normal_ bernoulli_ random_.from random_.to native_dropout", |call| {
         (!call.operands[0].complex).then(|| sig("* -> *").kernel(Kernel::Random, When::Always))
     });
-    table.rule("tril triu", |_| sig("* r c -> * r c").linear_in(0).kernel(Kernel::Triangle, When::Cut(vec![letter('r'), letter('c')])));
+    table.rule("tril triu", |_| {
+        sig("* r c -> * r c").linear_in(0).kernel(Kernel::Triangle, When::Cut(vec![letter('r'), letter('c')]))
+    });
     table.rule("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor", |_| sig("*, ~ -> *"));
     table.rule("_local_scalar_dense", |_| sig("~ -> ~"));
     table.decompose(

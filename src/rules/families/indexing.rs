@@ -28,7 +28,8 @@ fn by_slices(call: &Call, index: Token) -> Option<Rule> {
 /// The patterns of `self`, of the indices and of the indexed values, where the indices are integers.
 fn advanced(call: &Call, cut_indices: bool) -> Option<[Pattern; 3]> {
     let indexed: Vec<usize> = call.slot(1).map(|index| index.item).collect();
-    let ndim = call.slot(1).map(|index| (!index.mask).then_some(index.layout.shape.len())).collect::<Option<Vec<_>>>()?;
+    let ndim =
+        call.slot(1).map(|index| (!index.mask).then_some(index.layout.shape.len())).collect::<Option<Vec<_>>>()?;
     let token = |dim| if cut_indices { Token::Label((1 << 10) + dim) } else { Token::Whole };
     let indices: Pattern = (0..*ndim.iter().max()?).map(token).collect();
     // The indices' dims take the place of the dims that they index if those are adjacent, and else come first.
@@ -71,7 +72,10 @@ pub(super) fn register(table: &mut Table) {
     });
     table.rule("scatter scatter_add scatter_reduce", |call| {
         let dim = call.dim("dim")?;
-        let rule = Rule::of(vec![matching(call, dim), with(matching(call, dim), dim, Token::Whole)?], vec![matching(call, dim)]);
+        let rule = Rule::of(
+            vec![matching(call, dim), with(matching(call, dim), dim, Token::Whole)?],
+            vec![matching(call, dim)],
+        );
         Some(rule.kernel(Kernel::Place, When::Cut(vec![dim])))
     });
     table.rule("index_add", |call| Some(by_slices(call, INDEX)?.addend(0)));

@@ -45,7 +45,11 @@ fn convolution(call: &Call, signature: &str) -> Rule {
 }
 
 fn loss(call: &Call) -> Rule {
-    if call.int("reduction") == Some(MEAN) { sig("* -> *").kernel(Kernel::MeanLoss, When::AnyCut) } else { sig("* -> *") }
+    if call.int("reduction") == Some(MEAN) {
+        sig("* -> *").kernel(Kernel::MeanLoss, When::AnyCut)
+    } else {
+        sig("* -> *")
+    }
 }
 
 fn nll_loss(call: &Call, signature: &str) -> Rule {
@@ -100,8 +104,14 @@ pub(super) fn register(table: &mut Table) {
     table.rule("convolution_backward", |call| convolution(call, "n o ~, n ~, o ~ -> n ~, o ~, o"));
     for (names, signature) in [
         ("reflection_pad1d replication_pad1d", "* _ -> * _"),
-        ("reflection_pad2d replication_pad2d avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d", "* _ _ -> * _ _"),
-        ("reflection_pad3d replication_pad3d avg_pool3d max_pool3d_with_indices _adaptive_avg_pool3d adaptive_max_pool3d", "* _ _ _ -> * _ _ _"),
+        (
+            "reflection_pad2d replication_pad2d avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d",
+            "* _ _ -> * _ _",
+        ),
+        (
+            "reflection_pad3d replication_pad3d avg_pool3d max_pool3d_with_indices _adaptive_avg_pool3d adaptive_max_pool3d",
+            "* _ _ _ -> * _ _ _",
+        ),
         ("grid_sampler_2d", "n ~ -> n ~"),
     ] {
         names.split(' ').for_each(|name| table.rule(&format!("{name} {name}_backward"), |_| sig(signature)));

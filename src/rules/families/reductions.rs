@@ -48,7 +48,8 @@ pub(super) fn register(table: &mut Table) {
     table.rule("mean", |call| Some(reduction(call)?.linear_in(0).kernel(Kernel::Mean, When::Cut(call.dims("dim")?))));
     table.rule("amax max.default", |call| Some(reduction(call)?.combine(Reduce::Max)));
     table.rule("amin min.default", |call| Some(reduction(call)?.combine(Reduce::Min)));
-    table.rule("aminmax", |call| Some(Rule { combine: vec![Some(Reduce::Min), Some(Reduce::Max)], ..reduction(call)? }));
+    table
+        .rule("aminmax", |call| Some(Rule { combine: vec![Some(Reduce::Min), Some(Reduce::Max)], ..reduction(call)? }));
     table.rule("any", |call| logical(call, Reduce::Max));
     table.rule("all", |call| logical(call, Reduce::Min));
     table.rule("prod logsumexp norm linalg_vector_norm", |call| exchanging(call, Kernel::Twice));

@@ -14,12 +14,25 @@ fn permuted(order: impl IntoIterator<Item = usize>, ndim: usize) -> Rule {
 }
 
 fn swapped(ndim: usize, a: usize, b: usize) -> Rule {
-    permuted((0..ndim).map(|dim| if dim == a { b } else if dim == b { a } else { dim }), ndim)
+    permuted(
+        (0..ndim).map(|dim| {
+            if dim == a {
+                b
+            } else if dim == b {
+                a
+            } else {
+                dim
+            }
+        }),
+        ndim,
+    )
 }
 
 /// A slice of a dim of `size` keeps the cuts whose periods it takes whole.
 fn slice(call: &Call, size: i64, dim: usize) -> Rule {
-    let bound = |name, default| call.int(name).map_or(default, |at| if at < 0 { at.saturating_add(size) } else { at }.clamp(0, size));
+    let bound = |name, default| {
+        call.int(name).map_or(default, |at| if at < 0 { at.saturating_add(size) } else { at }.clamp(0, size))
+    };
     let (start, end) = (bound("start", 0), bound("end", size));
     match call.int("step") {
         Some(1) if (start, end) == (0, size) => along(call.ndim(), &[]),
@@ -77,7 +90,9 @@ pub(super) fn register(table: &mut Table) {
     table.rule("transpose", |call| Some(swapped(call.ndim(), call.dim("dim0")?, call.dim("dim1")?)));
     table.rule("permute", |call| Some(permuted(call.dims("dims")?, call.ndim())));
 
-    table.rule("slice", |call| call.dim("dim").and_then(|dim| Some(slice(call, *call.shape().get(dim)?, dim).rearranging())));
+    table.rule("slice", |call| {
+        call.dim("dim").and_then(|dim| Some(slice(call, *call.shape().get(dim)?, dim).rearranging()))
+    });
     table.rule("slice_backward", |call| {
         let dim = call.dim("dim")?;
         Some(slice(call, *call.ints("input_sizes")?.get(dim)?, dim).linear_in(0).size("input_sizes", Size::Output))
@@ -87,7 +102,9 @@ pub(super) fn register(table: &mut Table) {
     table.rule("split_with_sizes unsafe_split_with_sizes", |call| split(call, "split_sizes"));
     table.rule("select unbind", |call| dropping(call, call.ndim()).map(viewing));
     table.rule("select_backward", |call| dropping(call, call.ndim() + 1).map(spread));
-    table.rule("select_scatter", |call| dropping(call, call.ndim()).map(|(base, part)| Rule::of(vec![base.clone(), part], vec![base])));
+    table.rule("select_scatter", |call| {
+        dropping(call, call.ndim()).map(|(base, part)| Rule::of(vec![base.clone(), part], vec![base]))
+    });
     table.rule("diagonal", |call| diagonal(call, call.ndim()).map(viewing));
     table.rule("diagonal_backward", |call| diagonal(call, call.ndim() + 1).map(spread));
     table.rule("diag_embed", |call| diagonal(call, call.ndim() + 1).map(|(base, view)| unary(view, base).linear_in(0)));
@@ -102,7 +119,8 @@ pub(super) fn register(table: &mut Table) {
         let ndim = call.operands.iter().map(|operand| operand.layout.shape.len()).max()?;
         Some(along(ndim, &[]).periodic(call.dim_among("dim", ndim)?, 0).linear_in(0))
     });
-    table.rule("stack", |call| dropping(call, call.ndim() + 1).map(|(stacked, each)| unary(each, stacked).linear_in(0)));
+    table
+        .rule("stack", |call| dropping(call, call.ndim() + 1).map(|(stacked, each)| unary(each, stacked).linear_in(0)));
     table.rule("repeat", |call| {
         let rule = unary(dims(call.ndim(), &[]), [vec![Token::WholeRun], dims(call.ndim(), &[])].concat());
         (0..call.ndim()).fold(rule.linear_in(0), |rule, dim| rule.periodic(dim, 0))
