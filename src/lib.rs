@@ -15,6 +15,7 @@ mod plan;
 mod rules;
 mod tensor;
 mod trace;
+mod variable;
 
 pub use dispatch::registry;
 pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};

@@ -1,1 +1,336 @@
-//! Optimizers.
+//! An AdamW that works on local shards, and whose state a [checkpoint](crate::checkpoint) holds.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tch::nn::{self, VarStore, Variables};
+use tch::{Device, Kind, Tensor};
+
+use crate::ffi::{Info, Op, Value, autograd};
+use crate::tensor::{Buffer, Sharded};
+use crate::variable::{self, Variable};
+use crate::{Error, Mesh, Reduce, Result, trace};
+
+/// Gradients are reduced together up to this many bytes; a larger one is reduced where it lies.
+const BUCKET: usize = 4 << 20;
+
+/// AdamW for sharded and plain variables, with the updates of tch's.
+///
+/// It runs libtorch's fused kernel on each rank's shards. Gradients that are pending on a replicated axis are reduced
+/// in buckets, once per step however many backward passes there were. As in tch, a variable's parameter group comes
+/// from [`nn::Path::set_group`], and a variable with no gradient is skipped.
+///
+/// ```
+/// use tch::{Device, Kind, nn};
+/// use tch_dtensor::optim::AdamW;
+///
+/// let vs = nn::VarStore::new(Device::Cpu);
+/// let weight = vs.root().ones("weight", &[4]);
+/// let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), 1e-3)?;
+/// let norm = optimizer.backward_step_clip_norm(&weight.sum(Kind::Float), 1.0)?;
+/// assert_eq!(norm, 2.0);
+/// # Ok::<(), tch_dtensor::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct AdamW {
+    variables: Arc<Mutex<Variables>>,
+    config: nn::AdamW,
+    /// The rates of every group that `groups` lacks.
+    rates: Rates,
+    groups: BTreeMap<usize, Rates>,
+    states: BTreeMap<String, State>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Rates {
+    lr: f64,
+    weight_decay: f64,
+}
+
+/// What the optimizer knows of one variable. The moments are plain, and shaped like this rank's shard.
+#[derive(Debug)]
+pub(crate) struct State {
+    pub updates: u64,
+    pub moments: Vec<Tensor>,
+}
+
+impl State {
+    /// Only AMSGrad has the last.
+    pub(crate) const MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
+
+    pub(crate) fn new(local: &Tensor, moments: usize, updates: u64) -> Result<Self> {
+        let zeros = |_| Tensor::f_zeros(local.size(), (local.f_kind()?, local.device()));
+        Ok(Self { updates, moments: (0..moments).map(zeros).collect::<Result<_, _>>()? })
+    }
+}
+
+/// A variable, and this rank's shard of its reduced gradient.
+struct Parameter {
+    variable: Variable,
+    group: usize,
+    gradient: Tensor,
+}
+
+impl AdamW {
+    /// An optimizer of the trainable variables of `vs`, later ones included.
+    pub fn new(vs: &VarStore, config: nn::AdamW, lr: f64) -> Result<Self> {
+        for (name, value) in [("beta1", config.beta1), ("beta2", config.beta2)] {
+            if !(0.0..1.0).contains(&value) {
+                return Err(Error::invalid("AdamW", format!("{name} must be at least 0 and below 1, not {value}")));
+            }
+        }
+        not_negative("eps", config.eps)?;
+        let rates = Rates { lr, weight_decay: config.wd }.checked()?;
+        Ok(Self { variables: vs.variables_.clone(), config, rates, groups: BTreeMap::new(), states: BTreeMap::new() })
+    }
+
+    /// Sets the learning rate of every group.
+    pub fn set_lr(&mut self, lr: f64) {
+        self.groups.values_mut().chain([&mut self.rates]).for_each(|rates| rates.lr = lr);
+    }
+
+    /// Sets the learning rate of one group.
+    pub fn set_lr_group(&mut self, group: usize, lr: f64) {
+        self.groups.entry(group).or_insert(self.rates).lr = lr;
+    }
+
+    /// Sets the weight decay of every group.
+    pub fn set_weight_decay(&mut self, weight_decay: f64) {
+        self.groups.values_mut().chain([&mut self.rates]).for_each(|rates| rates.weight_decay = weight_decay);
+    }
+
+    /// Sets the weight decay of one group.
+    pub fn set_weight_decay_group(&mut self, group: usize, weight_decay: f64) {
+        self.groups.entry(group).or_insert(self.rates).weight_decay = weight_decay;
+    }
+
+    /// Drops the gradients, which frees their memory.
+    pub fn zero_grad(&mut self) {
+        let trainable = Variable::all(&self.variables).into_iter().filter(|variable| variable.group.is_some());
+        trainable.for_each(|variable| autograd::set_grad(&variable.tensor, None));
+    }
+
+    /// Scales the gradients so that their joint L2 norm is at most `max`, and returns the norm that they had.
+    ///
+    /// The norm takes one collective, once the gradients are reduced.
+    pub fn clip_grad_norm(&self, max: f64) -> Result<f64> {
+        let _guard = tch::no_grad_guard();
+        clip(&mut self.parameters()?, max)
+    }
+
+    /// Updates each variable that has a gradient.
+    pub fn step(&mut self) -> Result<()> {
+        let _guard = tch::no_grad_guard();
+        self.update(&self.parameters()?)
+    }
+
+    /// Drops the gradients, runs the backward pass of `loss` and takes a step.
+    pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.zero_grad();
+        loss.f_backward()?;
+        self.step()
+    }
+
+    /// [`backward_step`](Self::backward_step), with [`clip_grad_norm`](Self::clip_grad_norm) before the step.
+    pub fn backward_step_clip_norm(&mut self, loss: &Tensor, max: f64) -> Result<f64> {
+        self.zero_grad();
+        loss.f_backward()?;
+        let _guard = tch::no_grad_guard();
+        let mut parameters = self.parameters()?;
+        let norm = clip(&mut parameters, max)?;
+        self.update(&parameters).map(|()| norm)
+    }
+
+    pub(crate) fn state(&self, variable: &str) -> Option<&State> {
+        self.states.get(variable)
+    }
+
+    /// Empties the state, for a checkpoint to fill.
+    pub(crate) fn forget(&mut self) -> &mut BTreeMap<String, State> {
+        self.states.clear();
+        &mut self.states
+    }
+
+    pub(crate) fn moments(&self) -> &'static [&'static str] {
+        &State::MOMENTS[..2 + usize::from(self.config.amsgrad)]
+    }
+
+    fn parameters(&self) -> Result<Vec<Parameter>> {
+        let with_gradient = |variable: Variable| Some((variable.group?, variable.tensor.grad(), variable));
+        let trainable = Variable::all(&self.variables).into_iter().filter_map(with_gradient);
+        let trainable: Vec<_> = trainable.filter(|(_, gradient, _)| gradient.defined()).collect();
+        reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
+        let local =
+            |(group, gradient, variable)| Ok(Parameter { group, gradient: variable::local(&gradient)?, variable });
+        trainable.into_iter().map(local).collect()
+    }
+
+    fn update(&mut self, parameters: &[Parameter]) -> Result<()> {
+        let moments = self.moments().len();
+        let mut batches = FxHashMap::default();
+        for Parameter { variable, group, gradient } in parameters {
+            let (name, local) = (&variable.names[0], variable::local(&variable.tensor)?);
+            let rates = self.groups.get(group).unwrap_or(&self.rates).checked()?;
+            if !self.states.contains_key(name) {
+                self.states.insert(name.clone(), State::new(&local, moments, 0)?);
+            }
+            let state = &self.states[name];
+            // The kernel walks raw memory and checks nothing.
+            let form = |tensor: &Tensor| (tensor.size(), tensor.kind(), tensor.device(), tensor.is_sparse());
+            if [gradient, &state.moments[0]].into_iter().any(|other| form(other) != form(&local)) {
+                let problem = "has a sparse gradient, or has changed its layout, dtype or device during training";
+                return Err(Error::invalid("AdamW", format!("{name:?} {problem}")));
+            }
+            let key = (*group, local.f_kind()?, local.device());
+            batches.entry(key).or_insert_with(|| Batch::new(rates)).add(local, gradient, state)?;
+        }
+        batches.into_iter().try_for_each(|((_, _, device), batch)| batch.run(&self.config, device))?;
+        for Parameter { variable, .. } in parameters {
+            self.states.get_mut(&variable.names[0]).expect("it was added above").updates += 1;
+            variable::written(&variable.tensor)?;
+        }
+        Ok(())
+    }
+}
+
+impl Rates {
+    fn checked(self) -> Result<Self> {
+        not_negative("the learning rate", self.lr)?;
+        not_negative("the weight decay", self.weight_decay).map(|()| self)
+    }
+}
+
+fn not_negative(name: &str, value: f64) -> Result<()> {
+    if value >= 0.0 { Ok(()) } else { Err(Error::invalid("AdamW", format!("{name} must be at least 0, not {value}"))) }
+}
+
+/// The arguments of one call of the fused kernel.
+struct Batch {
+    rates: Rates,
+    targets: Vec<Tensor>,
+    /// Contiguous values, gradients, and each of the moments.
+    lists: [Vec<Tensor>; 5],
+    steps: Vec<f32>,
+}
+
+impl Batch {
+    fn new(rates: Rates) -> Self {
+        Self { rates, targets: Vec::new(), lists: Default::default(), steps: Vec::new() }
+    }
+
+    fn add(&mut self, local: Tensor, gradient: &Tensor, state: &State) -> Result<()> {
+        for (list, tensor) in self.lists.iter_mut().zip([&local, gradient].into_iter().chain(&state.moments)) {
+            list.push(tensor.f_contiguous()?);
+        }
+        self.steps.push(state.updates as f32 + 1.0);
+        self.targets.push(local);
+        Ok(())
+    }
+
+    fn run(self, config: &nn::AdamW, device: Device) -> Result<()> {
+        let steps = Tensor::f_from_slice(&self.steps)?.f_to_device(device)?.f_unbind(0)?;
+        let lists = self.lists.iter().chain([&steps]).map(Value::tensor_list);
+        let numbers = [self.rates.lr, config.beta1, config.beta2, self.rates.weight_decay, config.eps].map(Value::from);
+        // Neither maximising nor loss scaling.
+        let options = [config.amsgrad.into(), false.into(), Value::none(), Value::none()];
+        let kernel = Op::find("_fused_adamw_").expect("every supported libtorch has it");
+        kernel.call(lists.chain(numbers).chain(options).collect())?;
+        for (mut target, updated) in self.targets.into_iter().zip(&self.lists[0]) {
+            if !target.is_contiguous() {
+                target.f_copy_(updated)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gradients' memories that owe a sum along the same axis.
+struct Bucket {
+    mesh: Mesh,
+    axis: usize,
+    kind: Kind,
+    bytes: usize,
+    members: Vec<(Arc<Buffer>, Tensor)>,
+}
+
+/// Does the gradients' pending sums. The ranks along such an axis hold equal shapes, so they fill the same buckets.
+fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+    let _label = trace::in_op("AdamW", false);
+    let (mut buckets, mut seen) = (Vec::<Bucket>::new(), FxHashSet::default());
+    for gradient in gradients {
+        let Some(sharded) = Sharded::of(gradient)? else { continue };
+        let (mesh, layout) = (sharded.mesh(), sharded.layout());
+        let only_sums = layout.partials().all(|(_, op)| op == Reduce::Sum);
+        // Gradients can be views of one memory.
+        let buffer = sharded.shard.buffer.as_ref().filter(|buffer| only_sums && seen.insert(Arc::as_ptr(buffer)));
+        let Some(buffer) = buffer else { continue };
+        for (axis, _) in layout.partials() {
+            let memory = buffer.memory()?;
+            let order = Info::of(&memory).map(|info| info.geometry().order()).unwrap_or_default();
+            let (memory, kind) = (memory.f_permute(&order[..])?, memory.f_kind()?);
+            let bytes = memory.numel() * kind.elt_size_in_bytes();
+            let fits = |it: &Bucket| (&it.mesh, it.axis, it.kind) == (mesh, axis, kind) && it.bytes + bytes <= BUCKET;
+            let index = buckets.iter().position(fits).unwrap_or_else(|| {
+                buckets.push(Bucket { mesh: mesh.clone(), axis, kind, bytes: 0, members: Vec::new() });
+                buckets.len() - 1
+            });
+            buckets[index].bytes += bytes;
+            buckets[index].members.push((buffer.clone(), memory));
+        }
+    }
+    // Shards' sizes, and so the buckets, differ between the groups along an axis: all finish one axis before the next.
+    buckets.sort_by_key(|bucket| (bucket.mesh.id(), bucket.axis));
+    buckets.into_iter().try_for_each(Bucket::reduce)
+}
+
+impl Bucket {
+    fn reduce(mut self) -> Result<()> {
+        let group = self.mesh.group(self.axis);
+        if let [(_, memory)] = &self.members[..] {
+            group.all_reduce(memory, Reduce::Sum)?;
+        } else {
+            let flat = self.members.iter().map(|(_, memory)| memory.f_reshape([-1])).collect::<Result<Vec<_>, _>>()?;
+            let (joined, sizes) = (Tensor::f_cat(&flat, 0)?, Vec::from_iter(flat.iter().map(|it| it.numel() as i64)));
+            group.all_reduce(&joined, Reduce::Sum)?;
+            for ((_, memory), part) in self.members.iter_mut().zip(joined.f_split_with_sizes(sizes, 0)?) {
+                memory.f_copy_(&part.f_view_as(memory)?)?;
+            }
+        }
+        self.members.iter().for_each(|(buffer, _)| buffer.settled(self.axis));
+        Ok(())
+    }
+}
+
+fn clip(parameters: &mut [Parameter], max: f64) -> Result<f64> {
+    not_negative("the greatest norm", max)?;
+    let world = parameters.iter().find_map(|parameter| parameter.variable.world());
+    let mut squares = Vec::new();
+    for (number, Parameter { variable, gradient, .. }) in parameters.iter().enumerate() {
+        if variable.is_mine(number, world.as_ref()) {
+            let wide = if gradient.f_kind()? == Kind::Double { Kind::Double } else { Kind::Float };
+            // In pieces, because one long f32 sum loses its small terms.
+            for piece in gradient.f_reshape([-1])?.f_split(1 << 20, 0)? {
+                let piece = piece.f_to_kind(wide)?;
+                squares.push(piece.f_dot(&piece)?);
+            }
+        }
+    }
+    let total = match squares.is_empty() {
+        true => Tensor::from(0.0),
+        false => Tensor::f_stack(&squares, 0)?.f_sum(Kind::Double)?.f_to_device(Device::Cpu)?,
+    };
+    if let Some(world) = world {
+        let _label = trace::in_op("clip_grad_norm", false);
+        world.group().all_reduce(&total, Reduce::Sum)?;
+    }
+    let norm = f64::try_from(total)?.sqrt();
+    let factor = max / (norm + 1e-6);
+    if factor < 1.0 {
+        for Parameter { variable, gradient, .. } in parameters {
+            drop(gradient.f_mul_scalar_(factor)?);
+            variable::written(&variable.tensor.grad())?;
+        }
+    }
+    Ok(norm)
+}

@@ -1,0 +1,205 @@
+//! Safetensors files, read by the slice and written as a stream, so that neither holds a whole tensor twice.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tch::{Kind, Tensor};
+
+use super::region::Run;
+use super::{At, problem};
+use crate::Result;
+
+/// The most bytes of a tensor that pass through memory at once.
+const BAND: usize = 1 << 20;
+/// The format's limit.
+const LONGEST_HEADER: u64 = 100_000_000;
+
+const KINDS: [(Kind, Dtype); 13] = [
+    (Kind::Bool, Dtype::BOOL),
+    (Kind::Uint8, Dtype::U8),
+    (Kind::Int8, Dtype::I8),
+    (Kind::Int16, Dtype::I16),
+    (Kind::Int, Dtype::I32),
+    (Kind::Int64, Dtype::I64),
+    (Kind::Float8e5m2, Dtype::F8_E5M2),
+    (Kind::Float8e4m3fn, Dtype::F8_E4M3),
+    (Kind::Half, Dtype::F16),
+    (Kind::BFloat16, Dtype::BF16),
+    (Kind::Float, Dtype::F32),
+    (Kind::Double, Dtype::F64),
+    (Kind::ComplexFloat, Dtype::C64),
+];
+
+/// The header of a file whose length agrees with it.
+#[derive(Debug)]
+pub(super) struct Header {
+    pub path: PathBuf,
+    pub tensors: Metadata,
+    data_start: u64,
+}
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut file = File::open(path).at(path)?;
+        let length = file.metadata().at(path)?.len();
+        let cut_off = |expected| problem(path, format!("is cut off: it has {length} of at least {expected} bytes"));
+        if length < 8 {
+            return Err(cut_off(8));
+        }
+        let mut prefix = [0; 8];
+        file.read_exact(&mut prefix).at(path)?;
+        let header_length = u64::from_le_bytes(prefix);
+        if header_length > LONGEST_HEADER {
+            return Err(problem(path, "is not a safetensors file"));
+        }
+        let data_start = 8 + header_length;
+        if length < data_start {
+            return Err(cut_off(data_start));
+        }
+        let tensors: Metadata = serde_json::from_reader(BufReader::new(file.take(header_length)))
+            .map_err(|error| problem(path, format!("has a damaged safetensors header: {error}")))?;
+        let expected = data_start.saturating_add(tensors.data_len() as u64);
+        match length.checked_sub(expected) {
+            Some(0) => Ok(Self { path: path.into(), tensors, data_start }),
+            Some(extra) => Err(problem(path, format!("has {extra} bytes after its last tensor"))),
+            None => Err(cut_off(expected)),
+        }
+    }
+
+    pub fn find(&self, name: &str) -> Result<Stored> {
+        let info = self.tensors.info(name).ok_or_else(|| problem(&self.path, format!("has no tensor {name:?}")))?;
+        let Some(&(kind, _)) = KINDS.iter().find(|(_, dtype)| *dtype == info.dtype) else {
+            return Err(problem(&self.path, format!("{name:?} has the dtype {}, which tch lacks", info.dtype)));
+        };
+        let shape = info.shape.iter().map(|&size| size as i64).collect();
+        Ok(Stored { path: self.path.clone(), start: self.data_start + info.data_offsets.0 as u64, kind, shape })
+    }
+}
+
+/// Where a tensor's bytes are.
+pub(super) struct Stored {
+    path: PathBuf,
+    start: u64,
+    kind: Kind,
+    pub shape: Vec<i64>,
+}
+
+impl Stored {
+    /// Copies the product of each dim's runs into `target`, which may have another dtype and device.
+    pub fn read_into(&self, target: &Tensor, runs: &[Vec<Run>]) -> Result<()> {
+        // The buffer spares short slices a system call each; long ones bypass it.
+        let file = BufReader::with_capacity(1024, File::open(&self.path).at(&self.path)?);
+        Reader { stored: self, file, position: 0, bytes: Vec::new() }.read_runs(target, runs, &mut Vec::new())
+    }
+}
+
+struct Reader<'a> {
+    stored: &'a Stored,
+    file: BufReader<File>,
+    position: i64,
+    bytes: Vec<u8>,
+}
+
+impl Reader<'_> {
+    /// `corner` is where `target` starts in the stored tensor, along the dims whose run is chosen already.
+    fn read_runs(&mut self, target: &Tensor, runs: &[Vec<Run>], corner: &mut Vec<i64>) -> Result<()> {
+        let dim = corner.len();
+        let Some(choices) = runs.get(dim) else {
+            return for_each_band(target, corner, &mut |band, corner| {
+                let Stored { path, start, kind, shape } = self.stored;
+                self.bytes.clear();
+                self.read_box(*start as i64, shape, corner, &band.size()).at(path)?;
+                Ok(band.shallow_clone().f_copy_(&Tensor::f_from_data_size(&self.bytes, &band.size(), *kind)?)?)
+            });
+        };
+        for run in choices {
+            corner.push(run.source);
+            self.read_runs(&target.f_narrow(dim as i64, run.target, run.length)?, runs, corner)?;
+            corner.pop();
+        }
+        Ok(())
+    }
+
+    /// Appends the box of `size` at `corner` of the array of `shape` that lies at byte `start`.
+    fn read_box(&mut self, start: i64, shape: &[i64], corner: &[i64], size: &[i64]) -> std::io::Result<()> {
+        let element = self.stored.kind.elt_size_in_bytes() as i64;
+        let row = element * shape.iter().skip(1).product::<i64>();
+        let start = start + row * corner.first().unwrap_or(&0);
+        if shape.get(1..) != size.get(1..) {
+            return (0..size[0])
+                .try_for_each(|i| self.read_box(start + i * row, &shape[1..], &corner[1..], &size[1..]));
+        }
+        let (filled, length) = (self.bytes.len(), element * size.iter().product::<i64>());
+        self.bytes.resize(filled + length as usize, 0);
+        self.file.seek_relative(start - self.position)?;
+        self.position = start + length;
+        self.file.read_exact(&mut self.bytes[filled..])
+    }
+}
+
+type Visit<'a> = dyn FnMut(&Tensor, &[i64]) -> Result<()> + 'a;
+
+/// Visits small views of `tensor` in row-major order, each with its offset from `corner`.
+fn for_each_band(tensor: &Tensor, corner: &[i64], visit: &mut Visit) -> Result<()> {
+    let size = tensor.size();
+    let large = tensor.numel() * tensor.f_kind()?.elt_size_in_bytes() > BAND;
+    let Some(dim) = size.iter().position(|&size| large && size > 1) else { return visit(tensor, corner) };
+    let half = size[dim] / 2;
+    for_each_band(&tensor.f_narrow(dim as i64, 0, half)?, corner, visit)?;
+    let mut corner = corner.to_vec();
+    corner[dim] += half;
+    for_each_band(&tensor.f_narrow(dim as i64, half, size[dim] - half)?, &corner, visit)
+}
+
+/// Puts named tensors in the order of their file: widest dtype first, which keeps each one aligned.
+pub(super) fn sort_for_writing(tensors: &mut [(String, Tensor)]) {
+    tensors.sort_by_cached_key(|(name, tensor)| (Reverse(tensor.kind().elt_size_in_bytes()), name.clone()));
+}
+
+pub(super) struct Writer {
+    path: PathBuf,
+    file: BufWriter<File>,
+}
+
+impl Writer {
+    /// Writes the header for tensors of these shapes and dtypes. Their values must follow in this order.
+    pub fn create(path: &Path, tensors: &[(String, Tensor)]) -> Result<Self> {
+        let (mut entries, mut end) = (Vec::new(), 0);
+        for (name, tensor) in tensors {
+            let kind = tensor.f_kind()?;
+            let Some(&(_, dtype)) = KINDS.iter().find(|(known, _)| *known == kind) else {
+                return Err(problem(path, format!("{name:?} has the dtype {kind:?}, which safetensors lacks")));
+            };
+            let data_offsets = (end, end + tensor.numel() * kind.elt_size_in_bytes());
+            end = data_offsets.1;
+            let shape = tensor.size().into_iter().map(|size| size as usize).collect();
+            entries.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+        }
+        // transformers refuses a file that names no framework.
+        let notes = HashMap::from([("format".into(), "pt".into())]);
+        let mut header = serde_json::to_vec(&Metadata::new(Some(notes), entries).at(path)?).at(path)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let mut file = BufWriter::new(File::create(path).at(path)?);
+        file.write_all(&(header.len() as u64).to_le_bytes()).and_then(|()| file.write_all(&header)).at(path)?;
+        Ok(Self { path: path.into(), file })
+    }
+
+    pub fn append(&mut self, tensor: &Tensor) -> Result<()> {
+        let (element, mut bytes) = (tensor.f_kind()?.elt_size_in_bytes(), Vec::new());
+        for_each_band(tensor, &vec![0; tensor.dim()], &mut |band, _| {
+            bytes.resize(band.numel() * element, 0);
+            band.f_copy_data_u8(&mut bytes, band.numel())?;
+            self.file.write_all(&bytes).at(&self.path)
+        })
+    }
+
+    /// Returns once the file is on the disk.
+    pub fn finish(mut self) -> Result<()> {
+        self.file.flush().and_then(|()| self.file.get_ref().sync_all()).at(&self.path)
+    }
+}
