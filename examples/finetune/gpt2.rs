@@ -1,0 +1,146 @@
+//! GPT-2 as ordinary tch code, with the variable names of transformers.
+
+use serde::Deserialize;
+use tch::{Tensor, nn};
+
+use super::model::{Activation, Model, linear};
+
+/// The fields of `config.json` that shape the model.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub vocab_size: i64,
+    pub n_positions: i64,
+    pub n_embd: i64,
+    pub n_layer: i64,
+    pub n_head: i64,
+    pub n_inner: Option<i64>,
+    pub activation_function: Activation,
+    pub layer_norm_epsilon: f64,
+    pub scale_attn_weights: bool,
+    pub scale_attn_by_inverse_layer_idx: bool,
+    pub tie_word_embeddings: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            vocab_size: 50257,
+            n_positions: 1024,
+            n_embd: 768,
+            n_layer: 12,
+            n_head: 12,
+            n_inner: None,
+            activation_function: Activation::GeluNew,
+            layer_norm_epsilon: 1e-5,
+            scale_attn_weights: true,
+            scale_attn_by_inverse_layer_idx: false,
+            tie_word_embeddings: true,
+        }
+    }
+}
+
+const INIT: nn::Init = nn::Init::Randn { mean: 0.0, stdev: 0.02 };
+
+/// A linear layer whose weight is `[inputs, outputs]`, as GPT-2's files store it.
+#[derive(Debug)]
+struct Conv1D {
+    weight: Tensor,
+    bias: Tensor,
+}
+
+impl Conv1D {
+    fn new(path: nn::Path, inputs: i64, outputs: i64) -> Self {
+        Self { weight: path.var("weight", &[inputs, outputs], INIT), bias: path.zeros("bias", &[outputs]) }
+    }
+}
+
+impl nn::Module for Conv1D {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.linear(&self.weight.tr(), Some(&self.bias))
+    }
+}
+
+fn layer_norm(path: nn::Path, config: &Config) -> nn::LayerNorm {
+    let options = nn::LayerNormConfig { eps: config.layer_norm_epsilon, ..Default::default() };
+    nn::layer_norm(path, vec![config.n_embd], options)
+}
+
+struct Block {
+    ln_1: nn::LayerNorm,
+    qkv: Conv1D,
+    out: Conv1D,
+    ln_2: nn::LayerNorm,
+    up: Conv1D,
+    down: Conv1D,
+    activation: Activation,
+    heads: i64,
+    scale: f64,
+}
+
+impl Block {
+    fn new(path: nn::Path, config: &Config, layer: i64) -> Self {
+        let (width, inner) = (config.n_embd, config.n_inner.unwrap_or(4 * config.n_embd));
+        let by_width = if config.scale_attn_weights { ((width / config.n_head) as f64).sqrt() } else { 1.0 };
+        let by_depth = if config.scale_attn_by_inverse_layer_idx { layer as f64 + 1.0 } else { 1.0 };
+        Self {
+            ln_1: layer_norm(&path / "ln_1", config),
+            qkv: Conv1D::new(&path / "attn" / "c_attn", width, 3 * width),
+            out: Conv1D::new(&path / "attn" / "c_proj", width, width),
+            ln_2: layer_norm(&path / "ln_2", config),
+            up: Conv1D::new(&path / "mlp" / "c_fc", width, inner),
+            down: Conv1D::new(&path / "mlp" / "c_proj", inner, width),
+            activation: config.activation_function,
+            heads: config.n_head,
+            scale: 1.0 / (by_width * by_depth),
+        }
+    }
+
+    fn attention(&self, x: &Tensor) -> Tensor {
+        let (batch, seq, width) = x.size3().expect("hidden states have three dims");
+        let parts = x.apply(&self.qkv).split(width, 2);
+        let [q, k, v] = [0, 1, 2].map(|i| parts[i].view([batch, seq, self.heads, width / self.heads]).transpose(1, 2));
+        let mixed = Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, self.scale, false);
+        mixed.transpose(1, 2).reshape([batch, seq, width]).apply(&self.out)
+    }
+
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let x = x + self.attention(&x.apply(&self.ln_1));
+        &x + x.apply(&self.ln_2).apply(&self.up).apply(&self.activation).apply(&self.down)
+    }
+}
+
+pub struct Gpt2 {
+    wte: nn::Embedding,
+    wpe: nn::Embedding,
+    blocks: Vec<Block>,
+    ln_f: nn::LayerNorm,
+    lm_head: Option<nn::Linear>,
+}
+
+impl Gpt2 {
+    pub fn new(root: &nn::Path, config: &Config) -> Self {
+        let path = root / "transformer";
+        let options = nn::EmbeddingConfig { ws_init: INIT, ..Default::default() };
+        Self {
+            wte: nn::embedding(&path / "wte", config.vocab_size, config.n_embd, options),
+            wpe: nn::embedding(&path / "wpe", config.n_positions, config.n_embd, options),
+            blocks: (0..config.n_layer).map(|layer| Block::new(&path / "h" / layer, config, layer)).collect(),
+            ln_f: layer_norm(&path / "ln_f", config),
+            lm_head: (!config.tie_word_embeddings)
+                .then(|| linear(root / "lm_head", config.n_embd, config.vocab_size, false)),
+        }
+    }
+}
+
+impl Model for Gpt2 {
+    fn hidden(&self, tokens: &Tensor) -> Tensor {
+        let positions = Tensor::arange(tokens.size()[1], (tch::Kind::Int64, tokens.device()));
+        let x = tokens.apply(&self.wte) + positions.apply(&self.wpe);
+        self.blocks.iter().fold(x, |x, block| block.forward(&x)).apply(&self.ln_f)
+    }
+
+    fn head(&self) -> &Tensor {
+        self.lm_head.as_ref().map_or(&self.wte.ws, |head| &head.ws)
+    }
+}

@@ -1,0 +1,164 @@
+//! Fine-tunes a pretrained GPT-2 or Llama. See docs/finetune.md.
+
+mod gpt2;
+mod llama;
+mod model;
+mod plain;
+mod plans;
+mod pretrained;
+mod report;
+mod sharded;
+mod text;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Parser, ValueEnum, value_parser};
+use tch::{Device, Tensor};
+use tch_dtensor::Launcher;
+use tokenizers::Tokenizer;
+
+use pretrained::Pretrained;
+use text::Tokens;
+
+/// Fine-tunes a pretrained GPT-2 or Llama, sharded over several processes.
+#[derive(Parser)]
+#[command(name = "finetune", allow_negative_numbers = true)]
+struct Args {
+    /// A model on the Hugging Face hub, or a folder with its files
+    #[arg(long, value_name = "NAME_OR_FOLDER", default_value = "distilbert/distilgpt2")]
+    model: String,
+    /// The UTF-8 text to train on [default: the Apache licence]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Processes to start; under torchrun, the job's size counts instead
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
+    ranks: u16,
+    /// The step to stop before
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    steps: u64,
+    /// Windows of text in each step
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(i64).range(1..=1 << 20))]
+    batch: i64,
+    /// Tokens in each window
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(i64).range(1..))]
+    seq: i64,
+    /// The learning rate
+    #[arg(long, value_name = "X", default_value_t = 1e-4)]
+    lr: f64,
+    /// Groups of ranks that each take a part of the batch; must divide --ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    dp: u16,
+    /// Shard the parameters and the optimizer's state over the --dp groups too
+    #[arg(long)]
+    fsdp: bool,
+    /// Micro-batches to split each batch into
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(i64).range(1..))]
+    accumulate: i64,
+    /// Save a checkpoint here after the last step
+    #[arg(long, value_name = "DIR")]
+    save: Option<PathBuf>,
+    /// Carry on from this checkpoint, on any number of ranks
+    #[arg(long, value_name = "DIR")]
+    resume: Option<PathBuf>,
+    /// Write the trained model here, as a folder that transformers loads
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+    /// Write rank 0's timeline of the last step here, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Where to compute; with cuda, each rank takes a GPU of its own
+    #[arg(long, value_enum, default_value_t = Hardware::Cpu)]
+    device: Hardware,
+    /// Train in one process with tch alone
+    #[arg(long, conflicts_with_all = ["ranks", "dp", "fsdp", "trace"])]
+    plain: bool,
+    /// Print only a {"step", "loss"} line for each step
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Hardware {
+    Cpu,
+    Cuda,
+}
+
+/// A run's inputs, fetched and checked.
+struct Job {
+    args: Args,
+    pretrained: Pretrained,
+    tokenizer: Tokenizer,
+    tokens: Tokens,
+}
+
+impl Job {
+    fn new(args: Args) -> Result<Self> {
+        let Args { steps, batch, seq, lr, accumulate, .. } = args;
+        ensure!(lr.is_finite() && lr >= 0.0, "--lr {lr} is not a finite number of at least 0");
+        ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} windows of --batch");
+        ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
+        let is_folder = |path: &&PathBuf| path.ancestors().find(|path| path.exists()).is_none_or(Path::is_dir);
+        if let Some(path) = args.save.iter().chain(&args.export).find(|path| !is_folder(path)) {
+            bail!("{} cannot be a folder, because a file is in the way", path.display());
+        }
+        let text = text::load(args.text.as_deref())?;
+
+        let pretrained = Pretrained::open(&args.model)?;
+        let (positions, vocabulary) = (pretrained.config.positions(), pretrained.config.vocabulary());
+        ensure!(seq <= positions, "--seq {seq} is too long: {} takes at most {positions} tokens", args.model);
+        let tokenizer = pretrained.tokenizer()?;
+        let needed = [batch as usize, seq as usize].into_iter().try_fold(steps.max(1) as usize, usize::checked_mul);
+        let needed =
+            needed.and_then(|count| count.checked_add(1)).with_context(|| format!("--steps {steps} is too many"))?;
+        let tokens = Tokens::encode(&tokenizer, &text, needed)?;
+        let known = tokens.0.iter().all(|&token| token < vocabulary);
+        ensure!(known, "the tokenizer of {} gives tokens beyond the model's {vocabulary}", args.model);
+        if args.resume.is_none() {
+            pretrained.weights()?;
+        }
+        Ok(Self { args, pretrained, tokenizer, tokens })
+    }
+
+    /// A step's inputs and targets in `--accumulate` parts, each with its share of the loss.
+    fn micro_batches(&self, step: u64, device: Device) -> impl Iterator<Item = (Tensor, Tensor, f64)> {
+        let Args { batch, seq, accumulate, .. } = self.args;
+        let split = |tokens: Tensor| tokens.to_device(device).tensor_split(accumulate, 0);
+        let [inputs, targets] = self.tokens.batch(step, batch, seq).map(split);
+        inputs.into_iter().zip(targets).map(move |(inputs, targets)| {
+            let share = inputs.size()[0] as f64 / batch as f64;
+            (inputs, targets, share)
+        })
+    }
+}
+
+fn run(args: Args) -> Result<()> {
+    let (ranks, dp, cuda) = (usize::from(args.ranks), usize::from(args.dp), args.device == Hardware::Cuda);
+    let ranks = std::env::var("WORLD_SIZE").ok().and_then(|size| size.parse().ok()).unwrap_or(ranks);
+    ensure!(ranks % dp == 0, "--dp {dp} does not divide the {ranks} ranks");
+    // Bad input is refused, and files are downloaded, before the ranks start.
+    let job = Job::new(args)?;
+    let Args { plain, save, resume, export, .. } = &job.args;
+    if *plain {
+        let device = if cuda { Device::Cuda(0) } else { Device::Cpu };
+        // tch can neither save nor restore its optimizer.
+        let needs_checkpoints = save.is_some() || resume.is_some() || export.is_some();
+        return if needs_checkpoints { sharded::run(&job, device, None, true) } else { plain::run(&job, device) };
+    }
+    Ok(Launcher::new().cuda(cuda).launch(ranks, |world| {
+        let mesh = world.mesh(&[("dp", dp), ("tp", world.size() / dp)])?;
+        sharded::run(&job, mesh.device(), Some(&mesh), world.rank() == 0)
+    })?)
+}
+
+fn main() -> ExitCode {
+    env_logger::init();
+    match run(Args::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

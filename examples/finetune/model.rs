@@ -1,0 +1,97 @@
+//! What the model families have in common. Nothing here or in them knows of sharding.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use tch::{Tensor, nn};
+
+use super::{gpt2, llama};
+
+/// A causal language model.
+pub trait Model {
+    /// The last hidden states, `[batch, seq, width]`, of tokens `[batch, seq]`.
+    fn hidden(&self, tokens: &Tensor) -> Tensor;
+
+    /// The `[vocabulary, width]` weight that turns hidden states into logits.
+    fn head(&self) -> &Tensor;
+
+    fn logits(&self, tokens: &Tensor) -> Tensor {
+        self.hidden(tokens).linear(self.head(), None::<Tensor>)
+    }
+
+    /// The logits, `[batch, vocabulary]`, of the token that follows.
+    fn last_logits(&self, tokens: &Tensor) -> Tensor {
+        self.hidden(tokens).select(1, -1).linear(self.head(), None::<Tensor>)
+    }
+}
+
+/// A model's `config.json`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "model_type", rename_all = "lowercase")]
+pub enum Config {
+    Gpt2(gpt2::Config),
+    Llama(llama::Config),
+}
+
+impl Config {
+    pub fn parse(json: &str) -> Result<Self> {
+        let config = serde_json::from_str(json)?;
+        let divides = |part: i64, whole: i64| part > 0 && whole > 0 && whole % part == 0;
+        match &config {
+            Self::Gpt2(c) => ensure!(divides(c.n_head, c.n_embd), "n_head must divide n_embd"),
+            Self::Llama(c) => {
+                let grouped = divides(c.groups(), c.num_attention_heads);
+                ensure!(grouped, "num_key_value_heads must divide num_attention_heads");
+                ensure!(divides(2, c.head_width()), "a head must have an even number of features");
+            }
+        }
+        Ok(config)
+    }
+
+    pub fn build(&self, root: &nn::Path) -> Box<dyn Model> {
+        match self {
+            Self::Gpt2(config) => Box::new(gpt2::Gpt2::new(root, config)),
+            Self::Llama(config) => Box::new(llama::Llama::new(root, config)),
+        }
+    }
+
+    pub fn vocabulary(&self) -> i64 {
+        match self {
+            Self::Gpt2(config) => config.vocab_size,
+            Self::Llama(config) => config.vocab_size,
+        }
+    }
+
+    /// The longest sequence that the model takes.
+    pub fn positions(&self) -> i64 {
+        match self {
+            Self::Gpt2(config) => config.n_positions,
+            Self::Llama(config) => config.max_position_embeddings,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activation {
+    Gelu,
+    #[serde(alias = "gelu_pytorch_tanh", alias = "gelu_fast")]
+    GeluNew,
+    Relu,
+    #[serde(alias = "swish")]
+    Silu,
+}
+
+impl nn::Module for Activation {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        match self {
+            Self::Gelu => x.gelu("none"),
+            Self::GeluNew => x.gelu("tanh"),
+            Self::Relu => x.relu(),
+            Self::Silu => x.silu(),
+        }
+    }
+}
+
+pub fn linear(path: nn::Path, inputs: i64, outputs: i64, bias: bool) -> nn::Linear {
+    nn::linear(path, inputs, outputs, nn::LinearConfig { bias, ..Default::default() })
+}

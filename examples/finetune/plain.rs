@@ -1,0 +1,51 @@
+//! The same run on one device with tch alone, to compare with.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use tch::nn::{self, OptimizerConfig};
+use tch::{Device, Reduction, Tensor};
+
+use crate::pretrained::stored_name;
+use crate::{Job, report};
+
+pub fn run(job: &Job, device: Device) -> Result<()> {
+    let args = &job.args;
+    let vs = nn::VarStore::new(device);
+    let model = job.pretrained.config.build(&vs.root());
+    load(job, &vs)?;
+    let mut optimizer = nn::AdamW::default().build(&vs, args.lr)?;
+
+    let mut progress = report::Progress::new(args, 0, true)?;
+    for step in 0..args.steps {
+        optimizer.zero_grad();
+        let mut total = 0.0;
+        for (inputs, targets, share) in job.micro_batches(step, device) {
+            let (logits, targets) = (model.logits(&inputs).flatten(0, 1), targets.flatten(0, 1));
+            let loss = logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0) * share;
+            loss.backward();
+            total += f64::try_from(loss)?;
+        }
+        optimizer.clip_grad_norm(1.0);
+        optimizer.step();
+        progress.step(step, total)?;
+    }
+    progress.finish();
+    report::sample(job, true, |tokens| Ok(model.last_logits(&tokens.to_device(device))))
+}
+
+fn load(job: &Job, vs: &nn::VarStore) -> Result<()> {
+    let (path, files) = job.pretrained.weights()?;
+    let mut stored = HashMap::new();
+    for file in files {
+        stored.extend(Tensor::read_safetensors(&file)?);
+    }
+    for (name, mut variable) in vs.variables() {
+        let tensor = stored.get(&stored_name(&name, |name| stored.contains_key(name)));
+        let tensor = tensor.with_context(|| format!("{}: has no tensor {name:?}", path.display()))?;
+        let (found, wanted) = (tensor.size(), variable.size());
+        ensure!(found == wanted, "{}: {name:?} has the shape {found:?}, not {wanted:?}", path.display());
+        tch::no_grad(|| variable.f_copy_(tensor))?;
+    }
+    Ok(())
+}

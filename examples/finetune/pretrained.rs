@@ -1,0 +1,114 @@
+//! A pretrained model's files, from a folder or the Hugging Face hub.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hf_hub::api::sync::{ApiBuilder, ApiError};
+use tokenizers::Tokenizer;
+use ureq::Error::Status;
+
+use crate::model::Config;
+use crate::text;
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// What transformers reads besides, where a model has it.
+const EXTRAS: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
+
+pub struct Pretrained {
+    name: String,
+    pub config: Config,
+}
+
+impl Pretrained {
+    pub fn open(name: &str) -> Result<Self> {
+        let path = require(name, "config.json").with_context(|| format!("unknown model {name:?}"))?;
+        let config = Config::parse(&text::read(&path)?).with_context(|| path.display().to_string())?;
+        Ok(Self { name: name.into(), config })
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let path = require(&self.name, "tokenizer.json")?;
+        let named = |error| anyhow!("{}: {error}", path.display());
+        let mut tokenizer: Tokenizer = text::read(&path)?.parse().map_err(named)?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(named)?;
+        Ok(tokenizer)
+    }
+
+    /// Fetches the weights. Returns their one file or their index, and the files that hold the tensors.
+    pub fn weights(&self) -> Result<(PathBuf, Vec<PathBuf>)> {
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let missing = match require(&self.name, WEIGHTS) {
+            Ok(path) => return Ok((path.clone(), vec![path])),
+            Err(error) => error,
+        };
+        let Ok(Some(path)) = find(&self.name, INDEX) else { return Err(missing) };
+        let index: Index = serde_json::from_str(&text::read(&path)?).with_context(|| path.display().to_string())?;
+        let files = BTreeSet::from_iter(index.weight_map.into_values());
+        ensure!(files.iter().all(|file| !file.contains('/')), "{} names a file in another folder", path.display());
+        Ok((path, files.iter().map(|file| require(&self.name, file)).collect::<Result<_>>()?))
+    }
+
+    /// Writes all that transformers needs but the weights into `folder`.
+    pub fn copy_settings(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder)?;
+        for file in ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS) {
+            let Some(path) = find(&self.name, file)? else { continue };
+            let mut content = text::read(&path)?;
+            if file == "config.json" {
+                // transformers would otherwise round the trained weights to the pretrained ones' dtype.
+                let mut config: serde_json::Value = serde_json::from_str(&content)?;
+                config["dtype"] = "float32".into();
+                config["torch_dtype"] = "float32".into();
+                content = format!("{config:#}\n");
+            }
+            // The folder may be the model's own, so a file is never left half written.
+            let draft = folder.join(format!("{file}.partial"));
+            fs::write(&draft, content)?;
+            fs::rename(draft, folder.join(file))?;
+        }
+        Ok(())
+    }
+}
+
+/// A variable's name in a file of weights. Files of a model without its head lack the names' first part.
+pub fn stored_name(variable: &str, is_stored: impl Fn(&str) -> bool) -> String {
+    let bare = variable.split_once('.').map(|(_, rest)| rest);
+    bare.filter(|bare| !is_stored(variable) && is_stored(bare)).unwrap_or(variable).into()
+}
+
+fn require(model: &str, file: &str) -> Result<PathBuf> {
+    let place = if Path::new(model).is_dir() { "the folder" } else { "the Hugging Face hub's" };
+    find(model, file)?.with_context(|| format!("{place} {model} has no {file}"))
+}
+
+fn find(model: &str, file: &str) -> Result<Option<PathBuf>> {
+    if Path::new(model).is_dir() {
+        return Ok(Some(Path::new(model).join(file)).filter(|path| path.exists()));
+    }
+    let word = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    ensure!(model.splitn(2, '/').all(word), "it is neither a folder nor a name such as distilbert/distilgpt2");
+    let hub = ApiBuilder::from_env().with_progress(io::stderr().is_terminal());
+    let hub = match std::env::var("HF_TOKEN") {
+        Ok(token) => hub.with_token(Some(token)),
+        Err(_) => hub,
+    };
+    let repository = hub.build()?.model(model.into());
+    // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
+    let mut tries = (0..720).map(|_| repository.get(file));
+    match tries.find(|tried| !matches!(tried, Err(ApiError::LockAcquisition(_)))) {
+        Some(Ok(path)) => Ok(Some(path)),
+        Some(Err(ApiError::RequestError(error))) if matches!(*error, Status(401 | 403 | 404, _)) => Ok(None),
+        Some(Err(error)) => bail!("cannot fetch {file} from the Hugging Face hub: {error}"),
+        None => bail!("another process has kept {file} locked in the Hugging Face cache for an hour"),
+    }
+}

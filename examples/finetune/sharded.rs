@@ -1,0 +1,87 @@
+//! One rank's part of the run.
+
+use anyhow::{Context, Result};
+use tch::{Device, Reduction, Tensor, nn};
+use tch_dtensor::checkpoint::{self, Weights};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{DTensor, Mesh, deferred, trace};
+
+use crate::model::Model;
+use crate::pretrained::stored_name;
+use crate::{Job, plans, report};
+
+/// Trains on a mesh with the axes "dp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
+pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Result<()> {
+    let (args, config) = (&job.args, &job.pretrained.config);
+    let mut vs = nn::VarStore::new(device);
+    let model = match mesh {
+        Some(mesh) => {
+            let model = deferred(|| config.build(&vs.root()));
+            plans::apply(config, &mut vs, mesh, args.fsdp)?;
+            model
+        }
+        None => config.build(&vs.root()),
+    };
+    let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
+    let first = match &args.resume {
+        Some(folder) => checkpoint::load(folder, &mut vs, Some(&mut optimizer))?,
+        None => {
+            let weights = Weights::open(job.pretrained.weights()?.0)?;
+            weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
+            0
+        }
+    };
+
+    let mut progress = report::Progress::new(args, first, prints)?;
+    let mut timeline = None;
+    for step in first..args.steps {
+        let mut train = || train(job, &*model, &mut optimizer, mesh, step);
+        let loss = if args.trace.is_some() && step + 1 == args.steps {
+            let (loss, trace) = trace(train);
+            timeline = Some(trace);
+            loss
+        } else {
+            train()
+        };
+        progress.step(step, loss?)?;
+    }
+    progress.finish();
+
+    if let Some(folder) = &args.save {
+        checkpoint::save(folder, &vs, Some(&optimizer), first.max(args.steps))?;
+    }
+    drop(optimizer);
+    if let Some(folder) = &args.export {
+        checkpoint::export(folder, &vs)?;
+        if prints {
+            job.pretrained.copy_settings(folder).with_context(|| format!("cannot export to {}", folder.display()))?;
+        }
+    }
+    if let Some(path) = args.trace.as_ref().filter(|_| prints) {
+        let timeline = timeline.context("--trace: no step was left to run")?;
+        timeline.save_timeline(path)?;
+        eprintln!("{timeline}");
+    }
+    report::sample(job, prints, |tokens| {
+        let logits = model.last_logits(&tokens.to_device(device));
+        Ok(if mesh.is_some() { logits.full_tensor()? } else { logits })
+    })
+}
+
+/// Takes one step and returns its loss.
+fn train(job: &Job, model: &dyn Model, optimizer: &mut AdamW, mesh: Option<&Mesh>, step: u64) -> Result<f64> {
+    let mut total = 0.0;
+    for (mut inputs, mut targets, share) in job.micro_batches(step, model.head().device()) {
+        if let Some(mesh) = mesh {
+            (inputs, targets) = (mesh.shard_batch(&inputs, "dp")?, mesh.shard_batch(&targets, "dp")?);
+        }
+        let (logits, targets) = (model.logits(&inputs).flatten(0, 1), targets.flatten(0, 1));
+        let loss = logits.f_cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0)? * share;
+        loss.f_backward()?;
+        total += f64::try_from(loss)?;
+    }
+    optimizer.clip_grad_norm(1.0)?;
+    optimizer.step()?;
+    optimizer.zero_grad();
+    Ok(total)
+}

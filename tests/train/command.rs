@@ -1,0 +1,168 @@
+//! The fine-tuning example as a user runs it, on tiny models in a folder.
+
+use std::path::Path;
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tch::nn::VarStore;
+use tch::{Device, Tensor};
+use tempfile::{TempDir, tempdir};
+
+use crate::common::{assert_close, config_json, cut_off, fill};
+use crate::model::Config;
+
+const TEXT: &str = "shall i compare thee\nto a summer's day?\n\nthou art more lovely.\n";
+
+/// A folder with `text.txt`, and with `model`, whose tokens are single characters.
+fn workspace(name: &str) -> Result<TempDir> {
+    let folder = tempdir()?;
+    let model = folder.path().join("model");
+    fs::create_dir(&model)?;
+    fs::write(folder.path().join("text.txt"), TEXT)?;
+    fs::write(model.join("config.json"), config_json(name))?;
+    let vocab: Value = "_ \n'?.".chars().chain('a'..='z').enumerate().map(|(id, c)| (c.to_string(), id)).collect();
+    let tokenizer =
+        json!({"model": {"type": "BPE", "vocab": vocab, "merges": [], "unk_token": "_"}, "decoder": {"type": "Fuse"}});
+    fs::write(model.join("tokenizer.json"), tokenizer.to_string())?;
+    let vs = VarStore::new(Device::Cpu);
+    Config::parse(&config_json(name))?.build(&vs.root());
+    fill(&vs);
+    vs.save(model.join("model.safetensors"))?;
+    Ok(folder)
+}
+
+fn run(folder: &TempDir, flags: &str) -> Output {
+    let example = env::current_exe().unwrap().with_file_name("../examples/finetune");
+    assert!(example.exists(), "run all of `cargo test`, or `cargo build --example finetune` first");
+    let mut command = Command::new(example);
+    for (flag, value) in
+        [("--model", "model"), ("--text", "text.txt"), ("--seq", "8"), ("--batch", "3"), ("--lr", "0.01")]
+    {
+        if !flags.contains(flag) {
+            command.args([flag, value]);
+        }
+    }
+    command.args(flags.split_whitespace()).current_dir(folder).output().unwrap()
+}
+
+/// The losses, which must be of consecutive steps from `first` on.
+fn losses(folder: &TempDir, first: usize, flags: &str) -> Vec<f64> {
+    let output = run(folder, &format!("--json {flags}"));
+    assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
+    let parse = |(line, step): (&str, usize)| {
+        let line: Value = serde_json::from_str(line).unwrap();
+        assert_eq!(line, json!({"step": step, "loss": line["loss"]}));
+        line["loss"].as_f64().unwrap()
+    };
+    String::from_utf8(output.stdout).unwrap().lines().zip(first..).map(parse).collect()
+}
+
+#[test]
+fn every_kind_of_parallelism_gives_the_losses_of_plain_tch() -> Result<()> {
+    for name in ["gpt2", "llama3"] {
+        let folder = workspace(name)?;
+        let expected = losses(&folder, 0, "--plain");
+        assert_eq!(expected.len(), 5);
+        for flags in ["", "--plain --accumulate 2", "--ranks 4 --dp 2 --accumulate 2", "--ranks 4 --dp 2 --fsdp"] {
+            assert_close(&losses(&folder, 0, flags), &expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_resumed_on_another_mesh_gives_the_losses_of_an_unbroken_one() -> Result<()> {
+    let folder = workspace("llama")?;
+    let mut parts = losses(&folder, 0, "--steps 2 --save run");
+    parts.extend(losses(&folder, 2, "--steps 4 --ranks 4 --dp 2 --fsdp --resume run --save run"));
+    parts.extend(losses(&folder, 4, "--steps 1 --ranks 1 --resume run --save run"));
+    parts.extend(losses(&folder, 4, "--steps 6 --plain --resume run"));
+    assert_close(&parts, &losses(&folder, 0, "--steps 6 --plain"));
+    Ok(())
+}
+
+#[test]
+fn an_export_is_a_model_folder_with_the_trained_weights() -> Result<()> {
+    let folder = workspace("gpt2-untied")?;
+    // A batch holds the text once, so every step reads the same tokens.
+    fs::write(folder.path().join("text.txt"), &TEXT[..24])?;
+    losses(&folder, 0, "--steps 2 --export tuned");
+    assert_close(&losses(&folder, 0, "--steps 1 --plain --model tuned"), &losses(&folder, 0, "--steps 3 --plain")[2..]);
+    Ok(())
+}
+
+#[test]
+fn a_run_shows_its_progress_a_sample_and_a_timeline() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    let (sharded, plain) = (run(&folder, "--steps 2 --trace timeline.json"), run(&folder, "--steps 2 --plain"));
+    let (sample, progress) = (String::from_utf8(sharded.stdout)?, String::from_utf8(sharded.stderr)?);
+    assert!(progress.contains("step 2/2  loss ") && progress.contains("tokens/s"), "{progress}");
+    assert!(sample.starts_with("Sample:\nshall i ") && sample.len() > 30, "{sample}");
+    assert_eq!(sample, String::from_utf8(plain.stdout)?);
+    let timeline: Value = serde_json::from_slice(&fs::read(folder.path().join("timeline.json"))?)?;
+    assert!(timeline.to_string().contains("all_reduce"), "{timeline}");
+    Ok(())
+}
+
+#[test]
+fn files_as_others_save_them_give_the_same_losses() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    let (expected, model) = (losses(&folder, 0, "--plain"), folder.path().join("model"));
+    for path in [folder.path().join("text.txt"), model.join("config.json"), model.join("tokenizer.json")] {
+        fs::write(&path, format!("\u{feff}{}", fs::read_to_string(&path)?.replace('\n', "\r\n")))?;
+    }
+    // One file per tensor, named as in a model without its head.
+    let mut index = json!({});
+    for (name, tensor) in Tensor::read_safetensors(model.join("model.safetensors"))? {
+        let name = name.trim_start_matches("transformer.");
+        index["weight_map"][name] = format!("{name}.safetensors").into();
+        Tensor::write_safetensors(&[(name, tensor)], model.join(format!("{name}.safetensors")))?;
+    }
+    fs::remove_file(model.join("model.safetensors"))?;
+    fs::write(model.join("model.safetensors.index.json"), index.to_string())?;
+    assert_close(&losses(&folder, 0, ""), &expected);
+    assert_close(&losses(&folder, 0, "--plain"), &expected);
+    Ok(())
+}
+
+#[test]
+fn a_long_text_is_read_only_as_far_as_the_steps_reach_with_the_same_tokens() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    let expected = losses(&folder, 0, "--plain");
+    fs::write(folder.path().join("text.txt"), TEXT.repeat(2) + &"é".repeat(100_000))?;
+    assert_close(&losses(&folder, 0, "--plain"), &expected);
+    Ok(())
+}
+
+#[test]
+fn bad_input_gets_one_clear_line() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    let write = |name: &str, content: &[u8]| fs::write(folder.path().join(name), content);
+    write("empty.txt", b"\xef\xbb\xbf \r\n")?;
+    write("latin1.txt", b"caf\xe9")?;
+    fs::create_dir(folder.path().join("bert"))?;
+    write("bert/config.json", br#"{"model_type": "bert"}"#)?;
+    let refused = |flags: &str, parts: &[&str]| {
+        let output = run(&folder, flags);
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{flags}: {message}");
+        assert!(message.lines().count() == 1 && parts.iter().all(|part| message.contains(part)), "{flags}: {message}");
+    };
+    refused("--text gone.txt", &["gone.txt", "No such file"]);
+    refused("--text empty.txt", &["empty.txt", "is empty"]);
+    refused("--text latin1.txt", &["latin1.txt", "UTF-8"]);
+    refused("--model ./gone", &["unknown model", "./gone"]);
+    refused("--model bert", &["bert", "gpt2", "llama"]);
+    refused("--seq 17", &["--seq 17", "16"]);
+    refused("--ranks 3 --dp 2", &["--dp 2", "3 ranks"]);
+    refused("--accumulate 4", &["--accumulate 4", "--batch"]);
+    refused("--lr -1", &["--lr -1"]);
+    refused("--save text.txt/run", &["text.txt/run", "file"]);
+    refused("--resume bert", &["bert", "not a checkpoint"]);
+    cut_off(&Path::join(folder.path(), "model/model.safetensors"), 4);
+    refused("", &["model.safetensors", "cut off"]);
+    refused("--plain", &["model.safetensors"]);
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! The example's models and plans: their losses, and what they communicate.
+
+use anyhow::Result;
+use tch::nn::{self, OptimizerConfig, VarStore};
+use tch::{Device, Kind, Reduction, Tensor};
+use tch_dtensor::CollectiveKind::{self, AllGather, AllReduce, ReduceScatter};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{Trace, simulate, trace};
+
+use crate::common::{assert_close, config_json, fill, mesh};
+use crate::model::{Config, Model};
+use crate::plans;
+
+const MODELS: [&str; 4] = ["gpt2", "gpt2-untied", "llama", "llama3"];
+const BLOCKS: usize = 2;
+const TOKENS: usize = 32;
+
+fn build(name: &str) -> (Config, VarStore, Box<dyn Model>) {
+    let (config, vs) = (Config::parse(&config_json(name)).unwrap(), VarStore::new(Device::Cpu));
+    let model = config.build(&vs.root());
+    fill(&vs);
+    (config, vs, model)
+}
+
+fn batch() -> [Tensor; 2] {
+    let tokens = Tensor::arange(TOKENS as i64 + 1, (Kind::Int64, Device::Cpu)).square().remainder(37);
+    [0, 1].map(|shift| tokens.narrow(0, shift, TOKENS as i64).view([4, 8]))
+}
+
+fn loss(model: &dyn Model, [inputs, targets]: &[Tensor; 2]) -> Tensor {
+    let logits = model.logits(inputs).flatten(0, 1);
+    logits.cross_entropy_loss::<Tensor>(&targets.flatten(0, 1), None, Reduction::Mean, -100, 0.0)
+}
+
+fn plain_losses(name: &str) -> Result<Vec<f64>> {
+    let (_, vs, model) = build(name);
+    let mut optimizer = nn::AdamW::default().build(&vs, 1e-2)?;
+    let step = |_| {
+        let loss = loss(&*model, &batch());
+        optimizer.backward_step_clip_norm(&loss, 1.0);
+        Ok(f64::try_from(loss)?)
+    };
+    (0..3).map(step).collect()
+}
+
+/// Checks three steps against plain tch, and returns rank 0's traces of the last one's passes and of its update.
+fn train(name: &str, sizes: [usize; 2], fsdp: bool, micro_batches: i64) -> Result<(Trace, Trace)> {
+    let expected = plain_losses(name)?;
+    let mut traces = simulate(sizes[0] * sizes[1], |world| {
+        let (mesh, (config, mut vs, model)) = (mesh(&world, sizes)?, build(name));
+        plans::apply(&config, &mut vs, &mesh, fsdp)?;
+        let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), 1e-2)?;
+        let (mut losses, mut traces) = (Vec::new(), None);
+        let pass = |part: i64| {
+            let share =
+                |tokens: Tensor| mesh.shard_batch(&tokens.chunk(micro_batches, 0)[part as usize], "dp").unwrap();
+            let loss = loss(&*model, &batch().map(share)) / micro_batches;
+            loss.backward();
+            f64::try_from(loss).unwrap()
+        };
+        for _ in 0..3 {
+            optimizer.zero_grad();
+            let (loss, passes) = trace(|| (0..micro_batches).map(pass).sum());
+            let (stepped, update) = trace(|| optimizer.clip_grad_norm(1.0).and_then(|_| optimizer.step()));
+            stepped?;
+            assert!(passes.fallbacks().is_empty() && update.fallbacks().is_empty(), "{name}:\n{passes}\n{update}");
+            losses.push(loss);
+            traces = Some((passes, update));
+        }
+        assert_close(&losses, &expected);
+        Ok(traces.unwrap())
+    })?;
+    Ok(traces.swap_remove(0))
+}
+
+/// The bytes of each collective of one kind along one axis, forward and backward.
+fn sizes(trace: &Trace, kind: CollectiveKind, axis: &str) -> [Vec<usize>; 2] {
+    let along = || trace.collectives().iter().filter(|call| call.kind == kind && call.axis == axis);
+    [false, true].map(|backward| along().filter(|call| call.backward == backward).map(|call| call.bytes).collect())
+}
+
+fn axes(trace: &Trace) -> Vec<(CollectiveKind, &str)> {
+    trace.collectives().iter().map(|call| (call.kind, call.axis.as_str())).collect()
+}
+
+/// Asserts Megatron's budget along "tp", where the hidden states have this many bytes.
+fn assert_tensor_parallel(passes: &Trace, hidden: usize) {
+    // The embedding adds one forward, and the head one backward.
+    let expected = vec![hidden; 2 * BLOCKS + 1];
+    assert_eq!(sizes(passes, AllReduce, "tp"), [expected.clone(), expected], "\n{passes}");
+    let others = passes.collectives().iter().filter(|call| call.axis == "tp" && call.kind != AllReduce);
+    let others: Vec<_> = others.collect();
+    assert!(matches!(others[..], [loss] if !loss.backward && loss.op.contains("cross_entropy")), "\n{passes}");
+}
+
+#[test]
+fn the_models_give_the_losses_of_transformers() {
+    // From transformers 5.27 with the same configurations, values and tokens.
+    let expected = [5.262342, 4.819686, 4.680285, 4.101129];
+    assert_close(&MODELS.map(|name| f64::try_from(loss(&*build(name).2, &batch())).unwrap()), &expected);
+}
+
+#[test]
+fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_nothing() -> Result<()> {
+    for (name, width) in MODELS.into_iter().zip([12, 12, 24, 12]) {
+        // With 3 heads or groups, 2 ranks get uneven shards and 5 leave some empty.
+        for ranks in [2, 3, 5] {
+            let (passes, update) = train(name, [1, ranks], false, 1)?;
+            assert_tensor_parallel(&passes, TOKENS * width * 4);
+            assert_eq!(passes.collectives().len(), 2 * (2 * BLOCKS + 1) + 1, "{name}:\n{passes}");
+            assert_eq!(axes(&update), [(AllReduce, "world")], "{name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn one_rank_communicates_nothing() -> Result<()> {
+    let (passes, update) = train("gpt2", [1, 1], true, 1)?;
+    assert_eq!((axes(&passes), axes(&update)), (vec![], vec![]));
+    Ok(())
+}
+
+#[test]
+fn replicated_gradients_are_reduced_in_one_bucket_however_many_micro_batches() -> Result<()> {
+    for (name, width) in [("gpt2", 12), ("llama", 24)] {
+        for micro_batches in [1, 2, 4] {
+            let (passes, update) = train(name, [2, 2], false, micro_batches)?;
+            if micro_batches == 1 {
+                assert_tensor_parallel(&passes, TOKENS / 2 * width * 4);
+            }
+            let along_dp: Vec<_> = passes.collectives().iter().filter(|call| call.axis != "tp").collect();
+            let only_the_loss = along_dp.iter().all(|call| !call.backward && call.bytes <= 64);
+            assert!(only_the_loss && along_dp.len() == micro_batches as usize, "{name}:\n{passes}");
+            assert_eq!(axes(&update), [(AllReduce, "dp"), (AllReduce, "world")], "{name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() -> Result<()> {
+    for (name, width) in [("gpt2", 12), ("llama", 24)] {
+        let (passes, update) = train(name, [2, 2], true, 1)?;
+        assert_tensor_parallel(&passes, TOKENS / 2 * width * 4);
+        let variables = build(name).1.len();
+        let ([gathered, regathered], scattered) =
+            (sizes(&passes, AllGather, "dp"), sizes(&passes, ReduceScatter, "dp"));
+        // The tied embedding is used twice.
+        assert!(gathered.len() == variables + 1 && regathered.len() <= variables, "{name}:\n{passes}");
+        assert_eq!(scattered.map(|calls| calls.len()), [0, variables], "{name}:\n{passes}");
+        assert_eq!(axes(&update), [(AllReduce, "world")], "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_optimizer_of_tch_trains_the_sharded_gpt2_with_no_fallback() -> Result<()> {
+    let expected = plain_losses("gpt2")?;
+    simulate(2, |world| {
+        let (mesh, (config, mut vs, model)) = (mesh(&world, [1, 2])?, build("gpt2"));
+        plans::apply(&config, &mut vs, &mesh, false)?;
+        let mut optimizer = nn::AdamW::default().build(&vs, 1e-2)?;
+        let step = |_| {
+            let loss = loss(&*model, &batch());
+            optimizer.backward_step_clip_norm(&loss, 1.0);
+            f64::try_from(loss).unwrap()
+        };
+        let (losses, trace) = trace(|| (0..3).map(step).collect::<Vec<_>>());
+        assert_close(&losses, &expected);
+        assert!(trace.fallbacks().is_empty(), "\n{trace}");
+        Ok(())
+    })?;
+    Ok(())
+}
