@@ -1,6 +1,7 @@
 """Finds or installs libtorch, Python packages and the cargo configuration that the scripts share."""
 
 import fcntl
+import importlib.util
 import json
 import os
 import re
@@ -13,8 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tch-dtensor"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tch-dtensor"
 TORCH = "2.15.0"
+# A release of tch links one version of libtorch only.
+TORCH_OF_TCH = {"0.24": "2.11.0", "0.26": "2.13.0", "0.27": TORCH}
 CONFIG_HEADER = "# Written by scripts/environment.py.\n"
 
 
@@ -25,8 +28,21 @@ def run(*command: str | Path, cwd: Path = ROOT, env: dict[str, str] | None = Non
         sys.exit(status)
 
 
+def output(*command: str | Path, cwd: Path = ROOT, env: dict[str, str] | None = None) -> str:
+    """Runs a command and returns what it printed on stdout, or exits with its status if it fails."""
+    done = subprocess.run(command, check=False, cwd=cwd, env=os.environ | (env or {}), stdout=subprocess.PIPE)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout.decode()
+
+
 def pip(*arguments: str | Path) -> None:
-    run(sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments)
+    """Runs pip. Only `download` and `install --target` are used, which an externally managed Python allows."""
+    if not importlib.util.find_spec("pip"):
+        sys.exit(f"error: {sys.executable} has no pip; install it (python3-pip on Debian, or `python3 -m ensurepip`)")
+    # pip unpacks gigabytes, and /tmp may be a small part of memory.
+    env = {"TMPDIR": str(CACHE), "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0", "PIP_ROOT_USER_ACTION": "ignore"}
+    run(sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments, env=env)
 
 
 def cached(name: str, fill: Callable[[Path], None]) -> Path:
@@ -46,12 +62,19 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
 
 def packages(name: str, *requirements: str) -> Path:
     """A folder for PYTHONPATH that holds these Python packages."""
-    return cached(name, lambda folder: pip("install", "--target", folder, *requirements))
+    folder = f"{name}-{sys.implementation.cache_tag}"
+    return cached(folder, lambda folder: pip("install", "--target", folder, *requirements))
+
+
+def pytorch(version: str = TORCH) -> Path:
+    """A folder for PYTHONPATH that holds all of PyTorch, with CUDA."""
+    return packages(f"torch-{version}", f"torch=={version}", "numpy")
 
 
 def unpack_cpu_libtorch(folder: Path, version: str) -> None:
     """Takes the headers and the CPU libraries from PyTorch's wheel, which is a CUDA build."""
-    with tempfile.TemporaryDirectory(dir=CACHE) as temporary:
+    # Inside the folder, so that the next attempt clears what a killed one left.
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
         downloads = Path(temporary)
         pip("download", "--no-deps", "--dest", downloads, f"torch=={version}")
         with zipfile.ZipFile(next(downloads.glob("torch-*.whl"))) as wheel:
@@ -77,21 +100,53 @@ def unpack_cpu_libtorch(folder: Path, version: str) -> None:
 
 def install_libtorch(version: str) -> Path:
     if Path("/dev/nvidiactl").exists():
-        return packages(f"torch-{version}", f"torch=={version}") / "torch"
+        return pytorch(version) / "torch"
     return cached(f"libtorch-{version}-cpu", lambda folder: unpack_cpu_libtorch(folder, version))
+
+
+def locked_tch(root: Path = ROOT) -> str:
+    """The release of tch in Cargo.lock, such as 0.27."""
+    return str(re.findall(r'name = "tch"\nversion = "(\d+\.\d+)', (root / "Cargo.lock").read_text())[0])
+
+
+def tch_for(libtorch: Path) -> str | None:
+    """The release of tch that links this libtorch, whose headers give its version; None if there is none."""
+    include = Path(os.environ.get("LIBTORCH_INCLUDE", libtorch)) / "include/torch"
+    headers = [include / "headeronly/version.h", include / "csrc/api/include/torch/version.h"]
+    text = "".join(header.read_text() for header in headers if header.exists())
+    version = re.findall(r"#define TORCH_VERSION_M(?:AJOR|INOR) (\d+)", text)[:2]
+    return next((tch for tch, torch in TORCH_OF_TCH.items() if torch.split(".")[:2] == version), None)
+
+
+def check_libtorch(libtorch: Path) -> None:
+    """Says at once what the C++ compiler would say after minutes, and less clearly."""
+    lib = Path(os.environ.get("LIBTORCH_LIB", libtorch))
+    if not (lib / "lib/libtorch_cpu.so").exists():
+        sys.exit(f"error: {lib} has no lib/libtorch_cpu.so; correct LIBTORCH or unset it")
+    tch, locked = tch_for(libtorch), locked_tch()
+    if tch == locked or "LIBTORCH_BYPASS_VERSION_CHECK" in os.environ:
+        return
+    if tch is None:
+        sys.exit(f"error: {libtorch} holds no headers of libtorch {', '.join(TORCH_OF_TCH.values())}; unset LIBTORCH")
+    remedy = f"run `cargo update tch --precise {tch}.0`, or unset LIBTORCH"
+    sys.exit(f"error: {libtorch} needs tch {tch}, and Cargo.lock has {locked}; {remedy}")
+
+
+def require_toolchain() -> None:
+    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    for program, remedy in (("cargo", "Rust from https://rustup.rs"), (compiler, "g++ or clang")):
+        if not shutil.which(program):
+            sys.exit(f"error: {program} was not found; install {remedy}")
 
 
 def prepare() -> None:
     """Chooses a libtorch and records it in .cargo/config.toml, so that plain cargo commands find it too."""
-    for program, remedy in (("cargo", "Rust from https://rustup.rs"), (os.environ.get("CXX", "c++"), "g++ or clang")):
-        if not shutil.which(program.split()[0]):
-            sys.exit(f"error: {program} was not found; install {remedy}")
+    require_toolchain()
     if "LIBTORCH_USE_PYTORCH" in os.environ:
         return
     named = os.environ.get("LIBTORCH")
-    libtorch = Path(named).resolve() if named else install_libtorch(TORCH)
-    if not (libtorch / "lib/libtorch_cpu.so").exists():
-        sys.exit(f"error: LIBTORCH is {libtorch}, which has no lib/libtorch_cpu.so; correct it or unset it")
+    libtorch = Path(named).resolve() if named else install_libtorch(TORCH_OF_TCH[locked_tch()])
+    check_libtorch(libtorch)
     os.environ["LIBTORCH"] = str(libtorch)
     config = ROOT / ".cargo/config.toml"
     if not config.exists() or config.read_text().startswith(CONFIG_HEADER):
@@ -99,11 +154,31 @@ def prepare() -> None:
         config.write_text(f"{CONFIG_HEADER}[env]\nLIBTORCH = {json.dumps(str(libtorch), ensure_ascii=False)}\n")
 
 
+def forget_libtorch() -> None:
+    """Drops the caller's choice of libtorch, for a script that makes its own."""
+    for name in [name for name in os.environ if name.startswith("LIBTORCH")] + ["LD_LIBRARY_PATH"]:
+        os.environ.pop(name, None)
+
+
+def mirror(folder: Path) -> None:
+    """Makes `folder` a copy of the working tree. Unchanged files keep their dates, so cargo does not rebuild them."""
+    listed = output("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    copies = {folder / name: ROOT / name for name in listed if (ROOT / name).is_file()}
+    for stale in [path for path in folder.rglob("*") if path.is_file() and path not in copies]:
+        stale.unlink()
+    for copy, source in copies.items():
+        if not copy.exists() or copy.read_bytes() != source.read_bytes():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
+
+
+def build(*arguments: str) -> dict[str, Path]:
+    """Runs a cargo command that compiles, and returns its executables by name."""
+    prepare()
+    messages = map(json.loads, output("cargo", *arguments, "--message-format=json-render-diagnostics").splitlines())
+    return {message["target"]["name"]: Path(message["executable"]) for message in messages if message.get("executable")}
+
+
 def build_example(name: str) -> Path:
     """Compiles an example and returns its executable."""
-    prepare()
-    command = ["cargo", "build", "--example", name, "--message-format=json-render-diagnostics"]
-    built = subprocess.run(command, check=False, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    if built.returncode:
-        sys.exit(built.returncode)
-    return Path([path for line in built.stdout.splitlines() if (path := json.loads(line).get("executable"))][-1])
+    return build("build", "--example", name)[name]
