@@ -135,7 +135,7 @@ impl Job {
             let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("error: ")).collect();
             let is_clear = errors.len() == 1 && parts.iter().all(|part| errors[0].contains(part));
             assert!(status.code() == Some(1) && is_clear, "process {process} should say {parts:?}; {status}: {stderr}");
-            assert!(!launched || stderr.lines().count() == 1, "more than one line: {stderr}");
+            assert!(stderr.lines().count() == 1, "more than one line: {stderr}");
         }
         self
     }

@@ -22,7 +22,7 @@ const SPIN: Duration = Duration::from_micros(500);
 /// One rank's use of its machine's segment.
 pub(crate) struct Endpoint {
     segment: Arc<Segment>,
-    /// The ranks on this machine, by position.
+    /// The ranks on this machine, in ascending order. The segment knows them by their position here.
     ranks: Vec<usize>,
     me: usize,
     timeout: Duration,
@@ -40,7 +40,7 @@ struct Progress {
 
 impl Endpoint {
     pub(crate) fn new(segment: Arc<Segment>, ranks: Vec<usize>, rank: usize, timeout: Duration) -> Arc<Self> {
-        let me = ranks.iter().position(|&other| other == rank).expect("a rank is on its own machine");
+        let me = ranks.binary_search(&rank).expect("a rank is on its own machine");
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let spin = if ranks.len() <= cores { SPIN } else { Duration::ZERO };
         let progress = Mutex::new(Progress { step: 0, shared: vec![0; ranks.len()], readers: <_>::default() });
@@ -50,7 +50,7 @@ impl Endpoint {
 
     /// The back end for these ranks, if they are all on this machine.
     pub(in crate::comm) fn backend(self: &Arc<Self>, members: &[usize]) -> Option<Shared> {
-        let positions = members.iter().map(|rank| self.ranks.iter().position(|other| other == rank));
+        let positions = members.iter().map(|rank| self.ranks.binary_search(rank).ok());
         let members: Vec<usize> = positions.collect::<Option<_>>()?;
         Some(Shared { index: members.iter().position(|&member| member == self.me)?, members, endpoint: self.clone() })
     }
@@ -76,7 +76,7 @@ impl Endpoint {
     }
 
     pub(crate) fn has_finished(&self, rank: usize) -> bool {
-        self.ranks.iter().position(|&other| other == rank).is_some_and(|at| self.segment.state(at) == State::Finished)
+        self.ranks.binary_search(&rank).is_ok_and(|at| self.segment.state(at) == State::Finished)
     }
 
     /// Tells the ranks that wait for this one whether it waits in c10d, and so is not to blame.

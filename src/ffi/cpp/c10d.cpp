@@ -1,7 +1,10 @@
 // libtorch's stores and network back ends, for c10d.rs. Each function that can fail returns null or a message to free.
 #define USE_C10D_GLOO
 
+#include <c10/util/Logging.h>
+
 #include <cstring>
+#include <mutex>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -28,6 +31,22 @@ char* attempt(F f) noexcept {
   }
 }
 
+// A TCP store logs a stack for each error that it also throws, and warns of any address that has no name. libtorch has
+// one log level, so this raises it for the length of a store call, unless the user has lowered it.
+template <class F>
+char* quietly(F f) noexcept {
+  constexpr int kWarnings = 1, kErrors = 2;
+  static std::mutex mutex;
+  static int calls = 0;
+  static bool raised = false;
+  if (std::lock_guard lock(mutex); calls++ == 0 && (raised = FLAGS_caffe2_log_level == kWarnings)) {
+    FLAGS_caffe2_log_level = kErrors;
+  }
+  char* error = attempt(f);
+  if (std::lock_guard lock(mutex); --calls == 0 && raised) FLAGS_caffe2_log_level = kWarnings;
+  return error;
+}
+
 // A back end blocks its store while it connects, so it gets a connection of its own.
 Store scoped(const Store& store, const char* name) {
   return c10::make_intrusive<c10d::PrefixStore>(name, store->clone());
@@ -38,7 +57,7 @@ Store scoped(const Store& store, const char* name) {
 extern "C" {
 
 char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int listener, int64_t timeout, Store** out) {
-  return attempt([&] {
+  return quietly([&] {
     c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(timeout)};
     if (listener >= 0) options.masterListenFd = listener;
     *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
@@ -53,23 +72,23 @@ char* dtensor_file_store(const char* path, int64_t timeout, Store** out) {
 }
 
 char* dtensor_store_set(const Store* store, const char* key, const char* value, bool replace) {
-  return attempt([&] { replace ? (*store)->set(key, std::string(value)) : void((*store)->compareSet(key, "", value)); });
+  return quietly([&] { replace ? (*store)->set(key, std::string(value)) : void((*store)->compareSet(key, "", value)); });
 }
 
 // Leaves `out` alone if the key is absent.
 char* dtensor_store_get(const Store* store, const char* key, char** out) {
-  return attempt([&] {
+  return quietly([&] {
     if ((*store)->check({key})) *out = strdup((*store)->get_to_str(key).c_str());
   });
 }
 
 char* dtensor_store_increment(const Store* store, const char* key, int64_t* out) {
-  return attempt([&] { *out = (*store)->add(key, 1); });
+  return quietly([&] { *out = (*store)->add(key, 1); });
 }
 
 char* dtensor_gloo(const Store* store, const char* name, int rank, int size, const char* via, bool via_interface,
                    int64_t timeout, Backend** out) {
-  return attempt([&] {
+  return quietly([&] {
     using Gloo = c10d::ProcessGroupGloo;
     auto options = Gloo::Options::create(Millis(timeout));
     options->devices = {via_interface ? Gloo::createDeviceForInterface(via) : Gloo::createDeviceForHostname(via)};
