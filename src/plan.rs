@@ -8,9 +8,10 @@ use tch::Tensor;
 use tch::nn::VarStore;
 
 use crate::dtensor::{layout_for, placed};
-use crate::ffi::{self, Info, autograd};
+use crate::ffi::{self, autograd};
 use crate::layout::Layout;
 use crate::tensor::{Axes, Sharded, convert, deferred, dtype_name, same_mesh};
+use crate::variable::Variable;
 use crate::{Error, Mesh, Placement, Result, comm, dispatch};
 
 /// How to shard a model's variables along one mesh axis.
@@ -209,14 +210,7 @@ impl Plan {
         };
         let globs = self.entries.iter().map(matcher).collect::<Result<Vec<_>>>()?;
 
-        let mut tied: Vec<(Vec<String>, Tensor)> = Vec::new();
-        let mut seen = rustc_hash::FxHashMap::default();
-        for (name, tensor) in variables {
-            let index = *seen.entry(Info::of(&tensor).map(|info| info.identity())).or_insert(tied.len());
-            tied.resize_with(tied.len().max(index + 1), || (vec![], tensor.shallow_clone()));
-            tied[index].0.push(name);
-        }
-        let change = |(names, tensor): (Vec<String>, Tensor)| {
+        let change = |Variable { names, tensor, .. }| {
             let entries = self.entries.iter().zip(&globs);
             let matched = entries.flat_map(|(entry, glob)| {
                 names.iter().filter(|name| entry.matches(glob, name)).map(move |name| (entry, name))
@@ -225,7 +219,7 @@ impl Plan {
                 .map_err(|error| invalid(format!("{}: {error}", names[0])))?;
             Ok(Change { names, tensor, layout, on_use })
         };
-        tied.into_iter().map(change).collect()
+        Variable::all(&vs.variables_).into_iter().map(change).collect()
     }
 }
 
@@ -257,7 +251,12 @@ fn layout(tensor: &Tensor, matched: &[(&Entry, &String)], mesh: &Mesh, axis: usi
     for axis in (0..placements.len()).filter(marked) {
         let current = layout(&placements)?;
         let free = |&dim: &usize| current.axes_cutting(dim).next().is_none() && shape[dim] >= mesh.sizes()[axis] as i64;
-        placements[axis] = Placement::Shard((0..shape.len()).find(free).unwrap_or(0) as i64);
+        // Failing that, as with a column-parallel bias, they cut inside each unit that the other axes deal out.
+        let units = current.cuts().filter(|(_, cut)| cut.dim == 0).map(|(_, cut)| cut.outer * cut.extent).max();
+        placements[axis] = match ((0..shape.len()).find(free), units) {
+            (None, Some(outer)) => Placement::Blocks { dim: 0, outer, extent: (shape[0] / outer).max(1) },
+            (dim, _) => Placement::Shard(dim.unwrap_or(0) as i64),
+        };
     }
     Ok((layout(&placements)?, on_use))
 }

@@ -84,7 +84,9 @@ impl<'a> Engine<'a> {
             });
             let bytes = if moves.is_empty() { 0.0 } else { 1.0 + now + owed.sum::<f64>() };
             let parts = choice.inputs.iter().flat_map(|layout| &layout.parts);
-            (bytes as u128, parts.filter(|part| **part == Part::Whole).count())
+            // What is gathered on use moves in any case, so it must not tip the other axes away from where they are.
+            let unforced = moves.iter().any(|(index, step)| self.call.operands[*index].on_use >> step.axis & 1 == 0);
+            (unforced, bytes as u128, parts.filter(|part| **part == Part::Whole).count())
         };
         self.choices().into_iter().filter(allowed).min_by_key(cost)
     }

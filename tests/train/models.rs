@@ -146,8 +146,9 @@ fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() 
         let variables = build(name).1.len();
         let ([gathered, regathered], scattered) =
             (sizes(&passes, AllGather, "dp"), sizes(&passes, ReduceScatter, "dp"));
-        // The tied embedding is used twice.
-        assert!(gathered.len() == variables + 1 && regathered.len() <= variables, "{name}:\n{passes}");
+        // The tied embedding is used twice, and GPT-2's positions are looked up where they lie.
+        let uses = variables + usize::from(name == "llama");
+        assert!(gathered.len() == uses && regathered.len() <= variables, "{name}:\n{passes}");
         assert_eq!(scattered.map(|calls| calls.len()), [0, variables], "{name}:\n{passes}");
         assert_eq!(axes(&update), [(AllReduce, "world")], "{name}");
     }

@@ -57,7 +57,7 @@ fn index_put(call: &Call) -> Option<Rule> {
 pub(super) fn register(table: &mut Table) {
     table.rule("embedding", |_| sig("v d, * -> * d").kernel(Kernel::Lookup, When::Cut(vec![letter('v')])));
     table.rule("embedding_dense_backward", |call| {
-        sig(if call.flag("scale_grad_by_freq") { "~ d, ~ -> _ d" } else { "* d, * -> _ d" })
+        sig(if call.flag("scale_grad_by_freq") { "~ d, ~ -> _ d" } else { "* d, * -> _ d" }).linear_in(0)
     });
     table.rule("index_select", |call| {
         let (dim, all) = (call.dim("dim")?, dims(call.ndim(), &[]));
