@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};
 use tch::{Device, Kind, Tensor};
 
-use super::simd::{Real, Slope, scan};
+use super::simd::{Real, Scan, Slope};
 use crate::Result;
 
 /// Logits handled at once: few enough to be scanned again from the first-level cache.
@@ -89,7 +89,7 @@ impl<E: Element> WithSimd for Forward<'_, E> {
                 let (x, start) = (E::widen(block, &mut wide), index * BLOCK);
                 // A new maximum is rare, so assume none, and scan the cached block again when there is one.
                 loop {
-                    let found = scan(simd, x, q.map(|q| &q[start..][..x.len()]), max);
+                    let found = Scan::of(simd, x, q.map_or(&[], |q| &q[start..][..x.len()]), max);
                     if found.max > max {
                         let rise = found.max.into() - max.into();
                         if let Some(q) = q {
@@ -151,7 +151,7 @@ impl<E: Element> WithSimd for Backward<'_, E> {
             for (index, (block, out)) in logits.chunks(BLOCK).zip(out.chunks_mut(BLOCK)).enumerate() {
                 let (x, start) = (E::widen(block, &mut wide), index * BLOCK);
                 let values = E::staging(out, &mut result);
-                slope.write(simd, x, q.map(|q| &q[start..][..x.len()]), values);
+                slope.write(simd, x, q.map_or(&[], |q| &q[start..][..x.len()]), values);
                 // The target's term goes in before the one rounding to a narrow type.
                 if let Some(value) = values.get_mut((column as i64 - start as i64) as usize) {
                     *value = Real::from_f64((*value).into() - upstream * hot);

@@ -4,8 +4,8 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use bytemuck::{Pod, Zeroable, cast};
-use pulp::{Scalar, Simd};
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use pulp::Simd;
 
 /// A float that sums are kept in, with the vector operations that the loops need.
 pub(super) trait Real: Pod + PartialOrd + Into<f64> + Send + Sync {
@@ -146,31 +146,35 @@ const fn taylor<const N: usize>() -> [f64; N] {
     terms
 }
 
-/// Vectors in flight at once. `exp` is one long dependency chain, so a lone vector leaves the multipliers idle.
-const UNROLL: usize = 4;
+/// Four vectors, worked on in step: `exp` is one long dependency chain, so a lone vector leaves the multipliers idle.
+type Group<R, S> = [<R as Real>::Vector<S>; 4];
 
-/// `exp(x) = 2^n exp(x - n ln 2)` for `x <= 0`. NaN stays NaN.
+/// An expression for each vector of some groups. A closure would not be sure to inline.
+macro_rules! each {
+    (|$($group:ident),*| $body:expr) => {
+        [each!(0, $($group),*; $body), each!(1, $($group),*; $body), each!(2, $($group),*; $body), each!(3, $($group),*; $body)]
+    };
+    ($index:literal, $($group:ident),*; $body:expr) => {{
+        $(let $group = $group[$index];)*
+        $body
+    }};
+}
+
+/// `exp(x - max) = 2^n exp(x - max - n ln 2)` for `x <= max`. NaN stays NaN.
 #[inline(always)]
-fn exp<R: Real, S: Simd, const N: usize>(simd: S, x: [R::Vector<S>; N]) -> [R::Vector<S>; N] {
-    let round = constant::<R, S>(simd, R::ROUND);
-    let (mut rounded, mut rest, mut value) = (x, x, [constant::<R, S>(simd, R::POLYNOMIAL[0]); N]);
-    for i in 0..N {
-        rounded[i] = R::mul_add(simd, x[i], constant::<R, S>(simd, LOG2_E), round);
-        let n = R::sub(simd, rounded[i], round);
-        for part in R::LN_2 {
-            rest[i] = R::mul_add(simd, n, constant::<R, S>(simd, -part), rest[i]);
-        }
-    }
+fn exp_below<R: Real, S: Simd>(simd: S, x: Group<R, S>, max: R::Vector<S>) -> Group<R, S> {
+    let (x, round) = (each!(|x| R::sub(simd, x, max)), constant::<R, S>(simd, R::ROUND));
+    let rounded = each!(|x| R::mul_add(simd, x, constant::<R, S>(simd, LOG2_E), round));
+    let n = each!(|rounded| R::sub(simd, rounded, round));
+    let rest = each!(|n, x| R::mul_add(simd, n, constant::<R, S>(simd, -R::LN_2[0]), x));
+    let rest = each!(|n, rest| R::mul_add(simd, n, constant::<R, S>(simd, -R::LN_2[1]), rest));
+    let mut value = [constant::<R, S>(simd, R::POLYNOMIAL[0]); 4];
     for &coefficient in &R::POLYNOMIAL[1..] {
-        for i in 0..N {
-            value[i] = R::mul_add(simd, value[i], rest[i], constant::<R, S>(simd, coefficient));
-        }
+        value = each!(|value, rest| R::mul_add(simd, value, rest, constant::<R, S>(simd, coefficient)));
     }
-    for i in 0..N {
-        let scaled = R::mul(simd, value[i], R::power_of_two(simd, rounded[i]));
-        value[i] = R::zero_below(simd, x[i], R::from_f64(R::UNDERFLOW), scaled);
-    }
-    value
+    each!(|x, value, rounded| {
+        R::zero_below(simd, x, R::from_f64(R::UNDERFLOW), R::mul(simd, value, R::power_of_two(simd, rounded)))
+    })
 }
 
 #[inline(always)]
@@ -178,18 +182,18 @@ fn constant<R: Real, S: Simd>(simd: S, value: f64) -> R::Vector<S> {
     R::splat(simd, R::from_f64(value))
 }
 
-/// The `index`th group of `N` vectors in `values`.
+/// How many of `count` values fill whole groups.
 #[inline(always)]
-fn load<R: Real, S: Simd, const N: usize>(values: &[R], index: usize) -> [R::Vector<S>; N] {
-    let width = N * lanes::<R, S>();
-    let mut vectors = [R::Vector::<S>::zeroed(); N];
-    bytemuck::cast_slice_mut(&mut vectors).copy_from_slice(&values[index * width..][..width]);
-    vectors
+const fn whole<R: Real, S: Simd>(count: usize) -> usize {
+    count - count % (size_of::<Group<R, S>>() / size_of::<R>())
 }
 
+/// One group that starts with `values`.
 #[inline(always)]
-const fn lanes<R: Real, S: Simd>() -> usize {
-    size_of::<R::Vector<S>>() / size_of::<R>()
+fn padded<R: Real, S: Simd>(simd: S, values: &[R], padding: R) -> [Group<R, S>; 1] {
+    let mut group = [[R::splat(simd, padding); 4]];
+    cast_slice_mut(&mut group)[..values.len()].copy_from_slice(values);
+    group
 }
 
 /// What one pass over some logits `x` finds, measured from a reference `m`.
@@ -198,56 +202,47 @@ pub(super) struct Scan<R> {
     pub(super) max: R,
     /// `sum(exp(x - m))`.
     pub(super) sum: f64,
-    /// `sum(q * (m - x))`, or zero without `q`.
+    /// `sum(q * (m - x))`.
     pub(super) gap: f64,
 }
 
-#[inline(always)]
-pub(super) fn scan<R: Real, S: Simd>(simd: S, x: &[R], q: Option<&[R]>, reference: R) -> Scan<R> {
-    let mut found = Scan { max: reference, sum: 0.0, gap: 0.0 };
-    let done = scan_from::<R, S, UNROLL>(simd, x, q, 0, reference, &mut found);
-    if done < x.len() {
-        let done = scan_from::<R, S, 1>(simd, x, q, done, reference, &mut found);
-        scan_from::<R, _, 1>(Scalar::new(), x, q, done, reference, &mut found);
-    }
-    found
-}
-
-/// Takes whole groups of `N` vectors from `start` on, and returns where it stopped.
-#[inline(always)]
-fn scan_from<R: Real, S: Simd, const N: usize>(
-    simd: S,
-    x: &[R],
-    q: Option<&[R]>,
-    start: usize,
-    reference: R,
-    found: &mut Scan<R>,
-) -> usize {
-    let width = N * lanes::<R, S>();
-    let reference = R::splat(simd, reference);
-    let (mut max, mut sum, mut gap) = (R::splat(simd, found.max), R::splat(simd, R::ZERO), R::splat(simd, R::ZERO));
-    for group in start / width..x.len() / width {
-        let mut below = load::<R, S, N>(x, group);
-        for value in &mut below {
-            max = R::max(simd, *value, max);
-            *value = R::sub(simd, *value, reference);
+impl<R: Real> Scan<R> {
+    /// `q` is as long as `x`, or empty for zeros.
+    #[inline(always)]
+    pub(super) fn of<S: Simd>(simd: S, x: &[R], q: &[R], reference: R) -> Self {
+        // pulp's vectors are aligned as their elements are, so the casts hold anywhere.
+        let (head, tail) = x.split_at(whole::<R, S>(x.len()));
+        let (m, zero) = (R::splat(simd, reference), R::splat(simd, R::ZERO));
+        let (mut max, mut sum, mut gap) = (m, zero, [zero; 4]);
+        for &x in cast_slice(head) {
+            Self::add(simd, x, m, &mut max, &mut sum);
         }
-        if let Some(q) = q {
-            let q = load::<R, S, N>(q, group);
-            for i in 0..N {
-                gap = R::mul_add(simd, q[i], below[i], gap);
+        if !tail.is_empty() {
+            Self::add(simd, padded(simd, tail, R::from_f64(f64::NEG_INFINITY))[0], m, &mut max, &mut sum);
+        }
+        let mut total = 0.0;
+        if let Some((q_head, q_tail)) = q.split_at_checked(head.len()) {
+            for (x, q) in std::iter::zip(cast_slice::<R, Group<R, S>>(head), cast_slice::<R, Group<R, S>>(q_head)) {
+                gap = each!(|x, q, gap| R::mul_add(simd, q, R::sub(simd, m, x), gap));
+            }
+            total = R::total(simd, add_up::<R, S>(simd, gap)).into();
+            for (&x, &q) in tail.iter().zip(q_tail) {
+                total += q.into() * (reference.into() - x.into());
             }
         }
-        let mut terms = exp::<R, S, N>(simd, below);
-        for i in 1..N {
-            terms[0] = R::add(simd, terms[0], terms[i]);
-        }
-        sum = R::add(simd, sum, terms[0]);
+        Self { max: R::greatest(simd, max), sum: R::total(simd, sum).into(), gap: total }
     }
-    found.max = R::greatest(simd, max);
-    found.sum += R::total(simd, sum).into();
-    found.gap -= R::total(simd, gap).into();
-    x.len() / width * width
+
+    #[inline(always)]
+    fn add<S: Simd>(simd: S, x: Group<R, S>, m: R::Vector<S>, max: &mut R::Vector<S>, sum: &mut R::Vector<S>) {
+        *max = R::max(simd, R::max(simd, R::max(simd, x[0], x[1]), R::max(simd, x[2], x[3])), *max);
+        *sum = R::add(simd, *sum, add_up::<R, S>(simd, exp_below::<R, S>(simd, x, m)));
+    }
+}
+
+#[inline(always)]
+fn add_up<R: Real, S: Simd>(simd: S, [a, b, c, d]: Group<R, S>) -> R::Vector<S> {
+    R::add(simd, R::add(simd, a, b), R::add(simd, c, d))
 }
 
 /// A row's gradient is `scale * exp(x - max) - upstream * q`.
@@ -259,42 +254,35 @@ pub(super) struct Slope {
 }
 
 impl Slope {
+    /// `q` is as long as `x`, or empty for zeros.
     #[inline(always)]
-    pub(super) fn write<R: Real, S: Simd>(self, simd: S, x: &[R], q: Option<&[R]>, out: &mut [R]) {
-        let done = self.write_from::<R, S, UNROLL>(simd, x, q, 0, out);
-        let done = self.write_from::<R, S, 1>(simd, x, q, done, out);
-        self.write_from::<R, _, 1>(Scalar::new(), x, q, done, out);
+    pub(super) fn write<R: Real, S: Simd>(self, simd: S, x: &[R], q: &[R], out: &mut [R]) {
+        let (head, tail) = x.split_at(whole::<R, S>(x.len()));
+        let ((q_head, q_tail), (out_head, out_tail)) =
+            (q.split_at(head.len().min(q.len())), out.split_at_mut(head.len()));
+        self.write_groups::<R, S>(simd, cast_slice(head), cast_slice(q_head), cast_slice_mut(out_head));
+        if !tail.is_empty() {
+            let mut last = padded(simd, &[], R::ZERO);
+            self.write_groups::<R, S>(
+                simd,
+                &padded(simd, tail, R::LOWEST),
+                &padded(simd, q_tail, R::ZERO)[..q_tail.len().min(1)],
+                &mut last,
+            );
+            out_tail.copy_from_slice(&cast_slice(&last)[..tail.len()]);
+        }
     }
 
     #[inline(always)]
-    fn write_from<R: Real, S: Simd, const N: usize>(
-        self,
-        simd: S,
-        x: &[R],
-        q: Option<&[R]>,
-        start: usize,
-        out: &mut [R],
-    ) -> usize {
-        let width = N * lanes::<R, S>();
+    fn write_groups<R: Real, S: Simd>(self, simd: S, x: &[Group<R, S>], q: &[Group<R, S>], out: &mut [Group<R, S>]) {
         let (max, scale) = (constant::<R, S>(simd, self.max), constant::<R, S>(simd, self.scale));
-        let pull = constant::<R, S>(simd, -self.upstream);
-        for group in start / width..x.len() / width {
-            let mut values = load::<R, S, N>(x, group);
-            for value in &mut values {
-                *value = R::sub(simd, *value, max);
-            }
-            values = exp::<R, S, N>(simd, values);
-            for value in &mut values {
-                *value = R::mul(simd, *value, scale);
-            }
-            if let Some(q) = q {
-                let q = load::<R, S, N>(q, group);
-                for i in 0..N {
-                    values[i] = R::mul_add(simd, q[i], pull, values[i]);
-                }
-            }
-            out[group * width..][..width].copy_from_slice(bytemuck::cast_slice(&values));
+        for (out, &x) in out.iter_mut().zip(x) {
+            let p = exp_below::<R, S>(simd, x, max);
+            *out = each!(|p| R::mul(simd, scale, p));
         }
-        x.len() / width * width
+        let pull = constant::<R, S>(simd, -self.upstream);
+        for (out, q) in out.iter_mut().zip(q) {
+            *out = each!(|out, q| R::mul_add(simd, q, pull, out));
+        }
     }
 }
