@@ -17,11 +17,13 @@ mod tensor;
 mod trace;
 mod variable;
 
+pub use dispatch::loss::linear_cross_entropy;
 pub use dispatch::registry;
 pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};
 pub use dispatch::table::{ops_with_rules, register_rule};
 pub use dtensor::{DTensor, deferred};
 pub use error::{Error, Result};
+pub use kernels::loss::LossOptions;
 pub use layout::{Placement, Reduce};
 pub use plan::Plan;
 pub use rules::Rule;

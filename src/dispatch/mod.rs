@@ -7,7 +7,7 @@ mod decision;
 mod forms;
 mod hooks;
 mod local;
-mod loss;
+pub(crate) mod loss;
 pub(crate) mod named;
 mod operands;
 pub mod registry;

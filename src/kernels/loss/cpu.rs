@@ -10,15 +10,12 @@ use tch::{Device, Kind, Tensor};
 
 use super::simd::{Real, Scan, Slope};
 use crate::Result;
+use crate::ffi::parallel_for;
 
 /// Logits handled at once: few enough to be scanned again from the first-level cache.
 const BLOCK: usize = 1024;
 /// The fewest logits worth a thread.
 const GRAIN: usize = 1 << 15;
-
-fn parallel_for(n: usize, _grain: usize, f: &(dyn Fn(Range<usize>) + Sync)) {
-    f(0..n)
-}
 
 macro_rules! for_kind {
     ($kind:expr, $kernel:ident $arguments:tt) => {

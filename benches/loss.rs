@@ -1,0 +1,134 @@
+//! Cross-entropy, forward and backward, with 50,257 classes split over two processes.
+//!
+//! `-- --footprint [ID]` times nothing and prints a JSON line per workload instead: its collectives, and the peak
+//! memory that it adds to the larger rank, gradients included.
+
+mod support;
+
+use std::cell::LazyCell;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use tch::{Device, Kind, Reduction, Tensor};
+use tch_dtensor::{DTensor, LossOptions, Mesh, Placement, Reduce, World, launch, linear_cross_entropy, trace};
+
+const CLASSES: i64 = 50_257;
+const FEATURES: i64 = 768;
+
+struct Workload {
+    id: &'static str,
+    tokens: i64,
+    kind: Kind,
+    /// Whether the inputs are hidden states and a weight, rather than logits.
+    head: bool,
+    loss: fn(&[Tensor], &Tensor) -> Tensor,
+}
+
+const LOSS: Workload = Workload {
+    id: "loss/1024x50257",
+    tokens: 1024,
+    kind: Kind::Float,
+    head: false,
+    loss: |x, y| cross_entropy(&x[0], y),
+};
+const HEAD: Workload = Workload { tokens: 4096, head: true, ..LOSS };
+const WORKLOADS: [Workload; 6] = [
+    LOSS,
+    Workload { id: "loss/1024x50257/for_logits", loss: |x, y| x[0].cross_entropy_for_logits(y), ..LOSS },
+    Workload { id: "loss/1024x50257/bf16", kind: Kind::BFloat16, ..LOSS },
+    Workload { id: "loss/10240x50257", tokens: 10_240, ..LOSS },
+    Workload {
+        id: "head_loss/fused",
+        loss: |x, y| linear_cross_entropy(&x[0], &x[1], None, y, &LossOptions::default()).unwrap(),
+        ..HEAD
+    },
+    Workload { id: "head_loss/separate", loss: |x, y| cross_entropy(&x[0].linear::<Tensor>(&x[1], None), y), ..HEAD },
+];
+
+fn cross_entropy(logits: &Tensor, target: &Tensor) -> Tensor {
+    logits.cross_entropy_loss::<Tensor>(target, None, Reduction::Mean, -100, 0.0)
+}
+
+fn own_classes(mesh: &Mesh) -> i64 {
+    (CLASSES + 1) / 2 - mesh.coordinate("tp").unwrap() as i64
+}
+
+impl Workload {
+    /// One forward and backward pass, on inputs that are made now and with no large temporary that it could reuse.
+    fn prepare(&self, mesh: &Mesh) -> impl Fn() + use<> {
+        tch::manual_seed(0);
+        let target = Tensor::randint(CLASSES, [self.tokens], (Kind::Int64, Device::Cpu));
+        let normal = |shape: [i64; 2], deviation, placement| {
+            let local = Tensor::empty(shape, (self.kind, Device::Cpu)).normal_(0.0, deviation);
+            Tensor::from_local(&local, mesh, &[placement]).unwrap()
+        };
+        let inputs = match self.head {
+            true => vec![
+                normal([self.tokens, FEATURES], 1.0, Placement::Replicate),
+                normal([own_classes(mesh), FEATURES], 0.02, Placement::Shard(0)),
+            ],
+            false => vec![normal([self.tokens, own_classes(mesh)], 1.0, Placement::Shard(1))],
+        };
+        let loss = self.loss;
+        move || {
+            // New leaves start with no gradient, as after `grad = None` in PyTorch.
+            let leaves: Vec<_> = inputs.iter().map(|input| input.detach().set_requires_grad(true)).collect();
+            loss(&leaves, &target).backward();
+        }
+    }
+
+    fn footprint(&self, world: &World) -> Result<()> {
+        tch::set_num_threads(1);
+        let mesh = world.mesh(&[("tp", 2)])?;
+        // A one-token pass loads the code, whose pages are not the workload's.
+        Self { tokens: 1, head: false, ..LOSS }.prepare(&mesh)();
+        let pass = self.prepare(&mesh);
+        // This resets the peak.
+        std::fs::write("/proc/self/clear_refs", "5")?;
+        let before = peak_bytes()?;
+        let collectives = trace(&pass).1.collectives().len();
+        pass();
+        let extra = Tensor::from(peak_bytes()? - before);
+        mesh.all_reduce(&extra, "tp", Reduce::Max)?;
+        if world.rank() == 0 {
+            let (bytes, shard) = (i64::try_from(extra)?, self.tokens * own_classes(&mesh));
+            let shards = bytes as f64 / (shard as usize * self.kind.elt_size_in_bytes()) as f64;
+            let line = serde_json::json!({
+                "name": self.id, "collectives": collectives, "extra_bytes": bytes, "extra_shards": shards,
+            });
+            println!("{line}");
+        }
+        Ok(())
+    }
+}
+
+fn peak_bytes() -> Result<i64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM in /proc/self/status")?;
+    Ok(peak.trim_end_matches("kB").trim().parse::<i64>()? * 1024)
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    match &arguments[..] {
+        // Freed memory is kept for reuse, so each workload needs processes of its own.
+        [flag] if flag == "--footprint" => WORKLOADS.iter().try_for_each(|Workload { id, .. }| {
+            ensure!(Command::new(std::env::current_exe()?).args([flag, *id]).status()?.success(), "{id} failed");
+            Ok(())
+        }),
+        [flag, id] if flag == "--footprint" => {
+            let workload =
+                WORKLOADS.iter().find(|it| it.id == id).with_context(|| format!("no workload is named {id}"))?;
+            Ok(launch(2, |world| workload.footprint(&world))?)
+        }
+        _ => support::run(2, |world, bench| {
+            let mesh = world.mesh(&[("tp", 2)])?;
+            for workload in &WORKLOADS {
+                // A workload that the filter leaves out makes no inputs.
+                let pass = LazyCell::new(|| workload.prepare(&mesh));
+                bench.time_slow(workload.id, || (*pass)());
+            }
+            Ok(())
+        }),
+    }
+}
