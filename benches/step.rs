@@ -1,0 +1,90 @@
+//! One AdamW step of a tensor-parallel decoder on two processes: forward, loss, backward, update.
+
+mod decoder;
+mod support;
+
+use std::cell::LazyCell;
+
+use anyhow::Result;
+use criterion::{Criterion, SamplingMode};
+use decoder::{MEDIUM, SMALL, Size};
+use tch::nn::{self, OptimizerConfig};
+use tch::{Device, Kind, Tensor};
+use tch_dtensor::{Mesh, Plan, optim, trace};
+
+const SIZES: [(&str, Size); 2] = [("small", SMALL), ("medium", MEDIUM)];
+const RANKS: usize = 2;
+const LR: f64 = 1e-3;
+
+/// Builds an optimizer, and returns what it does with a loss.
+type Optimizer = fn(&nn::VarStore) -> Box<dyn FnMut(&Tensor)>;
+
+const TCH_ADAMW: Optimizer = |vs| {
+    let mut optimizer = nn::AdamW::default().build(vs, LR).unwrap();
+    Box::new(move |loss| optimizer.backward_step(loss))
+};
+const OUR_ADAMW: Optimizer = |vs| {
+    let mut optimizer = optim::AdamW::new(vs, nn::AdamW::default(), LR).unwrap();
+    Box::new(move |loss| optimizer.backward_step(loss).unwrap())
+};
+
+/// A training step, sharded if there is a mesh. The first, which makes the optimizer's state, has been taken.
+fn training(size: Size, optimizer: Optimizer, mesh: Option<&Mesh>) -> impl FnMut() + use<> {
+    tch::manual_seed(0);
+    let mut vs = nn::VarStore::new(Device::Cpu);
+    let model = size.model(&vs.root());
+    if let Some(mesh) = mesh {
+        decoder::plan().apply(&mut vs, mesh).unwrap();
+    }
+    let (mut update, tokens, target) = (optimizer(&vs), size.tokens(), size.tokens());
+    let mut step = move || update(&decoder::loss(&model, &tokens, &target));
+    let ((), first) = trace(&mut step);
+    assert!(first.fallbacks().is_empty(), "{first}");
+    step
+}
+
+/// One rank's share of the linear layers' products, one forward and two backward each, into memory that is ready.
+fn products(size: Size) -> impl FnMut() {
+    let (width, part, tokens) = (size.width, size.width / RANKS as i64, size.batch[0] * size.batch[1]);
+    let block = [vec![(width, part); 3], vec![(part, width)], vec![(width, 4 * part); 2], vec![(4 * part, width)]];
+    let shapes = block.concat().repeat(size.layers).into_iter().chain([(width, size.vocab / RANKS as i64)]);
+    let layer = |(inputs, outputs)| {
+        let shapes = [[tokens, inputs], [outputs, inputs], [tokens, outputs]];
+        shapes.map(|shape| [(); 2].map(|()| Tensor::randn(shape, (Kind::Float, Device::Cpu))))
+    };
+    let layers: Vec<_> = shapes.map(layer).collect();
+    move || {
+        for [[x, dx], [w, dw], [y, dy]] in &layers {
+            drop([x.mm_out(y, &w.tr()), dy.mm_out(dx, w), dy.tr().mm_out(dw, x)]);
+        }
+    }
+}
+
+/// Makes the routine on first use, so that one which the filter leaves out costs nothing.
+fn lazily<F: FnMut()>(make: impl FnOnce() -> F) -> impl FnMut() {
+    let routine = LazyCell::new(|| std::cell::RefCell::new(make()));
+    move || routine.borrow_mut()()
+}
+
+fn main() -> Result<()> {
+    support::run(RANKS, |world, bench| {
+        let mesh = world.mesh(&[("tp", RANKS)])?;
+        for (label, size) in SIZES {
+            for (name, optimizer) in [("tch_adamw", TCH_ADAMW), ("our_adamw", OUR_ADAMW)] {
+                bench.time_slow(&format!("step/{label}/{name}"), lazily(|| training(size, optimizer, Some(&mesh))));
+            }
+            bench.time_slow(&format!("step/{label}/products"), lazily(|| products(size)));
+        }
+        Ok(())
+    })?;
+
+    // This process only started the ranks: it has made no DTensor, so its libtorch is as it comes.
+    tch::set_num_threads(RANKS as i32);
+    let mut criterion = Criterion::default().sample_size(10).configure_from_args();
+    let mut group = criterion.benchmark_group("step");
+    for (label, size) in SIZES {
+        let mut step = lazily(|| training(size, TCH_ADAMW, None));
+        group.sampling_mode(SamplingMode::Flat).bench_function(format!("{label}/plain"), |it| it.iter(&mut step));
+    }
+    Ok(())
+}
