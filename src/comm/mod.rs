@@ -1,5 +1,7 @@
 //! Collectives: shared memory within a machine, c10d between machines.
 
+#[cfg(test)]
+mod alone;
 mod call;
 mod group;
 mod network;
