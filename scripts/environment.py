@@ -10,8 +10,11 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+if sys.platform != "linux" or sys.hexversion < 0x030A0000:
+    sys.exit("error: the scripts need Linux and Python 3.10 or later")
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tch-dtensor"
@@ -104,9 +107,9 @@ def install_libtorch(version: str) -> Path:
     return cached(f"libtorch-{version}-cpu", lambda folder: unpack_cpu_libtorch(folder, version))
 
 
-def locked_tch(root: Path = ROOT) -> str:
+def locked_tch() -> str:
     """The release of tch in Cargo.lock, such as 0.27."""
-    return str(re.findall(r'name = "tch"\nversion = "(\d+\.\d+)', (root / "Cargo.lock").read_text())[0])
+    return str(re.findall(r'name = "tch"\nversion = "(\d+\.\d+)', (ROOT / "Cargo.lock").read_text())[0])
 
 
 def tch_for(libtorch: Path) -> str | None:
@@ -145,13 +148,14 @@ def prepare() -> None:
     if "LIBTORCH_USE_PYTORCH" in os.environ:
         return
     named = os.environ.get("LIBTORCH")
-    libtorch = Path(named).resolve() if named else install_libtorch(TORCH_OF_TCH[locked_tch()])
-    check_libtorch(libtorch)
-    os.environ["LIBTORCH"] = str(libtorch)
+    # An absolute path stays as it is spelled: torch-sys compiles again whenever the variable changes.
+    libtorch = os.path.join(os.getcwd(), named or install_libtorch(TORCH_OF_TCH[locked_tch()]))
+    check_libtorch(Path(libtorch))
+    os.environ["LIBTORCH"] = libtorch
     config = ROOT / ".cargo/config.toml"
     if not config.exists() or config.read_text().startswith(CONFIG_HEADER):
         config.parent.mkdir(exist_ok=True)
-        config.write_text(f"{CONFIG_HEADER}[env]\nLIBTORCH = {json.dumps(str(libtorch), ensure_ascii=False)}\n")
+        config.write_text(f"{CONFIG_HEADER}[env]\nLIBTORCH = {json.dumps(libtorch, ensure_ascii=False)}\n")
 
 
 def forget_libtorch() -> None:
@@ -160,10 +164,9 @@ def forget_libtorch() -> None:
         os.environ.pop(name, None)
 
 
-def mirror(folder: Path) -> None:
-    """Makes `folder` a copy of the working tree. Unchanged files keep their dates, so cargo does not rebuild them."""
-    listed = output("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-    copies = {folder / name: ROOT / name for name in listed if (ROOT / name).is_file()}
+def mirror(root: Path, files: Iterable[Path], folder: Path) -> None:
+    """Makes `folder` hold just these files of `root`. Only those that changed get a new date, which cargo goes by."""
+    copies = {folder / file.relative_to(root): file for file in files if file.is_file()}
     for stale in [path for path in folder.rglob("*") if path.is_file() and path not in copies]:
         stale.unlink()
     for copy, source in copies.items():

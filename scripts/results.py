@@ -1,0 +1,196 @@
+"""Judges benchmark figures against their targets, and shows them as a table and a chart."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+
+# By workload, then by quantity: "seconds", "collectives", "extra_shards" and so on.
+Figures = dict[str, dict[str, float]]
+
+OPS = ("add", "mm", "view", "softmax", "cumsum", "max_dim")
+OPTIMIZERS = {"tch_adamw": "tch's AdamW", "our_adamw": "our AdamW"}
+LOSS = "loss/1024x50257"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison: with PyTorch, as a speed-up, or else with the baseline, as a multiple of it."""
+
+    name: str
+    ours: float
+    theirs: float | None = None
+    baseline: float | None = None
+    baseline_is: str = ""
+    unit: str = "s"
+    speedup_at_least: float | None = None
+    multiple_at_most: float | None = None
+    at_most: float | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        if self.theirs is None or self.unit != "s":
+            return None
+        # An overhead can be lost in the noise.
+        return math.inf if self.ours <= 0 else self.theirs / self.ours
+
+    @property
+    def multiple(self) -> float | None:
+        return None if self.baseline is None else self.ours / self.baseline
+
+    @property
+    def met(self) -> bool | None:
+        """None without a target. A figure that is missing is NaN, which meets none."""
+        if self.speedup_at_least is not None:
+            return self.theirs is not None and self.theirs >= self.speedup_at_least * self.ours
+        if self.multiple_at_most is not None:
+            return self.multiple is not None and self.multiple <= self.multiple_at_most
+        return None if self.at_most is None else self.ours <= self.at_most
+
+
+def get(figures: Figures, name: str, quantity: str = "seconds") -> float:
+    return figures.get(name, {}).get(quantity, math.nan)
+
+
+def dispatch(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    cached, plain, uninstalled = (
+        [get(ours, f"dispatch/{op}/{case}") for op in OPS] for case in ("cached", "plain", "uninstalled")
+    )
+    for op, with_us, without in zip(OPS, cached, plain, strict=True):
+        name = f"dispatch/{op}"
+        overhead = get(theirs, name) - get(theirs, name, "plain_seconds")
+        yield Row(f"{name}, overhead", with_us - without, overhead, without, "plain op", speedup_at_least=25)
+    for name, times, baseline, baseline_is, limit in (
+        ("dispatch, mean of the six ops", cached, plain, "plain op", 1.6),
+        ("dispatch, plain tensors", plain, uninstalled, "before installing", None),
+    ):
+        mean, base = statistics.geometric_mean(times), statistics.geometric_mean(baseline)
+        yield Row(name, mean, None, base, baseline_is, multiple_at_most=limit)
+    miss, hit = (get(ours, f"dispatch/slice/{case}") for case in ("miss", "cached"))
+    yield Row("dispatch/slice, cache miss", miss, None, hit, "cached")
+    yield Row("dispatch/add, ranks as threads", get(ours, "dispatch/add/threads"), None, cached[0], "as processes")
+
+
+def loss(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    seconds, for_logits = get(ours, LOSS), f"{LOSS}/for_logits"
+    for name, speedup, most_shards in ((LOSS, 4, 1.1), (for_logits, 2.5, None)):
+        yield Row(name, get(ours, name), get(theirs, LOSS), speedup_at_least=speedup)
+        yield Row(f"{name}, collectives", get(ours, name, "collectives"), unit="", at_most=1)
+        shards = get(ours, name, "extra_shards"), get(theirs, LOSS, "extra_shards")
+        yield Row(f"{name}, extra memory", *shards, unit="shards", at_most=most_shards)
+    yield Row(f"{LOSS}/bf16", get(ours, f"{LOSS}/bf16"), None, seconds, "f32")
+    yield Row("loss/10240x50257", get(ours, "loss/10240x50257"), None, seconds, "1,024 tokens")
+
+
+def head_loss(ours: Figures, _theirs: Figures) -> Iterator[Row]:
+    for label, quantity, unit, limit in (("", "seconds", "s", 1.1), (", extra memory", "extra_bytes", "B", 1 / 8)):
+        fused, separate = (get(ours, f"head_loss/{way}", quantity) for way in ("fused", "separate"))
+        yield Row(f"head_loss{label}", fused, None, separate, "linear, then loss", unit, multiple_at_most=limit)
+
+
+def collectives(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    for size, speedup in (("16B", 200), ("256KiB", None), ("16MiB", 3)):
+        name = f"all_reduce/{size}"
+        yield Row(name, get(ours, name), get(theirs, name), speedup_at_least=speedup)
+
+
+def step(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    for size, speedup, limit in (("small", 6, None), ("medium", 1.5, 1)):
+        name = f"step/{size}"
+        products, plain = get(ours, f"{name}/products"), get(ours, f"{name}/plain")
+        for key, optimizer in OPTIMIZERS.items():
+            label, seconds = f"{name}, {optimizer}", get(ours, f"{name}/{key}")
+            yield Row(label, seconds, get(theirs, name), products, "matrix products", speedup_at_least=speedup)
+            yield Row(label, seconds, None, plain, "plain tch, 2 threads", multiple_at_most=limit)
+
+
+def memory(ours: Figures, _theirs: Figures) -> Iterator[Row]:
+    sharded, plain = (get(ours, f"memory/{run}", "bytes") for run in (2, "plain"))
+    yield Row("memory, distilgpt2 on 2 ranks", sharded, None, plain, "plain tch", "B", multiple_at_most=0.6)
+
+
+def leak(ours: Figures, _theirs: Figures) -> Iterator[Row]:
+    for key, optimizer in OPTIMIZERS.items():
+        settled, growth = (get(ours, f"leak/{key}", quantity) for quantity in ("bytes", "growth"))
+        name = f"memory at step 10,000, {optimizer}"
+        yield Row(name, settled + growth, None, settled, "step 1,000", "B", multiple_at_most=1.01)
+
+
+GROUPS = {group.__name__: group for group in (dispatch, loss, head_loss, collectives, step, memory, leak)}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def quantity(value: float | None, unit: str) -> str:
+    if value is None:
+        return ""
+    if math.isnan(value):
+        return "missing"
+    scales = {"s": [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(2.0**20, "MiB")]}.get(unit, [(1.0, unit)])
+    scale, name = next((it for it in scales if abs(value) >= it[0]), scales[-1])
+    return f"{number(value / scale)} {name}".strip()
+
+
+def cells(row: Row) -> list[str]:
+    ratio = target = ""
+    if row.speedup is not None:
+        ratio = f"{number(row.speedup)} x as fast"
+    elif row.multiple is not None:
+        ratio = f"{number(row.multiple)} x baseline"
+    for relation, limit in ((">=", row.speedup_at_least), ("<=", row.multiple_at_most), ("<=", row.at_most)):
+        target += "" if limit is None else f"{relation} {limit:g}"
+    ours, theirs, baseline = (quantity(value, row.unit) for value in (row.ours, row.theirs, row.baseline))
+    baseline += f" ({row.baseline_is})" * bool(row.baseline_is)
+    return [row.name, ours, theirs, baseline, ratio, target, {True: "met", False: "MISSED", None: ""}[row.met]]
+
+
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    lines = [header, ["-" * width for width in widths], *lines]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def table(rows: list[Row]) -> str:
+    return markdown(["Workload", "Ours", "PyTorch", "Baseline", "Ratio", "Target", "Result"], list(map(cells, rows)))
+
+
+def misses(rows: list[Row]) -> list[str]:
+    return [row.name for row in rows if row.met is False]
+
+
+def chart(rows: list[Row]) -> str:
+    """An SVG of the speed-ups over PyTorch, on a logarithmic axis."""
+    bars = [(row, row.speedup) for row in rows if row.speedup is not None and 0 < row.speedup < math.inf]
+    marks = [1, *(speedup for _, speedup in bars), *(row.speedup_at_least or 1 for row, _ in bars)]
+    first, last = math.floor(math.log10(min(marks))), math.floor(math.log10(max(marks))) + 1
+    left, right, top, pitch = 230, 640, 62, 24
+    bottom = top + pitch * len(bars)
+
+    def x(speedup: float) -> int:
+        return round(left + (right - left) * (math.log10(speedup) - first) / (last - first))
+
+    def text(x: int, y: int, words: str, anchor: str = "start", style: str = 'fill="#222"') -> str:
+        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {style}>{escape(words)}</text>'
+
+    parts = [
+        '<rect width="100%" height="100%" fill="#fff"/>',
+        text(12, 24, "Times as fast as PyTorch's DTensor", style='font-size="16" font-weight="bold"'),
+        text(12, 44, "Two ranks with one thread each, f32, medians. A black mark is the target.", style='fill="#666"'),
+    ]
+    for power in range(first, last + 1):
+        parts.append(f'<path d="M{x(10**power)} {top}V{bottom}" stroke="#ddd"/>')
+        parts.append(text(x(10**power), bottom + 18, f"{number(10**power)} x", "middle", 'fill="#666"'))
+    for index, (row, speedup) in enumerate(bars):
+        y, colour = top + pitch * index + pitch // 2, "#d1603d" if row.met is False else "#4c8fc7"
+        parts.append(f'<path d="M{x(1)} {y}H{x(speedup)}" stroke="{colour}" stroke-width="15"/>')
+        if row.speedup_at_least:
+            parts.append(f'<path d="M{x(row.speedup_at_least)} {y - 10}v20" stroke="#000" stroke-width="2"/>')
+        parts.append(text(left - 8, y + 4, row.name, "end"))
+        parts.append(text(x(max(speedup, row.speedup_at_least or 1)) + 6, y + 4, f"{number(speedup)} x"))
+        times = f"{quantity(row.ours, row.unit)} against {quantity(row.theirs, row.unit)}"
+        parts.append(text(868, y + 4, times, "end", 'fill="#666"'))
+    size = f'width="880" height="{bottom + 30}" font-family="sans-serif" font-size="13"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])

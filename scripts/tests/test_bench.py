@@ -1,0 +1,131 @@
+"""The table, the targets and the chart, on made-up figures."""
+
+import copy
+import io
+import re
+import runpy
+import unittest
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
+from xml.etree import ElementTree
+
+import environment
+import results
+
+LOSS = results.LOSS
+SECONDS = {
+    **{f"dispatch/{op}/{case}": 1e-6 for op in results.OPS for case in ("plain", "uninstalled")},
+    **{f"dispatch/{name}": 1.5e-6 for name in (*(f"{op}/cached" for op in results.OPS), "slice/cached", "add/threads")},
+    "dispatch/slice/miss": 2e-5,
+    f"{LOSS}/bf16": 0.03,
+    "loss/10240x50257": 0.5,
+    "all_reduce/16B": 1e-6,
+    "all_reduce/256KiB": 1e-4,
+    "all_reduce/16MiB": 4e-3,
+    **{f"step/small/{case}": 0.02 for case in (*results.OPTIMIZERS, "plain", "products")},
+    **{f"step/medium/{case}": 0.8 for case in (*results.OPTIMIZERS, "products")},
+    "step/medium/plain": 0.9,
+}
+OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
+    LOSS: {"seconds": 0.05, "collectives": 1, "extra_shards": 1.0},
+    f"{LOSS}/for_logits": {"seconds": 0.08, "collectives": 1, "extra_shards": 1.0},
+    "head_loss/fused": {"seconds": 1.0, "extra_bytes": 1e8},
+    "head_loss/separate": {"seconds": 1.0, "extra_bytes": 1e9},
+    "memory/plain": {"bytes": 2e9},
+    "memory/2": {"bytes": 1e9},
+    **{f"leak/{name}": {"bytes": 1e8, "growth": 0} for name in results.OPTIMIZERS},
+}
+THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in results.OPS} | {
+    LOSS: {"seconds": 0.24, "extra_shards": 4.0},
+    "all_reduce/16B": {"seconds": 1e-3},
+    "all_reduce/256KiB": {"seconds": 2e-3},
+    "all_reduce/16MiB": {"seconds": 15e-3},
+    "step/small": {"seconds": 0.18},
+    "step/medium": {"seconds": 1.5},
+}
+
+
+def rows(ours=OURS, theirs=THEIRS):
+    return [row for group in results.GROUPS.values() for row in group(ours, theirs)]
+
+
+def changed(name, quantity, value):
+    ours = copy.deepcopy(OURS)
+    ours[name][quantity] = value
+    return ours
+
+
+def bench(ours, *arguments):
+    """What scripts/bench prints, had it measured `ours`."""
+    main = runpy.run_path(str(environment.ROOT / "scripts/bench"))["main"]
+    measured = {"build": lambda _: {}, "ours": lambda *_: ours, "theirs": lambda _: THEIRS, "traffic": lambda: ""}
+    with (
+        mock.patch.dict(main.__globals__, measured),
+        mock.patch("sys.argv", ["bench", *arguments]),
+        mock.patch("os.sched_setaffinity"),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        main()
+    return printed.getvalue()
+
+
+class Targets(unittest.TestCase):
+    def test_good_figures_fill_every_row_and_miss_nothing(self):
+        self.assertEqual(results.misses(rows()), [])
+        self.assertNotRegex(results.table(rows()), "missing|nan")
+
+    def test_a_figure_just_past_its_target_misses_that_target_alone(self):
+        for name, quantity, value, missed in (
+            ("dispatch/mm/cached", "seconds", 1.81e-6, "dispatch/mm, overhead"),
+            (LOSS, "seconds", 0.061, LOSS),
+            (LOSS, "collectives", 2, f"{LOSS}, collectives"),
+            (LOSS, "extra_shards", 1.11, f"{LOSS}, extra memory"),
+            (f"{LOSS}/for_logits", "seconds", 0.097, f"{LOSS}/for_logits"),
+            (f"{LOSS}/for_logits", "collectives", 2, f"{LOSS}/for_logits, collectives"),
+            ("all_reduce/16B", "seconds", 5.1e-6, "all_reduce/16B"),
+            ("all_reduce/16MiB", "seconds", 5.1e-3, "all_reduce/16MiB"),
+            ("step/small/tch_adamw", "seconds", 0.031, "step/small, tch's AdamW"),
+            ("step/medium/our_adamw", "seconds", 0.91, "step/medium, our AdamW"),
+            ("head_loss/fused", "seconds", 1.11, "head_loss"),
+            ("head_loss/fused", "extra_bytes", 1.26e8, "head_loss, extra memory"),
+            ("memory/2", "bytes", 1.21e9, "memory, distilgpt2 on 2 ranks"),
+            ("leak/our_adamw", "growth", 1.1e6, "memory at step 10,000, our AdamW"),
+        ):
+            with self.subTest(missed):
+                self.assertEqual(results.misses(rows(changed(name, quantity, value))), [missed])
+
+    def test_ops_that_each_beat_pytorch_can_miss_the_mean(self):
+        ours = OURS | {f"dispatch/{op}/cached": {"seconds": 1.7e-6} for op in results.OPS}
+        self.assertEqual(results.misses(rows(ours)), ["dispatch, mean of the six ops"])
+
+    def test_a_figure_that_was_not_measured_meets_no_target(self):
+        self.assertFalse(any(row.met for row in rows({})))
+        self.assertFalse(any(row.met for row in rows(OURS, {}) if row.speedup_at_least))
+        self.assertIn("missing", results.table(rows({})))
+
+
+class Output(unittest.TestCase):
+    def test_a_row_shows_both_sides_the_baseline_the_ratio_and_the_target(self):
+        line = "|step/small, tch's AdamW|20 ms|180 ms|20 ms (matrix products)|9 x as fast|>= 6|met|"
+        self.assertIn(line, re.sub(r" *\| *", "|", bench(OURS)).splitlines())
+
+    def test_only_check_turns_a_miss_into_a_failure(self):
+        slow = changed("all_reduce/16B", "seconds", 1.0)
+        self.assertIn("MISSED", bench(slow))
+        self.assertNotIn("MISSED", bench(OURS, "--check"))
+        with self.assertRaisesRegex(SystemExit, "all_reduce/16B"):
+            bench(slow, "--check")
+
+    def test_a_group_is_shown_and_checked_alone(self):
+        printed = bench(changed("all_reduce/16B", "seconds", 1.0), "--check", "step")
+        self.assertIn("step/small", printed)
+        self.assertNotIn("all_reduce", printed)
+
+    def test_an_unknown_group_is_named(self):
+        with redirect_stderr(io.StringIO()) as printed, self.assertRaises(SystemExit):
+            bench(OURS, "steps")
+        self.assertIn("no group 'steps'", printed.getvalue())
+
+    def test_the_chart_is_xml_whatever_the_names_and_shows_a_slowdown(self):
+        chart = results.chart([*rows(), results.Row("a < b & c", 2.0, 1.0)])
+        self.assertLessEqual({"a < b & c", "0.5 x", "1,000 x"}, set(ElementTree.fromstring(chart).itertext()))
