@@ -18,7 +18,7 @@ mod trace;
 mod variable;
 
 pub use dispatch::loss::linear_cross_entropy;
-pub use dispatch::registry;
+pub use dispatch::{by_name, registry};
 pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};
 pub use dispatch::table::{ops_with_rules, register_rule};
 pub use dtensor::{DTensor, deferred};

@@ -2,13 +2,13 @@
 //!
 //! Every op on a DTensor arrives at [`Low`], below autograd. A few come first to [`hooks::High`], above it.
 
+pub mod by_name;
 mod cache;
 mod decision;
 mod forms;
 mod hooks;
 mod local;
 pub(crate) mod loss;
-pub(crate) mod named;
 mod operands;
 pub mod registry;
 pub(crate) mod scopes;

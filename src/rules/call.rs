@@ -50,6 +50,13 @@ pub(crate) struct Operand {
     pub written: bool,
 }
 
+impl Operand {
+    /// An operand of which only the layout is known.
+    pub(crate) fn new(slot: usize, layout: Layout) -> Self {
+        Self { slot, item: 0, layout, on_use: 0, dtype: 0, itemsize: 1, mask: false, complex: false, number: None, written: false }
+    }
+}
+
 /// A tensor result, or an item of a list of them.
 #[derive(Clone, Debug)]
 pub(crate) struct Output {

@@ -1,3 +1,12 @@
 //! The dispatcher, layouts, plans and scopes, against plain tch.
 
+mod families;
+mod faults;
+mod inference;
+mod layouts;
+mod plans;
+mod programs;
+mod scopes;
+mod semantics;
+mod support;
 mod training;

@@ -1,1 +1,0 @@
-//! Calls and layout inference by name.
