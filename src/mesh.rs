@@ -165,6 +165,9 @@ impl Mesh {
     ///
     /// Every rank gets the same bits. Use it for values that differ by rank, such as a count of tokens.
     pub fn all_reduce(&self, tensor: &Tensor, axis: &str, op: Reduce) -> Result<()> {
+        if crate::ffi::Info::of(tensor).is_none_or(|info| info.is_wrapper()) {
+            return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
+        }
         self.group(self.axis(axis)?).all_reduce(tensor, op)
     }
 

@@ -116,7 +116,9 @@ impl<'a> Engine<'a> {
         let operands = &self.call.operands;
         let cuts = || operands.iter().enumerate().filter_map(|(index, it)| Some((index, it.layout.parts[axis].cut()?)));
         let marked = |index: usize| operands[index].on_use >> axis & 1 == 1;
-        let on_use = cuts().all(|(index, _)| marked(index));
+        // A cut that only saves memory stays while its tensor meets nothing but its like and numbers.
+        let beside = |(index, it): (usize, &Operand)| marked(index) || it.layout.shape.iter().all(|&size| size == 1);
+        let on_use = operands.iter().enumerate().all(beside) && cuts().all(|(index, _)| marked(index));
         let offered = cuts().filter(|&(index, _)| on_use || !marked(index) || operands[index].written);
         let cut = offered.filter_map(|(index, cut)| Some(Candidate { on_use, ..self.cut(index, cut)? }));
         let linear = self.rule.linear.iter().filter_map(|set| self.linear(axis, set));

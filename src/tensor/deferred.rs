@@ -4,6 +4,8 @@
 //! op makes the tensor real first.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tch::{Device, Kind, Tensor};
@@ -31,6 +33,8 @@ struct Step {
     arguments: Values,
     /// For a random op that is followed on a plain tensor.
     seed: u64,
+    /// Whether that has happened, so that all who share the step must draw the same way.
+    seeded: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -76,7 +80,7 @@ fn wrap(like: Value, shape: &[i64], recipe: Recipe) -> Option<Values> {
 
 fn step(op: &'static Op, arguments: Values) -> Result<Arc<Step>> {
     let draw = || Tensor::f_randint(i64::MAX, [1], (Kind::Int64, Device::Cpu))?.f_int64_value(&[0]);
-    Ok(Arc::new(Step { op, arguments, seed: if op.random { draw()? as u64 } else { 0 } }))
+    Ok(Arc::new(Step { op, arguments, seed: if op.random { draw()? as u64 } else { 0 }, seeded: false.into() }))
 }
 
 /// The deferred result of a call that has no tensor among its arguments, if it is a factory that can wait.
@@ -85,6 +89,8 @@ pub(crate) fn start(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
     let special = |name| op.position(name).is_some_and(|index| !matches!(arguments[index].view(), View::None));
     let shape: Vec<i64> = arguments[0].items().iter().filter_map(Value::int).collect();
     let valid = shape.iter().try_fold(1i64, |count, &size| count.checked_mul(size).filter(|_| size > 0)).is_some();
+    // tch names a device for every tensor but those that it fills through the data pointer, as in `from_slice`.
+    let valid = valid && special("device");
     let Some(fill) =
         Op::find(fill).filter(|_| valid && !["memory_format", "generator", "out"].into_iter().any(special))
     else {
@@ -138,7 +144,7 @@ pub(crate) fn place_of(tensor: &Tensor) -> Option<Place> {
 pub(crate) fn place(tensor: &Tensor, mesh: &Mesh, layout: &Layout, on_use: Axes) -> bool {
     let Some(parts) = parts(tensor) else { return false };
     let mut recipe = parts.recipe.lock();
-    let shared = recipe.steps.iter().any(|step| step.op.random && Arc::strong_count(step) > 1);
+    let shared = recipe.steps.iter().any(|step| step.op.random && (Arc::strong_count(step) > 1 || step.seeded.load(Relaxed)));
     if recipe.result.is_some() || shared && recipe.place.is_none() {
         return false;
     }
@@ -188,6 +194,7 @@ impl Recipe {
             self.steps.iter().try_fold(self.empty(&self.start, shape)?, |tensor, step| {
                 let mut arguments: Values = std::iter::once(tensor).chain(step.arguments.iter().cloned()).collect();
                 if let Some(index) = step.op.position("generator").filter(|_| self.place.is_none()) {
+                    step.seeded.store(true, Relaxed);
                     arguments[index] = Value::generator(&arguments[0].to_tensor().unwrap_or_default(), step.seed)?;
                 }
                 Ok(step.op.call(arguments)?.remove(0))

@@ -118,7 +118,7 @@ fn micro_batches_share_one_reduction_of_a_replicated_gradient() {
         for _ in 0..2 {
             let ((), record) = trace(|| {
                 optimizer.zero_grad();
-                (0..3).for_each(|_| model.forward(&mesh.shard_batch(&input(), "a").unwrap()).sum(None).backward());
+                (0..3).for_each(|_| model.forward(&mesh.shard_batch(&input(), "a").unwrap()).square().sum(None).backward());
                 optimizer.step();
             });
             // One for each micro-batch's loss, and one for each variable.
@@ -135,7 +135,7 @@ fn fully_sharded_weights_are_gathered_on_use_and_their_gradients_scattered() {
         let x = mesh.shard_batch(&input(), "a").unwrap();
         let (y, record) = trace(|| {
             let y = model.forward(&x);
-            y.sum(None).backward();
+            y.square().sum(None).backward();
             y
         });
         let count = |kind, backward| record.collectives().iter().filter(|it| (it.kind, it.backward) == (kind, backward)).count();

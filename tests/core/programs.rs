@@ -2,6 +2,8 @@
 //!
 //! `PROGRAMS=100000 cargo test --test core programs` runs more of them, and `SEED` says where to begin.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use fastrand::Rng;
 use tch::{Kind, TchError, Tensor};
 use tch_dtensor::{DTensor, Mesh, Placement, Reduce};
@@ -46,7 +48,8 @@ fn step(rng: &mut Rng, a: &Tensor, b: &Tensor, axes: usize) -> (&'static str, Re
         ($($op:expr),* $(,)?) => {{
             let ops: &mut [(&str, &mut dyn FnMut() -> Result<Tensor, TchError>)] = &mut [$((stringify!($op), &mut || $op)),*];
             let (name, op) = &mut ops[rng.usize(..ops.len())];
-            (*name, op())
+            // tch panics in place of returning the error of an op that takes a scalar.
+            (*name, catch_unwind(AssertUnwindSafe(op)).unwrap_or_else(|_| Err(TchError::Torch("a panic".into()))))
         }};
     }
     let t = || a.shallow_clone();
@@ -141,9 +144,12 @@ fn run(seed: u64, mesh: &Mesh, axes: usize) {
             (ours, plain) => panic!("{log}\ngave {:?} for {:?}", ours.map(drop), plain.map(drop)),
         }
     }
-    // Comparing leaves every layout as it is, so it can wait until the end.
-    pool.iter().enumerate().for_each(|(index, [ours, plain])| assert_same(ours, plain, &format!("{log}\ntensor {index}")));
+    for (index, [ours, plain]) in pool.iter().enumerate() {
+        tch::no_grad(|| assert_same(ours, plain, &format!("{log}\ntensor {index}")));
+    }
     if differentiable {
+        // Autograd refuses a piece of a split whose base has been written.
+        pool.retain(|[_, plain]| plain.f_neg().is_ok());
         let term = |(index, it): (u64, &Tensor)| (it * values(&it.size(), index)).sum(Kind::Double);
         let loss = |twin: usize| (0..).zip(pool.iter().map(|twins| &twins[twin])).map(term).reduce(|a, b| a + b).unwrap();
         let [ours, plain] = [0, 1].map(|twin| loss(twin).f_backward());

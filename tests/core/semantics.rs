@@ -74,7 +74,7 @@ fn gradients_flow_through_writes_to_views() {
     on_all_layouts(|x| {
         let x = x.set_requires_grad(true);
         let y = &x * 2;
-        let _ = y.view([4, 2, 3]).relu_();
+        let _ = y.view([4, 2, 3]).g_mul_(&arange(&[2, 3]));
         let _ = y.narrow(1, 1, 3).g_mul_(&x.narrow(1, 2, 3));
         y.get(0).copy_(&x.get(3).sin());
         let mut plain = Tensor::zeros([2, 6], (Kind::Double, x.device()));
