@@ -1,6 +1,7 @@
 //! Fine-tunes a pretrained GPT-2 or Llama. See docs/finetune.md.
 
 mod gpt2;
+mod hub;
 mod llama;
 mod model;
 mod plain;
@@ -117,6 +118,9 @@ impl Job {
         ensure!(known, "the tokenizer of {} gives tokens beyond the model's {vocabulary}", args.model);
         if args.resume.is_none() {
             pretrained.weights()?;
+        }
+        if args.export.is_some() {
+            pretrained.settings()?;
         }
         Ok(Self { args, pretrained, tokenizer, tokens })
     }

@@ -1,17 +1,14 @@
 //! A pretrained model's files, from a folder or the Hugging Face hub.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::IsTerminal;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiError};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokenizers::Tokenizer;
-use ureq::Error::Status;
 
 use crate::model::Config;
-use crate::text;
+use crate::{hub, text};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -25,7 +22,11 @@ pub struct Pretrained {
 
 impl Pretrained {
     pub fn open(name: &str) -> Result<Self> {
-        let path = require(name, "config.json").with_context(|| format!("unknown model {name:?}"))?;
+        let path = find(name, "config.json")?.with_context(|| {
+            format!(
+                "unknown model {name:?}: no folder and no readable model on the hub has that name and a config.json"
+            )
+        })?;
         let config = Config::parse(&text::read(&path)?).with_context(|| path.display().to_string())?;
         Ok(Self { name: name.into(), config })
     }
@@ -55,11 +56,15 @@ impl Pretrained {
         Ok((path, files.iter().map(|file| require(&self.name, file)).collect::<Result<_>>()?))
     }
 
-    /// Writes all that transformers needs but the weights into `folder`.
+    /// Fetches all that transformers needs but the weights.
+    pub fn settings(&self) -> Result<Vec<(&str, PathBuf)>> {
+        let found = |file| Some(find(&self.name, file).transpose()?.map(|path| (file, path)));
+        ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS).filter_map(found).collect()
+    }
+
     pub fn copy_settings(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
-        for file in ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS) {
-            let Some(path) = find(&self.name, file)? else { continue };
+        for (file, path) in self.settings()? {
             let mut content = text::read(&path)?;
             if file == "config.json" {
                 // transformers would otherwise round the trained weights to the pretrained ones' dtype.
@@ -84,31 +89,12 @@ pub fn stored_name(variable: &str, is_stored: impl Fn(&str) -> bool) -> String {
 }
 
 fn require(model: &str, file: &str) -> Result<PathBuf> {
-    let place = if Path::new(model).is_dir() { "the folder" } else { "the Hugging Face hub's" };
-    find(model, file)?.with_context(|| format!("{place} {model} has no {file}"))
+    find(model, file)?.with_context(|| format!("the model {model} has no readable {file}"))
 }
 
 fn find(model: &str, file: &str) -> Result<Option<PathBuf>> {
     if Path::new(model).is_dir() {
         return Ok(Some(Path::new(model).join(file)).filter(|path| path.exists()));
     }
-    let word = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    ensure!(model.splitn(2, '/').all(word), "it is neither a folder nor a name such as distilbert/distilgpt2");
-    let hub = ApiBuilder::from_env().with_progress(io::stderr().is_terminal());
-    let hub = match std::env::var("HF_TOKEN") {
-        Ok(token) => hub.with_token(Some(token)),
-        Err(_) => hub,
-    };
-    let repository = hub.build()?.model(model.into());
-    // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
-    let mut tries = (0..720).map(|_| repository.get(file));
-    match tries.find(|tried| !matches!(tried, Err(ApiError::LockAcquisition(_)))) {
-        Some(Ok(path)) => Ok(Some(path)),
-        Some(Err(ApiError::RequestError(error))) if matches!(*error, Status(401 | 403 | 404, _)) => Ok(None),
-        Some(Err(error)) => bail!("cannot fetch {file} from the Hugging Face hub: {error}"),
-        None => bail!("another process has kept {file} locked in the Hugging Face cache for an hour"),
-    }
+    hub::fetch(model, file).with_context(|| format!("cannot fetch {file} of {model} from the Hugging Face hub"))
 }

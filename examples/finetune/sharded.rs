@@ -1,10 +1,10 @@
 //! One rank's part of the run.
 
 use anyhow::{Context, Result};
-use tch::{Device, Reduction, Tensor, nn};
+use tch::{Device, nn};
 use tch_dtensor::checkpoint::{self, Weights};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Mesh, deferred, trace};
+use tch_dtensor::{DTensor, LossOptions, Mesh, deferred, linear_cross_entropy, trace};
 
 use crate::model::Model;
 use crate::pretrained::stored_name;
@@ -75,8 +75,9 @@ fn train(job: &Job, model: &dyn Model, optimizer: &mut AdamW, mesh: Option<&Mesh
         if let Some(mesh) = mesh {
             (inputs, targets) = (mesh.shard_batch(&inputs, "dp")?, mesh.shard_batch(&targets, "dp")?);
         }
-        let (logits, targets) = (model.logits(&inputs).flatten(0, 1), targets.flatten(0, 1));
-        let loss = logits.f_cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0)? * share;
+        // The head and the loss as one call, which never holds all the logits.
+        let hidden = model.hidden(&inputs);
+        let loss = linear_cross_entropy(&hidden, model.head(), None, &targets, &LossOptions::default())? * share;
         loss.f_backward()?;
         total += f64::try_from(loss)?;
     }

@@ -17,7 +17,11 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 pub fn load(path: Option<&Path>) -> Result<String> {
-    let Some(path) = path else { return Ok(DEFAULT.into()) };
+    let Some(path) = path else {
+        // As prose, since a model would learn little but the indentation.
+        let unwrap = |paragraph: &str| paragraph.split_whitespace().collect::<Vec<_>>().join(" ") + "\n";
+        return Ok(DEFAULT.split("\n\n").map(unwrap).collect());
+    };
     ensure!(path.is_file() || !path.exists(), "{} is not a regular file that each rank can read", path.display());
     let text = read(path)?;
     ensure!(!text.trim().is_empty(), "{} is empty", path.display());

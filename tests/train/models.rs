@@ -5,7 +5,7 @@ use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::CollectiveKind::{self, AllGather, AllReduce, ReduceScatter};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{Trace, simulate, trace};
+use tch_dtensor::{Collective, LossOptions, Trace, linear_cross_entropy, simulate, trace};
 
 use crate::common::{assert_close, config_json, fill, mesh};
 use crate::model::{Config, Model};
@@ -54,7 +54,10 @@ fn train(name: &str, sizes: [usize; 2], fsdp: bool, micro_batches: i64) -> Resul
         let pass = |part: i64| {
             let share =
                 |tokens: Tensor| mesh.shard_batch(&tokens.chunk(micro_batches, 0)[part as usize], "dp").unwrap();
-            let loss = loss(&*model, &batch().map(share)) / micro_batches;
+            let [inputs, targets] = batch().map(share);
+            let loss =
+                linear_cross_entropy(&model.hidden(&inputs), model.head(), None, &targets, &LossOptions::default());
+            let loss = loss.unwrap() / micro_batches;
             loss.backward();
             f64::try_from(loss).unwrap()
         };
@@ -156,7 +159,7 @@ fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() 
 }
 
 #[test]
-fn the_optimizer_of_tch_trains_the_sharded_gpt2_with_no_fallback() -> Result<()> {
+fn the_loss_and_optimizer_of_tch_train_the_sharded_gpt2_within_the_same_budget() -> Result<()> {
     let expected = plain_losses("gpt2")?;
     simulate(2, |world| {
         let (mesh, (config, mut vs, model)) = (mesh(&world, [1, 2])?, build("gpt2"));
@@ -170,6 +173,9 @@ fn the_optimizer_of_tch_trains_the_sharded_gpt2_with_no_fallback() -> Result<()>
         let (losses, trace) = trace(|| (0..3).map(step).collect::<Vec<_>>());
         assert_close(&losses, &expected);
         assert!(trace.fallbacks().is_empty(), "\n{trace}");
+        let gathers_little = |call: &Collective| call.kind == AllReduce || call.bytes < TOKENS * 37 * 4 / 2;
+        assert!(trace.collectives().iter().all(gathers_little), "\n{trace}");
+        assert_tensor_parallel(&tch_dtensor::trace(|| loss(&*model, &batch()).backward()).1, TOKENS * 12 * 4);
         Ok(())
     })?;
     Ok(())
