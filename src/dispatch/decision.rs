@@ -74,7 +74,7 @@ impl Decision {
         let names =
             Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
         if let How::Rule(rule) = &target.how
-            && operands.iter().all(|operand| operand.info.is_strided())
+            && operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself())
         {
             let decision = match rule(&call) {
                 Some(rule) => Self::by_rule(target, operands, mesh, &call, &rule, &names)?,

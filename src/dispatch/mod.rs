@@ -61,7 +61,7 @@ impl Handler for Low {
         if mesh.world().checking() {
             operands.check_replicas(&target, mesh)?;
         }
-        if operands.replicated() && !op.random && !op.composite {
+        if operands.replicated() && !op.random && !op.composite && !matches!(target.how, How::Reshaping(_)) {
             return whole::run(&target, &operands, mesh).map(Some);
         }
         match target.how {

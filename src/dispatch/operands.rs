@@ -33,6 +33,11 @@ impl Operand<'_> {
         self.shard.map_or(self.value, |shard| &shard.local)
     }
 
+    /// Whether the op writes to a broadcast tensor. Some ops refuse that, and only the op can tell.
+    pub(super) fn overwrites_itself(&self) -> bool {
+        self.written && self.info.shape().iter().zip(self.info.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
+    }
+
     pub(super) fn sharded(&self) -> Option<Sharded> {
         Sharded::from_info(&self.info)
     }

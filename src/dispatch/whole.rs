@@ -33,7 +33,9 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<V
             return Ok(base.insert(sharded.mirror(&operand.tensor, &whole)?).local.clone());
         }
         let mut tensor = sharded.local_as(&whole)?;
-        if resized {
+        if gathers && operand.overwrites_itself() {
+            tensor = copy_as(&tensor, &sharded.geometry)?;
+        } else if resized {
             // Other wrappers may hold this very tensor, or have been shown its memory.
             let dense = Geometry::dense(&whole.shape, &sharded.geometry.order());
             tensor = if shard.buffer.is_some() { copy_as(&tensor, &dense)? } else { ffi::alias(&tensor, None)? };
