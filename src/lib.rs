@@ -15,6 +15,8 @@ mod plan;
 mod rules;
 mod tensor;
 mod trace;
+#[cfg(test)]
+mod traffic;
 mod variable;
 
 pub use dispatch::loss::linear_cross_entropy;

@@ -65,6 +65,8 @@ impl Links {
         let (network, device) = (self.network.as_ref(), self.settings.device);
         let cpu: Arc<dyn Backend> = match (self.host.backend(&members), network) {
             (Some(shared), _) if network.is_none() || !self.settings.force_c10d => Arc::new(shared),
+            #[cfg(test)]
+            (None, None) => Arc::new(alone::Alone),
             (_, network) => {
                 network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu)
             }
