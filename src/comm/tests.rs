@@ -208,7 +208,7 @@ fn different_variable_names_show_both_on_each_back_end() {
 fn all_to_all_counts_that_do_not_match_show_both_on_each_back_end() {
     for launcher in [Launcher::new(), c10d().check(true)] {
         let job = launcher.launch(2, |world| {
-            world.group().all_to_all(&values(0, 4, Float), &[2, 2], &[2 + world.rank(), 2])?;
+            let _ = world.group().all_to_all(&values(0, 4, Float), &[2, 2], &[2 + world.rank(), 2])?;
             Ok(())
         });
         let error = job.unwrap_err().to_string();

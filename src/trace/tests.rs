@@ -18,7 +18,7 @@ fn step(world: &World) -> Trace {
     };
     let (_, trace) = trace(|| {
         let _label = in_op("mm", false);
-        ["t\"p", "one", "t\"p"].map(sum);
+        ["t\"p", "one", "t\"p"].into_iter().for_each(sum);
         std::thread::scope(|scope| scope.spawn(backward).join().unwrap());
     });
     trace
