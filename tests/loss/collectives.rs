@@ -1,7 +1,7 @@
 //! What the loss sends.
 
 use tch::{Kind, Reduction, Tensor};
-use tch_dtensor::{DTensor, Mesh, Placement, loss_parallel, strict, trace};
+use tch_dtensor::{DTensor, Mesh, Placement, loss_parallel, registry, strict, trace};
 
 use crate::support::*;
 
@@ -103,6 +103,23 @@ fn the_fused_loss_is_the_same_in_the_scopes_that_allow_it() {
         assert_eq!(traffic(mesh, &[4, 9], &[S(1)], |x| strict(|| loss_parallel(|| loss(x)))), expected);
         Ok(())
     });
+}
+
+#[test]
+fn a_registered_name_takes_the_fused_loss_on_split_classes_only() {
+    on_mesh(&[2], |mesh, rng| {
+        let (logits, target) = (values(rng, &[4, 5]), values(rng, &[4, 5]).abs());
+        let call = |placement| lay(&logits, mesh, &[placement]).soft_margin_loss(&target, Reduction::Sum);
+        let own = logits.soft_margin_loss(&target, Reduction::Sum);
+        assert_close(&call(S(1)), &own, "before");
+        // No rank gets here before all have routed that call, because its sum is a collective.
+        registry::register_loss_parallel_op_names(&["soft_margin_loss"]);
+        let fused = Form { reduction: Reduction::Sum, ..Form::PLAIN }.loss(&logits, &[target.copy()]);
+        assert_close(&call(S(1)), &fused, "split classes");
+        assert_close(&call(S(0)), &own, "whole classes");
+        Ok(())
+    });
+    registry::unregister_loss_parallel_op_names(&["soft_margin_loss"]);
 }
 
 #[test]

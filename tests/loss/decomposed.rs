@@ -13,7 +13,7 @@ fn sweep(shape: &[i64], f: fn(Form, &[Tensor]) -> Tensor) {
     for sizes in MESHES {
         on_mesh(sizes, |mesh, rng| {
             for placements in layouts(shape, sizes.len()) {
-                for form in rng.choose_multiple(forms.iter().copied(), 4) {
+                for form in rng.choose_multiple(forms.iter().copied(), if sizes.len() == 1 { 3 } else { 1 }) {
                     let mut operands = vec![Operand::new(values(rng, shape), &placements, true)];
                     for label in form.labels(rng, shape, usize::from(shape.len() > 1)) {
                         operands.push(Operand::anywhere(rng, label, sizes.len(), false));

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 
 use tch::{Kind, Reduction::Mean, Tensor};
-use tch_dtensor::{LossOptions, linear_cross_entropy, loss_parallel, strict};
+use tch_dtensor::{Launcher, LossOptions, linear_cross_entropy, loss_parallel, strict};
 
 use crate::support::*;
 
@@ -101,6 +101,17 @@ fn strict_alone_moves_no_operand_of_a_loss() {
         assert_close(&mean, &loss(&logits, &target)?, "a split batch");
         Ok(())
     });
+}
+
+#[test]
+fn check_mode_names_a_target_that_differs_by_rank() {
+    let job = Launcher::new().check(true).simulate(2, |world| {
+        let logits = lay(&Tensor::zeros([1, 4], tch::kind::FLOAT_CPU), &world.mesh(&[("a", 2)])?, &[S(1)]);
+        loss(&logits, &Tensor::from_slice(&[1i64]))?.f_double_value(&[])?;
+        assert_fails(loss(&logits, &Tensor::from_slice(&[world.rank() as i64])), &["i64[1] of cross_entropy"]);
+        Ok(())
+    });
+    job.unwrap();
 }
 
 #[test]

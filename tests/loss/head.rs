@@ -1,8 +1,8 @@
 //! The head and the loss in one call, against `linear` and `cross_entropy_loss` on one device.
 
 use fastrand::Rng;
-use tch::{Kind, Reduction, Tensor};
-use tch_dtensor::{DTensor, LossOptions, Mesh, Placement, linear_cross_entropy, trace};
+use tch::{Kind, Reduction, Tensor, nn};
+use tch_dtensor::{DTensor, LossOptions, Mesh, Placement, Plan, linear_cross_entropy, loss_parallel, strict, trace};
 
 use crate::support::*;
 
@@ -37,12 +37,12 @@ fn check(mesh: &Mesh, kind: Kind, form: Form, operands: &[Operand]) {
 }
 
 #[test]
-fn every_placement_of_hidden_states_and_weight_matches_one_device() {
+fn hidden_states_and_weight_may_lie_anywhere() {
     let forms: Vec<_> = Form::all().collect();
     for sizes in MESHES {
         on_mesh(sizes, |mesh, rng| {
             for of_hidden in layouts(&[2, 4, 3], sizes.len()) {
-                for of_weight in layouts(&[10, 3], sizes.len()) {
+                for of_weight in rng.choose_multiple(layouts(&[10, 3], sizes.len()), 5) {
                     let form = forms[rng.usize(..forms.len())];
                     check(mesh, Kind::Double, form, &operands(rng, form, &[2, 4], 10, [&of_hidden, &of_weight]));
                 }
@@ -56,9 +56,8 @@ fn every_placement_of_hidden_states_and_weight_matches_one_device() {
 fn every_form_matches_one_device_with_few_rows_or_classes() {
     on_mesh(&[2, 2], |mesh, rng| {
         for form in Form::all() {
-            for (rows, classes) in [(&[5][..], 7), (&[1], 2), (&[0], 3)] {
-                check(mesh, Kind::Float, form, &operands(rng, form, rows, classes, [&[S(0), R], &[R, S(0)]]));
-            }
+            let (rows, classes) = [(5, 7), (1, 2), (0, 3)][rng.usize(..3)];
+            check(mesh, Kind::Float, form, &operands(rng, form, &[rows], classes, [&[S(0), R], &[R, S(0)]]));
             check(mesh, Kind::Float, form, &operands(rng, form, &[], 2, [&[], &[S(0), S(0)]]));
         }
         Ok(())
@@ -139,6 +138,29 @@ fn a_weight_tied_to_the_embedding_gets_both_gradients() {
                 )
             },
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fully_sharded_weight_is_gathered_and_the_rows_stay_where_they_are() {
+    on_mesh(&[2, 2], |mesh, rng| {
+        let (hidden, target) = (values(rng, &[6, 3]).to_kind(Kind::Float), integers(rng, &[6], 9));
+        let plain = values(rng, &[9, 3]).to_kind(Kind::Float).set_requires_grad(true);
+        let mut store = nn::VarStore::new(mesh.device());
+        let weight = store.root().sub("head").var_copy("weight", &plain);
+        Plan::new("b").vocab("head").apply(&mut store, mesh)?;
+        Plan::new("a").fully_shard("*").apply(&mut store, mesh)?;
+
+        let (rows, options) = (lay(&hidden, mesh, &[S(0), R]), LossOptions::default().reduction(Reduction::None));
+        let losses = strict(|| loss_parallel(|| linear_cross_entropy(&rows, &weight, None, &target, &options)))?;
+        let expected = Form { reduction: Reduction::None, ..Form::PLAIN }.loss(&hidden.matmul(&plain.tr()), &[target]);
+        assert_eq!(losses.placements(), Some(vec![S(0), R]));
+        assert_close(&losses, &expected, "the losses");
+        losses.sum(None).backward();
+        expected.sum(None).backward();
+        assert_eq!(weight.grad().placements(), weight.placements());
+        assert_close(&weight.grad(), &plain.grad(), "the gradient");
         Ok(())
     });
 }

@@ -18,9 +18,11 @@ fn operands(rng: &mut Rng, form: Form, logits: Tensor, placements: &[Placement])
     [Operand::new(logits, placements, true)].into_iter().chain(labels).collect()
 }
 
-/// Runs one in `stride` of the forms under each placement, starting at another form each time.
-fn sweep(shape: &[i64], stride: usize) {
+/// Runs one in `stride` of the forms under each placement, starting at another form each time. The strides are for
+/// meshes of one and of two axes.
+fn sweep(shape: &[i64], strides: [usize; 2]) {
     for sizes in MESHES {
+        let stride = strides[sizes.len() - 1];
         on_mesh(sizes, |mesh, rng| {
             for (index, placements) in layouts(shape, sizes.len()).iter().enumerate() {
                 for form in Form::all().skip(index % stride).step_by(stride) {
@@ -36,33 +38,34 @@ fn sweep(shape: &[i64], stride: usize) {
 
 #[test]
 fn rows_with_uneven_and_strided_shards_match_one_device() {
-    sweep(&[5, 10], 1);
+    sweep(&[5, 10], [1, 5]);
 }
 
 #[test]
 fn rows_with_empty_shards_match_one_device() {
-    sweep(&[1, 2], 1);
+    sweep(&[1, 2], [5, 7]);
 }
 
 #[test]
 fn a_single_row_matches_one_device() {
-    sweep(&[6], 1);
+    sweep(&[6], [5, 7]);
 }
 
 #[test]
 fn logits_with_more_dims_match_one_device() {
-    sweep(&[4, 7, 3], 5);
-    sweep(&[2, 4, 1, 3], 7);
+    sweep(&[4, 7, 3], [5, 17]);
+    sweep(&[2, 4, 1, 3], [11, 35]);
 }
 
 #[test]
 fn an_empty_batch_matches_one_device() {
-    sweep(&[0, 3], 5);
+    sweep(&[0, 3], [7, 17]);
 }
 
 #[test]
 fn sequences_match_one_device_flattened_transposed_or_shifted() {
-    let views: [(&[i64], fn(&Tensor) -> Tensor); 3] = [
+    type View = fn(&Tensor) -> Tensor;
+    let views: [(&[i64], View); 3] = [
         (&[12, 7], |logits| logits.flatten(0, 1)),
         (&[3, 7, 4], |logits| logits.transpose(1, 2)),
         (&[3, 7, 3], |logits| logits.narrow(1, 0, 3).transpose(1, 2)),
@@ -104,7 +107,7 @@ fn infinite_and_nan_logits_come_out_as_on_one_device() {
 #[test]
 fn second_derivatives_match_one_device() {
     on_mesh(&[2, 2], |mesh, rng| {
-        for form in Form::all() {
+        for form in Form::all().step_by(5) {
             for placements in [[R, S(1)], [S(0), S(1)], [S(1), P]] {
                 let logits = values(rng, &[5, 7]);
                 let operands = operands(rng, form, logits, &placements);

@@ -66,7 +66,8 @@ macro_rules! operations {
 
         #[inline(always)]
         fn zero_below<S: Simd>(simd: S, x: S::$vector, limit: Self, value: S::$vector) -> S::$vector {
-            simd.$select(simd.$less(x, simd.$splat(limit)), simd.$splat(0.0), value)
+            // pulp's float select casts by pointer, whose debug checks would break up the loop.
+            cast(simd.$select(simd.$less(x, simd.$splat(limit)), cast(simd.$splat(0.0)), cast(value)))
         }
 
         #[inline(always)]
@@ -112,7 +113,7 @@ impl Real for f32 {
 
     operations! {
         f32s, 23, splat_f32s, add_f32s, sub_f32s, mul_f32s, max_f32s, mul_add_e_f32s,
-        less_than_f32s, select_f32s, reduce_sum_f32s, reduce_max_f32s
+        less_than_f32s, select_u32s, reduce_sum_f32s, reduce_max_f32s
     }
 }
 
@@ -124,7 +125,7 @@ impl Real for f64 {
 
     operations! {
         f64s, 20, splat_f64s, add_f64s, sub_f64s, mul_f64s, max_f64s, mul_add_e_f64s,
-        less_than_f64s, select_f64s, reduce_sum_f64s, reduce_max_f64s
+        less_than_f64s, select_u64s, reduce_sum_f64s, reduce_max_f64s
     }
 }
 
@@ -284,5 +285,48 @@ impl Slope {
         for (out, q) in out.iter_mut().zip(q) {
             *out = each!(|out, q| R::mul_add(simd, q, pull, out));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pulp::{Arch, Scalar, Scalar128b, Scalar512b, WithSimd};
+
+    use super::*;
+
+    struct MatchesStd;
+
+    impl WithSimd for MatchesStd {
+        type Output = ();
+
+        fn with_simd<S: Simd>(self, simd: S) {
+            matches_std::<f32, S>(simd, 3e-7);
+            matches_std::<f64, S>(simd, 1e-15);
+        }
+    }
+
+    fn matches_std<R: Real, S: Simd>(simd: S, tolerance: f64) {
+        let ramp = (0..1003).map(|step| R::UNDERFLOW * f64::from(step) / 1003.0);
+        let x: Vec<R> = ramp.chain([f64::NEG_INFINITY, -1e30, R::UNDERFLOW - 1.0]).map(R::from_f64).collect();
+        let expected: Vec<f64> = x.iter().map(|&x| x.into().exp()).collect();
+        let mut p = x.clone();
+        Slope { max: 0.0, scale: 1.0, upstream: 0.0 }.write(simd, &x, &[], &mut p);
+        for (&p, expected) in p.iter().zip(&expected) {
+            assert!(
+                (p.into() - expected).abs() <= tolerance * expected || p == R::ZERO && *expected < R::UNDERFLOW.exp()
+            );
+        }
+        let scan = Scan::of(simd, &x, &[], R::ZERO);
+        assert!((scan.sum / expected.iter().sum::<f64>() - 1.0).abs() < 4.0 * tolerance);
+        assert!(Scan::of(simd, &x, &[], R::LOWEST).max == R::ZERO);
+        assert!(Scan::of(simd, &[R::ZERO, R::from_f64(f64::NAN)], &[], R::ZERO).sum.is_nan());
+    }
+
+    #[test]
+    fn exp_matches_the_standard_librarys_at_every_vector_width() {
+        Arch::new().dispatch(MatchesStd);
+        MatchesStd.with_simd(Scalar::new());
+        MatchesStd.with_simd(Scalar128b);
+        MatchesStd.with_simd(Scalar512b);
     }
 }
