@@ -17,9 +17,12 @@ use crate::tensor::Sharded;
 use crate::{Error, Reduce, Result, trace};
 
 const OP: &str = "linear_cross_entropy";
-/// A chunk of logits takes this fraction of the weight's memory. Fewer rows would not pay for reading the weight.
-const CHUNK_DIVISOR: i64 = 8;
+/// A chunk of logits takes about this fraction of the weight's memory.
+const CHUNK_DIVISOR: i64 = 9;
+/// Fewer rows would not pay for reading the weight.
 const FEWEST_ROWS: i64 = 64;
+/// Matrix kernels are fastest on whole blocks of rows.
+const ROW_BLOCK: i64 = 16;
 /// Smaller chunks than this many logits would save no memory to speak of.
 const FEWEST_LOGITS: i64 = 1 << 18;
 /// Classes per matrix product on the CPU, where a slice of the weight that stays in cache is a third faster.
@@ -58,8 +61,8 @@ pub(crate) fn linear_cross_entropy(
         let upstream = labels.upstream(grad, &divisor)?;
         let grads = match ready {
             Some(grads) => {
-                // With every target ignored a mean's factor is infinite, and the gradient is still zero.
-                let factor = upstream.f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isinf()?)?, 0)?;
+                // With every target ignored a mean's factor is not finite, and the gradient is still zero.
+                let factor = upstream.f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isfinite()?.f_logical_not()?)?, 0)?;
                 grads.iter().flatten().try_for_each(|grad| grad.shallow_clone().f_mul_(&factor).map(drop))?;
                 grads
             }
@@ -153,7 +156,7 @@ impl Pass {
         let mut of_bias = wanted[2].then(|| zeros(&[classes], wide(kind))).transpose()?;
         // Ranks that share rows must agree on the chunks, so their size comes from global facts.
         let most = labels.frame.per_class().largest_shard();
-        let step = (features / CHUNK_DIVISOR).max(FEWEST_ROWS).max(FEWEST_LOGITS / most);
+        let step = (features / CHUNK_DIVISOR).max(FEWEST_ROWS).max(FEWEST_LOGITS / most) / ROW_BLOCK * ROW_BLOCK;
         let chunk = Tensor::f_empty([step.min(rows), classes], (kind, device))?;
         let tile = if device == Device::Cpu { TILE } else { classes.max(1) };
 
