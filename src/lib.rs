@@ -1,4 +1,18 @@
-//! Sharded tensors for tch.
+//! Sharded tensors for [`tch`]. A DTensor *is* a [`tch::Tensor`]: the crate plugs into libtorch's dispatcher, so models,
+//! autograd and optimizers written for one device run sharded with no edit.
+//!
+//! | To | Use |
+//! |---|---|
+//! | start ranks | [`launch`], or [`simulate`] in tests; each rank gets a [`World`] and from it a [`Mesh`] |
+//! | shard a model | [`Plan`], with [`deferred`] if no rank can hold it |
+//! | shard, gather and inspect tensors | the [`DTensor`] methods, [`Placement`], [`Mesh::shard_batch`] |
+//! | load, save and export | [`checkpoint`], [`optim::AdamW`] |
+//! | see or forbid communication | [`trace()`], [`strict`], [`no_fallback`], [`loss_parallel`] |
+//! | extend it | [`register_rule`], [`Mesh::local_map`] |
+//!
+//! When all ranks make the same calls with equal plain tensors, an op on DTensors gives what it gives on one device, up
+//! to the rounding of a reordered sum and random values aside, or fails with a message that names the remedy. The
+//! package's `docs` folder holds the manual.
 
 pub mod checkpoint;
 mod comm;
@@ -20,9 +34,9 @@ mod traffic;
 mod variable;
 
 pub use dispatch::loss::linear_cross_entropy;
-pub use dispatch::{by_name, registry};
 pub use dispatch::scopes::{is_loss_parallel_active, loss_parallel, no_fallback, strict};
 pub use dispatch::table::{ops_with_rules, register_rule};
+pub use dispatch::{by_name, registry};
 pub use dtensor::{DTensor, deferred};
 pub use error::{Error, Result};
 pub use kernels::loss::LossOptions;
@@ -31,3 +45,7 @@ pub use plan::Plan;
 pub use rules::Rule;
 #[allow(unused_imports)]
 pub use {launch::*, mesh::*, trace::public::*};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

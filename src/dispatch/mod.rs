@@ -24,7 +24,7 @@ use self::table::How;
 use crate::ffi::autograd::in_backward;
 use crate::ffi::{self, Handler, Op, Value, Values};
 use crate::tensor::deferred;
-use crate::{Result, trace};
+use crate::{Error, Result, trace};
 
 /// Plugs into libtorch's dispatcher. It must have run before the first wrapper is made.
 pub(crate) fn install() -> Result<()> {
@@ -35,6 +35,22 @@ pub(crate) fn install() -> Result<()> {
     };
     INSTALLED.get_or_try_init(install).copied()
 }
+
+/// The ops by which tch's `Display` first reaches other ranks' data. Only these pay for a look up the stack.
+const USED_IN_PRINTING: [&str; 12] = [
+    "view",
+    "_reshape_alias",
+    "_unsafe_view",
+    "slice",
+    "select",
+    "cat",
+    "stack",
+    "masked_select",
+    "eq",
+    "ne",
+    "abs",
+    "_to_copy",
+];
 
 struct Low;
 
@@ -76,6 +92,12 @@ impl Handler for Low {
         }
         let decision = cache::decision(&target, &operands, mesh)?;
         scopes::judge(&target, &decision)?;
+        // Often one rank prints alone, and tch holds a lock meanwhile that the ranks of `simulate` would wait for.
+        if decision.refusal.is_some() && USED_IN_PRINTING.contains(&op.name.as_str()) && ffi::is_printing() {
+            let reason =
+                format!("{} is spread over the ranks, and printing cannot gather it", operands[0].describe(mesh));
+            return Err(Error::refused(&op.name, reason, "Call full_tensor() on every rank and print that"));
+        }
         match &decision.route {
             Route::Local(plan) => local::run(&target, &operands, mesh, plan),
             Route::Whole => whole::run(&target, &operands, mesh),

@@ -35,7 +35,8 @@ impl Operand<'_> {
 
     /// Whether the op writes to a broadcast tensor. Some ops refuse that, and only the op can tell.
     pub(super) fn overwrites_itself(&self) -> bool {
-        self.written && self.info.shape().iter().zip(self.info.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
+        self.written
+            && self.info.shape().iter().zip(self.info.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
     }
 
     pub(super) fn sharded(&self) -> Option<Sharded> {

@@ -5,6 +5,7 @@ mod allocator;
 pub(crate) mod autograd;
 pub(crate) mod c10d;
 mod op;
+mod stack;
 mod sys;
 mod value;
 mod wrapper;
@@ -18,6 +19,7 @@ use tch::TchError;
 
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use op::{Handler, Op, Parameter, Type, install, intercept_all};
+pub(crate) use stack::is_printing;
 pub(crate) use value::{TensorRef, Value, Values, View};
 pub(crate) use wrapper::{Geometry, Info, Storage, adopt, alias, meta, replay_views, version, wrap};
 

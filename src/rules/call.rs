@@ -53,7 +53,18 @@ pub(crate) struct Operand {
 impl Operand {
     /// An operand of which only the layout is known.
     pub(crate) fn new(slot: usize, layout: Layout) -> Self {
-        Self { slot, item: 0, layout, on_use: 0, dtype: 0, itemsize: 1, mask: false, complex: false, number: None, written: false }
+        Self {
+            slot,
+            item: 0,
+            layout,
+            on_use: 0,
+            dtype: 0,
+            itemsize: 1,
+            mask: false,
+            complex: false,
+            number: None,
+            written: false,
+        }
     }
 }
 

@@ -144,7 +144,8 @@ pub(crate) fn place_of(tensor: &Tensor) -> Option<Place> {
 pub(crate) fn place(tensor: &Tensor, mesh: &Mesh, layout: &Layout, on_use: Axes) -> bool {
     let Some(parts) = parts(tensor) else { return false };
     let mut recipe = parts.recipe.lock();
-    let shared = recipe.steps.iter().any(|step| step.op.random && (Arc::strong_count(step) > 1 || step.seeded.load(Relaxed)));
+    let shared =
+        recipe.steps.iter().any(|step| step.op.random && (Arc::strong_count(step) > 1 || step.seeded.load(Relaxed)));
     if recipe.result.is_some() || shared && recipe.place.is_none() {
         return false;
     }

@@ -143,8 +143,13 @@ impl Sharded {
     pub(crate) fn new(local: &Tensor, mesh: &Mesh, layout: &Layout, order: &[i64], on_use: Axes) -> Result<Self> {
         let shape = layout.local_shape(mesh.coords());
         assert_eq!(local.size(), shape.as_slice(), "the shard of {layout:?}");
-        let local = conform(&ffi::alias(local, None)?, &Geometry::dense(&shape, order))?;
-        let geometry = Geometry::dense(&layout.shape, order);
+        let offset = Info::of(local).map_or(0, |info| info.offset());
+        let dense = Geometry::dense(&shape, order);
+        let lies = Info::of(local).is_some_and(|info| strides::equivalent(&shape, info.strides(), &dense.strides));
+        let local = ffi::alias(local, None)?;
+        let (local, offset) = if lies { (local, offset) } else { (copy_as(&local, &dense)?, 0) };
+        let offset = if layout.cuts().next().is_none() { offset } else { 0 };
+        let geometry = Geometry { offset, ..Geometry::dense(&layout.shape, order) };
         let shard = Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), &geometry);
         Ok(Self { shard, geometry })
     }

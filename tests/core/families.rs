@@ -16,7 +16,13 @@ fn sweep(input: impl Fn(&[i64]) -> Tensor + Sync, ops: &[Op]) {
             for shape in [&[5, 6][..], &[1, 2, 4]] {
                 for placements in all_placements(shape, sizes.len()) {
                     for (op, dim) in ops.iter().flat_map(|op| (0..shape.len() as i64).map(move |dim| (op, dim))) {
-                        compare(&input(shape), mesh, &placements, &|x| op(x, dim), &format!("dim {dim} of {placements:?}"));
+                        compare(
+                            &input(shape),
+                            mesh,
+                            &placements,
+                            &|x| op(x, dim),
+                            &format!("dim {dim} of {placements:?}"),
+                        );
                     }
                 }
             }
@@ -92,7 +98,9 @@ fn max_with_index_breaks_ties_and_picks_nans_as_one_device_does() {
 
 #[test]
 fn histc_matches_one_device() {
-    let ranged: Op = |x, dim| call("histc", &[&x.detach()], &[("bins", 5.into()), ("min", (-1).into()), ("max", dim.into())]).unwrap();
+    let ranged: Op = |x, dim| {
+        call("histc", &[&x.detach()], &[("bins", 5.into()), ("min", (-1).into()), ("max", dim.into())]).unwrap()
+    };
     let automatic: Op = |x, dim| vec![x.detach().histc(3 + dim)];
     sweep(|shape| values(shape, 1), &[ranged, automatic]);
     sweep(|shape| values(shape, 1).fill(2.5), &[automatic]);
@@ -134,8 +142,12 @@ fn traffic(op: Op, placement: Placement, width: i64) -> Vec<(CollectiveKind, usi
 fn ranks_exchange_statistics_whose_size_does_not_grow_with_the_sharded_dim() {
     let cumsum: Op = |x, dim| vec![x.cumsum(dim, None)];
     let histc: Op = |x, _| vec![x.detach().histc(4)];
-    for (op, forward, backward) in [(SOFTMAX[0], 1, 1), (SOFTMAX[1], 1, 1), (cumsum, 1, 1), (BEST[0], 1, 0), (BEST[2], 1, 0), (histc, 1, 0)] {
-        for placement in [|_| Shard(1), |width| Blocks { dim: 1, outer: 2, extent: width / 2 }] as [fn(i64) -> Placement; 2] {
+    for (op, forward, backward) in
+        [(SOFTMAX[0], 1, 1), (SOFTMAX[1], 1, 1), (cumsum, 1, 1), (BEST[0], 1, 0), (BEST[2], 1, 0), (histc, 1, 0)]
+    {
+        for placement in
+            [|_| Shard(1), |width| Blocks { dim: 1, outer: 2, extent: width / 2 }] as [fn(i64) -> Placement; 2]
+        {
             let small = traffic(op, placement(8), 8);
             assert_eq!(small, traffic(op, placement(8000), 8000));
             let count = |backward| small.iter().filter(|(_, _, it)| *it == backward).count();

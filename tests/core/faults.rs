@@ -159,8 +159,15 @@ fn random_values_depend_on_the_seed_alone() {
         draws.unwrap().pop().unwrap()
     };
     let expected = draw(1, R, 7);
-    assert!(expected[0].contains(&0.0) && expected[0].contains(&2.0) && expected[1] != expected[2] && expected != draw(1, R, 8));
-    for (ranks, placement) in [1, 2, 4].into_iter().flat_map(|ranks| [R, S(0), S(1)].map(|placement| (ranks, placement))) {
+    assert!(
+        expected[0].contains(&0.0)
+            && expected[0].contains(&2.0)
+            && expected[1] != expected[2]
+            && expected != draw(1, R, 8)
+    );
+    for (ranks, placement) in
+        [1, 2, 4].into_iter().flat_map(|ranks| [R, S(0), S(1)].map(|placement| (ranks, placement)))
+    {
         assert_eq!(draw(ranks, placement, 7), expected, "{placement:?} on {ranks}");
     }
 }

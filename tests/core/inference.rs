@@ -10,7 +10,14 @@ const SHARDED: &str = "is split over";
 const PARTIAL: &str = "is Partial over";
 
 /// `expected` is the results' number of dims and placements, or a part of the message.
-fn case(op: &str, mesh: &[usize], ndim: usize, placements: &[Placement], arguments: &[(&str, Argument)], expected: Result<(usize, &[Placement]), &str>) {
+fn case(
+    op: &str,
+    mesh: &[usize],
+    ndim: usize,
+    placements: &[Placement],
+    arguments: &[(&str, Argument)],
+    expected: Result<(usize, &[Placement]), &str>,
+) {
     let shape = vec![8; ndim];
     let judge = |results: tch_dtensor::Result<Vec<TensorLayout>>| match (results, expected) {
         (Ok(results), Ok(expected)) => {
@@ -24,7 +31,9 @@ fn case(op: &str, mesh: &[usize], ndim: usize, placements: &[Placement], argumen
     on_mesh(mesh, |mesh| {
         let x = place(&values(&shape, 1), mesh, placements);
         let results = strict(|| call(op, &[&x], arguments));
-        judge(results.map(|all| all.iter().map(|it| TensorLayout::new(&it.size(), &it.placements().unwrap())).collect()));
+        judge(
+            results.map(|all| all.iter().map(|it| TensorLayout::new(&it.size(), &it.placements().unwrap())).collect()),
+        );
     });
 }
 
@@ -120,7 +129,9 @@ fn tensor_inputs_of_softmax_must_be_laid_out_alike() {
     assert!(error.contains("differ") && error.contains("redistribute(&[Shard(0)])"), "{error}");
     on_mesh(&[2], |mesh| {
         let (grad, output) = (place(&values(&[4, 4], 1), mesh, &[S(0)]), place(&values(&[4, 4], 2), mesh, &[R]));
-        assert!(strict(|| call("softmax_backward", &[&grad, &output], &[])).unwrap_err().to_string().contains("differ"));
+        assert!(
+            strict(|| call("softmax_backward", &[&grad, &output], &[])).unwrap_err().to_string().contains("differ")
+        );
         assert_eq!(call("softmax_backward", &[&grad, &output], &[]).unwrap()[0].placements().unwrap(), [S(0)]);
     });
 }

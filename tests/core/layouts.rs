@@ -18,7 +18,11 @@ fn redistribution_between_any_two_layouts_keeps_values_and_gradients() {
                 let x = place(&full, mesh, from).set_requires_grad(true);
                 let before = x.placements();
                 let y = x.tr().contiguous().tr().redistribute(from).unwrap().redistribute(to).unwrap();
-                assert_same(&y.to_local().unwrap().zeros_like(), &place(&full, mesh, to).to_local().unwrap().zeros_like(), &what);
+                assert_same(
+                    &y.to_local().unwrap().zeros_like(),
+                    &place(&full, mesh, to).to_local().unwrap().zeros_like(),
+                    &what,
+                );
                 assert_same(&y, &full, &what);
                 (y * &weights).sum(None).backward();
                 assert_same(&x.grad(), &weights, &what);
@@ -52,12 +56,17 @@ fn each_change_of_one_axis_takes_its_one_collective() {
 
 #[test]
 fn shards_hold_the_elements_that_their_placements_name() {
-    let held = |sizes: &[usize], size, placements: &[_]| on_mesh(sizes, |mesh| flat(&place(&arange(&[size]), mesh, placements).to_local().unwrap()));
+    let held = |sizes: &[usize], size, placements: &[_]| {
+        on_mesh(sizes, |mesh| flat(&place(&arange(&[size]), mesh, placements).to_local().unwrap()))
+    };
     assert_eq!(held(&[4], 5, &[S(0)]), [&[0., 1.][..], &[2., 3.], &[4.], &[]]);
     assert_eq!(held(&[2, 2], 7, &[S(0), S(-1)]), [&[0., 1.][..], &[2., 3.], &[4., 5.], &[6.]]);
     assert_eq!(held(&[2], 6, &[Blocks { dim: 0, outer: 1, extent: 3 }]), [&[0., 1., 2., 3.][..], &[4., 5.]]);
     assert_eq!(held(&[2], 6, &[Blocks { dim: 0, outer: 3, extent: 2 }]), [[0., 2., 4.], [1., 3., 5.]]);
-    assert_eq!(held(&[2, 2], 6, &[Blocks { dim: 0, outer: 3, extent: 2 }, S(0)]), [&[0., 2.][..], &[4.], &[1., 3.], &[5.]]);
+    assert_eq!(
+        held(&[2, 2], 6, &[Blocks { dim: 0, outer: 3, extent: 2 }, S(0)]),
+        [&[0., 2.][..], &[4.], &[1., 3.], &[5.]]
+    );
 }
 
 #[test]
@@ -65,7 +74,8 @@ fn heads_fused_parts_and_flattened_sequences_move_no_data() {
     on_mesh(&[2, 2], |mesh| {
         let full = values(&[3, 4, 18], 1);
         let heads = |x: &Tensor| {
-            let parts: Vec<_> = x.split(6, 2).iter().map(|part| part.view([3, 4, 3, 2]).transpose(1, 2).flatten(0, 1)).collect();
+            let parts: Vec<_> =
+                x.split(6, 2).iter().map(|part| part.view([3, 4, 3, 2]).transpose(1, 2).flatten(0, 1)).collect();
             Tensor::cat(&[&parts[0] * &parts[1], parts[2].shallow_clone()], 0).narrow(0, 9, 9)
         };
         let x = place(&full, mesh, &[S(1), Blocks { dim: 2, outer: 3, extent: 3 }]);
@@ -133,7 +143,10 @@ fn bad_layouts_fail_on_every_rank() {
         assert_fails(Tensor::new().distribute(mesh, &[R]), &["undefined"]);
         assert_fails(arange(&[2 + rank]).distribute(mesh, &[R]), &["rank 1 has [3]"]);
         assert_fails(Tensor::from_local(&arange(&[1 + 2 * rank]), mesh, &[S(0)]), &["rank 0 has shape [1]", "chunk"]);
-        assert_fails(Tensor::from_local(&x.to_kind([Kind::Float, Kind::Int][rank as usize]), mesh, &[S(0)]), &["dtypes"]);
+        assert_fails(
+            Tensor::from_local(&x.to_kind([Kind::Float, Kind::Int][rank as usize]), mesh, &[S(0)]),
+            &["dtypes"],
+        );
         assert_fails(x.redistribute(&[R]), &["no DTensor"]);
         let sharded = place(&x, mesh, &[S(0)]);
         assert_fails(sharded.distribute(mesh, &[R]), &["already is a DTensor"]);
@@ -147,12 +160,18 @@ fn a_layout_prints_in_one_line_and_draws_as_a_table() {
     on_mesh(&[2, 2], |mesh| {
         let x = arange(&[3, 12]).to_kind(Kind::Float);
         assert_eq!(x.describe(), "f32[3, 12] plain");
-        assert_eq!(place(&x, mesh, &[P, Blocks { dim: 1, outer: 3, extent: 4 }]).describe(), "f32[3, 12@b(3x2)] Partial(Sum)@a");
+        assert_eq!(
+            place(&x, mesh, &[P, Blocks { dim: 1, outer: 3, extent: 4 }]).describe(),
+            "f32[3, 12@b(3x2)] Partial(Sum)@a"
+        );
         let expected = "f32[3@a, 12@b]\n\
                         |             | dim 1: 0..6 | dim 1: 6..12 |\n\
                         | dim 0: 0..2 | rank 0      | rank 1       |\n\
                         | dim 0: 2..3 | rank 2      | rank 3       |";
         assert_eq!(place(&x, mesh, &[S(0), S(1)]).draw(), expected);
-        assert_eq!(place(&arange(&[1]), mesh, &[S(0), R]).draw(), "f64[1@a]\n| dim 0: 0..1 | ranks 0,1 |\nnothing on ranks 2,3");
+        assert_eq!(
+            place(&arange(&[1]), mesh, &[S(0), R]).draw(),
+            "f64[1@a]\n| dim 0: 0..1 | ranks 0,1 |\nnothing on ranks 2,3"
+        );
     });
 }

@@ -31,10 +31,14 @@ fn input() -> Tensor {
 #[test]
 fn plans_compose_in_either_order_and_keep_rank_zeros_values() {
     on_mesh(&[2, 2], |mesh| {
-        let plans = [Plan::new("a").colwise("block.up").heads(3).fused(3).rowwise("block.down").heads(3), Plan::new("b").fully_shard("*")];
+        let plans = [
+            Plan::new("a").colwise("block.up").heads(3).fused(3).rowwise("block.down").heads(3),
+            Plan::new("b").fully_shard("*"),
+        ];
         for order in [[0, 1], [1, 0]] {
             let (mut vs, _) = model();
-            let expected: Vec<_> = sorted(&vs).values().map(|it| place(it, mesh, &[R, R]).full_tensor().unwrap()).collect();
+            let expected: Vec<_> =
+                sorted(&vs).values().map(|it| place(it, mesh, &[R, R]).full_tensor().unwrap()).collect();
             order.iter().for_each(|&index| plans[index].apply(&mut vs, mesh).unwrap());
             let (fused, heads) = (Blocks { dim: 0, outer: 3, extent: 3 }, Blocks { dim: 1, outer: 1, extent: 3 });
             let placements: Vec<_> = sorted(&vs).values().map(|it| it.placements().unwrap()).collect();
@@ -118,7 +122,9 @@ fn micro_batches_share_one_reduction_of_a_replicated_gradient() {
         for _ in 0..2 {
             let ((), record) = trace(|| {
                 optimizer.zero_grad();
-                (0..3).for_each(|_| model.forward(&mesh.shard_batch(&input(), "a").unwrap()).square().sum(None).backward());
+                (0..3).for_each(|_| {
+                    model.forward(&mesh.shard_batch(&input(), "a").unwrap()).square().sum(None).backward()
+                });
                 optimizer.step();
             });
             // One for each micro-batch's loss, and one for each variable.
@@ -138,10 +144,19 @@ fn fully_sharded_weights_are_gathered_on_use_and_their_gradients_scattered() {
             y.square().sum(None).backward();
             y
         });
-        let count = |kind, backward| record.collectives().iter().filter(|it| (it.kind, it.backward) == (kind, backward)).count();
+        let count = |kind, backward| {
+            record.collectives().iter().filter(|it| (it.kind, it.backward) == (kind, backward)).count()
+        };
         use CollectiveKind::*;
-        assert_eq!([count(AllGather, false), count(AllGather, true), count(ReduceScatter, true), count(AllToAll, false)], [2, 1, 2, 0], "{record}");
-        assert_eq!((y.placements().unwrap(), sorted(&vs)["block.up.weight"].grad().placements().unwrap()), (vec![S(0)], vec![S(0)]));
+        assert_eq!(
+            [count(AllGather, false), count(AllGather, true), count(ReduceScatter, true), count(AllToAll, false)],
+            [2, 1, 2, 0],
+            "{record}"
+        );
+        assert_eq!(
+            (y.placements().unwrap(), sorted(&vs)["block.up.weight"].grad().placements().unwrap()),
+            (vec![S(0)], vec![S(0)])
+        );
     });
 }
 
@@ -205,6 +220,9 @@ fn whatever_a_deferred_tensor_meets_it_has_the_values_of_an_ordinary_one() {
         assert_same(&variables["orthogonal"].mm(&variables["orthogonal"].tr()), &Tensor::eye(4, options), "orthogonal");
         assert_same(&variables["copied"], &input(), "copied");
         assert_eq!((flat(&variables["constant"]), flat(&twin)), (vec![3.5; 4], flat(&(&variables["noise"] * 2))));
-        assert_eq!((flat(&mask.tril(0)), flat(&sliced), mask.placements()), (vec![3.0, 0.0, 3.0, 3.0], vec![0.0, 7.0, 0.0], None));
+        assert_eq!(
+            (flat(&mask.tril(0)), flat(&sliced), mask.placements()),
+            (vec![3.0, 0.0, 3.0, 3.0], vec![0.0, 7.0, 0.0], None)
+        );
     });
 }

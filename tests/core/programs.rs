@@ -77,7 +77,7 @@ fn step(rng: &mut Rng, a: &Tensor, b: &Tensor, axes: usize) -> (&'static str, Re
         a.f_index_select(dim, &index),
         a.f_index_fill(dim, &index, 2),
         a.f_repeat([vec![1; a.dim().saturating_sub(1)], vec![2]].concat()),
-        a.f_renorm(2, dim, 1000),
+        a.f_unsqueeze(0)?.f_renorm(2, dim, 1000),
         Tensor::f_cat(&[a, b], dim),
         Tensor::f_stack(&[a, b], dim),
         a.f_contiguous(),
@@ -86,7 +86,7 @@ fn step(rng: &mut Rng, a: &Tensor, b: &Tensor, axes: usize) -> (&'static str, Re
         a.f_view([piece, -1]),
         a.f_reshape([-1, piece]),
         a.f_flatten(dim.min(other), dim.max(other)),
-        a.f_unflatten(dim, [-1, 2]),
+        a.f_unflatten(dim, [-1, 2 - size % 2]),
         a.f_narrow(dim, start, length),
         a.f_slice(dim, start, None, 2),
         a.f_select(dim, start),
@@ -94,7 +94,7 @@ fn step(rng: &mut Rng, a: &Tensor, b: &Tensor, axes: usize) -> (&'static str, Re
         a.f_unsqueeze(dim),
         a.f_squeeze(),
         a.f_unsqueeze(0)?.f_expand([&[2], &shape[..]].concat(), false),
-        a.f_diagonal(0, dim, other),
+        a.f_diagonal(0, dim, dim - 1),
         a.f_detach(),
         target.f_add_(&source()?),
         t().f_mul_scalar_(-2),
@@ -116,7 +116,11 @@ fn step(rng: &mut Rng, a: &Tensor, b: &Tensor, axes: usize) -> (&'static str, Re
 /// A copy either way, so that both twins alias alike.
 fn redistributed(tensor: &Tensor, layout: &[Placement]) -> Result<Tensor, TchError> {
     let copy = tensor.f_mul_scalar(1)?;
-    if tensor.placements().is_none() { Ok(copy) } else { copy.redistribute(layout).map_err(|error| TchError::Torch(error.to_string())) }
+    if tensor.placements().is_none() {
+        Ok(copy)
+    } else {
+        copy.redistribute(layout).map_err(|error| TchError::Torch(error.to_string()))
+    }
 }
 
 fn run(seed: u64, mesh: &Mesh, axes: usize) {
@@ -130,13 +134,23 @@ fn run(seed: u64, mesh: &Mesh, axes: usize) {
     let leaves: Vec<[Tensor; 2]> = (0..2).map(leaf).collect();
     let mut pool: Vec<[Tensor; 2]> = leaves.iter().map(|twins| twins.each_ref().map(|leaf| leaf.copy())).collect();
     for _ in 0..rng.usize(3..12) {
-        let (a, b, fork) = (pool.len() - 1 - rng.usize(..pool.len().min(4)), rng.usize(..pool.len()), rng.u64(..));
+        let (a, fork, any) = (pool.len() - 1 - rng.usize(..pool.len().min(4)), rng.u64(..), rng.usize(..8) == 0);
+        // Mostly an operand that fits, because tch takes milliseconds to word an error.
+        let fitting = (0..pool.len()).filter(|&b| any || pool[a][1].size().ends_with(&pool[b][1].size()));
+        let b = rng.choice(fitting.collect::<Vec<_>>()).unwrap();
         let operands = format!("a = {a}: {}, b = {b}: {}", pool[a][0].describe(), pool[b][0].describe());
-        let [(name, ours), (_, plain)] = [0, 1].map(|twin| step(&mut Rng::with_seed(fork), &pool[a][twin], &pool[b][twin], axes));
+        let [(name, ours), (_, plain)] =
+            [0, 1].map(|twin| step(&mut Rng::with_seed(fork), &pool[a][twin], &pool[b][twin], axes));
         log += &format!("\n{}: {name} with {operands}", pool.len());
         match (ours, plain) {
             (Ok(ours), Ok(plain)) => {
-                let telling = |it: &Tensor| it.stride().into_iter().zip(it.size()).filter(|(_, size)| *size > 1 && it.numel() > 0).collect::<Vec<_>>();
+                let telling = |it: &Tensor| {
+                    it.stride()
+                        .into_iter()
+                        .zip(it.size())
+                        .filter(|(_, size)| *size > 1 && it.numel() > 0)
+                        .collect::<Vec<_>>()
+                };
                 assert_eq!(telling(&ours), telling(&plain), "strides at {log}");
                 pool.push([ours, plain]);
             }
@@ -151,10 +165,14 @@ fn run(seed: u64, mesh: &Mesh, axes: usize) {
         // Autograd refuses a piece of a split whose base has been written.
         pool.retain(|[_, plain]| plain.f_neg().is_ok());
         let term = |(index, it): (u64, &Tensor)| (it * values(&it.size(), index)).sum(Kind::Double);
-        let loss = |twin: usize| (0..).zip(pool.iter().map(|twins| &twins[twin])).map(term).reduce(|a, b| a + b).unwrap();
+        let loss =
+            |twin: usize| (0..).zip(pool.iter().map(|twins| &twins[twin])).map(term).reduce(|a, b| a + b).unwrap();
         let [ours, plain] = [0, 1].map(|twin| loss(twin).f_backward());
         assert_eq!(ours.is_ok(), plain.is_ok(), "{log}\nbackward gave {ours:?} for {plain:?}");
-        leaves.iter().filter(|_| plain.is_ok()).for_each(|[ours, plain]| assert_same(&ours.grad(), &plain.grad(), &format!("{log}\na gradient")));
+        leaves
+            .iter()
+            .filter(|_| plain.is_ok())
+            .for_each(|[ours, plain]| assert_same(&ours.grad(), &plain.grad(), &format!("{log}\na gradient")));
     }
 }
 
@@ -163,6 +181,8 @@ fn random_programs_give_one_devices_values_strides_errors_and_gradients() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let (first, count) = (number("SEED", 0), number("PROGRAMS", 1200));
     for (index, sizes) in (0..).zip(MESHES) {
-        on_mesh(sizes, |mesh| (first..first + count).filter(|seed| seed % 6 == index).for_each(|seed| run(seed, mesh, sizes.len())));
+        on_mesh(sizes, |mesh| {
+            (first..first + count).filter(|seed| seed % 6 == index).for_each(|seed| run(seed, mesh, sizes.len()))
+        });
     }
 }

@@ -6,15 +6,21 @@ use tch::{Kind, Reduction, Tensor};
 use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::by_name::call;
 use tch_dtensor::registry::*;
-use tch_dtensor::{DTensor, Rule, is_loss_parallel_active, loss_parallel, no_fallback, register_rule, simulate, strict, trace};
+use tch_dtensor::{
+    DTensor, Rule, is_loss_parallel_active, loss_parallel, no_fallback, register_rule, simulate, strict, trace,
+};
 
 use crate::support::{P, R, assert_fails, assert_same, on_mesh, place, values};
 
 #[test]
 fn a_refusal_names_the_op_the_dim_the_layout_and_the_remedy_and_nothing_else() {
     simulate(4, |world| {
-        let x = values(&[8, 16], 1).to_kind(Kind::Float).distribute(&world.mesh(&[("dp", 2), ("tp", 2)])?, &[S(0), S(1)])?;
-        let tch::TchError::Torch(message) = strict(|| x.f_cumsum(1, None)).unwrap_err() else { panic!("another error") };
+        let x = values(&[8, 16], 1)
+            .to_kind(Kind::Float)
+            .distribute(&world.mesh(&[("dp", 2), ("tp", 2)])?, &[S(0), S(1)])?;
+        let tch::TchError::Torch(message) = strict(|| x.f_cumsum(1, None)).unwrap_err() else {
+            panic!("another error")
+        };
         let expected = "cumsum: dim 1 of f32[8@dp, 16@tp] is split over \"tp\", and strict mode moves no data.\n\
                         Call redistribute(&[Shard(0), Replicate]) first.";
         assert_eq!(message, expected);
@@ -27,7 +33,8 @@ fn a_refusal_names_the_op_the_dim_the_layout_and_the_remedy_and_nothing_else() {
 fn strict_refuses_every_hidden_move_and_allows_scalars_and_backward() {
     on_mesh(&[2], |mesh| {
         let full = values(&[4, 4], 1);
-        let [rows, columns, partial] = [S(0), S(1), P].map(|placement| place(&full, mesh, &[placement]).set_requires_grad(true));
+        let [rows, columns, partial] =
+            [S(0), S(1), P].map(|placement| place(&full, mesh, &[placement]).set_requires_grad(true));
         strict(|| {
             assert_fails(rows.f_add(&columns), &["add", "is split over", "redistribute"]);
             assert_fails(partial.f_relu(), &["relu", "is Partial over", "redistribute(&[Replicate])"]);
@@ -62,7 +69,11 @@ fn loss_parallel_refuses_only_decomposed_ops_along_a_sharded_dim() {
                     _ => vec![x],
                 };
                 assert_fails(call(name, &tensors(&classes), &[]), &["dim 1", "f64[3, 4@a]", "cross_entropy_loss"]);
-                assert_same(&call(name, &tensors(&batch), &[]).unwrap()[0], &call(name, &tensors(&full), &[]).unwrap()[0], name);
+                assert_same(
+                    &call(name, &tensors(&batch), &[]).unwrap()[0],
+                    &call(name, &tensors(&full), &[]).unwrap()[0],
+                    name,
+                );
             }
             assert_fails(call("softmax", &[&classes], &[("dim", vec![0, 1].into())]), &["cross_entropy_loss"]);
             assert_same(&classes.softmax(0, None), &full.softmax(0, None), "along the other dim");
@@ -109,18 +120,27 @@ fn an_op_without_a_rule_falls_back_until_it_is_forbidden_or_given_one() {
 
 #[test]
 fn the_registry_adds_and_removes_names_and_calls_follow_it() {
-    let built_in = ["CrossEntropy", "cross_entropy", "mint_nn_functional_cross_entropy", "torch_cross_entropy", "torch_nn_CrossEntropyLoss"];
+    let built_in = [
+        "CrossEntropy",
+        "cross_entropy",
+        "mint_nn_functional_cross_entropy",
+        "torch_cross_entropy",
+        "torch_nn_CrossEntropyLoss",
+    ];
     let by_name = |name: &str| {
         on_mesh(&[2], |mesh| {
             let (full, target) = (values(&[3, 5], 1), Tensor::from_slice(&[0i64, 4, 1]));
             let x = place(&full, mesh, &[S(1)]);
-            let (loss, record) = trace(|| loss_parallel(|| call(name, &[&x, &target], &[("label_smoothing", 0.1.into())])));
+            let (loss, record) =
+                trace(|| loss_parallel(|| call(name, &[&x, &target], &[("label_smoothing", 0.1.into())])));
             let expected = full.cross_entropy_loss::<Tensor>(&target, None, Reduction::Mean, -100, 0.1);
             loss.ok().map(|loss| assert_same(&loss[0], &expected, name)).map(|()| record.collectives().len())
         })[0]
     };
     assert!(get_loss_parallel_op_names().iter().eq(built_in) && get_decomposed_ce_op_names().len() == 16);
-    assert!(is_decomposed_ce_op("LogSoftmax") && !is_decomposed_ce_op("logsoftmax") && !is_loss_parallel_op("crossentropy"));
+    assert!(
+        is_decomposed_ce_op("LogSoftmax") && !is_decomposed_ce_op("logsoftmax") && !is_loss_parallel_op("crossentropy")
+    );
     assert_eq!((built_in.map(by_name), by_name("mine")), ([Some(1); 5], None));
     register_loss_parallel_op_names(&["mine", "yours"]);
     assert_eq!((by_name("mine"), get_loss_parallel_op_names().len()), (Some(1), 7));

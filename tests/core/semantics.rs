@@ -50,7 +50,8 @@ fn ops_that_reshape_in_place_update_every_handle() {
 fn out_arguments_are_written_and_resized() {
     on_all_layouts(|x| {
         let options = (Kind::Double, x.device());
-        let outs = [x.zeros_like(), x.new_empty([0], options), Tensor::empty([0], options), Tensor::zeros([4, 6], options)];
+        let outs =
+            [x.zeros_like(), x.new_empty([0], options), Tensor::empty([0], options), Tensor::zeros([4, 6], options)];
         outs.iter().for_each(|out| drop(x.mul_out(out, &x)));
         let (sums, narrow) = (x.new_empty([0], options), x.zeros_like().to_kind(Kind::Float));
         let _ = (x.sum_intlist_out(&sums, 0, false, None), x.add_out(&narrow, &x));
@@ -140,6 +141,20 @@ fn a_write_to_the_local_tensor_is_seen_by_views_and_by_autograd() {
 }
 
 #[test]
+fn from_local_shares_the_memory_of_a_contiguous_slice() {
+    on_mesh(&[2], |mesh| {
+        for placement in [S(0), R] {
+            let full = arange(&[6]);
+            let start = if placement == R { 2 } else { 2 * mesh.coordinate("a").unwrap() as i64 };
+            let x = Tensor::from_local(&full.narrow(0, start, 2), mesh, &[placement]).unwrap();
+            let _ = x.view([-1, 1]).neg_();
+            assert_eq!(flat(&full.narrow(0, start, 2)), [-start as f64, -1.0 - start as f64]);
+            assert_eq!(x.double_value(&[1]), if placement == R { -3.0 } else { -1.0 });
+        }
+    });
+}
+
+#[test]
 fn reading_through_the_data_pointer_is_right_or_names_full_tensor() {
     let folder = tempfile::tempdir().unwrap();
     on_mesh(&[2], |mesh| {
@@ -161,14 +176,18 @@ fn reading_through_the_data_pointer_is_right_or_names_full_tensor() {
         x *= 2;
         assert_fails(f64::try_from(&last), &["has changed", "full_tensor()"]);
         assert_eq!(flat(&last), [6.0]);
-        assert_fails(x.narrow(0, 0, 4).view([2, 2]).select(1, 0).f_as_strided([4], [1], 0), &["storage", "full_tensor()"]);
+        assert_fails(
+            x.narrow(0, 0, 4).view([2, 2]).select(1, 0).f_as_strided([4], [1], 0),
+            &["storage", "full_tensor()"],
+        );
     });
 }
 
 #[test]
 fn operands_on_different_meshes_are_an_error() {
     simulate(2, |world| {
-        let [a, b, same] = ["a", "b", "a"].map(|name| arange(&[4]).distribute(&world.mesh(&[(name, 2)]).unwrap(), &[S(0)]).unwrap());
+        let [a, b, same] =
+            ["a", "b", "a"].map(|name| arange(&[4]).distribute(&world.mesh(&[(name, 2)]).unwrap(), &[S(0)]).unwrap());
         assert_fails(a.f_add(&b), &["add", "different meshes", "full_tensor()"]);
         assert_eq!(flat(&(a + same)), [0.0, 2.0, 4.0, 6.0]);
         Ok(())

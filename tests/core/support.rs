@@ -9,7 +9,8 @@ pub const AXES: [&str; 3] = ["a", "b", "c"];
 
 pub fn on_mesh<T: Send>(sizes: &[usize], f: impl Fn(&Mesh) -> T + Sync) -> Vec<T> {
     let axes: Vec<(&str, usize)> = AXES.into_iter().zip(sizes.iter().copied()).collect();
-    simulate(sizes.iter().product(), |world| Ok(f(&world.mesh(&axes)?))).unwrap_or_else(|error| panic!("on {sizes:?}: {error}"))
+    simulate(sizes.iter().product(), |world| Ok(f(&world.mesh(&axes)?)))
+        .unwrap_or_else(|error| panic!("on {sizes:?}: {error}"))
 }
 
 /// Multiples of 1/8 in `[-2, 2]`, so that sums are exact in any order and ties are common.
@@ -21,7 +22,8 @@ pub fn values(shape: &[i64], seed: u64) -> Tensor {
 
 /// `full` as a DTensor in no graph. Where it is `Partial`, no rank's term is the value itself.
 pub fn place(full: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Tensor {
-    let settled: Vec<_> = placements.iter().map(|&it| if matches!(it, Placement::Partial(_)) { R } else { it }).collect();
+    let settled: Vec<_> =
+        placements.iter().map(|&it| if matches!(it, Placement::Partial(_)) { R } else { it }).collect();
     let tensor = full.detach().distribute(mesh, &settled).unwrap();
     if settled == placements {
         return tensor;
@@ -47,7 +49,9 @@ pub fn all_placements(shape: &[i64], axes: usize) -> Vec<Vec<Placement>> {
         each.push(Placement::Shard(dim));
         each.extend((size % 2 == 0 && size > 2).then_some(Placement::Blocks { dim, outer: 2, extent: size / 2 }));
     }
-    (0..axes).fold(vec![vec![]], |all, _| all.iter().flat_map(|prefix| each.iter().map(move |&last| [&prefix[..], &[last]].concat())).collect())
+    (0..axes).fold(vec![vec![]], |all, _| {
+        all.iter().flat_map(|prefix| each.iter().map(move |&last| [&prefix[..], &[last]].concat())).collect()
+    })
 }
 
 #[track_caller]
@@ -56,7 +60,12 @@ pub fn assert_same(ours: &Tensor, expected: &Tensor, what: &str) {
     assert_eq!((ours.size(), ours.kind()), (expected.size(), expected.kind()), "{what}: {layout}");
     let tolerance = if ours.kind() == Kind::Double { 1e-9 } else { 1e-5 };
     let (ours, expected) = (ours.to_kind(Kind::Double), expected.to_kind(Kind::Double));
-    assert!(ours.allclose(&expected, tolerance, tolerance, true), "{what}: {layout} is {:?}, not {:?}", flat(&ours), flat(&expected));
+    assert!(
+        ours.allclose(&expected, tolerance, tolerance, true),
+        "{what}: {layout} is {:?}, not {:?}",
+        flat(&ours),
+        flat(&expected)
+    );
 }
 
 pub fn flat(tensor: &Tensor) -> Vec<f64> {

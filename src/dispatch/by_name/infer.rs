@@ -38,15 +38,29 @@ impl TensorLayout {
 /// assert_eq!(results, [TensorLayout::new(&[6, 4], &[Replicate, Shard(1)])]);
 /// # Ok::<(), tch_dtensor::Error>(())
 /// ```
-pub fn infer_layouts(name: &str, mesh: &[usize], inputs: &[TensorLayout], arguments: &[(&str, Argument)]) -> Result<Vec<TensorLayout>> {
+pub fn infer_layouts(
+    name: &str,
+    mesh: &[usize],
+    inputs: &[TensorLayout],
+    arguments: &[(&str, Argument)],
+) -> Result<Vec<TensorLayout>> {
     let request = Request::new(name, inputs.len(), inputs.first().map_or(0, |first| first.shape.len()), arguments)?;
-    if mesh.contains(&0) || mesh.len() > 32 || inputs.iter().any(|input| input.shape != inputs[0].shape || input.shape.iter().any(|&size| size < 0)) {
-        return Err(Error::invalid(name, "a mesh has up to 32 axes of 1 rank or more, and the inputs have one shape with no negative size"));
+    if mesh.contains(&0)
+        || mesh.len() > 32
+        || inputs.iter().any(|input| input.shape != inputs[0].shape || input.shape.iter().any(|&size| size < 0))
+    {
+        return Err(Error::invalid(
+            name,
+            "a mesh has up to 32 axes of 1 rank or more, and the inputs have one shape with no negative size",
+        ));
     }
-    let layout = |input: &TensorLayout| Layout::from_placements(&input.shape, mesh, &input.placements).map_err(|problem| Error::invalid(name, problem));
+    let layout = |input: &TensorLayout| {
+        Layout::from_placements(&input.shape, mesh, &input.placements).map_err(|problem| Error::invalid(name, problem))
+    };
     let layouts = inputs.iter().map(layout).collect::<Result<Vec<_>>>()?;
     let axes: Vec<String> = (0..mesh.len()).map(|axis| axis.to_string()).collect();
-    let names = Names { operands: layouts.iter().map(|layout| layout.describe("tensor", &axes)).collect(), axes: &axes };
+    let names =
+        Names { operands: layouts.iter().map(|layout| layout.describe("tensor", &axes)).collect(), axes: &axes };
     let results = strictly(name, &request, layouts, &names)?;
     Ok(results.iter().map(|layout| TensorLayout::new(&layout.shape, &layout.placements())).collect())
 }
@@ -54,7 +68,9 @@ pub fn infer_layouts(name: &str, mesh: &[usize], inputs: &[TensorLayout], argume
 pub(super) fn strictly(name: &str, request: &Request, layouts: Vec<Layout>, names: &Names) -> Result<Vec<Layout>> {
     let shape = layouts[0].shape.clone();
     let reduced = || {
-        let size = |(dim, &size): (usize, &i64)| if request.dims.contains(&dim) { request.keepdim.then_some(1) } else { Some(size) };
+        let size = |(dim, &size): (usize, &i64)| {
+            if request.dims.contains(&dim) { request.keepdim.then_some(1) } else { Some(size) }
+        };
         shape.iter().enumerate().filter_map(size).collect::<Dims>()
     };
     let (rule, shapes): (fn(&Call) -> _, _) = match request.family {
@@ -62,15 +78,24 @@ pub(super) fn strictly(name: &str, request: &Request, layouts: Vec<Layout>, name
         Family::Cumsum => (rules::cumsum, vec![shape.clone()]),
         Family::Histc => (rules::histc, vec![Dims::from_slice(&[request.bins])]),
         Family::Best { values, .. } => (rules::with_index, vec![reduced(); 1 + usize::from(values)]),
-        _ => return Err(Error::invalid(name, "layouts are inferred for softmax, cumsum, histc and max-with-index only")),
+        _ => {
+            return Err(Error::invalid(name, "layouts are inferred for softmax, cumsum, histc and max-with-index only"));
+        }
     };
     let dim = match request.dims[..] {
         [dim] => Arg::Int(dim as i64),
         _ => Arg::Ints(request.dims.iter().map(|&dim| dim as i64).collect()),
     };
     let operands = layouts.into_iter().enumerate().map(|(slot, layout)| Operand::new(slot, layout)).collect();
-    let call = Call { name, args: vec![("dim", dim), ("keepdim", Arg::Int(request.keepdim.into()))], operands, view: false, in_place: false };
-    let outputs: Vec<Output> = shapes.into_iter().enumerate().map(|(slot, shape)| Output { slot, shape, dtype: 0, itemsize: 1 }).collect();
+    let call = Call {
+        name,
+        args: vec![("dim", dim), ("keepdim", Arg::Int(request.keepdim.into()))],
+        operands,
+        view: false,
+        in_place: false,
+    };
+    let outputs: Vec<Output> =
+        shapes.into_iter().enumerate().map(|(slot, shape)| Output { slot, shape, dtype: 0, itemsize: 1 }).collect();
     let unfit = || Error::invalid(name, "no rule fits these shapes");
     let rule = rule(&call).ok_or_else(unfit)?;
     let engine = Engine::new(&rule, &call, &outputs).ok_or_else(unfit)?;

@@ -47,21 +47,38 @@ pub fn call(name: &str, tensors: &[&Tensor], arguments: &[(&str, Argument)]) -> 
     let Request { reduction, ignore_index, keepdim, dtype, .. } = request;
     let weight = |count: usize| tensors.get(count - 1).filter(|_| tensors.len() == request.family.tensors().1).copied();
     Ok(match request.family {
-        Family::CrossEntropy => vec![x.f_cross_entropy_loss(tensors[1], weight(3), reduction, ignore_index, request.smoothing)?],
-        Family::NllLoss => vec![x.f_nll_loss_nd(tensors[1], weight(3), reduction, ignore_index)?],
-        Family::NllLossForward => {
-            unbound("nll_loss_forward", [x.into(), tensors[1].into(), weight(3).into(), reduction.to_int().into(), ignore_index.into()])?
+        Family::CrossEntropy => {
+            vec![x.f_cross_entropy_loss(tensors[1], weight(3), reduction, ignore_index, request.smoothing)?]
         }
+        Family::NllLoss => vec![x.f_nll_loss_nd(tensors[1], weight(3), reduction, ignore_index)?],
+        Family::NllLossForward => unbound(
+            "nll_loss_forward",
+            [x.into(), tensors[1].into(), weight(3).into(), reduction.to_int().into(), ignore_index.into()],
+        )?,
         Family::NllLossBackward => {
-            vec![Tensor::f_nll_loss_backward(tensors[1], x, tensors[2], weight(4), reduction, ignore_index, tensors[tensors.len() - 1])?]
+            vec![Tensor::f_nll_loss_backward(
+                tensors[1],
+                x,
+                tensors[2],
+                weight(4),
+                reduction,
+                ignore_index,
+                tensors[tensors.len() - 1],
+            )?]
         }
         Family::Softmax { log } if request.dims.len() > 1 => vec![softmax_over(name, x, &request, log)?],
         Family::Softmax { log: false } => vec![x.f_softmax(dim, dtype)?],
         Family::Softmax { log: true } => vec![x.f_log_softmax(dim, dtype)?],
-        Family::SoftmaxBackward { log: false } => vec![Tensor::f_internal_softmax_backward_data(x, tensors[1], dim, x.f_kind()?)?],
-        Family::SoftmaxBackward { log: true } => vec![Tensor::f_internal_log_softmax_backward_data(x, tensors[1], dim, x.f_kind()?)?],
+        Family::SoftmaxBackward { log: false } => {
+            vec![Tensor::f_internal_softmax_backward_data(x, tensors[1], dim, x.f_kind()?)?]
+        }
+        Family::SoftmaxBackward { log: true } => {
+            vec![Tensor::f_internal_log_softmax_backward_data(x, tensors[1], dim, x.f_kind()?)?]
+        }
         Family::Cumsum => vec![x.f_cumsum(dim, dtype)?],
-        Family::Histc => unbound("histc", [x.into(), request.bins.into(), request.range.0.into(), request.range.1.into()])?,
+        Family::Histc => {
+            unbound("histc", [x.into(), request.bins.into(), request.range.0.into(), request.range.1.into()])?
+        }
         Family::Best { max: true, values: true } => <[Tensor; 2]>::from(x.f_max_dim(dim, keepdim)?).into(),
         Family::Best { max: false, values: true } => <[Tensor; 2]>::from(x.f_min_dim(dim, keepdim)?).into(),
         Family::Best { max: true, values: false } => vec![x.f_argmax(dim, keepdim)?],
@@ -80,7 +97,8 @@ fn softmax_over(name: &str, x: &Tensor, request: &Request, log: bool) -> Result<
     if let Some(sharded) = Sharded::of(x)? {
         let (layout, scopes) = (sharded.layout(), scopes::current());
         let names = crate::rules::refusal::Names { operands: vec![sharded.describe()], axes: sharded.mesh().names() };
-        if let Some((axis, _)) = layout.cuts().find(|(_, cut)| scopes.loss_parallel && request.dims.contains(&cut.dim)) {
+        if let Some((axis, _)) = layout.cuts().find(|(_, cut)| scopes.loss_parallel && request.dims.contains(&cut.dim))
+        {
             return Err(scopes::decomposed(name, &names.fact(0, &layout, axis)));
         }
         if scopes.strict {
@@ -89,7 +107,8 @@ fn softmax_over(name: &str, x: &Tensor, request: &Request, log: bool) -> Result<
         sharded.shard.settle(Axes::MAX)?;
     }
     scopes::suspended(|| {
-        let (dims, kind): (Vec<i64>, _) = (request.dims.iter().map(|&dim| dim as i64).collect(), request.dtype.unwrap_or(x.f_kind()?));
+        let (dims, kind): (Vec<i64>, _) =
+            (request.dims.iter().map(|&dim| dim as i64).collect(), request.dtype.unwrap_or(x.f_kind()?));
         let x = x.f_to_kind(kind)?;
         let x = if matches!(kind, Kind::Half | Kind::BFloat16) { x.f_to_kind(Kind::Float)? } else { x };
         let logs = x.f_sub(&x.f_logsumexp(&dims[..], true)?)?;

@@ -1,0 +1,22 @@
+//! A look up this thread's call stack.
+
+use std::ffi::{c_int, c_void};
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, *mut c_void) -> c_int, state: *mut c_void) -> c_int;
+    fn _Unwind_GetRegionStart(frame: *mut c_void) -> usize;
+}
+
+/// Whether this thread is inside tch's `Display` for tensors. It takes some microseconds.
+pub(crate) fn is_printing() -> bool {
+    extern "C" fn visit(frame: *mut c_void, found: *mut c_void) -> c_int {
+        let display = <tch::Tensor as std::fmt::Display>::fmt as *const () as usize;
+        // SAFETY: the unwinder passes a live frame, and `found` is the flag below.
+        unsafe { *found.cast::<bool>() |= _Unwind_GetRegionStart(frame) == display };
+        0
+    }
+    let mut found = false;
+    // SAFETY: the visits end before the call returns, and the stack is only read.
+    unsafe { _Unwind_Backtrace(visit, (&raw mut found).cast()) };
+    found
+}
