@@ -42,6 +42,7 @@ impl Group {
     }
 
     /// This rank's position in the group.
+    #[cfg(test)]
     pub(crate) fn index(&self) -> usize {
         self.index
     }

@@ -1,11 +1,11 @@
-//! Ranks as threads. tests/processes covers real processes.
+//! Jobs as their programs see them. tests/processes watches jobs from outside.
 
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tch::Tensor;
 
-use crate::{Error, Launcher, Reduce, simulate};
+use crate::{DTensor, Error, Launcher, Placement, Reduce, simulate};
 
 #[test]
 fn the_first_cause_comes_back_whole() {
@@ -107,4 +107,21 @@ fn a_bad_mesh_is_explained() {
         Ok(())
     })
     .unwrap();
+}
+
+#[test]
+fn a_job_goes_on_after_errors_that_all_its_ranks_catch() {
+    for c10d in [false, true] {
+        let job = Launcher::new().force_c10d(c10d).check(true).launch(2, |world| {
+            let mesh = world.mesh(&[("tp", 2)])?;
+            let x = Tensor::from_slice(&[1f32, 2.0, 3.0]).distribute(&mesh, &[Placement::Shard(0)])?;
+            assert!(x.f_add(&Tensor::from_slice(&[1f32, 2.0])).is_err());
+            assert!(mesh.all_reduce(&x, "tp", Reduce::Sum).is_err());
+            let error = x.f_add(&Tensor::from_slice(&[world.rank() as f32; 3])).unwrap_err().to_string();
+            assert!(error.contains("rank 1 holds other values than rank 0") && error.contains("add"), "{error}");
+            assert_eq!(f64::try_from(x.sum(None))?, 6.0);
+            Ok(())
+        });
+        job.unwrap();
+    }
 }
