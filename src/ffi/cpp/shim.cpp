@@ -186,6 +186,13 @@ void forbid_reads(c10::StorageImpl& storage, const char* why) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
 }
 
+// libtorch 2.11 has no method that undoes forbid_reads. An explicit instantiation may name its private flag.
+void allow_reads(c10::StorageImpl& storage);
+template <bool c10::StorageImpl::*forbidden> struct AllowReads {
+  friend void allow_reads(c10::StorageImpl& storage) { storage.*forbidden = false; }
+};
+template struct AllowReads<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
 struct BlockAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* block = bytes >= threshold ? take(bytes) : nullptr;
@@ -410,7 +417,7 @@ void dt_storage_forbid(const IValue* storage, const char* why) { forbid_reads(*s
 void dt_storage_expose(const IValue* storage, const Tensor* local) {
   auto* impl = storage->toStorage().unsafeGetStorageImpl();
   auto* owner = new c10::Storage(local->storage());
-  impl->clear_data_ptr_access_error_msg_();
+  allow_reads(*impl);
   impl->set_nbytes(owner->nbytes());
   impl->set_data_ptr_noswap({owner->mutable_data(), owner, [](void* owner) { delete static_cast<c10::Storage*>(owner); }, local->device()});
 }
