@@ -120,8 +120,10 @@ impl Cut {
         }
         let (mut start, mut found) = (1, None);
         for (dim, &size) in to.iter().enumerate() {
-            // Only a cut of extent 1 can fit several dims; it takes the one that begins nearest to it.
-            if before % start == 0 && (start * size) % (before * self.extent) == 0 {
+            // Only a cut of extent 1 can fit several dims; it takes the one that begins nearest to it, and the
+            // first of those, so that a batch of one or a single head keeps its cut through a flattening and back.
+            let nearer = found.is_none_or(|found: Cut| before / start < found.outer);
+            if nearer && before % start == 0 && (start * size) % (before * self.extent) == 0 {
                 found = Some(Cut { dim, outer: before / start, extent: self.extent });
             }
             start *= size;

@@ -149,9 +149,8 @@ fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() 
         let variables = build(name).1.len();
         let ([gathered, regathered], scattered) =
             (sizes(&passes, AllGather, "dp"), sizes(&passes, ReduceScatter, "dp"));
-        // The tied embedding is used twice, and GPT-2's positions are looked up where they lie.
-        let uses = variables + usize::from(name == "llama");
-        assert!(gathered.len() == uses && regathered.len() <= variables, "{name}:\n{passes}");
+        // The tied embedding is used twice.
+        assert!(gathered.len() == variables + 1 && regathered.len() <= variables, "{name}:\n{passes}");
         assert_eq!(scattered.map(|calls| calls.len()), [0, variables], "{name}:\n{passes}");
         assert_eq!(axes(&update), [(AllReduce, "world")], "{name}");
     }
@@ -173,7 +172,10 @@ fn the_loss_and_optimizer_of_tch_train_the_sharded_gpt2_within_the_same_budget()
         let (losses, trace) = trace(|| (0..3).map(step).collect::<Vec<_>>());
         assert_close(&losses, &expected);
         assert!(trace.fallbacks().is_empty(), "\n{trace}");
-        let gathers_little = |call: &Collective| call.kind == AllReduce || call.bytes < TOKENS * 37 * 4 / 2;
+        let gathers_little = |call: &Collective| {
+            // Besides norms, only the loss's statistics, which are smaller than the logits.
+            call.kind == AllReduce || call.bytes < if call.op.contains("cross_entropy") { TOKENS * 37 * 4 } else { 16 }
+        };
         assert!(trace.collectives().iter().all(gathers_little), "\n{trace}");
         assert_tensor_parallel(&tch_dtensor::trace(|| loss(&*model, &batch()).backward()).1, TOKENS * 12 * 4);
         Ok(())
