@@ -251,8 +251,9 @@ fn layout(tensor: &Tensor, matched: &[(&Entry, &String)], mesh: &Mesh, axis: usi
     for axis in (0..placements.len()).filter(marked) {
         let current = layout(&placements)?;
         let free = |&dim: &usize| current.axes_cutting(dim).next().is_none() && shape[dim] >= mesh.sizes()[axis] as i64;
-        // Failing that, as with a column-parallel bias, they cut inside each unit that the other axes deal out.
-        let units = current.cuts().filter(|(_, cut)| cut.dim == 0).map(|(_, cut)| cut.outer * cut.extent).max();
+        // Failing that, as with a column-parallel bias, they cut inside each unit that later axes deal out.
+        let later = current.cuts().filter(|(other, cut)| *other > axis && cut.dim == 0);
+        let units = later.map(|(_, cut)| cut.outer * cut.extent).max();
         placements[axis] = match ((0..shape.len()).find(free), units) {
             (None, Some(outer)) => Placement::Blocks { dim: 0, outer, extent: (shape[0] / outer).max(1) },
             (dim, _) => Placement::Shard(dim.unwrap_or(0) as i64),
