@@ -8,9 +8,9 @@ fn printing_a_sharded_tensor_names_full_tensor_and_does_not_wait_for_the_other_r
     let result = simulate(2, |world| {
         let x = Tensor::from_slice(&[1.5f32, 2.5]).distribute(&world.mesh(&[("tp", 2)])?, &[Placement::Shard(0)])?;
         let full = x.full_tensor()?;
-        assert!(full.to_string().contains("2.5"));
+        assert!(format!("{full}").contains("2.5"));
         world.barrier()?;
-        let text = if world.rank() == 0 { x.to_string() } else { String::new() };
+        let text = if world.rank() == 0 { format!("{x}") } else { String::new() };
         world.barrier()?;
         Ok(text)
     });
