@@ -56,7 +56,7 @@ pub(super) fn route(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
     let (logits, target) = (call.tensor("self")?, call.tensor("target")?);
     // An added name keeps its own meaning unless the classes are split. Without classes libtorch has its own answers.
     let taken = op.name == "cross_entropy_loss" || loss::split_classes(&logits)?.is_some();
-    if !taken || logits.size().into_iter().take(2).last().is_none_or(|classes| classes == 0) {
+    if !taken || logits.size().into_iter().take(2).next_back().is_none_or(|classes| classes == 0) {
         return Ok(None);
     }
     let _label = trace::in_op(&op.name, false);
