@@ -62,7 +62,8 @@ pub(crate) fn linear_cross_entropy(
         let grads = match ready {
             Some(grads) => {
                 // With every target ignored a mean's factor is not finite, and the gradient is still zero.
-                let factor = upstream.f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isfinite()?.f_logical_not()?)?, 0)?;
+                let factor = upstream
+                    .f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isfinite()?.f_logical_not()?)?, 0)?;
                 grads.iter().flatten().try_for_each(|grad| grad.shallow_clone().f_mul_(&factor).map(drop))?;
                 grads
             }
