@@ -58,6 +58,11 @@ pub(super) fn decision(target: &Target, operands: &Operands, mesh: &Mesh) -> Res
     })
 }
 
+#[cfg(test)]
+pub(super) fn clear() {
+    CACHE.with_borrow_mut(|cache| cache.decisions.clear());
+}
+
 /// Every part starts with its kind or its length, so no two calls give the same words.
 #[inline]
 fn write_key(key: &mut Vec<i64>, target: &Target, operands: &Operands) {

@@ -100,9 +100,13 @@ impl Decision {
         rule: &Rule,
         names: &Names,
     ) -> Result<Option<Self>> {
+        #[cfg(test)]
+        let rule = &super::validator::sabotaged(rule);
         let Some(shapes) = shapes::infer(target, operands, rule)? else { return Ok(None) };
         let Some(engine) = Engine::new(rule, call, &shapes.outputs) else { return Ok(None) };
         let Some(choice) = engine.best(|_| true) else { return Ok(None) };
+        #[cfg(test)]
+        let choice = super::validator::steered(&engine, choice);
         let last: Vec<usize> = mesh.sizes().iter().map(|size| size - 1).collect();
         if is_idle(rule, &choice, &last) && !shapes::accepted(target, operands, rule) {
             return Ok(None);

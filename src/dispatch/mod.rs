@@ -14,6 +14,8 @@ pub mod registry;
 pub(crate) mod scopes;
 mod shapes;
 pub(crate) mod table;
+#[cfg(test)]
+mod validator;
 mod whole;
 
 use once_cell::sync::OnceCell;
@@ -74,6 +76,8 @@ impl Handler for Low {
             return Ok(Some(results));
         }
         operands.shards().try_for_each(|shard| shard.ready())?;
+        #[cfg(test)]
+        validator::observe(&target, &operands);
         if mesh.world().checking() {
             operands.check_replicas(&target, mesh)?;
         }

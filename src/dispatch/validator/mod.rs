@@ -1,0 +1,184 @@
+//! Compares every rule, and every choice that the engine has under it, with plain tch.
+//!
+//! A sample is a few calls of tch. It is checked whole, with its gradients ([`programs`]). The op calls that it makes,
+//! backward's included, are recorded, and each is then checked alone, choice by choice and in its other forms ([`calls`]).
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `VALIDATE_ALL=1` | Every placement of every operand on every mesh, in place of a seeded few. |
+//! | `VALIDATE_ONLY=text` | Only the samples whose source holds `text`. |
+//! | `VALIDATE_SEED=n` | Another seeded few. |
+//! | `VALIDATE_CUDA=1` | Runs on the GPU, with the samples of the ops that exist only there. |
+
+mod calls;
+mod generated;
+mod inputs;
+mod programs;
+mod samples;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
+use fastrand::Rng;
+use once_cell::sync::Lazy;
+use tch::Device;
+
+use self::calls::Recorded;
+use self::programs::Sample;
+use super::operands::Operands;
+use super::table::{How, Target, ops_with_rules};
+use crate::rules::engine::{Choice, Engine};
+use crate::rules::{Rule, functional_name};
+use crate::{Launcher, Mesh, Reduce};
+
+/// Breaks a rule on purpose.
+type Sabotage = fn(Rule) -> Rule;
+
+enum Steering {
+    Cheapest,
+    /// The next decision takes the choice of this index.
+    Next(usize),
+    Random(Rng),
+    /// The cheapest, with a note of each op that gathers an operand for it.
+    Watching,
+}
+
+thread_local! {
+    static STEERING: RefCell<Steering> = const { RefCell::new(Steering::Cheapest) };
+    /// How many choices the decision that `Steering::Next` steered had.
+    static OFFERED: Cell<usize> = const { Cell::new(0) };
+    static GATHERERS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+    static SABOTAGE: Cell<Option<Sabotage>> = const { Cell::new(None) };
+    static RECORD: RefCell<Option<Vec<Recorded>>> = const { RefCell::new(None) };
+}
+
+pub(super) fn observe(target: &Target, operands: &Operands) {
+    RECORD.with_borrow_mut(|record| {
+        if let (Some(record), How::Rule(_) | How::Decompose) = (record, &target.how) {
+            record.push(Recorded::of(target, operands));
+        }
+    });
+}
+
+pub(super) fn sabotaged(rule: &Rule) -> Rule {
+    SABOTAGE.get().map_or_else(|| rule.clone(), |sabotage| sabotage(rule.clone()))
+}
+
+pub(super) fn steered(engine: &Engine, cheapest: Choice) -> Choice {
+    STEERING.with_borrow_mut(|steering| match steering {
+        Steering::Cheapest => cheapest,
+        Steering::Watching => {
+            if engine.moves(&cheapest).any(|(_, step)| step.from.parts[step.axis].cut().is_some()) {
+                GATHERERS.with_borrow_mut(|ops| ops.push(engine.call.name.into()));
+            }
+            cheapest
+        }
+        Steering::Random(rng) => rng.choice(engine.choices()).unwrap_or(cheapest),
+        &mut Steering::Next(index) => {
+            let mut choices = engine.choices();
+            *steering = Steering::Cheapest;
+            OFFERED.set(choices.len());
+            choices.swap_remove(index)
+        }
+    })
+}
+
+fn steer(steering: Steering) {
+    super::cache::clear();
+    OFFERED.set(0);
+    STEERING.set(steering);
+}
+
+fn setting(name: &str) -> Option<String> {
+    std::env::var(format!("VALIDATE_{name}")).ok()
+}
+
+static EXHAUSTIVE: Lazy<bool> = Lazy::new(|| setting("ALL").is_some());
+static DEVICE: Lazy<Device> = Lazy::new(|| if setting("CUDA").is_some() { Device::Cuda(0) } else { Device::Cpu });
+
+fn rng(label: &str) -> Rng {
+    Rng::with_seed(rustc_hash::FxBuildHasher.hash_one((label, setting("SEED"))))
+}
+
+/// Three ranks leave shards uneven or empty; two deal out most cuts evenly, which lets more of them stay.
+fn meshes(rng: &mut Rng) -> Vec<&'static [usize]> {
+    if *EXHAUSTIVE { vec![&[2], &[3], &[2, 2]] } else { vec![if rng.u8(..3) == 0 { &[2] } else { &[3] }, &[2, 2]] }
+}
+
+fn on_mesh<T: Send>(sizes: &[usize], f: impl Fn(&Mesh) -> anyhow::Result<T> + Sync) -> anyhow::Result<T> {
+    super::install()?;
+    let axes: Vec<(&str, usize)> = ["x", "y"].into_iter().zip(sizes.iter().copied()).collect();
+    let launcher = Launcher::new().cuda(DEVICE.is_cuda());
+    Ok(launcher.simulate(sizes.iter().product(), |world| f(&world.mesh(&axes)?))?.swap_remove(0))
+}
+
+fn samples() -> Vec<Sample> {
+    let on_gpu = samples::on_gpu().into_iter().filter(|_| DEVICE.is_cuda()).flat_map(|(_, samples)| samples);
+    let all = samples::all().into_iter().chain(generated::all()).chain(on_gpu);
+    all.filter(|sample| setting("ONLY").is_none_or(|text| sample.label.contains(&text))).collect()
+}
+
+static RECORDED: Lazy<Vec<Recorded>> = Lazy::new(|| samples().iter().flat_map(Sample::record).collect());
+
+fn report(results: impl Iterator<Item = (String, anyhow::Result<usize>)>) {
+    let (mut cases, mut runs, mut failures) = (0, 0, 0);
+    for (label, result) in results {
+        cases += 1;
+        match result {
+            Ok(count) => runs += count,
+            Err(error) => {
+                failures += 1;
+                println!("FAILED {label}: {}", format!("{error:#}").lines().next().unwrap_or_default());
+            }
+        }
+    }
+    println!("{cases} cases, {runs} sharded runs");
+    assert!(cases > 0 && failures == 0, "{failures} of {cases} cases failed");
+}
+
+#[test]
+fn every_choice_of_every_call_gives_one_devices_results() {
+    report(calls::select(&RECORDED).iter().map(|call| (call.label(), call.check(None))));
+}
+
+#[test]
+fn every_sample_gives_one_devices_values_and_gradients() {
+    report(samples().iter().map(|sample| (sample.label.clone(), sample.check())));
+}
+
+#[test]
+fn samples_stay_sharded_in_the_layouts_that_they_mark() {
+    let marked = samples().into_iter().filter(|sample| sample.inputs.contains('@'));
+    report(marked.map(|sample| (sample.label.clone(), sample.check_stays_sharded())));
+}
+
+#[test]
+fn every_rule_has_a_sample() {
+    let mut sampled: BTreeSet<&str> = RECORDED.iter().map(|call| functional_name(&call.op.name)).collect();
+    if !DEVICE.is_cuda() {
+        let waiting: Vec<&str> = samples::on_gpu().iter().flat_map(|(ops, _)| ops.split_whitespace()).collect();
+        println!("not run without VALIDATE_CUDA=1: {waiting:?}");
+        sampled.extend(waiting);
+    }
+    let missing: Vec<String> = ops_with_rules().into_iter().filter(|op| !sampled.contains(op.as_str())).collect();
+    assert!(missing.is_empty() || setting("ONLY").is_some(), "no sample calls {missing:?}");
+}
+
+#[test]
+fn rules_that_are_broken_on_purpose_are_caught() {
+    let broken: [(&str, Sabotage); 5] = [
+        ("addmm", |rule| Rule { addend: None, ..rule }),
+        ("amax", |rule| rule.combine(Reduce::Sum)),
+        ("relu", |rule| rule.linear_in(0)),
+        ("tril", |rule| Rule { kernel: None, ..rule }),
+        ("flip", |_| Rule::new("* -> *").unwrap()),
+    ];
+    for (op, sabotage) in broken {
+        let samples = samples::all().into_iter().filter(|sample| sample.label.contains(&format!(".{op}(")));
+        let calls: Vec<Recorded> = samples.flat_map(|it| it.record()).filter(|call| call.op.name == op).collect();
+        assert!(calls.iter().all(|call| call.check(None).is_ok()), "{op} fails with its own rule");
+        let mut errors = calls.iter().filter_map(|call| call.check(Some(sabotage)).err());
+        assert!(errors.any(|error| format!("{error:#}").contains("values differ")), "a broken {op} passes");
+    }
+}
