@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{loss, scopes};
+use super::{loss, scopes, substitutes};
 use crate::Result;
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::{Handler, Op, Type, Value, Values};
@@ -22,7 +22,7 @@ pub(super) fn hooked() -> Vec<&'static Op> {
             .eq([("self", Type::Tensor), ("target", Type::Tensor)]);
         starts && !op.name.contains("::") && !op.arguments.iter().any(|it| it.written)
     };
-    HOOKED.into_iter().filter_map(Op::find).chain(Op::all().filter(loss)).collect()
+    HOOKED.into_iter().chain(substitutes::HOOKED).filter_map(Op::find).chain(Op::all().filter(loss)).collect()
 }
 
 pub(super) struct High;
@@ -52,6 +52,7 @@ impl Handler for High {
             }),
             "gather_backward" => gather_backward(arguments),
             "lstm" | "gru" => return recurrent::run(op, arguments, scopes::current().strict),
+            name if substitutes::takes(name) => return substitutes::run(op, arguments),
             _ => return loss::route(op, arguments),
         };
         Ok(result?.map(|tensor| [tensor.into()].into_iter().collect()))

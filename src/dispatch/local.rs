@@ -10,7 +10,7 @@ use super::table::Target;
 use crate::ffi::{self, Value, Values};
 use crate::kernels::{self, Site};
 use crate::layout::Layout;
-use crate::tensor::{Axes, Shard, conform, conforms, movement};
+use crate::tensor::{Axes, Shard, Sharded, conform, conforms, movement};
 use crate::{Mesh, Reduce, Result};
 
 #[inline]
@@ -33,14 +33,19 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
         arguments[*index] = value.clone();
     }
 
+    let moved = plan.choice.writes_back.then(|| arguments.clone());
     let mut results = match plan.choice.kernel {
         _ if plan.idle => idle(plan, operands)?,
         None => target.op.call(arguments)?,
         Some(kernel) => {
             let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
-            from_kernel(plan, &kernels::run(kernel, site)?, target, operands)?
+            let first = moved.as_ref().map_or(operands[0].local(), |moved| &moved[0]);
+            from_kernel(plan, &kernels::run(kernel, site)?, target, first)?
         }
     };
+    if let Some(moved) = moved {
+        write_back(&Operands::of(target, &moved), operands, mesh, plan)?;
+    }
 
     for operand in operands.iter().filter(|operand| operand.written) {
         operand.shard.map_or(Ok(()), Shard::written)?;
@@ -70,6 +75,17 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
         }
     }
     Ok(results)
+}
+
+fn write_back(moved: &Operands, operands: &Operands, mesh: &Mesh, plan: &Plan) -> Result<()> {
+    for (index, operand) in operands.iter().enumerate() {
+        if operand.written && !plan.inputs[index].steps.is_empty() {
+            // The copy may be a slice of the operand's own memory.
+            let values = moved[index].tensor.copy();
+            Sharded::on(&operand.tensor, mesh, "write")?.store(&values, &plan.choice.inputs[index])?;
+        }
+    }
+    Ok(())
 }
 
 fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
@@ -117,11 +133,11 @@ fn idle(plan: &Plan, operands: &Operands) -> Result<Values> {
 }
 
 /// A kernel's results in the op's dtypes, with the result of an in-place op written to its target.
-fn from_kernel(plan: &Plan, tensors: &[Tensor], target: &Target, operands: &Operands) -> Result<Values> {
+fn from_kernel(plan: &Plan, tensors: &[Tensor], target: &Target, first: &Value) -> Result<Values> {
     let mut results: Values = SmallVec::from_elem(Tensor::new().into(), plan.forms.len());
     for output in &plan.outputs {
         let tensor = &tensors[output.slot];
-        match target.returned[output.slot].and(operands[0].local().to_tensor()) {
+        match target.returned[output.slot].and(first.to_tensor()) {
             Some(mut written) => written.f_copy_(tensor)?,
             None => results[output.slot] = tensor.f_to_kind(output.kind)?.into(),
         }

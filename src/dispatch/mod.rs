@@ -11,8 +11,10 @@ mod local;
 pub(crate) mod loss;
 mod operands;
 pub mod registry;
+mod rewrites;
 pub(crate) mod scopes;
 mod shapes;
+mod substitutes;
 pub(crate) mod table;
 #[cfg(test)]
 mod validator;
@@ -83,6 +85,9 @@ impl Handler for Low {
         }
         if operands.replicated() && !op.random && !op.composite && !matches!(target.how, How::Reshaping(_)) {
             return whole::run(&target, &operands, mesh).map(Some);
+        }
+        if let Some(results) = target.rewrite.map_or(Ok(None), |rewrite| rewrite(op, arguments))? {
+            return Ok(Some(results));
         }
         match target.how {
             How::Decompose => return op.decompose(arguments.iter().cloned().collect()).map(Some),

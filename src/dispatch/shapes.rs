@@ -95,7 +95,7 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
         if operand.info.is_number() {
             return Ok(operand.value.clone());
         }
-        let Geometry { shape, strides, .. } = Geometry::dense(&shapes[index], &operand.info.geometry().order());
+        let Geometry { shape, strides, .. } = Geometry::dense(&shapes[index], &full_order(&operand.info.geometry()));
         let mut tensor =
             Tensor::f_empty_strided(&shape[..], &strides[..], (operand.tensor.f_kind()?, operand.tensor.device()))?;
         // Zero is always a valid index, and one a valid divisor.
@@ -114,6 +114,15 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
         let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
         Some(if target.view { small } else { Geometry::dense(&shape, &small.order()) })
     })
+}
+
+/// The order of the dims in memory, with those of size 1 too: libtorch reads their strides to tell channels-last.
+fn full_order(geometry: &Geometry) -> Dims {
+    let mut order = geometry.order();
+    if !geometry.strides.contains(&0) {
+        order.sort_by_key(|&dim| std::cmp::Reverse((geometry.strides[dim as usize], geometry.shape[dim as usize] > 1)));
+    }
+    order
 }
 
 /// The arguments that hold sizes, for a first operand of shape `local` out of `global` and this first result.

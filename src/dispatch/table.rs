@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use once_cell::sync::Lazy;
 use parking_lot::RwLock;
 
-use super::{loss, registry};
+use super::{loss, registry, rewrites};
 use crate::ffi::{Op, Parameter, Type, Value, Values};
 use crate::rules::{self, Entry, Rule, RuleFn, Table};
 use crate::{Error, Result};
@@ -35,6 +35,8 @@ pub(super) struct Target {
     pub platform_name: &'static str,
     pub how: How,
     pub intercept: Option<Intercept>,
+    /// Takes a call whose operands are ready and not all replicated.
+    pub rewrite: Option<Intercept>,
     /// The positions of the tensor parameters, and whether each is written.
     pub tensors: Vec<(usize, bool)>,
     /// Per result, the position of the written argument that it is.
@@ -58,6 +60,7 @@ impl Target {
             platform_name: registry::platform_name(&op.name),
             how: how(op),
             intercept: loss::intercept(op),
+            rewrite: rewrites::find(op),
             tensors: tensors.map(|(index, it)| (index, it.written || statistic(it))).collect(),
             returned: op.returns.iter().map(source).collect(),
             view: is_view(op),
@@ -82,6 +85,9 @@ fn twin<'a>(name: &str, parameters: impl Iterator<Item = &'a Parameter> + Clone)
 
 fn how(op: &'static Op) -> How {
     let name = rules::functional_name(&op.name);
+    if name.starts_with("_foreach_") {
+        return How::Decompose;
+    }
     if op.arguments.iter().any(|it| it.out) {
         let functional = twin(name, op.arguments.iter().filter(|it| !it.out));
         return functional.filter(|it| it.returns.len() == op.returns.len()).map_or(How::Whole, How::Out);
@@ -97,7 +103,7 @@ fn how(op: &'static Op) -> How {
         Some(Entry::Rule(rule)) => How::Rule(rule.clone()),
         Some(Entry::Decompose) => How::Decompose,
         None if pointwise() || op.pointwise && op.composite => How::Rule(Arc::new(rules::pointwise)),
-        None if op.composite || name.starts_with("_foreach_") || copies_view() => How::Decompose,
+        None if op.composite || copies_view() => How::Decompose,
         None => How::Whole,
     }
 }
@@ -136,8 +142,8 @@ pub fn register_rule(op: &str, rule: Rule) -> Result<()> {
 
 /// The names of the ops that have a sharding rule, sorted. In-place, `out=` and `_foreach_` forms follow from them.
 pub fn ops_with_rules() -> Vec<String> {
-    let ruled =
-        Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor) && matches!(how(op), How::Rule(_)));
+    let covered = |op: &&'static Op| matches!(how(op), How::Rule(_)) || rewrites::find(op).is_some();
+    let ruled = Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor)).filter(covered);
     let names: std::collections::BTreeSet<&str> = ruled.map(|op| rules::functional_name(&op.name)).collect();
     names.into_iter().map(str::to_owned).collect()
 }

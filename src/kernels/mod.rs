@@ -46,6 +46,8 @@ pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
         Kernel::NllLoss => reductions::nll_loss(site)?,
         Kernel::Histogram => vec![reductions::histogram(site)?],
         Kernel::Triangle => vec![indexing::triangle(site)?],
+        Kernel::Lookup if site.op.name.ends_with("index") => vec![indexing::lookup_advanced(site)?],
+        Kernel::Place if site.op.name.contains("index_put") => vec![indexing::place_advanced(site)?],
         Kernel::Lookup => vec![indexing::lookup(site)?],
         Kernel::Place => vec![indexing::place(site)?],
         Kernel::Random => random::fill(site)?,
@@ -54,6 +56,7 @@ pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
         Kernel::Softmax => vec![norms::softmax(site)?],
         Kernel::SoftmaxBackward => vec![norms::softmax_backward(site)?],
         Kernel::Cumsum => vec![scan::cumsum(site)?],
+        Kernel::TopK => selection::top_k(site)?,
         Kernel::WithIndex => selection::with_index(site)?,
     })
 }

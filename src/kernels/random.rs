@@ -63,10 +63,15 @@ pub(super) fn fill(site: &Site) -> Result<Vec<Tensor>> {
             // Rounding to the dtype can reach the end that the range leaves out.
             values.f_masked_fill_(&values.f_eq(to)?, from)?
         }
-        ("normal_", _) => {
+        ("exponential_", _) => {
+            let rate = number("lambd");
+            draw(site, target()?, |bits| -(-unit(bits, 53)).ln_1p() / rate)?
+        }
+        (name @ ("normal_" | "log_normal_"), _) => {
             let (mean, deviation) = (number("mean"), number("std"));
             let gauss = |bits| (-2.0 * (1.0 - unit(bits, 53)).ln()).sqrt() * (TAU * unit(split_mix(bits, 0), 53)).cos();
-            draw(site, target()?, |bits| mean + deviation * gauss(bits))?
+            let mut values = draw(site, target()?, |bits| mean + deviation * gauss(bits))?;
+            if name == "normal_" { values } else { values.f_exp_()? }
         }
         ("random_", _) => {
             let from = i128::from(site.int("from").unwrap_or(0));

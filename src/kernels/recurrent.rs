@@ -111,9 +111,11 @@ impl Rows<'_> {
         arguments[STATE] = if op.name == "gru" { (&states[0]).into() } else { Value::tensor_list(&states) };
         arguments[WEIGHTS] = Value::tensor_list(&weights.iter().map(local_weight).collect::<Result<Vec<_>>>()?);
         let global = |(index, result): (usize, &Value)| {
-            let dim = if index == 0 { self.batch_dim } else { 1 };
             let local = result.to_tensor().ok_or_else(|| Error::invalid(&op.name, "a result is undefined"))?;
-            from_local(&local.f_narrow(dim as i64, 0, held)?, self.mesh, &self.layout(local.size(), dim), false)
+            // libtorch computes with time first, and a batch-first output is a transposed view of that.
+            let swapped = |it: Tensor| if index == 0 && self.batch_dim == 0 { it.f_transpose(0, 1) } else { Ok(it) };
+            let local = swapped(local)?.f_narrow(1, 0, held)?;
+            Ok(swapped(from_local(&local, self.mesh, &self.layout(local.size(), 1), false)?)?)
         };
         op.call(arguments)?.iter().enumerate().map(global).collect()
     }

@@ -1,4 +1,4 @@
-//! Max and min with their global index. Each rank offers one candidate per row.
+//! Max, min and top-k with their global indices. Each rank offers its own best of each row.
 
 use tch::{Kind, Tensor};
 
@@ -29,6 +29,29 @@ pub(super) fn with_index(site: &Site) -> Result<Vec<Tensor>> {
     let (value, winner) = best(&all.f_select(1, 0)?.f_gather(0, &order, false)?.f_view_dtype(wide)?, 0)?;
     let index = indices.f_gather(0, &winner.f_unsqueeze(0)?, false)?.f_squeeze_dim(0)?;
     Ok(if site.op.returns.len() == 1 { vec![index] } else { vec![value, index] })
+}
+
+pub(super) fn top_k(site: &Site) -> Result<Vec<Tensor>> {
+    let (x, dim, k) = (site.first(), site.dims()[0], site.int("k").unwrap_or(0));
+    let (largest, floating) = (site.int("largest") == Some(1), x.f_is_floating_point()?);
+    let wide = if floating { Kind::Double } else { Kind::Int64 };
+    let held = k.min(x.size()[dim as usize]);
+    let (value, index) = x.f_topk(held, dim, largest, false)?;
+    let index = if index.numel() == 0 { index } else { global_index(site, &x, &[dim], index)? };
+
+    // A short shard pads its offer with the worst value, which for the least is NaN, at an index after all others.
+    let mut shape = x.size();
+    shape[dim as usize] = k - held;
+    let worst = identity(if largest { Reduce::Max } else { Reduce::Min }, &shape, wide, x.device())?;
+    let worst = if floating && !largest { worst.f_full_like(f64::NAN)? } else { worst };
+    let value = Tensor::f_cat(&[value.f_to_kind(wide)?, worst], dim)?.f_view_dtype(Kind::Int64)?;
+    let index = Tensor::f_cat(&[index, Tensor::f_full(shape, i64::MAX, (Kind::Int64, x.device()))?], dim)?;
+    let all = site.stack(&Tensor::f_stack(&[value, index], 0)?)?.f_movedim(0, dim + 1)?.f_flatten(dim + 1, dim + 2)?;
+
+    let (indices, order) = all.f_get(1)?.f_sort(dim, false)?;
+    let values = all.f_get(0)?.f_gather(dim, &order, false)?.f_view_dtype(wide)?;
+    let (values, order) = values.f_sort_stable(true, dim, largest)?;
+    Ok(vec![values.f_narrow(dim, 0, k)?, indices.f_gather(dim, &order.f_narrow(dim, 0, k)?, false)?])
 }
 
 /// The row-major position over the global `dims` of a row-major position over the local ones.

@@ -20,6 +20,8 @@ pub(crate) struct Choice {
     pub kernel: Option<Kernel>,
     /// The axes whose cuts call for the kernel.
     pub crossing: Vec<usize>,
+    /// Whether the op writes to a moved copy of an operand, which is then stored back.
+    pub writes_back: bool,
 }
 
 /// What one mesh axis does.
@@ -62,7 +64,7 @@ impl<'a> Engine<'a> {
         Some(engine)
     }
 
-    /// Every valid choice.
+    /// Every valid choice. What the op writes stays where it is, unless no choice allows that.
     pub(crate) fn choices(&self) -> Vec<Choice> {
         let axes = 0..self.call.operands[0].layout.mesh.len();
         let combinations = axes.fold(vec![vec![]], |all: Vec<Vec<Candidate>>, axis| {
@@ -70,7 +72,9 @@ impl<'a> Engine<'a> {
             let longer = |prefix: &Vec<Candidate>, last: &Candidate| [&prefix[..], std::slice::from_ref(last)].concat();
             all.iter().flat_map(|prefix| candidates.iter().map(move |last| longer(prefix, last))).collect()
         });
-        combinations.iter().filter_map(|candidates| self.combine(candidates)).collect()
+        let all = combinations.iter().filter_map(|candidates| self.combine(candidates));
+        let (staying, moving): (Vec<Choice>, _) = all.partition(|choice| !choice.writes_back);
+        if staying.is_empty() { moving } else { staying }
     }
 
     /// The cheapest allowed choice: one that moves nothing if there is one, else by bytes, and then the most sharded.
@@ -204,15 +208,17 @@ impl<'a> Engine<'a> {
         };
         let mut inputs: Vec<Layout> = (0..self.labels.len()).map(layout).collect();
         let outputs = inputs.split_off(operands.len());
+        let mut writes_back = false;
         for (operand, target) in operands.iter().zip(&inputs) {
             let settled = settled_for(&operand.layout, target);
             // Reductions of mixed kinds are settled together, and so is a tensor that a view must gather.
             let stays = settled.steps_to(target).is_empty();
             let torn = target.partials().next().is_some()
                 && (operand.layout.is_mixed() && settled != operand.layout || self.call.view && !stays);
-            if torn || operand.written && !stays {
+            if torn || operand.written && !stays && target.partials().next().is_some() {
                 return None;
             }
+            writes_back |= operand.written && !stays;
         }
         if self.call.in_place && outputs.first().is_some_and(|output| !inputs[0].steps_to(output).is_empty()) {
             return None;
@@ -227,6 +233,7 @@ impl<'a> Engine<'a> {
             inputs,
             outputs,
             crossing,
+            writes_back,
         })
     }
 }

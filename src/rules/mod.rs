@@ -52,6 +52,11 @@ impl Table {
         self.0.extend(names.split_whitespace().map(|name| (name.to_owned(), entry.clone())));
     }
 
+    #[cfg(test)]
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     pub(crate) fn get(&self, name: &str, overload: &str) -> Option<&Entry> {
         let overload = if overload.is_empty() { "default" } else { overload };
         let by = |name: &str| self.0.get(&format!("{name}.{overload}")).or_else(|| self.0.get(name));

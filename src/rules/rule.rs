@@ -47,6 +47,7 @@ pub(crate) enum Kernel {
     SoftmaxBackward,
     Cumsum,
     WithIndex,
+    TopK,
 }
 
 impl Kernel {
@@ -56,7 +57,7 @@ impl Kernel {
         match self {
             Reshape | Mean | MeanLoss | Triangle | Random | Lookup | Place | Histogram => false,
             Twice | Variance | NllLoss => !scalar_result,
-            BatchNorm | BatchNormBackward | Softmax | SoftmaxBackward | Cumsum | WithIndex => true,
+            BatchNorm | BatchNormBackward | Softmax | SoftmaxBackward | Cumsum | WithIndex | TopK => true,
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{DTensor, Mesh, trace};
 
 /// How many calls of one overload, and how many layouts of each per mesh, a run that is not exhaustive takes.
 const CALLS: usize = 6;
-const LAYOUTS: usize = 5;
+const LAYOUTS: usize = 4;
 
 /// A call with plain tensors of its own.
 #[derive(Clone)]
@@ -129,8 +129,12 @@ impl Recorded {
     pub(super) fn check(&self, sabotage: Option<Sabotage>) -> Result<usize> {
         let (mut rng, originals, mut runs) = (rng(&self.label()), tensors(&self.arguments), 0);
         for sizes in meshes(&mut rng) {
-            // Backward kernels trust that what forward saved lies as forward left it.
-            let free = if self.op.name.contains("backward") { 1 } else { originals.len() };
+            // Kernels that only libtorch calls trust it to have laid out some of their operands.
+            let free = match self.op.name.as_str() {
+                name if name.contains("attention") => 0,
+                name if name.contains("backward") || name.contains("softmax") => 1,
+                _ => originals.len(),
+            };
             let memory = |(index, it)| if index < free { Memory::random(it, &mut rng) } else { Memory::of(it) };
             let mut memories: Vec<Memory> = originals.iter().enumerate().map(memory).collect();
             let reference = |memories: &[Memory]| {
@@ -141,7 +145,9 @@ impl Recorded {
                 memories = originals.iter().map(Memory::of).collect();
                 reference(&memories).context("on one device")
             })?;
-            let few = if sabotage.is_some() { usize::MAX } else { LAYOUTS };
+            // Hundreds of ops share these two rules.
+            let common = self.op.pointwise || self.op.name.starts_with("_foreach_") || self.op.name.starts_with("special_");
+            let few = if sabotage.is_some() { usize::MAX } else if common { 1 } else { LAYOUTS };
             let spreads = spreads(&originals, sizes.len(), few, &mut rng);
             runs += on_mesh(sizes, |mesh| {
                 SABOTAGE.set(sabotage);

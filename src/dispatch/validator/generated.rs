@@ -20,7 +20,9 @@ pub(super) fn all() -> Vec<Sample> {
     };
     let mut ops: Vec<&'static Op> = Op::all().filter(wanted).collect();
     ops.sort_by_key(|op| (&op.name, &op.overload));
-    ops.into_iter().filter_map(|op| ["p", "i4"].into_iter().find_map(|kind| sample(op, kind))).collect()
+    // libtorch's own gradients of some `_foreach_` ops fail on one device.
+    let kinds = |op: &Op| [if op.name.starts_with("_foreach_") { "k" } else { "p" }, "i4"];
+    ops.into_iter().filter_map(|op| kinds(op).into_iter().find_map(|kind| sample(op, kind))).collect()
 }
 
 /// `None` if the op refuses such arguments on one device.
@@ -28,7 +30,9 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
     let mut shapes = ["5@,2,4", "2,1", "4"].into_iter().cycle();
     let spelling = |it: &Parameter| match (it.name.as_str(), it.spelling.as_str()) {
         (_, "Tensor[]") => format!("{kind}:5@,4 {kind}:3"),
-        ("mask" | "condition", _) => "b:5@,1,4".into(),
+        ("mask" | "condition", _) => if op.name.ends_with("_backward") { "b:5@,4" } else { "b:5@,1,4" }.into(),
+        // Its gradient is libtorch's tensor of zeros, which has no memory.
+        _ if op.name == "sgn" => format!("{kind}:5,4"),
         ("value" | "other" | "src", _) if op.name.starts_with("_foreach_") || op.name == "masked_fill" => format!("{kind}:"),
         _ if op.name.ends_with("_backward") => format!("{kind}:5@,4"),
         _ => format!("{kind}:{}", shapes.next().unwrap()),
@@ -46,7 +50,7 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
             Some(match it.spelling.as_str() {
                 "Tensor" | "Tensor?" => tensor().into(),
                 "Tensor[]" => Value::tensor_list(&[tensor(), tensor()]),
-                "Scalar" | "Scalar?" | "float" if kind == "p" => if it.name.starts_with("max") { 0.7 } else { 0.4 }.into(),
+                "Scalar" | "Scalar?" | "float" if kind != "i4" => if it.name.starts_with("max") { 0.7 } else { 0.4 }.into(),
                 "Scalar" | "int" => 1i64.into(),
                 "Scalar[]" => [2i64, 3][..].into(),
                 "bool" => false.into(),

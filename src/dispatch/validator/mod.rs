@@ -2,13 +2,7 @@
 //!
 //! A sample is a few calls of tch. It is checked whole, with its gradients ([`programs`]). The op calls that it makes,
 //! backward's included, are recorded, and each is then checked alone, choice by choice and in its other forms ([`calls`]).
-//!
-//! | Variable | Effect |
-//! |---|---|
-//! | `VALIDATE_ALL=1` | Every placement of every operand on every mesh, in place of a seeded few. |
-//! | `VALIDATE_ONLY=text` | Only the samples whose source holds `text`. |
-//! | `VALIDATE_SEED=n` | Another seeded few. |
-//! | `VALIDATE_CUDA=1` | Runs on the GPU, with the samples of the ops that exist only there. |
+//! `docs/ops.md` lists the `VALIDATE_` variables, which widen or narrow a run.
 
 mod calls;
 mod generated;
@@ -28,8 +22,9 @@ use self::calls::Recorded;
 use self::programs::Sample;
 use super::operands::Operands;
 use super::table::{How, Target, ops_with_rules};
+use crate::layout::Step;
 use crate::rules::engine::{Choice, Engine};
-use crate::rules::{Rule, functional_name};
+use crate::rules::{Rule, Table, functional_name};
 use crate::{Launcher, Mesh, Reduce};
 
 /// Breaks a rule on purpose.
@@ -40,7 +35,7 @@ enum Steering {
     /// The next decision takes the choice of this index.
     Next(usize),
     Random(Rng),
-    /// The cheapest, with a note of each op that gathers an operand for it.
+    /// The cheapest, with a note of each op that gathers an operand other than a mask for it.
     Watching,
 }
 
@@ -55,7 +50,8 @@ thread_local! {
 
 pub(super) fn observe(target: &Target, operands: &Operands) {
     RECORD.with_borrow_mut(|record| {
-        if let (Some(record), How::Rule(_) | How::Decompose) = (record, &target.how) {
+        let covered = matches!(target.how, How::Rule(_) | How::Decompose) || target.rewrite.is_some();
+        if let Some(record) = record.as_mut().filter(|_| covered) {
             record.push(Recorded::of(target, operands));
         }
     });
@@ -69,7 +65,10 @@ pub(super) fn steered(engine: &Engine, cheapest: Choice) -> Choice {
     STEERING.with_borrow_mut(|steering| match steering {
         Steering::Cheapest => cheapest,
         Steering::Watching => {
-            if engine.moves(&cheapest).any(|(_, step)| step.from.parts[step.axis].cut().is_some()) {
+            let gathers = |(index, step): (usize, Step)| {
+                step.from.parts[step.axis].cut().is_some() && !engine.call.operands[index].mask
+            };
+            if engine.moves(&cheapest).any(gathers) {
                 GATHERERS.with_borrow_mut(|ops| ops.push(engine.call.name.into()));
             }
             cheapest
@@ -181,4 +180,28 @@ fn rules_that_are_broken_on_purpose_are_caught() {
         let mut errors = calls.iter().filter_map(|call| call.check(Some(sabotage)).err());
         assert!(errors.any(|error| format!("{error:#}").contains("values differ")), "a broken {op} passes");
     }
+}
+
+#[test]
+fn the_manual_lists_the_ops_of_the_table() {
+    const MARK: &str = "<!-- generated -->";
+    // The table's own names do not depend on which ops this version of libtorch has.
+    let table = Table::builtin();
+    let rewritten = super::rewrites::REWRITES.iter().flat_map(|(names, _)| names.split(' '));
+    let names: BTreeSet<&str> = table.names().chain(rewritten).map(|name| name.trim_end_matches(".default")).collect();
+    let mut lines = vec![String::new()];
+    for name in names {
+        if lines.last().unwrap().len() + name.len() > 116 {
+            lines.push(String::new());
+        }
+        *lines.last_mut().unwrap() += &format!(" `{name}`");
+    }
+    let list: String = lines.iter().map(|line| format!("{}\n", line.trim())).collect();
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let current = format!("{}{MARK}\n{list}", page.split(MARK).next().unwrap());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, current).unwrap();
+    }
+    assert!(page.lines().eq(current.lines()), "docs/ops.md is stale; run this test with UPDATE_DOCS=1");
 }

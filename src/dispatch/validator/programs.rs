@@ -13,7 +13,7 @@ use crate::ffi::Value;
 use crate::tensor::Sharded;
 use crate::{CollectiveKind, DTensor, Mesh, Placement, trace};
 
-/// How many layouts per mesh a run that is not exhaustive takes.
+/// How many layouts per mesh a run that is not exhaustive takes. A generated sample gets one.
 const LAYOUTS: usize = 3;
 
 pub(super) type Body = Box<dyn Fn(&[Tensor]) -> Vec<Tensor> + Sync>;
@@ -117,11 +117,12 @@ impl Sample {
                 memories = values.iter().map(Memory::of).collect();
                 self.reference(&memories).context("on one device")
             })?;
-            let (mut spreads, choices) = (spreads(&values, sizes.len(), LAYOUTS, &mut rng), rng.u64(..));
+            let few = if self.label.contains("=>") { LAYOUTS } else { 1 };
+            let (mut spreads, choices) = (spreads(&values, sizes.len(), few, &mut rng), rng.u64(..));
             if self.label.contains("drawn(") {
                 // A plain tensor would draw from libtorch's generator.
                 let whole = vec![Placement::Replicate; sizes.len()];
-                spreads.iter_mut().flatten().for_each(|spread| drop(spread.get_or_insert(whole.clone())));
+                spreads.iter_mut().flatten().for_each(|spread| _ = spread.get_or_insert(whole.clone()));
             }
             on_mesh(sizes, |mesh| {
                 for (run, spreads) in (0..).zip(&spreads) {

@@ -25,9 +25,9 @@ fn new_like(call: &Call) -> Option<Rule> {
 pub(super) fn register(table: &mut Table) {
     table.rule(
         "fill complex polar floor_divide __irshift__ __ilshift__ hardswish hardswish_backward hardsigmoid_backward
-         hardshrink_backward hardtanh_backward elu_backward leaky_relu_backward mish_backward softplus_backward
+         hardshrink_backward hardtanh_backward elu_backward leaky_relu_backward softplus_backward
          softshrink_backward log_sigmoid_forward log_sigmoid_backward _prelu_kernel _prelu_kernel_backward _add_relu
-         _masked_scale",
+         _masked_scale copy.default",
         pointwise,
     );
     table.rule("neg clone _to_copy zero", |_| sig("* -> *").linear_in(0));
@@ -42,16 +42,18 @@ pub(super) fn register(table: &mut Table) {
         let rule = new_like(call)?;
         Some(if rule.sizes.is_empty() { rule } else { rule.size("stride", Size::OutputStrides) })
     });
-    table.rule("uniform_ normal_ bernoulli_ random_.from random_.to native_dropout", |call| {
+    table.rule("uniform_ normal_ log_normal_ exponential_ bernoulli_ random_.from random_.to native_dropout", |call| {
         (!call.operands[0].complex).then(|| sig("* -> *").kernel(Kernel::Random, When::Always))
     });
     table.rule("tril triu", |_| {
         sig("* r c -> * r c").linear_in(0).kernel(Kernel::Triangle, When::Cut(vec![letter('r'), letter('c')]))
     });
     table.rule("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor", |_| sig("*, ~ -> *"));
+    table.rule("searchsorted.Tensor", |call| sig(if call.ndim() == 1 { "_, *, _ -> *" } else { "* _ -> * _" }));
     table.rule("_local_scalar_dense", |_| sig("~ -> ~"));
     table.decompose(
-        "copy.default uniform.default normal_functional bernoulli.default bernoulli.p bernoulli.Tensor rand_like randn_like
+        "exponential.default log_normal.default masked_scatter_backward
+         uniform.default normal_functional bernoulli.default bernoulli.p bernoulli.Tensor rand_like randn_like
          randint_like is_same_size _is_all_true _is_any_true _assert_tensor_metadata",
     );
 }

@@ -36,7 +36,11 @@ fn advanced(call: &Call, cut_indices: bool) -> Option<[Pattern; 3]> {
     let at = if indexed.windows(2).all(|pair| pair[1] == pair[0] + 1) { indexed[0] } else { 0 };
     let rest = super::without(&dims(call.ndim(), &[]), &indexed);
     let values = [rest.get(..at)?, &indices, &rest[at..]].concat();
-    Some([dims(call.ndim(), &indexed), indices, values])
+    Some([dims(call.ndim(), &[]), indices, values])
+}
+
+fn indexed_dims(call: &Call) -> When {
+    When::Cut(call.slot(1).map(|index| index.item).collect())
 }
 
 fn index_put(call: &Call) -> Option<Rule> {
@@ -51,7 +55,7 @@ fn index_put(call: &Call) -> Option<Rule> {
         return Some(Rule::of(vec![all.clone(), covered, vec![Token::WholeRun]], vec![all]));
     }
     let patterns = advanced(call, call.flag("accumulate"))?;
-    Some(Rule::of(patterns.to_vec(), vec![patterns[0].clone()]).addend(0))
+    Some(Rule::of(patterns.to_vec(), vec![patterns[0].clone()]).addend(0).kernel(Kernel::Place, indexed_dims(call)))
 }
 
 pub(super) fn register(table: &mut Table) {
@@ -81,7 +85,8 @@ pub(super) fn register(table: &mut Table) {
     table.rule("index_add", |call| Some(by_slices(call, INDEX)?.addend(0)));
     table.rule("index_copy index_reduce index_fill", |call| by_slices(call, Token::Whole));
     table.rule("index _unsafe_index", |call| {
-        advanced(call, true).map(|[base, indices, values]| Rule::of(vec![base, indices], vec![values]).linear_in(0))
+        let [base, indices, values] = advanced(call, true)?;
+        Some(Rule::of(vec![base, indices], vec![values]).linear_in(0).kernel(Kernel::Lookup, indexed_dims(call)))
     });
     table.rule("index_put _index_put_impl _unsafe_index_put", index_put);
 }

@@ -1,6 +1,7 @@
 //! Matrix products, norms, attention, convolution, pooling and losses.
 
-use super::dims;
+use super::{along, dims, without};
+use crate::layout::wrap_dim;
 use crate::rules::rule::{Token, When, letter, sig};
 use crate::rules::{Call, Kernel, Number, Rule, Size, Table};
 
@@ -13,6 +14,22 @@ fn product(signature: &str) -> Rule {
 
 fn biased_product(signature: &str) -> Rule {
     sig(signature).addend(0).linear_in(1).linear_in(2)
+}
+
+/// A product of three tensors, each of which lacks some dims, summed over some.
+fn trilinear(call: &Call) -> Option<Rule> {
+    let ndim = call.ndim() + call.ints("expand1")?.len();
+    let pattern = |name| {
+        let lacking = call.ints(name)?.iter().map(|&dim| wrap_dim(dim, ndim).ok()).collect::<Option<Vec<_>>>()?;
+        Some(without(&dims(ndim, &[]), &lacking))
+    };
+    Some(Rule::of(vec![pattern("expand1")?, pattern("expand2")?, pattern("expand3")?], vec![pattern("sumdim")?]))
+}
+
+fn weight_norm(call: &Call) -> Option<Rule> {
+    let kept = call.dim("dim")?;
+    let alike = call.operands.iter().all(|operand| operand.layout.shape.len() == call.ndim());
+    alike.then(|| along(call.ndim(), &(0..call.ndim()).filter(|&dim| dim != kept).collect::<Vec<_>>()))
 }
 
 /// A norm over trailing dims: the first `rows` operands and `row_results` results have the leading dims too.
@@ -32,7 +49,7 @@ fn batch_norm(call: &Call) -> Rule {
     if call.flag("training") { rule.exchanging(Kernel::BatchNorm, &[letter('n')]) } else { rule }
 }
 
-/// A fused kernel draws its dropout mask by local position, so with dropout it runs whole.
+/// A fused kernel draws its dropout mask by local position, so a direct call of one with dropout runs whole.
 fn attention(call: &Call, signature: &str, combined: bool) -> Option<Rule> {
     let rule = if combined { sig(signature) } else { Rule { combine: vec![None], ..sig(signature) } };
     (call.number("dropout_p")? == Number::Zero).then_some(rule)
@@ -68,11 +85,11 @@ pub(super) fn register(table: &mut Table) {
     table.rule("addbmm", |_| biased_product("m n, b m k, b k n -> m n"));
     table.rule("addmv", |_| biased_product("m, m k, k -> m"));
     table.rule("addr", |_| biased_product("m n, m, n -> m n"));
+    table.rule("_trilinear", trilinear);
 
+    table.rule("_weight_norm_interface _weight_norm_interface_backward", weight_norm);
     table.rule("native_layer_norm", |call| trailing_norm(call, 1, 3));
     table.rule("native_layer_norm_backward", |call| trailing_norm(call, 4, 1));
-    table.rule("_fused_rms_norm", |call| trailing_norm(call, 1, 2));
-    table.rule("_fused_rms_norm_backward", |call| trailing_norm(call, 3, 1));
     table.rule("native_group_norm", |call| group_norm(call, "n ~, ~ -> n ~"));
     table.rule("native_group_norm_backward", |call| group_norm(call, "n ~, n ~, n ~, n ~, ~ -> n ~, ~"));
     table.rule("native_batch_norm _native_batch_norm_legit", batch_norm);

@@ -42,9 +42,17 @@ pub(crate) fn histc(_: &Call) -> Option<Rule> {
     Some(Rule { stays_partial: true, ..sig("* -> _").kernel(Kernel::Histogram, When::AnyCut) })
 }
 
+/// Each rank offers `k` candidates, which beats a gather only where they are few.
+fn top_k(call: &Call) -> Option<Rule> {
+    let (dim, k) = (call.dim("dim")?, call.int("k")?);
+    let few = call.shape().get(dim).is_some_and(|size| (1..=size / 2).contains(&k));
+    let exchanging = || unary(dims(call.ndim(), &[]), dims(call.ndim(), &[dim])).exchanging(Kernel::TopK, &[dim]);
+    Some(if few { exchanging() } else { along(call.ndim(), &[dim]) })
+}
+
 pub(super) fn register(table: &mut Table) {
     table.rule("sum", |call| Some(reduction(call)?.linear_in(0)));
-    table.rule("nansum count_nonzero", reduction);
+    table.rule("nansum count_nonzero linalg__powsum", reduction);
     table.rule("mean", |call| Some(reduction(call)?.linear_in(0).kernel(Kernel::Mean, When::Cut(call.dims("dim")?))));
     table.rule("amax max.default", |call| Some(reduction(call)?.combine(Reduce::Max)));
     table.rule("amin min.default", |call| Some(reduction(call)?.combine(Reduce::Min)));
@@ -59,8 +67,9 @@ pub(super) fn register(table: &mut Table) {
     table.rule("cumsum", cumsum);
     table.rule("histc", histc);
     table.rule("kthvalue mode median.dim nanmedian.dim", |call| Some(over(call, &[call.dim("dim")?], true)));
-    table.rule("sort topk cumprod cummax cummin logcumsumexp glu glu_backward linalg_cross", |call| {
+    table.rule("sort cumprod cummax cummin logcumsumexp glu glu_backward linalg_cross", |call| {
         Some(along(call.ndim(), &[call.dim("dim")?]))
     });
+    table.rule("topk", top_k);
     table.decompose("dist");
 }

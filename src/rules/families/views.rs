@@ -107,6 +107,9 @@ pub(super) fn register(table: &mut Table) {
     });
     table.rule("diagonal", |call| diagonal(call, call.ndim()).map(viewing));
     table.rule("diagonal_backward", |call| diagonal(call, call.ndim() + 1).map(spread));
+    table.rule("diagonal_scatter", |call| {
+        diagonal(call, call.ndim()).map(|(base, part)| Rule::of(vec![base.clone(), part], vec![base]))
+    });
     table.rule("diag_embed", |call| diagonal(call, call.ndim() + 1).map(|(base, view)| unary(view, base).linear_in(0)));
     table.rule("unfold", |call| Some(viewing(windows(call.ndim(), call.dim("dimension")?))));
     table.rule("unfold_backward", |call| {

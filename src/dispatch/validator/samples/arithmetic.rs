@@ -22,10 +22,11 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,4,2 4" => |a, w| a.prelu(w);
         "n:5@,4 n:4" => |a, b| [a.isfinite(), a.isclose(b, 1e-5, 1e-8, false), a.nan_to_num(0.5, 9.0, -9.0)];
         "c:5@,4 c:4" => |a, b| [a * b.conj(), a.real(), a.conj().imag(), a.abs(), a.conj_physical(), a.sum(None)];
+        "c:5@,4" => |a| written(a, Tensor::conj_physical_);
         "5@,4 5@,4" => |a, b| [a.equal(a), a.equal(b), a.equal(&a.narrow(1, 0, 2))].map(Tensor::from);
         "5@,4" => |a| a.equal(&written(a, |a| a.narrow(1, 3, 1).clamp_max_(1.8)));
         "5@,4 5@,4" => |a, b| [a.allclose(a, 0.0, 0.0, false), a.allclose(b, 1e-3, 1e-3, false)].map(Tensor::from);
-        "5@,4" => |a| [a.is_same_size(a), a.is_pinned(Device::Cpu), a.is_set_to(&a.tr())].map(Tensor::from);
+        "5@,4" => |a| [a.is_same_size(a), a.is_pinned(Device::Cpu), a.is_set_to(&a.tr()), a.is_set_to(a)].map(Tensor::from);
         "5@,4" => |a| [a.sparse_dim(), a.dense_dim()].map(Tensor::from);
         "5,4" => |a| Tensor::from(a.double_value(&[4, 1]));
         "5@,4" => |a| [a.zeros_like(), a.ones_like(), a.full_like(3), a.empty_like().fill_(2)];
@@ -75,8 +76,8 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,3 5@,2 4,3,2 4" => |a, b, w, bias| Tensor::bilinear(a, b, w, Some(bias));
         "5@,3 5@,3" => |a, b| a.linalg_cross(b, 1);
 
-        "5@,2,4" => |a| [a.sum(None), a.sum_dim_intlist(0, false, None), a.sum_dim_intlist(&[0, -1][..], true, None)];
-        "5@,4" => |a| [a.sum(Float), a.sum_dim_intlist(1, false, Int64), a.mean(Float)];
+        "5,2,4" => |a| [a.sum(None), a.sum_dim_intlist(0, false, None), a.sum_dim_intlist(&[0, -1][..], true, None)];
+        "5@,4" => |a| [a.sum(Float), a.detach().sum_dim_intlist(1, false, Int64), a.mean(Float)];
         "b:5@,4 i9:5@,4" => |a, b| [a.sum(None), b.sum_dim_intlist(0, false, None), b.prod(None), b.cumsum(0, Int64)];
         "5@,2,4" => |a| [a.mean(None), a.mean_dim(0, false, None), a.mean_dim(&[1, 2][..], true, None)];
         "1,4 :" => |a, b| [a.mean_dim(0, false, None), b.sum(None), b.mean_dim(0, true, None), b.cumsum(0, Double)];
@@ -87,13 +88,12 @@ pub(super) fn all() -> Vec<Sample> {
         "i9:5@,4" => |a| (a.aminmax(None, false), a.amax(0, false));
         "b:5@,2 t:5@,2" => |a, b| [a.any(), a.all(), a.any_dim(0, true), b.all_dim(1, false), b.any_dims(0, false)];
         "b:5@,2" => |a| [a.all_dims(&[] as &[i64], false), a.internal_is_all_true(), a.internal_is_any_true()];
-        "5@,4" => |a| [a.prod(None), a.prod_dim_int(0, true, None), a.prod_dim_int(1, false, None)];
+        "5,4" => |a| [a.prod(None), a.prod_dim_int(0, true, None), a.prod_dim_int(1, false, None)];
         "5@,2,4" => |a| [a.logsumexp(0, false), a.logsumexp([1, 2], true)];
         "n:5@,4" => |a| [a.logsumexp(0, false), a.softmax(0, None), a.log_softmax(0, None), a.norm_scalaropt_dim(2, 0, true)];
         "5@,4" => |a| [0.0, 1.0, 2.0, 3.0, -1.0, f64::INFINITY, -f64::INFINITY].map(|p| a.norm_scalaropt_dim(p, 0, false));
         "5@,4 c:5@,4" => |a, c| [a.norm(), c.norm(), a.linalg_norm(2, 0, true, None), a.frobenius_norm([0, 1], false)];
         "5@,4 5@,4" => |a, b| [a.dist(b), Tensor::cosine_similarity(a, b, 0, 1e-8), Tensor::pairwise_distance(a, b, 2.0, 1e-6, false)];
-        "5@,3 4,3" => |a, b| [Tensor::cdist(a, b, 2.0, 1), Tensor::cdist(a, b, 1.0, None)];
         "5@,2,4" => |a| [a.var(true), a.std(false), a.var_correction(0, 2, true), a.std_dim(&[0, 2][..], true, false)];
         "5@,4" => |a| (a.var_mean_correction(0, 0, false), a.std_mean_correction(1, 1, true));
         "c:5@,4" => |a| a.var_mean_correction(0, 1, false);

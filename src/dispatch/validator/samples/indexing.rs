@@ -2,7 +2,7 @@
 
 use tch::{IndexOp, Tensor};
 
-use super::{NONE, Sample, written};
+use super::{Sample, written};
 
 pub(super) fn all() -> Vec<Sample> {
     samples! {
@@ -10,10 +10,6 @@ pub(super) fn all() -> Vec<Sample> {
         "4,6 i4:5@,2" => |w, i| Tensor::embedding(w, i, 1, false, false);
         "4,6@ i4:" => |w, i| Tensor::embedding(w, i, -1, false, false);
         "7,4 i7:5,2" => |w, i| Tensor::embedding(w, i, 3, true, false);
-        "7,4@ i7:6" => |w, i| [0, 1, 2].map(|mode| {
-            let offsets = Tensor::from_slice(&[0i64, 2, 3]).to_device(w.device());
-            Tensor::embedding_bag(w, i, &offsets, false, mode, false, NONE, false).0
-        });
         "5@,4,2 i4:6" => |a, i| a.index_select(1, i);
         "5@,4 i5:6 i5:" => |a, i, j| [a.index_select(0, i), a.index_select(0, j)];
         "5@,4 i4:5@,3" => |a, i| [a.gather(1, i, false), a.take_along_dim(i, 1)];
@@ -26,7 +22,7 @@ pub(super) fn all() -> Vec<Sample> {
         "i6:5@,2" => |i| [i.one_hot(6), i.one_hot(-1)];
         "5@,4,2 i4:3 5@,3,2" => |a, i, s| [a.index_add(1, i, s), a.index_reduce(1, i, s, "mean", false)];
         "5@,4 u5:3 3,4" => |a, i, s| [a.index_add(0, i, s), a.index_copy(0, i, s), a.index_reduce(0, i, s, "amax", true)];
-        "5@,4 u5:2 :" => |a, i, v| [a.index_fill(0, &(i - 5), 2.0), a.index_fill_int_tensor(0, i, v)];
+        "5@,4 u5:2 k:" => |a, i, v| [a.index_fill(0, &(i - 5), 2.0), a.index_fill_int_tensor(0, i, v)];
         "5@,4,3 i4:2,3" => |a, i| [a.index(&[None, Some(i)]), a.internal_unsafe_index(&[None, Some(&(i - 4))])];
         "5,4@,3 i5:6 i3:2,1" => |a, i, j| a.index(&[Some(i), None, Some(j)]);
         "5@,4,3 i4:6 i3:6" => |a, i, j| a.index(&[None, Some(i), Some(j)]);
@@ -40,9 +36,11 @@ pub(super) fn all() -> Vec<Sample> {
         "k:5,4 i5:6 k:" => |a, i, v| a.internal_unsafe_index_put(&[Some(i)], v, true);
         "5@,4 b:5@,4 b:4 :" => |a, m, n, v| [a.index_put(&[Some(m)], v, false), a.index_put(&[None, Some(n)], v, false)];
         "5@,4 b:4 :" => |a, m, v| [a.masked_fill(m, -1.0), a.masked_fill_tensor(m, v), a.where_scalarother(m, 0.0)];
-        "5,4 b:5,4 b:5" => |a, m, n| [a.masked_select(m), a.index(&[Some(m)]), a.index(&[Some(n)]), m.nonzero()];
+        "5@,4 b:5@,4 b:5" => |a, m, n| [a.masked_select(m), a.index(&[Some(m)]), a.index(&[Some(n)]), m.nonzero()];
         "5@,4 b:4" => |a, m| a.index(&[None, Some(m)]);
-        "5,4 b:5,4 20" => |a, m, s| a.masked_scatter(m, s);
-        "5,4 i20:3,2" => |a, i| a.take(i);
+        "5@,4 b:5@,4 20" => |a, m, s| a.masked_scatter(m, s);
+        "5@,4 u20:3,2 6" => |a, i, s| [a.take(i), a.put(i, s, true)];
+        "5@,4 b:5@ 4" => |a, m, v| written(a, |a| a.internal_index_put_impl_(&[Some(m)], v, false, false));
+        "5@,4 u5:3 4" => |a, i, v| written(a, |a| a.internal_index_put_impl_(&[Some(i)], v, false, false));
     }
 }

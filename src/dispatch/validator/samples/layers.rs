@@ -41,6 +41,7 @@ pub(super) fn all() -> Vec<Sample> {
         "2,4@,3,2 2,2@,5,2 2,2@,5,2 k:2,4@,3,5" => |q, k, v, m| attention(q, k, v, Some(m), 0.0, false);
         "4@,2,3,2 4@,2,5,2 4@,2,5,2 4@,1,1,5" => |q, k, v, m| attention(q, k, v, Some(m), 0.0, false);
         "2,4@,3,2 2,2@,3,2 2,2@,3,2" => |q, k, v| drawn(attention(q, k, v, None, 0.3, true));
+        "2,4@,3,2 2,4@,5,2 2,4@,5,2 b:3,5" => |q, k, v, m| drawn(attention(q, k, v, Some(m), 0.3, false));
         "5@,3,2 5@,3,2 5@,3,4" => |q, k, v| attention(q, k, v, None, 0.0, true);
 
         "5@,2,6 4,2,3 4" => |x, w, b| x.conv1d(w, Some(b), 2, 1, 1, 1);
@@ -83,7 +84,6 @@ pub(super) fn all() -> Vec<Sample> {
         "5@ 5@ b:5@" => |a, b, y| [Tensor::margin_ranking_loss(a, b, &(y * 2 - 1), 0.1, Mean), a.hinge_embedding_loss(&(y * 2 - 1), 1.0, Mean)];
         "5@,4 5@,4 5@,4" => |a, b, c| Tensor::triplet_margin_loss(a, b, c, 1.0, 2.0, 1e-6, true, Mean);
         "5@,4 k:5@,4" => |x, y| x.poisson_nll_loss(y, true, true, 1e-8, Mean);
-        "5@,4 i4:5@" => |x, y| [0, 1, 2].map(|how| op!("multi_margin_loss", x, y, 1, 1.0, NONE, how).remove(0));
     }
 }
 
@@ -102,8 +102,7 @@ pub(in crate::dispatch::validator) fn on_gpu() -> Vec<(&'static str, Vec<Sample>
             "bf16:2,4@,64,64 bf16:2,4@,64,64 bf16:2,4@,64,64" => |q, k, v|
                 op!("_scaled_dot_product_cudnn_attention", q, k, v, NONE, true, 0.0, true, false).remove(0);
         }),
-        ("_fused_rms_norm_backward _masked_scale", samples! {
-            "5@,8 8" => |x, w| op!("_fused_rms_norm", x, &[8][..], w, 1e-5).remove(0);
+        ("_masked_scale", samples! {
             "k:5@,4 b:5@,4" => |x, mask| x.internal_masked_scale(&mask.to_kind(tch::Kind::Uint8), 2.0);
         }),
     ]

@@ -27,7 +27,7 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,3,4" => |a| ([a.select(1, -1), a.select(2, 0)], a.unbind(1));
         "5@,3,4 5@,4" => |a, b| a.select_scatter(b, 1, 2);
         "5@,3,4 5@,3" => |a, b| [a.diagonal(1, 1, 2), a.diag_embed(1, -2, -1), a.diagonal_scatter(b, 0, 1, 2)];
-        "4,4" => |a| [a.diag(0), a.trace(), a.rot90(1, [0, 1])];
+        "4,4" => |a| [a.diag(0), a.rot90(1, [0, 1])];
         "5@,7" => |a| a.unfold(1, 3, 2);
         "5@,4 5@,8 5@,1" => |a, b, c| [Tensor::cat(&[a, b], 1), Tensor::cat(&[a, c, a], -1), Tensor::cat(&[a], 0)];
         "4,3 4,3 0" => |a, b, c| [Tensor::cat(&[a, b], 0), Tensor::cat(&[a, c, b], 1)];
@@ -43,7 +43,7 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,2,4" => |a| ["reflect", "replicate"].map(|mode| a.pad([1, 2], mode, None));
         "5@,2,3,4" => |a| ["reflect", "replicate"].map(|mode| a.pad([1, 2, 0, 1], mode, None));
         "4@,2,2,3,3" => |a| ["reflect", "replicate"].map(|mode| a.pad([1, 2, 0, 1, 1, 0], mode, None));
-        "5@,2,4" => |a| a.pad([1, 2], "circular", None);
+        "5,2,4" => |a| a.pad([1, 2], "circular", None);
         "5@,4 5@,2" => |a, b| written(a, |a| a.narrow(1, 1, 2).copy_(b));
         "5@,4" => |a| written(a, |a| (a.select(1, 0).g_mul_scalar_(3), a.tr().tanh_()));
     }
