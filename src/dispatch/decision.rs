@@ -112,8 +112,7 @@ impl Decision {
             return Ok(None);
         }
         let refusal = engine.refusal(&choice, names);
-        // The kernel of nll_loss is for a cut batch, which is not the dim that it picks from.
-        let split = choice.crossing.first().filter(|_| choice.kernel != Some(rules::Kernel::NllLoss)).map(|&axis| {
+        let split = choice.crossing.first().map(|&axis| {
             let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
             names.fact(index, &choice.inputs[index], axis)
         });

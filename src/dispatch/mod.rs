@@ -74,12 +74,12 @@ impl Handler for Low {
             return if operands.is_empty() { deferred::start(op, arguments) } else { Ok(None) };
         };
         let _label = trace::in_op(&op.name, in_backward());
+        #[cfg(test)]
+        validator::observe(&target, &operands);
         if let Some(results) = target.intercept.map_or(Ok(None), |intercept| intercept(op, arguments))? {
             return Ok(Some(results));
         }
         operands.shards().try_for_each(|shard| shard.ready())?;
-        #[cfg(test)]
-        validator::observe(&target, &operands);
         if mesh.world().checking() {
             operands.check_replicas(&target, mesh)?;
         }

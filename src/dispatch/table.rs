@@ -142,7 +142,7 @@ pub fn register_rule(op: &str, rule: Rule) -> Result<()> {
 
 /// The names of the ops that have a sharding rule, sorted. In-place, `out=` and `_foreach_` forms follow from them.
 pub fn ops_with_rules() -> Vec<String> {
-    let covered = |op: &&'static Op| matches!(how(op), How::Rule(_)) || rewrites::find(op).is_some();
+    let covered = |op: &&'static Op| matches!(how(op), How::Rule(_)) || rewrites::find(op).or(loss::intercept(op)).is_some();
     let ruled = Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor)).filter(covered);
     let names: std::collections::BTreeSet<&str> = ruled.map(|op| rules::functional_name(&op.name)).collect();
     names.into_iter().map(str::to_owned).collect()

@@ -43,7 +43,6 @@ pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
         Kernel::MeanLoss => vec![reductions::mean_loss(site)?],
         Kernel::Twice => vec![reductions::twice(site)?],
         Kernel::Variance => reductions::variance(site)?,
-        Kernel::NllLoss => reductions::nll_loss(site)?,
         Kernel::Histogram => vec![reductions::histogram(site)?],
         Kernel::Triangle => vec![indexing::triangle(site)?],
         Kernel::Lookup if site.op.name.ends_with("index") => vec![indexing::lookup_advanced(site)?],

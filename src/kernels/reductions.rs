@@ -3,11 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::{Site, accumulator, widened};
-use crate::{Error, Reduce, Result};
-
-/// libtorch's numbers for a loss's `reduction`.
-const MEAN: i64 = 1;
-const SUM: i64 = 2;
+use crate::{Reduce, Result};
 
 pub(super) fn mean(site: &Site) -> Result<Tensor> {
     let dims = site.dims();
@@ -56,24 +52,6 @@ pub(super) fn variance(site: &Site) -> Result<Vec<Tensor>> {
     let variance = squares.f_div_scalar((count - site.float("correction").unwrap_or(1.0)).max(0.0))?;
     let spread = if site.op.name.starts_with("std") { variance.f_sqrt()? } else { variance };
     [spread, mean].iter().map(|result| Ok(result.f_reshape(&site.result_shape()[..])?)).collect()
-}
-
-/// The summed loss and the total weight travel together, with a flag so that a bad target fails on every rank.
-pub(super) fn nll_loss(site: &mut Site) -> Result<Vec<Tensor>> {
-    let reduction = site.int("reduction");
-    site.set("reduction", SUM);
-    let local = if site.first().numel() == 0 { Ok(vec![site.filled(0.0)?, site.filled(0.0)?]) } else { site.call() };
-    let terms = match &local {
-        Ok(sums) => [sums[0].shallow_clone(), sums[1].shallow_clone(), site.filled(0.0)?],
-        Err(_) => [site.filled(0.0)?, site.filled(0.0)?, site.filled(1.0)?],
-    };
-    let totals = site.reduce(Tensor::f_stack(&terms, 0)?.f_to_kind(Kind::Double)?, Reduce::Sum)?;
-    local?;
-    if totals.f_double_value(&[2])? > 0.0 {
-        return Err(Error::invalid("nll_loss", "a target on another rank is out of bounds"));
-    }
-    let (loss, weight) = (totals.f_get(0)?, totals.f_get(1)?);
-    Ok(vec![if reduction == Some(MEAN) { loss.f_div(&weight)? } else { loss.copy() }, weight])
 }
 
 pub(super) fn histogram(site: &mut Site) -> Result<Tensor> {

@@ -40,7 +40,6 @@ pub(crate) enum Kernel {
     /// Applies the op to every rank's result of it, as for a product or a norm.
     Twice,
     Variance,
-    NllLoss,
     BatchNorm,
     BatchNormBackward,
     Softmax,
@@ -56,7 +55,7 @@ impl Kernel {
         use Kernel::*;
         match self {
             Reshape | Mean | MeanLoss | Triangle | Random | Lookup | Place | Histogram => false,
-            Twice | Variance | NllLoss => !scalar_result,
+            Twice | Variance => !scalar_result,
             BatchNorm | BatchNormBackward | Softmax | SoftmaxBackward | Cumsum | WithIndex | TopK => true,
         }
     }

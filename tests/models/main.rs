@@ -85,6 +85,20 @@ fn resnet18_gives_one_devices_losses_weights_and_running_statistics() -> Result<
     check(resnet, &[5, 3, 33, 16], 2, Kind::Double)
 }
 
+/// A GPU reaches this op through `batch_norm`. A DTensor never runs it, so the route can be checked without one.
+#[test]
+fn cudnns_batch_norm_takes_global_statistics() -> Result<()> {
+    simulate(2, |world| {
+        let mesh = world.mesh(&[("dp", 2)])?;
+        let (x, weight, none) = (wave(&[5, 3, 2], 0.0), wave(&[3], 1.0), None::<&Tensor>);
+        let ours = mesh.shard_batch(&x, "dp")?.cudnn_batch_norm(&weight, none, none, none, true, 0.1, 1e-5).0;
+        let expected = x.batch_norm(Some(&weight), none, none, none, true, 0.1, 1e-5, false);
+        assert!(ours.full_tensor()?.allclose(&expected, 1e-9, 1e-9, false));
+        Ok(())
+    })?;
+    Ok(())
+}
+
 fn config() -> nn::RNNConfig {
     nn::RNNConfig { num_layers: 2, bidirectional: true, ..Default::default() }
 }

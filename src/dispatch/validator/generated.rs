@@ -8,7 +8,7 @@ use crate::ffi::{Op, Parameter, Type, Value, Values};
 use crate::rules::functional_name;
 
 /// Ops that libtorch does not tag as pointwise, and whose samples can be made in the same way.
-const UNTAGGED: [&str; 5] = ["__irshift__", "floor_divide", "_add_relu", "complex", "polar"];
+const UNTAGGED: [&str; 6] = ["__irshift__", "linalg__powsum", "floor_divide", "_add_relu", "complex", "polar"];
 
 pub(super) fn all() -> Vec<Sample> {
     let wanted = |op: &&'static Op| {

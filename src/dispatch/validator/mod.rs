@@ -50,7 +50,7 @@ thread_local! {
 
 pub(super) fn observe(target: &Target, operands: &Operands) {
     RECORD.with_borrow_mut(|record| {
-        let covered = matches!(target.how, How::Rule(_) | How::Decompose) || target.rewrite.is_some();
+        let covered = matches!(target.how, How::Rule(_) | How::Decompose) || target.rewrite.or(target.intercept).is_some();
         if let Some(record) = record.as_mut().filter(|_| covered) {
             record.push(Recorded::of(target, operands));
         }
@@ -150,6 +150,11 @@ fn every_sample_gives_one_devices_values_and_gradients() {
 fn samples_stay_sharded_in_the_layouts_that_they_mark() {
     let marked = samples().into_iter().filter(|sample| sample.inputs.contains('@'));
     report(marked.map(|sample| (sample.label.clone(), sample.check_stays_sharded())));
+}
+
+#[test]
+fn what_one_device_refuses_is_refused() {
+    report(samples::refused().iter().map(|sample| (sample.label.clone(), sample.check_refused())));
 }
 
 #[test]

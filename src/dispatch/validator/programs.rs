@@ -157,6 +157,22 @@ impl Sample {
         Ok(())
     }
 
+    /// The number of layouts, in each of which the sample fails as it does on one device.
+    pub(super) fn check_refused(&self) -> Result<usize> {
+        let values: Vec<Tensor> = self.inputs().into_iter().map(|input| input.values).collect();
+        ensure!(self.run(&values, 1).1.is_err(), "one device accepts it");
+        let spreads = spreads(&values, 1, 2 * LAYOUTS, &mut rng(&self.label));
+        for spreads in &spreads {
+            let outcome = on_mesh(&[3], |mesh| {
+                let inputs = self.leaves(|index, it| Memory::of(&it.values).spread(&it.values, mesh, &spreads[index]))?;
+                self.run(&inputs, 1).1
+            });
+            let error = outcome.err().with_context(|| format!("{spreads:?} is accepted"))?;
+            ensure!(!error.to_string().contains("tch-dtensor panicked"), "{spreads:?}: {error}");
+        }
+        Ok(spreads.len())
+    }
+
     /// With the marked dims sharded, nothing is gathered but a kernel's statistics, and no gradient is built whole.
     pub(super) fn check_stays_sharded(&self) -> Result<usize> {
         on_mesh(&[2], |mesh| {

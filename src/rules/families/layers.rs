@@ -69,12 +69,6 @@ fn loss(call: &Call) -> Rule {
     }
 }
 
-fn nll_loss(call: &Call, signature: &str) -> Rule {
-    // Unreduced, the total weight is zero on every rank.
-    let rule = Rule { combine: vec![None], ..sig(signature) };
-    if call.flag("reduction") { rule.kernel(Kernel::NllLoss, When::AnyCut) } else { rule }
-}
-
 pub(super) fn register(table: &mut Table) {
     table.rule("mm", |_| product("m k, k n -> m n"));
     table.rule("bmm", |_| product("b m k, b k n -> b m n"));
@@ -145,8 +139,4 @@ pub(super) fn register(table: &mut Table) {
         table.rule(&format!("{name} {name}_backward"), loss);
     }
     table.rule("binary_cross_entropy_with_logits", loss);
-    table.rule("nll_loss_forward", |call| nll_loss(call, "n _, n, _ -> n"));
-    table.rule("nll_loss2d_forward", |call| nll_loss(call, "n _ h w, n h w, _ -> n h w"));
-    table.rule("nll_loss_backward", |_| sig("n, n _, n, _ -> n _"));
-    table.rule("nll_loss2d_backward", |_| sig("n h w, n _ h w, n h w, _ -> n _ h w"));
 }

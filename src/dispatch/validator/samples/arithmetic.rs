@@ -77,7 +77,7 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,3 5@,3" => |a, b| a.linalg_cross(b, 1);
 
         "5,2,4" => |a| [a.sum(None), a.sum_dim_intlist(0, false, None), a.sum_dim_intlist(&[0, -1][..], true, None)];
-        "5@,4" => |a| [a.sum(Float), a.detach().sum_dim_intlist(1, false, Int64), a.mean(Float)];
+        "5,4" => |a| [a.sum(Float), a.detach().sum_dim_intlist(1, false, Int64), a.mean(Float)];
         "b:5@,4 i9:5@,4" => |a, b| [a.sum(None), b.sum_dim_intlist(0, false, None), b.prod(None), b.cumsum(0, Int64)];
         "5@,2,4" => |a| [a.mean(None), a.mean_dim(0, false, None), a.mean_dim(&[1, 2][..], true, None)];
         "1,4 :" => |a, b| [a.mean_dim(0, false, None), b.sum(None), b.mean_dim(0, true, None), b.cumsum(0, Double)];

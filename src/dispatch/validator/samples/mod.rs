@@ -27,9 +27,11 @@ macro_rules! op {
 mod arithmetic;
 mod indexing;
 mod layers;
+mod refused;
 mod views;
 
 pub(super) use layers::on_gpu;
+pub(super) use refused::refused;
 
 pub(super) fn all() -> Vec<Sample> {
     [arithmetic::all(), indexing::all(), layers::all(), views::all()].into_iter().flatten().collect()
