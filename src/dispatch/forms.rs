@@ -17,7 +17,15 @@ pub(super) fn reshape_in_place(view: &Op, arguments: &[Value]) -> Result<Values>
 /// `None` where the outputs' dtypes could change what the op computes, so that only the op itself can tell.
 pub(super) fn write_out(op: &Op, functional: &Op, arguments: &[Value]) -> Result<Option<Values>> {
     let (inputs, outs) = arguments.split_at(functional.arguments.len());
-    let results = functional.call(inputs.iter().cloned().collect())?;
+    let mut inputs: Values = inputs.iter().cloned().collect();
+    // What is drawn for a DTensor comes from the world's stream, even if every input is plain.
+    if op.random
+        && let Some((first, out)) = inputs.first().and_then(Value::to_tensor).zip(outs[0].tensor())
+        && let (None, Some(out)) = (Sharded::of(&first)?, Sharded::of(&out)?)
+    {
+        inputs[0] = Sharded::on(&first, out.mesh(), &op.name)?.into_tensor().into();
+    }
+    let results = functional.call(inputs)?;
     let tensors = |values: &[Value]| values.iter().map(Value::to_tensor).collect::<Option<Vec<Tensor>>>();
     let (Some(targets), Some(results)) = (tensors(outs), tensors(&results)) else { return Ok(None) };
     let floating = |kind: Kind| matches!(kind, Kind::Half | Kind::BFloat16 | Kind::Float | Kind::Double);

@@ -104,7 +104,9 @@ fn without_masks(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>
     for index in items {
         match as_mask(index) {
             None => indices.push(index.clone()),
-            Some(mask) if mask.dim() > 0 && shape.get(indices.len()..).is_some_and(|rest| rest.starts_with(&mask.size())) => {
+            Some(mask)
+                if mask.dim() > 0 && shape.get(indices.len()..).is_some_and(|rest| rest.starts_with(&mask.size())) =>
+            {
                 indices.extend(indices_of(&mask)?.iter().map(Value::from));
             }
             Some(_) => return Ok(None),
@@ -131,7 +133,9 @@ fn masked_select(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> 
 }
 
 fn masked_scatter(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let ([target, _, source], Some((values, indices))) = (tensors(arguments), masked(arguments)?) else { return Ok(None) };
+    let ([target, _, source], Some((values, indices))) = (tensors(arguments), masked(arguments)?) else {
+        return Ok(None);
+    };
     let count = indices.iter().flatten().next().map_or(0, Tensor::numel);
     if values.size() != target.size() || count > source.numel() {
         return Ok(None);

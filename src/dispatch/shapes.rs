@@ -37,15 +37,16 @@ pub(super) fn check(target: &Target, operands: &Operands) -> Result<()> {
 pub(super) fn infer(target: &Target, operands: &Operands, rule: &Rule) -> Result<Option<Shapes>> {
     match on_meta(target, operands) {
         Ok(results) => Ok(read(&results, |_, geometry| Some(geometry))),
-        Err(error) if lacks_kernel(&error) => Ok(probe(target, operands, rule)),
-        Err(error) if shrinks(target, rule) => probe(target, operands, rule).map(Some).ok_or(error),
+        Err(error) if lacks_kernel(&error) => Ok(probe(target, operands, rule, shrinks(target, rule))),
+        Err(error) if shrinks(target, rule) => probe(target, operands, rule, true).map(Some).ok_or(error),
         Err(error) => Err(error),
     }
 }
 
 /// Whether the real kernel accepts the dtypes and options. A rank that holds nothing never asks it.
 pub(super) fn accepted(target: &Target, operands: &Operands, rule: &Rule) -> bool {
-    !shrinks(target, rule) || probe(target, operands, rule).is_some()
+    // An argument such as top-k's `k` may need the real sizes.
+    !shrinks(target, rule) || [true, false].into_iter().any(|shrink| probe(target, operands, rule, shrink).is_some())
 }
 
 fn lacks_kernel(error: &Error) -> bool {
@@ -70,11 +71,11 @@ fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
     target.op.call(arguments)
 }
 
-fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
+fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Shapes> {
     let labels = |slot, shape: &[i64]| rule.input_labels(slot, shape.len());
     // A label's dims may differ in size, as grouped heads do, so they shrink in units of their common divisor.
     let mut units: FxHashMap<Label, i64> = FxHashMap::default();
-    for operand in operands.iter().filter(|_| shrinks(target, rule)) {
+    for operand in operands.iter().filter(|_| shrink) {
         let dims = labels(operand.slot, operand.info.shape())?.into_iter().zip(operand.info.shape());
         for (label, &size) in dims.filter_map(|(label, size)| Some((label.filter(|_| *size > 1)?, size))) {
             units.entry(label).and_modify(|units| *units = gcd(*units, size)).or_insert(size);
@@ -102,7 +103,7 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule) -> Option<Shapes> {
         Ok(tensor.f_fill_(i64::from(target.op.pointwise || target.op.name.starts_with("floor_divide")))?.into())
     };
     let mut arguments = operands.substitute(target, stand_in).ok()?;
-    if shrinks(target, rule) {
+    if shrink {
         for (index, value) in local_sizes(target, rule, operands[0].info.shape(), &shapes[0], None) {
             arguments[index] = value;
         }

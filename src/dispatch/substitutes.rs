@@ -66,7 +66,8 @@ fn attention(arguments: &[Value]) -> Result<Option<Values>> {
 /// are laid out as the input is.
 fn pick(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let input = arguments[0].to_tensor().filter(|input| input.requires_grad() && grad_enabled() && input.dim() > 0);
-    let Some((input, sharded)) = input.map(|it| Sharded::of(&it).map(|of| Some(it).zip(of))).transpose()?.flatten() else {
+    let Some((input, sharded)) = input.map(|it| Sharded::of(&it).map(|of| Some(it).zip(of))).transpose()?.flatten()
+    else {
         return Ok(None);
     };
     let kept = |axis: usize, part: Part| part.cut().is_some() && sharded.shard.sharding.on_use >> axis & 1 == 0;

@@ -74,13 +74,10 @@ fn is_view(op: &Op) -> bool {
     op.returns.first().is_some_and(|result| !result.written && (result.alias.is_some() || unannotated))
 }
 
-/// The overload of `name` that takes these parameters and writes none.
+/// The overload of `name` that takes just these parameters.
 fn twin<'a>(name: &str, parameters: impl Iterator<Item = &'a Parameter> + Clone) -> Option<&'static Op> {
     let key = |it: &'a Parameter| (&it.name, &it.spelling);
-    let same = |op: &&'static Op| {
-        op.arguments.iter().map(key).eq(parameters.clone().map(key)) && !op.arguments.iter().any(|it| it.written)
-    };
-    Op::named(name).iter().copied().find(same)
+    Op::named(name).iter().copied().find(|op| op.arguments.iter().map(key).eq(parameters.clone().map(key)))
 }
 
 fn how(op: &'static Op) -> How {
@@ -90,7 +87,8 @@ fn how(op: &'static Op) -> How {
     }
     if op.arguments.iter().any(|it| it.out) {
         let functional = twin(name, op.arguments.iter().filter(|it| !it.out));
-        return functional.filter(|it| it.returns.len() == op.returns.len()).map_or(How::Whole, How::Out);
+        let fits = |it: &&Op| it.returns.len() == op.returns.len() && !it.returns.iter().any(|result| result.written);
+        return functional.filter(fits).map_or(How::Whole, How::Out);
     }
     if op.reshapes_in_place {
         return twin(name, op.arguments.iter()).filter(|it| is_view(it)).map_or(How::Whole, How::Reshaping);
@@ -142,7 +140,8 @@ pub fn register_rule(op: &str, rule: Rule) -> Result<()> {
 
 /// The names of the ops that have a sharding rule, sorted. In-place, `out=` and `_foreach_` forms follow from them.
 pub fn ops_with_rules() -> Vec<String> {
-    let covered = |op: &&'static Op| matches!(how(op), How::Rule(_)) || rewrites::find(op).or(loss::intercept(op)).is_some();
+    let covered =
+        |op: &&'static Op| matches!(how(op), How::Rule(_)) || rewrites::find(op).or(loss::intercept(op)).is_some();
     let ruled = Op::all().filter(|op| op.arguments.iter().any(|it| it.ty == Type::Tensor)).filter(covered);
     let names: std::collections::BTreeSet<&str> = ruled.map(|op| rules::functional_name(&op.name)).collect();
     names.into_iter().map(str::to_owned).collect()

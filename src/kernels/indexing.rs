@@ -81,7 +81,8 @@ fn locate_advanced(site: &Site) -> Result<(Vec<usize>, Vec<Option<Tensor>>, Tens
         positions.push(None);
         if let Some(index) = index {
             let Located { position, foreign } = locate_checked(site, &index.f_to_device(any_foreign.device())?, dim)?;
-            (positions[dim], any_foreign) = (Some(position.f_masked_fill(&foreign, 0)?), any_foreign.f_logical_or(&foreign)?);
+            (positions[dim], any_foreign) =
+                (Some(position.f_masked_fill(&foreign, 0)?), any_foreign.f_logical_or(&foreign)?);
             dims.push(dim);
         }
     }

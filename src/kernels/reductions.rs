@@ -14,8 +14,9 @@ pub(super) fn mean(site: &Site) -> Result<Tensor> {
 /// The local mean, or its gradient, weighted by this rank's share of the elements.
 pub(super) fn mean_loss(site: &Site) -> Result<Tensor> {
     let mut shares = vec![1.0; site.choice.inputs.iter().map(|layout| layout.shape.len()).max().unwrap_or(0)];
-    // The operands broadcast, so a dim may be cut in some of them only.
-    for layout in &site.choice.inputs {
+    // The operands broadcast, so a dim may be cut in some of them only. A backward divides by the size of `self` alone.
+    let counted = if site.op.name.ends_with("_backward") { &site.choice.inputs[1..2] } else { &site.choice.inputs[..] };
+    for layout in counted {
         let sizes = layout.shape.iter().zip(layout.local_shape(site.mesh.coords()));
         for (share, (&global, local)) in shares.iter_mut().zip(sizes.rev()) {
             *share = f64::min(*share, local as f64 / global as f64);

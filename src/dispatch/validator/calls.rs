@@ -59,7 +59,12 @@ impl Recorded {
     pub(super) fn of(target: &Target, operands: &Operands) -> Self {
         let arguments = operands.substitute(target, |_, operand| {
             let local = operand.local().to_tensor().unwrap();
-            Ok(if operand.info.is_number() { local } else { Memory::of(&local).plain(&ffi::alias(&local, None)?).unwrap() }.into())
+            Ok(if operand.info.is_number() {
+                local
+            } else {
+                Memory::of(&local).plain(&ffi::alias(&local, None)?).unwrap()
+            }
+            .into())
         });
         Self { op: target.op, arguments: arguments.unwrap() }
     }
@@ -73,7 +78,8 @@ impl Recorded {
     fn forms(&self) -> Vec<Self> {
         let key = |it: &'static Parameter| (&it.name, &it.spelling);
         let twin = |op: &&&'static Op| {
-            op.index != self.op.index && op.arguments.iter().filter(|it| !it.out).map(key).eq(self.op.arguments.iter().map(key))
+            op.index != self.op.index
+                && op.arguments.iter().filter(|it| !it.out).map(key).eq(self.op.arguments.iter().map(key))
         };
         let results = self.on_one_device(&self.copies()).map_or(vec![], |(results, _)| results);
         let form = |&op: &&'static Op| {
@@ -131,8 +137,10 @@ impl Recorded {
         for sizes in meshes(&mut rng) {
             // Kernels that only libtorch calls trust it to have laid out some of their operands.
             let free = match self.op.name.as_str() {
-                name if name.contains("attention") => 0,
-                name if name.contains("backward") || name.contains("softmax") => 1,
+                name if name.contains("attention") || name.contains("weight_norm") => 0,
+                name if name.contains("backward") => 1,
+                // Some of libtorch's kernels ignore the strides of `out`.
+                _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 1,
                 _ => originals.len(),
             };
             let memory = |(index, it)| if index < free { Memory::random(it, &mut rng) } else { Memory::of(it) };
@@ -146,8 +154,15 @@ impl Recorded {
                 reference(&memories).context("on one device")
             })?;
             // Hundreds of ops share these two rules.
-            let common = self.op.pointwise || self.op.name.starts_with("_foreach_") || self.op.name.starts_with("special_");
-            let few = if sabotage.is_some() { usize::MAX } else if common { 1 } else { LAYOUTS };
+            let common =
+                self.op.pointwise || self.op.name.starts_with("_foreach_") || self.op.name.starts_with("special_");
+            let few = if sabotage.is_some() {
+                usize::MAX
+            } else if common {
+                1
+            } else {
+                LAYOUTS
+            };
             let spreads = spreads(&originals, sizes.len(), few, &mut rng);
             runs += on_mesh(sizes, |mesh| {
                 SABOTAGE.set(sabotage);
@@ -196,7 +211,8 @@ impl Recorded {
 
     /// Whether libtorch leaves the values of this result open.
     fn leaves_unset(&self, result: usize) -> bool {
-        self.op.name.contains("empty") || self.op.name.starts_with("_scaled_dot") && !self.op.name.ends_with("backward") && result > 1
+        self.op.name.contains("empty")
+            || self.op.name.starts_with("_scaled_dot") && !self.op.name.ends_with("backward") && result > 1
     }
 }
 

@@ -33,7 +33,9 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
         ("mask" | "condition", _) => if op.name.ends_with("_backward") { "b:5@,4" } else { "b:5@,1,4" }.into(),
         // Its gradient is libtorch's tensor of zeros, which has no memory.
         _ if op.name == "sgn" => format!("{kind}:5,4"),
-        ("value" | "other" | "src", _) if op.name.starts_with("_foreach_") || op.name == "masked_fill" => format!("{kind}:"),
+        ("value" | "other" | "src", _) if op.name.starts_with("_foreach_") || op.name == "masked_fill" => {
+            format!("{kind}:")
+        }
         _ if op.name.ends_with("_backward") => format!("{kind}:5@,4"),
         _ => format!("{kind}:{}", shapes.next().unwrap()),
     };
@@ -50,7 +52,9 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
             Some(match it.spelling.as_str() {
                 "Tensor" | "Tensor?" => tensor().into(),
                 "Tensor[]" => Value::tensor_list(&[tensor(), tensor()]),
-                "Scalar" | "Scalar?" | "float" if kind != "i4" => if it.name.starts_with("max") { 0.7 } else { 0.4 }.into(),
+                "Scalar" | "Scalar?" | "float" if kind != "i4" => {
+                    if it.name.starts_with("max") { 0.7 } else { 0.4 }.into()
+                }
                 "Scalar" | "int" => 1i64.into(),
                 "Scalar[]" => [2i64, 3][..].into(),
                 "bool" => false.into(),
@@ -63,7 +67,8 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
         Some(results.iter().flat_map(Value::items).filter_map(Value::to_tensor).chain(written).collect())
     };
     let label = format!("{}.{}", op.name, op.overload);
-    let sample = Sample { label, inputs: inputs.join(" "), body: Box::new(move |inputs| run(inputs).expect("it runs")) };
+    let sample =
+        Sample { label, inputs: inputs.join(" "), body: Box::new(move |inputs| run(inputs).expect("it runs")) };
     let inputs: Vec<Tensor> = sample.inputs().into_iter().map(|input| input.values).collect();
     run(&inputs).map(|_| sample)
 }

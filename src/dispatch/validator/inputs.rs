@@ -53,7 +53,8 @@ impl Input {
             "b" => unit.lt(0.5),
             _ => {
                 let bound: i64 = kind[1..].parse().unwrap();
-                let index = if kind.starts_with('u') { ranks.sort(0, false).0 } else { (unit * 1e4).to_kind(Kind::Int64) };
+                let index =
+                    if kind.starts_with('u') { ranks.sort(0, false).0 } else { (unit * 1e4).to_kind(Kind::Int64) };
                 shuffled(bound, rng).take(&index.remainder(bound))
             }
         };
@@ -157,7 +158,9 @@ pub(super) fn spreads(tensors: &[Tensor], axes: usize, few: usize, rng: &mut Rng
         let follow = |(index, options): (usize, &Vec<Placement>)| match rng.u8(..6) {
             _ if index == leader => Some(lead.clone()),
             0 | 1 => None,
-            2 | 3 => Some(lead.iter().map(|it| if options.contains(it) { *it } else { Placement::Replicate }).collect()),
+            2 | 3 => {
+                Some(lead.iter().map(|it| if options.contains(it) { *it } else { Placement::Replicate }).collect())
+            }
             _ => Some((0..axes).map(|_| *rng.choice(options).unwrap()).collect()),
         };
         options.iter().enumerate().map(follow).collect()

@@ -50,7 +50,8 @@ thread_local! {
 
 pub(super) fn observe(target: &Target, operands: &Operands) {
     RECORD.with_borrow_mut(|record| {
-        let covered = matches!(target.how, How::Rule(_) | How::Decompose) || target.rewrite.or(target.intercept).is_some();
+        let covered =
+            matches!(target.how, How::Rule(_) | How::Decompose) || target.rewrite.or(target.intercept).is_some();
         if let Some(record) = record.as_mut().filter(|_| covered) {
             record.push(Recorded::of(target, operands));
         }
@@ -138,7 +139,12 @@ fn report(results: impl Iterator<Item = (String, anyhow::Result<usize>)>) {
 
 #[test]
 fn every_choice_of_every_call_gives_one_devices_results() {
-    report(calls::select(&RECORDED).iter().map(|call| (call.label(), call.check(None))));
+    report(
+        calls::select(&RECORDED)
+            .iter()
+            .filter(|call| setting("OP").is_none_or(|from| call.op.name >= from))
+            .map(|call| (call.label(), call.check(None))),
+    );
 }
 
 #[test]

@@ -91,7 +91,8 @@ impl Sample {
     /// The stages that libtorch has for the sample. One that draws random numbers runs on a mesh of one rank.
     fn reference(&self, memories: &[Memory]) -> Result<Vec<Vec<Value>>> {
         let finish = |(stages, outcome): (Stages, Result<()>)| {
-            let lacking = |error: &anyhow::Error| ["implemented", "support"].iter().any(|it| error.to_string().contains(it));
+            let lacking =
+                |error: &anyhow::Error| ["implemented", "support"].iter().any(|it| error.to_string().contains(it));
             outcome.or_else(|error| if !stages.is_empty() && lacking(&error) { Ok(()) } else { Err(error) })?;
             let plain = |it: &Tensor| Ok(if it.mesh().is_some() { it.to_local()?.into() } else { Value::from(it) });
             stages.iter().map(|stage| stage.iter().map(plain).collect()).collect()
@@ -128,8 +129,13 @@ impl Sample {
                 for (run, spreads) in (0..).zip(&spreads) {
                     let inputs = self.leaves(|index, it| memories[index].spread(&it.values, mesh, &spreads[index]))?;
                     let described = describe(&inputs);
-                    steer(if run % 2 == 0 { Steering::Cheapest } else { Steering::Random(Rng::with_seed(choices ^ run)) });
-                    self.compare(&inputs, mesh, &expected).with_context(|| format!("run {run}, {described} on {sizes:?}"))?;
+                    steer(if run % 2 == 0 {
+                        Steering::Cheapest
+                    } else {
+                        Steering::Random(Rng::with_seed(choices ^ run))
+                    });
+                    self.compare(&inputs, mesh, &expected)
+                        .with_context(|| format!("run {run}, {described} on {sizes:?}"))?;
                 }
                 Ok(())
             })?;
@@ -164,7 +170,8 @@ impl Sample {
         let spreads = spreads(&values, 1, 2 * LAYOUTS, &mut rng(&self.label));
         for spreads in &spreads {
             let outcome = on_mesh(&[3], |mesh| {
-                let inputs = self.leaves(|index, it| Memory::of(&it.values).spread(&it.values, mesh, &spreads[index]))?;
+                let inputs =
+                    self.leaves(|index, it| Memory::of(&it.values).spread(&it.values, mesh, &spreads[index]))?;
                 self.run(&inputs, 1).1
             });
             let error = outcome.err().with_context(|| format!("{spreads:?} is accepted"))?;
@@ -185,7 +192,8 @@ impl Sample {
             outcome.or_else(|error| if error.to_string().contains("implemented") { Ok(()) } else { Err(error) })?;
             ensure!(record.fallbacks().is_empty(), "{} falls back", record.fallbacks()[0].op);
             ensure!(super::GATHERERS.with_borrow(Vec::is_empty), "{:?} gather", super::GATHERERS.take());
-            let moved = record.collectives().iter().find(|it| it.kind == CollectiveKind::AllToAll || it.op == "redistribute");
+            let moved =
+                record.collectives().iter().find(|it| it.kind == CollectiveKind::AllToAll || it.op == "redistribute");
             ensure!(moved.is_none(), "{moved:?}");
             let leaves = self.inputs().into_iter().filter(|input| input.differentiable);
             for (input, grad) in leaves.zip(stages.get(1).into_iter().flatten()).filter(|(_, grad)| grad.defined()) {

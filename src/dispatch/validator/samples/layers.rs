@@ -90,20 +90,32 @@ pub(super) fn all() -> Vec<Sample> {
 /// Samples that need a GPU, each group with the ops that only it reaches.
 pub(in crate::dispatch::validator) fn on_gpu() -> Vec<(&'static str, Vec<Sample>)> {
     vec![
-        ("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward", samples! {
-            "bf16:2,4@,8,16 bf16:2,2@,8,16 bf16:2,2@,8,16" => |q, k, v|
-                op!("_scaled_dot_product_flash_attention", q, k, v, 0.0, true, false).remove(0);
-        }),
-        ("_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward", samples! {
-            "f32:2,4@,8,16 f32:2,4@,8,16 f32:2,4@,8,16 f32:2,4@,8,8" => |q, k, v, bias|
-                op!("_scaled_dot_product_efficient_attention", q, k, v, bias, true, 0.0, false).remove(0);
-        }),
-        ("_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward", samples! {
-            "bf16:2,4@,64,64 bf16:2,4@,64,64 bf16:2,4@,64,64" => |q, k, v|
-                op!("_scaled_dot_product_cudnn_attention", q, k, v, NONE, true, 0.0, true, false).remove(0);
-        }),
-        ("_masked_scale", samples! {
-            "k:5@,4 b:5@,4" => |x, mask| x.internal_masked_scale(&mask.to_kind(tch::Kind::Uint8), 2.0);
-        }),
+        (
+            "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward",
+            samples! {
+                "bf16:2,4@,8,16 bf16:2,2@,8,16 bf16:2,2@,8,16" => |q, k, v|
+                    op!("_scaled_dot_product_flash_attention", q, k, v, 0.0, true, false).remove(0);
+            },
+        ),
+        (
+            "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward",
+            samples! {
+                "f32:2,4@,8,16 f32:2,4@,8,16 f32:2,4@,8,16 f32:2,4@,8,8" => |q, k, v, bias|
+                    op!("_scaled_dot_product_efficient_attention", q, k, v, bias, true, 0.0, false).remove(0);
+            },
+        ),
+        (
+            "_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward",
+            samples! {
+                "bf16:2,4@,64,64 bf16:2,4@,64,64 bf16:2,4@,64,64" => |q, k, v|
+                    op!("_scaled_dot_product_cudnn_attention", q, k, v, NONE, true, 0.0, true, false).remove(0);
+            },
+        ),
+        (
+            "_masked_scale",
+            samples! {
+                "k:5@,4 b:5@,4" => |x, mask| x.internal_masked_scale(&mask.to_kind(tch::Kind::Uint8), 2.0);
+            },
+        ),
     ]
 }

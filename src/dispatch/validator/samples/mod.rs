@@ -81,7 +81,8 @@ impl Results for bool {
 
 fn call(name: &str, arguments: impl IntoIterator<Item = Value>) -> Vec<Tensor> {
     let op = Op::find(name).unwrap();
-    let arguments: Values = arguments.into_iter().chain(std::iter::repeat_with(Value::none)).take(op.arguments.len()).collect();
+    let arguments: Values =
+        arguments.into_iter().chain(std::iter::repeat_with(Value::none)).take(op.arguments.len()).collect();
     op.call(arguments).unwrap().iter().flat_map(Value::items).filter_map(Value::to_tensor).collect()
 }
 

@@ -7,7 +7,7 @@ use super::{Sample, written};
 
 pub(super) fn all() -> Vec<Sample> {
     samples! {
-        "5@,4" => |a| [a.alias(), a.detach(), a.lift_fresh(), a.internal_neg_view(), a.tr(), a.view_copy([5, 2, 2])];
+        "5@,4" => |a| [a.alias(), a.detach().lift_fresh(), a.internal_neg_view(), a.tr(), a.view_copy([5, 2, 2])];
         "5@,4" => |a| [Int64, Float].map(|kind| a.contiguous().view_dtype(kind).view_dtype(a.kind()));
         "5@,3,2" => |a| a.copy().contiguous().view_as_complex().view_as_real();
         "6@,4" => |a| [a.reshape([-1]), a.reshape([2, 3, 4]), a.reshape([6, 2, 2]), a.reshape([12, 2])];
