@@ -20,9 +20,9 @@ pub struct Config {
     pub hidden_act: Activation,
     pub rms_norm_eps: f64,
     pub rope_theta: f64,
-    /// transformers 4 calls it `rope_scaling`.
-    #[serde(alias = "rope_scaling")]
     pub rope_parameters: Option<Rope>,
+    /// What transformers 4 calls `rope_parameters`.
+    pub rope_scaling: Option<Rope>,
     pub attention_bias: bool,
     pub mlp_bias: bool,
     pub tie_word_embeddings: bool,
@@ -43,6 +43,7 @@ impl Default for Config {
             rms_norm_eps: 1e-6,
             rope_theta: 10000.0,
             rope_parameters: None,
+            rope_scaling: None,
             attention_bias: false,
             mlp_bias: false,
             tie_word_embeddings: false,
@@ -78,7 +79,7 @@ impl Config {
 
     /// The angle by which each pair of a head's features turns from one position to the next.
     fn frequencies(&self) -> Vec<f32> {
-        let rope = self.rope_parameters.as_ref();
+        let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
         let theta = rope.and_then(|rope| rope.rope_theta).unwrap_or(self.rope_theta);
         let scale = |frequency: f64| match rope.map_or(Scaling::Default, |rope| rope.scaling) {
             Scaling::Default => frequency,

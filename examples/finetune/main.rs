@@ -11,10 +11,10 @@ mod report;
 mod sharded;
 mod text;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use tch::{Device, Tensor};
 use tch_dtensor::Launcher;
@@ -100,10 +100,6 @@ impl Job {
         ensure!(lr.is_finite() && lr >= 0.0, "--lr {lr} is not a finite number of at least 0");
         ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} windows of --batch");
         ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
-        let is_folder = |path: &&PathBuf| path.ancestors().find(|path| path.exists()).is_none_or(Path::is_dir);
-        if let Some(path) = args.save.iter().chain(&args.export).find(|path| !is_folder(path)) {
-            bail!("{} cannot be a folder, because a file is in the way", path.display());
-        }
         let text = text::load(args.text.as_deref())?;
 
         let pretrained = Pretrained::open(&args.model)?;
@@ -121,6 +117,11 @@ impl Job {
         }
         if args.export.is_some() {
             pretrained.settings()?;
+        }
+        // Found out now, this costs no training.
+        for folder in args.save.iter().chain(&args.export) {
+            let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+            probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
         }
         Ok(Self { args, pretrained, tokenizer, tokens })
     }

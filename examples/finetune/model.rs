@@ -35,13 +35,18 @@ pub enum Config {
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
         let config = serde_json::from_str(json)?;
-        let divides = |part: i64, whole: i64| part > 0 && whole > 0 && whole % part == 0;
-        match &config {
-            Self::Gpt2(c) => ensure!(divides(c.n_head, c.n_embd), "n_head must divide n_embd"),
+        let sizes = match &config {
+            Self::Gpt2(c) => vec![c.n_embd, c.n_head, c.n_layer, c.n_inner.unwrap_or(1)],
             Self::Llama(c) => {
-                let grouped = divides(c.groups(), c.num_attention_heads);
-                ensure!(grouped, "num_key_value_heads must divide num_attention_heads");
-                ensure!(divides(2, c.head_width()), "a head must have an even number of features");
+                vec![c.hidden_size, c.intermediate_size, c.num_hidden_layers, c.num_attention_heads, c.groups()]
+            }
+        };
+        ensure!(sizes.iter().all(|&size| size > 0), "widths, layers and heads must be positive, but are {sizes:?}");
+        match &config {
+            Self::Gpt2(c) => ensure!(c.n_embd % c.n_head == 0, "n_head must divide n_embd"),
+            Self::Llama(c) => {
+                ensure!(c.num_attention_heads % c.groups() == 0, "num_key_value_heads must divide num_attention_heads");
+                ensure!(c.head_width() > 0 && c.head_width() % 2 == 0, "a head must have an even number of features");
             }
         }
         Ok(config)

@@ -155,11 +155,13 @@ fn bad_input_gets_one_clear_line() -> Result<()> {
     refused("--text latin1.txt", &["latin1.txt", "UTF-8"]);
     refused("--model ./gone", &["unknown model", "./gone"]);
     refused("--model bert", &["bert", "gpt2", "llama"]);
+    write("bert/config.json", br#"{"model_type": "gpt2", "n_inner": -4}"#)?;
+    refused("--model bert", &["config.json", "-4"]);
     refused("--seq 17", &["--seq 17", "16"]);
     refused("--ranks 3 --dp 2", &["--dp 2", "3 ranks"]);
     refused("--accumulate 4", &["--accumulate 4", "--batch"]);
     refused("--lr -1", &["--lr -1"]);
-    refused("--save text.txt/run", &["text.txt/run", "file"]);
+    refused("--save text.txt/run", &["text.txt/run", "Not a directory"]);
     refused("--resume bert", &["bert", "not a checkpoint"]);
     cut_off(&Path::join(folder.path(), "model/model.safetensors"), 4);
     refused("", &["model.safetensors", "cut off"]);
