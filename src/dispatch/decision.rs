@@ -153,11 +153,13 @@ impl Plan {
                 && (output.shape.is_empty() || !target.view && output.shape.iter().all(|&size| size == 1)),
         };
         let outputs: Vec<Output> = shapes.outputs.iter().zip(shapes.details).zip(&choice.outputs).map(output).collect();
+        // Only the op itself can put a result on another device.
+        let must_run = choice.kernel.is_some_and(kernels::runs_when_empty) || target.op.position("device").is_some();
         let (first, result) = (&choice.inputs[0], outputs.first().map(|output| &output.local));
         Self {
             inputs: call.operands.iter().zip(&choice.inputs).map(input).collect(),
             sizes: shapes::local_sizes(target, rule, &first.shape, &first.local_shape(coords), result),
-            idle: is_idle(rule, &choice, coords) && !choice.kernel.is_some_and(kernels::runs_when_empty),
+            idle: is_idle(rule, &choice, coords) && !must_run,
             forms: shapes.forms,
             outputs,
             choice,

@@ -7,9 +7,9 @@ use super::decision::{Input, Output, Plan};
 use super::operands::{Operand, Operands};
 use super::shapes::Form;
 use super::table::Target;
-use crate::ffi::{self, Value, Values};
+use crate::ffi::{self, Geometry, Value, Values};
 use crate::kernels::{self, Site};
-use crate::layout::Layout;
+use crate::layout::{Layout, strides};
 use crate::tensor::{Axes, Shard, Sharded, conform, conforms, movement};
 use crate::{Mesh, Reduce, Result};
 
@@ -90,7 +90,13 @@ fn write_back(moved: &Operands, operands: &Operands, mesh: &Mesh, plan: &Plan) -
 
 fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
     let local = operand.local().to_tensor().unwrap_or_default();
-    let moved = movement::apply(&local, &input.steps, &operand.info.geometry().order(), mesh)?;
+    let (geometry, order) = (operand.info.geometry(), operand.info.geometry().order());
+    let mut moved = movement::apply(&local, &input.steps, &order, mesh)?;
+    // A slice of a dense tensor has gaps, and some kernels trust what one device would have given them to have none.
+    if strides::equivalent(&geometry.shape, &geometry.strides, &strides::dense(&geometry.shape, &order)) {
+        let offset = ffi::Info::of(&moved).map_or(0, |info| info.offset());
+        moved = conform(&moved, &Geometry { offset, ..Geometry::dense(&moved.size(), &order) })?;
+    }
     Ok(if input.zeroed { moved.f_zeros_like()? } else { moved }.into())
 }
 

@@ -13,11 +13,12 @@ use crate::ffi::{Op, Value, Values};
 use crate::tensor::Sharded;
 
 /// By the name of the functional form.
-pub(super) const REWRITES: [(&str, Intercept); 8] = [
+pub(super) const REWRITES: [(&str, Intercept); 9] = [
     ("equal allclose", compare),
     ("is_pinned sparse_dim dense_dim", ask_local),
     ("is_set_to", is_set_to),
     ("nonzero", nonzero),
+    ("repeat_interleave", repeated_positions),
     ("index index_put _index_put_impl", without_masks),
     ("masked_select", masked_select),
     ("masked_scatter", masked_scatter),
@@ -27,7 +28,7 @@ pub(super) const REWRITES: [(&str, Intercept); 8] = [
 pub(super) fn find(op: &Op) -> Option<Intercept> {
     let name = crate::rules::functional_name(&op.name);
     let found = REWRITES.iter().find(|(names, _)| names.split(' ').any(|it| it == name));
-    found.filter(|_| !op.arguments.iter().any(|it| it.out)).map(|&(_, rewrite)| rewrite)
+    found.filter(|_| !op.composite && !op.arguments.iter().any(|it| it.out)).map(|&(_, rewrite)| rewrite)
 }
 
 fn one(result: impl Into<Value>) -> Result<Option<Values>> {
@@ -85,6 +86,15 @@ fn nonzero(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [mask] = tensors(arguments);
     let Some(sharded) = Sharded::of(&mask)? else { return Ok(None) };
     one(Sharded::on(&positions(&mask)?, sharded.mesh(), &op.name)?.into_tensor())
+}
+
+/// The indices by which `repeat_interleave` picks. Every rank needs all the counts to know how many there are.
+fn repeated_positions(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let [counts] = tensors(arguments);
+    let Some(sharded) = Sharded::of(&counts)? else { return Ok(None) };
+    let mut whole = Tensor::f_empty(counts.size(), (counts.f_kind()?, counts.device()))?;
+    whole.f_copy_(&counts)?;
+    one(Sharded::on(&Tensor::f_repeat_interleave(&whole, arguments[1].int())?, sharded.mesh(), &op.name)?.into_tensor())
 }
 
 /// One index per dim of `mask`. They are DTensors if it is one, so that what they pick from a plain tensor is too.

@@ -36,7 +36,14 @@ pub(super) fn check(target: &Target, operands: &Operands) -> Result<()> {
 /// `None` if only running the op on the whole tensors can tell.
 pub(super) fn infer(target: &Target, operands: &Operands, rule: &Rule) -> Result<Option<Shapes>> {
     match on_meta(target, operands) {
-        Ok(results) => Ok(read(&results, |_, geometry| Some(geometry))),
+        Ok(results) => {
+            let shapes = read(&results, |_, geometry| Some(geometry));
+            // Some meta kernels give contiguous results where the device's keep channels last.
+            let doubtful = !target.op.pointwise && shrinks(target, rule) && operands.iter().any(has_channels_last);
+            let sizes = |shapes: &Shapes| shapes.outputs.iter().map(|it| it.shape.clone()).collect::<Vec<_>>();
+            let probed = doubtful.then(|| probe(target, operands, rule, true)).flatten();
+            Ok(probed.filter(|probed| shapes.as_ref().map(sizes) == Some(sizes(probed))).or(shapes))
+        }
         Err(error) if lacks_kernel(&error) => Ok(probe(target, operands, rule, shrinks(target, rule))),
         Err(error) if shrinks(target, rule) => probe(target, operands, rule, true).map(Some).ok_or(error),
         Err(error) => Err(error),
@@ -115,6 +122,10 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Opt
         let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
         Some(if target.view { small } else { Geometry::dense(&shape, &small.order()) })
     })
+}
+
+fn has_channels_last(operand: &Operand) -> bool {
+    matches!(full_order(&operand.info.geometry())[..], [0, 2, 3, 1] | [0, 2, 3, 4, 1])
 }
 
 /// The order of the dims in memory, with those of size 1 too: libtorch reads their strides to tell channels-last.

@@ -138,9 +138,9 @@ impl Recorded {
             // Kernels that only libtorch calls trust it to have laid out some of their operands.
             let free = match self.op.name.as_str() {
                 name if name.contains("attention") || name.contains("weight_norm") => 0,
+                // Some of libtorch's kernels ignore the strides of `out`, or change them to the input's.
+                _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 0,
                 name if name.contains("backward") => 1,
-                // Some of libtorch's kernels ignore the strides of `out`.
-                _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 1,
                 _ => originals.len(),
             };
             let memory = |(index, it)| if index < free { Memory::random(it, &mut rng) } else { Memory::of(it) };
@@ -209,9 +209,10 @@ impl Recorded {
         Ok(())
     }
 
-    /// Whether libtorch leaves the values of this result open.
+    /// Whether libtorch leaves the values of this result open: no memory set, a seed, or a total that nothing uses.
     fn leaves_unset(&self, result: usize) -> bool {
-        self.op.name.contains("empty")
+        let unreduced = || self.op.position("reduction").is_some_and(|index| self.arguments[index].int() == Some(0));
+        self.op.name.contains("empty") || self.op.name == "nll_loss_forward" && result == 1 && unreduced()
             || self.op.name.starts_with("_scaled_dot") && !self.op.name.ends_with("backward") && result > 1
     }
 }

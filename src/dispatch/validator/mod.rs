@@ -134,22 +134,23 @@ fn report(results: impl Iterator<Item = (String, anyhow::Result<usize>)>) {
         }
     }
     println!("{cases} cases, {runs} sharded runs");
-    assert!(cases > 0 && failures == 0, "{failures} of {cases} cases failed");
+    assert!((cases > 0 || setting("ONLY").is_some()) && failures == 0, "{failures} of {cases} cases failed");
 }
 
 #[test]
 fn every_choice_of_every_call_gives_one_devices_results() {
-    report(
-        calls::select(&RECORDED)
-            .iter()
-            .filter(|call| setting("OP").is_none_or(|from| call.op.name >= from))
-            .map(|call| (call.label(), call.check(None))),
-    );
+    let named = |call: &Recorded| setting("OPS").is_none_or(|names| names.split(',').any(|it| call.op.name.starts_with(it)));
+    report(calls::select(&RECORDED).into_iter().filter(named).map(|call| (call.label(), call.check(None))));
 }
 
 #[test]
 fn every_sample_gives_one_devices_values_and_gradients() {
-    report(samples().iter().map(|sample| (sample.label.clone(), sample.check())));
+    report(samples().iter().filter(|it| !it.is_generated()).map(|sample| (sample.label.clone(), sample.check())));
+}
+
+#[test]
+fn every_pointwise_and_foreach_op_gives_one_devices_values_and_gradients() {
+    report(samples().iter().filter(|it| it.is_generated()).map(|sample| (sample.label.clone(), sample.check())));
 }
 
 #[test]

@@ -49,6 +49,10 @@ impl Sample {
         self.inputs.split_whitespace().map(|spelling| Input::new(spelling, &mut rng)).collect()
     }
 
+    pub(super) fn is_generated(&self) -> bool {
+        !self.label.contains("=>")
+    }
+
     fn leaves(&self, mut make: impl FnMut(usize, &Input) -> Result<Tensor>) -> Result<Vec<Tensor>> {
         let leaf = |(index, input): (usize, &Input)| Ok(make(index, input)?.set_requires_grad(input.differentiable));
         self.inputs().iter().enumerate().map(leaf).collect()
@@ -118,7 +122,7 @@ impl Sample {
                 memories = values.iter().map(Memory::of).collect();
                 self.reference(&memories).context("on one device")
             })?;
-            let few = if self.label.contains("=>") { LAYOUTS } else { 1 };
+            let few = if self.is_generated() { 1 } else { LAYOUTS };
             let (mut spreads, choices) = (spreads(&values, sizes.len(), few, &mut rng), rng.u64(..));
             if self.label.contains("drawn(") {
                 // A plain tensor would draw from libtorch's generator.
