@@ -212,7 +212,8 @@ impl Recorded {
     /// Whether libtorch leaves the values of this result open: no memory set, a seed, or a total that nothing uses.
     fn leaves_unset(&self, result: usize) -> bool {
         let unreduced = || self.op.position("reduction").is_some_and(|index| self.arguments[index].int() == Some(0));
-        self.op.name.contains("empty") || self.op.name == "nll_loss_forward" && result == 1 && unreduced()
+        self.op.name.contains("empty")
+            || self.op.name == "nll_loss_forward" && result == 1 && unreduced()
             || self.op.name.starts_with("_scaled_dot") && !self.op.name.ends_with("backward") && result > 1
     }
 }

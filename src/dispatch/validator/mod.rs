@@ -139,7 +139,8 @@ fn report(results: impl Iterator<Item = (String, anyhow::Result<usize>)>) {
 
 #[test]
 fn every_choice_of_every_call_gives_one_devices_results() {
-    let named = |call: &Recorded| setting("OPS").is_none_or(|names| names.split(',').any(|it| call.op.name.starts_with(it)));
+    let named =
+        |call: &Recorded| setting("OPS").is_none_or(|names| names.split(',').any(|it| call.op.name.starts_with(it)));
     report(calls::select(&RECORDED).into_iter().filter(named).map(|call| (call.label(), call.check(None))));
 }
 
