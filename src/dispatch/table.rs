@@ -82,7 +82,8 @@ fn twin<'a>(name: &str, parameters: impl Iterator<Item = &'a Parameter> + Clone)
 
 fn how(op: &'static Op) -> How {
     let name = rules::functional_name(&op.name);
-    if name.starts_with("_foreach_") {
+    // These work through lists of tensors, one op for each.
+    if name.starts_with("_foreach_") || name.starts_with("unsafe_split") && op.returns.is_empty() {
         return How::Decompose;
     }
     if op.arguments.iter().any(|it| it.out) {
