@@ -68,6 +68,9 @@ fn shrinks(target: &Target, rule: &Rule) -> bool {
 }
 
 fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
+    if target.lacks_meta_kernel.get() {
+        return Err(Error::invalid(&target.op.name, "it has no meta kernel"));
+    }
     let meta = |_, it: &Operand| Ok(if it.info.is_number() { it.value.clone() } else { ffi::meta(&it.tensor) });
     let mut arguments = operands.substitute(target, meta)?;
     for (value, parameter) in arguments.iter_mut().zip(&target.op.arguments) {
@@ -75,7 +78,8 @@ fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
             *value = Value::meta_device();
         }
     }
-    target.op.call(arguments)
+    let unregistered = |error: &Error| error.to_string().contains("Could not run 'aten::");
+    target.op.call(arguments).inspect_err(|error| target.lacks_meta_kernel.set(unregistered(error)))
 }
 
 fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Shapes> {

@@ -1,5 +1,6 @@
 //! What the table says of each of libtorch's ops.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -45,6 +46,8 @@ pub(super) struct Target {
     pub view: bool,
     /// Whether the op may change the shape or strides of what it writes.
     pub resizes: bool,
+    /// Set once libtorch has said so, which takes it milliseconds.
+    pub lacks_meta_kernel: Cell<bool>,
 }
 
 impl Target {
@@ -64,6 +67,7 @@ impl Target {
             tensors: tensors.map(|(index, it)| (index, it.written || statistic(it))).collect(),
             returned: op.returns.iter().map(source).collect(),
             view: is_view(op),
+            lacks_meta_kernel: Cell::new(false),
             resizes: op.reshapes_in_place || op.arguments.iter().any(|it| it.out),
         }
     }
