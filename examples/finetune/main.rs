@@ -141,7 +141,7 @@ impl Job {
 fn run(args: Args) -> Result<()> {
     let (ranks, dp, cuda) = (usize::from(args.ranks), usize::from(args.dp), args.device == Hardware::Cuda);
     let ranks = std::env::var("WORLD_SIZE").ok().and_then(|size| size.parse().ok()).unwrap_or(ranks);
-    ensure!(ranks % dp == 0, "--dp {dp} does not divide the {ranks} ranks");
+    ensure!(ranks.is_multiple_of(dp), "--dp {dp} does not divide the {ranks} ranks");
     // Bad input is refused, and files are downloaded, before the ranks start.
     let job = Job::new(args)?;
     let Args { plain, save, resume, export, .. } = &job.args;

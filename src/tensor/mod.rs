@@ -13,7 +13,7 @@ use tch::{Kind, Tensor};
 pub(crate) use buffer::{Buffer, Fill, Pending};
 
 use crate::ffi::{self, Geometry, Info, TensorRef, Value};
-use crate::layout::{Layout, Part, Parts, Ranges, strides};
+use crate::layout::{Layout, Part, Parts, strides};
 use crate::{Error, Mesh, Result};
 
 /// A set of mesh axes, one bit each.
@@ -166,11 +166,6 @@ impl Sharded {
     /// The layout now, with the reductions that are still pending.
     pub(crate) fn layout(&self) -> Layout {
         self.shard.layout(&self.geometry.shape)
-    }
-
-    /// The global indices along `dim` that this rank holds.
-    pub(crate) fn owned(&self, dim: usize) -> Ranges {
-        self.layout().owned(dim, self.mesh().coords())
     }
 
     /// This rank's memory, in no graph. It holds terms where the layout is `Partial`.

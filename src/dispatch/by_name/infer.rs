@@ -79,7 +79,10 @@ pub(super) fn strictly(name: &str, request: &Request, layouts: Vec<Layout>, name
         Family::Histc => (rules::histc, vec![Dims::from_slice(&[request.bins])]),
         Family::Best { values, .. } => (rules::with_index, vec![reduced(); 1 + usize::from(values)]),
         _ => {
-            return Err(Error::invalid(name, "layouts are inferred for softmax, cumsum, histc and max-with-index only"));
+            return Err(Error::invalid(
+                name,
+                "layouts are inferred for softmax, cumsum, histc and max-with-index only",
+            ));
         }
     };
     let dim = match request.dims[..] {
