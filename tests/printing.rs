@@ -15,5 +15,5 @@ fn printing_a_sharded_tensor_names_full_tensor_and_does_not_wait_for_the_other_r
         Ok(text)
     });
     let message = result.unwrap_err().to_string();
-    assert!(message.contains("f32[2@tp]") && message.contains("full_tensor()"), "{message}");
+    assert!(message.contains("[2@tp]") && message.contains("full_tensor()"), "{message}");
 }

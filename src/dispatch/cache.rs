@@ -77,8 +77,7 @@ fn write_key(key: &mut Vec<i64>, target: &Target, operands: &Operands) {
             (info.shape().len() as i64) << 32 | kind,
             info.offset(),
         ]);
-        key.extend_from_slice(info.shape());
-        key.extend_from_slice(info.strides());
+        info.shape().iter().zip(info.strides()).for_each(|(&size, &stride)| key.extend([size, stride]));
         key.push(operand.shard.map_or(-1, |shard| shard.sharding.key.len() as i64));
         if let Some(shard) = operand.shard {
             key.extend_from_slice(&shard.sharding.key);

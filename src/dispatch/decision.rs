@@ -40,6 +40,8 @@ pub(super) struct Plan {
     pub forms: Vec<Form>,
     /// Whether this rank holds nothing to compute on. Many kernels refuse that, so none is called.
     pub idle: bool,
+    /// Whether the op simply runs on the local tensors as they are.
+    pub direct: bool,
 }
 
 pub(super) struct Input {
@@ -156,10 +158,16 @@ impl Plan {
         // Only the op itself can put a result on another device.
         let must_run = choice.kernel.is_some_and(kernels::runs_when_empty) || target.op.position("device").is_some();
         let (first, result) = (&choice.inputs[0], outputs.first().map(|output| &output.local));
+        let inputs: Vec<Input> = call.operands.iter().zip(&choice.inputs).map(input).collect();
+        let idle = is_idle(rule, &choice, coords) && !must_run;
+        let listed =
+            |operand: &rules::Operand| target.op.arguments[target.tensors[operand.slot].0].spelling.contains('[');
+        let moved = |input: &Input| input.zeroed || !input.steps.is_empty();
         Self {
-            inputs: call.operands.iter().zip(&choice.inputs).map(input).collect(),
+            direct: !idle && choice.kernel.is_none() && !inputs.iter().any(moved) && !call.operands.iter().any(listed),
+            inputs,
             sizes: shapes::local_sizes(target, rule, &first.shape, &first.local_shape(coords), result),
-            idle: is_idle(rule, &choice, coords) && !must_run,
+            idle,
             forms: shapes.forms,
             outputs,
             choice,

@@ -5,7 +5,7 @@ use tch::Tensor;
 use super::{loss, scopes, substitutes};
 use crate::Result;
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{Handler, Op, Type, Value, Values};
+use crate::ffi::{Handler, Op, Type, Value, Values, deliver};
 use crate::kernels::{embedding, recurrent, scan};
 use crate::tensor::Sharded;
 
@@ -28,7 +28,13 @@ pub(super) fn hooked() -> Vec<&'static Op> {
 pub(super) struct High;
 
 impl Handler for High {
-    fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    fn handle(op: &'static Op, arguments: &[Value], returns: &mut [Value]) -> Result<bool> {
+        Ok(deliver(Self::results(op, arguments)?, returns))
+    }
+}
+
+impl High {
+    fn results(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
         let result = match op.name.as_str() {
             "cumsum" => differentiated(arguments, |input, sharded| {
                 let Some(dim) = arguments[1].int().and_then(|dim| scan::cut_dim(&sharded, dim)) else {

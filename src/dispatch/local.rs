@@ -14,37 +14,19 @@ use crate::tensor::{Axes, Shard, Sharded, conform, conforms, movement};
 use crate::{Mesh, Reduce, Result};
 
 #[inline]
-pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan) -> Result<Values> {
+pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan, results: &mut [Value]) -> Result<()> {
     for (operand, input) in operands.iter().zip(&plan.inputs).filter(|(_, input)| input.settle != 0) {
         operand.shard.map_or(Ok(()), |shard| shard.settle(input.settle))?;
     }
-    let mirror = match target.view && !plan.inputs[0].steps.is_empty() {
-        true => {
-            operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?
-        }
-        false => None,
-    };
-    let mut arguments = operands.substitute(target, |index, operand| match (&mirror, &plan.inputs[index]) {
-        (Some(mirror), _) if index == 0 => Ok(mirror.local.clone()),
-        (_, input) if input.steps.is_empty() && !input.zeroed => Ok(operand.local().clone()),
-        (_, input) => prepare(operand, input, mesh),
-    })?;
-    for (index, value) in &plan.sizes {
-        arguments[*index] = value.clone();
-    }
-
-    let moved = plan.choice.writes_back.then(|| arguments.clone());
-    let mut results = match plan.choice.kernel {
-        _ if plan.idle => idle(plan, operands)?,
-        None => target.op.call(arguments)?,
-        Some(kernel) => {
-            let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
-            let first = moved.as_ref().map_or(operands[0].local(), |moved| &moved[0]);
-            from_kernel(plan, &kernels::run(kernel, site)?, target, first)?
-        }
-    };
-    if let Some(moved) = moved {
-        write_back(&Operands::of(target, &moved), operands, mesh, plan)?;
+    let mut mirror = None;
+    if plan.direct {
+        let mut arguments = SmallVec::<[&Value; 16]>::new();
+        operands.arguments.iter().for_each(|argument| arguments.push(argument));
+        operands.iter().for_each(|operand| arguments[target.tensors[operand.slot].0] = operand.local());
+        plan.sizes.iter().for_each(|(index, value)| arguments[*index] = value);
+        target.op.call_into(&arguments, results)?;
+    } else {
+        mirror = indirectly(target, operands, mesh, plan, results)?;
     }
 
     for operand in operands.iter().filter(|operand| operand.written) {
@@ -74,7 +56,48 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
             (None, Form::Constant(_)) => {}
         }
     }
-    Ok(results)
+    Ok(())
+}
+
+/// Moves the operands into place and runs the op or its kernel. Returns the gathered base, if a view needed one.
+#[inline(never)]
+fn indirectly(
+    target: &Target,
+    operands: &Operands,
+    mesh: &Mesh,
+    plan: &Plan,
+    results: &mut [Value],
+) -> Result<Option<Shard>> {
+    let mirror = match target.view && !plan.inputs[0].steps.is_empty() {
+        true => {
+            operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?
+        }
+        false => None,
+    };
+    let mut arguments = operands.substitute(target, |index, operand| match (&mirror, &plan.inputs[index]) {
+        (Some(mirror), _) if index == 0 => Ok(mirror.local.clone()),
+        (_, input) if input.steps.is_empty() && !input.zeroed => Ok(operand.local().clone()),
+        (_, input) => prepare(operand, input, mesh),
+    })?;
+    for (index, value) in &plan.sizes {
+        arguments[*index] = value.clone();
+    }
+
+    let moved = plan.choice.writes_back.then(|| arguments.clone());
+    let computed = match plan.choice.kernel {
+        _ if plan.idle => idle(plan, operands)?,
+        None => target.op.call(arguments)?,
+        Some(kernel) => {
+            let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
+            let first = moved.as_ref().map_or(operands[0].local(), |moved| &moved[0]);
+            from_kernel(plan, &kernels::run(kernel, site)?, target, first)?
+        }
+    };
+    if let Some(moved) = moved {
+        write_back(&Operands::of(target, &moved), operands, mesh, plan)?;
+    }
+    ffi::deliver(computed, results);
+    Ok(mirror)
 }
 
 fn write_back(moved: &Operands, operands: &Operands, mesh: &Mesh, plan: &Plan) -> Result<()> {
@@ -101,7 +124,7 @@ fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
 }
 
 /// The DTensor for a local result; `base` is what it is a view of.
-#[inline]
+#[inline(always)]
 fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
     let shard = if let Some(base) = base {
         ffi::replay_views();

@@ -26,9 +26,9 @@ use self::decision::Route;
 use self::operands::Operands;
 use self::table::How;
 use crate::ffi::autograd::in_backward;
-use crate::ffi::{self, Handler, Op, Value, Values};
+use crate::ffi::{self, Handler, Op, Value, deliver};
 use crate::tensor::deferred;
-use crate::{Error, Result, trace};
+use crate::{Error, Mesh, Result, trace};
 
 /// Plugs into libtorch's dispatcher. It must have run before the first wrapper is made.
 pub(crate) fn install() -> Result<()> {
@@ -41,81 +41,77 @@ pub(crate) fn install() -> Result<()> {
 }
 
 /// The ops by which tch's `Display` first reaches other ranks' data. Only these pay for a look up the stack.
-const USED_IN_PRINTING: [&str; 12] = [
-    "view",
-    "_reshape_alias",
-    "_unsafe_view",
-    "slice",
-    "select",
-    "cat",
-    "stack",
-    "masked_select",
-    "eq",
-    "ne",
-    "abs",
-    "_to_copy",
-];
+const USED_IN_PRINTING: &str = "view _reshape_alias _unsafe_view slice select cat stack copy_ eq ne abs _to_copy";
 
 struct Low;
 
 impl Handler for Low {
-    fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    fn handle(op: &'static Op, arguments: &[Value], returns: &mut [Value]) -> Result<bool> {
         let target = cache::target(op);
         let operands = Operands::of(&target, arguments);
         if operands.iter().any(|operand| operand.info.is_wrapper() && operand.shard.is_none()) {
-            if let Some(results) = deferred::extend(op, arguments)? {
-                return Ok(Some(results));
+            if deliver(deferred::extend(op, arguments)?, returns) {
+                return Ok(true);
             }
             operands.iter().try_for_each(|operand| deferred::realize(&operand.tensor))?;
-            return Self::handle(op, arguments);
+            return Self::handle(op, arguments, returns);
         }
         // Only inside `deferred` does a call without a DTensor come here.
         let Some(mesh) = operands.mesh(op)? else {
-            return if operands.is_empty() { deferred::start(op, arguments) } else { Ok(None) };
+            return Ok(operands.is_empty() && deliver(deferred::start(op, arguments)?, returns));
         };
         let _label = trace::in_op(&op.name, in_backward());
         #[cfg(test)]
         validator::observe(&target, &operands);
-        if let Some(results) = target.intercept.map_or(Ok(None), |intercept| intercept(op, arguments))? {
-            return Ok(Some(results));
+        if let Some(intercept) = target.intercept
+            && deliver(intercept(op, arguments)?, returns)
+        {
+            return Ok(true);
         }
         operands.shards().try_for_each(|shard| shard.ready())?;
         if mesh.world().checking() {
             operands.check_replicas(&target, mesh)?;
         }
         if operands.replicated() && !op.random && !op.composite && !matches!(target.how, How::Reshaping(_)) {
-            return whole::run(&target, &operands, mesh).map(Some);
+            return Ok(deliver(whole::run(&target, &operands, mesh)?, returns));
         }
-        if let Some(results) = target.rewrite.map_or(Ok(None), |rewrite| rewrite(op, arguments))? {
-            return Ok(Some(results));
+        if let Some(rewrite) = target.rewrite
+            && deliver(rewrite(op, arguments)?, returns)
+        {
+            return Ok(true);
         }
         match target.how {
-            How::Decompose => return op.decompose(arguments.iter().cloned().collect()).map(Some),
-            How::Reshaping(view) => return forms::reshape_in_place(view, arguments).map(Some),
-            How::Out(functional) => {
-                if let Some(results) = forms::write_out(op, functional, arguments)? {
-                    return Ok(Some(results));
-                }
-            }
-            How::Rule(_) | How::Whole => {}
+            How::Decompose => return Ok(deliver(op.decompose(arguments)?, returns)),
+            How::Reshaping(view) => return Ok(deliver(forms::reshape_in_place(view, arguments)?, returns)),
+            How::Out(functional) if deliver(forms::write_out(op, functional, arguments)?, returns) => return Ok(true),
+            How::Out(_) | How::Rule(_) | How::Whole => {}
         }
         let decision = cache::decision(&target, &operands, mesh)?;
         scopes::judge(&target, &decision)?;
-        // Often one rank prints alone, and tch holds a lock meanwhile that the ranks of `simulate` would wait for.
-        if decision.refusal.is_some() && USED_IN_PRINTING.contains(&op.name.as_str()) && ffi::is_printing() {
-            let reason =
-                format!("{} is spread over the ranks, and printing cannot gather it", operands[0].describe(mesh));
-            return Err(Error::refused(&op.name, reason, "Call full_tensor() on every rank and print that"));
+        if decision.refusal.is_some() {
+            refuse_printing(op, &operands, mesh)?;
         }
         match &decision.route {
-            Route::Local(plan) => local::run(&target, &operands, mesh, plan),
-            Route::Whole => whole::run(&target, &operands, mesh),
+            Route::Local(plan) => local::run(&target, &operands, mesh, plan, returns).map(|()| true),
+            Route::Whole => Ok(deliver(whole::run(&target, &operands, mesh)?, returns)),
             Route::Fallback => {
                 let began = std::time::Instant::now();
-                whole::run(&target, &operands, mesh)
-                    .inspect(|_| mesh.world().record_fallback(&op.name, in_backward(), began))
+                let results = whole::run(&target, &operands, mesh)?;
+                mesh.world().record_fallback(&op.name, in_backward(), began);
+                Ok(deliver(results, returns))
             }
         }
-        .map(Some)
     }
+}
+
+/// Often one rank prints alone, and tch holds a lock meanwhile that the ranks of `simulate` would wait for.
+fn refuse_printing(op: &Op, operands: &Operands, mesh: &Mesh) -> Result<()> {
+    if !USED_IN_PRINTING.split(' ').any(|name| name == op.name) || !ffi::is_printing() {
+        return Ok(());
+    }
+    let reason = format!(
+        "{} is spread over the ranks, and printing cannot gather it",
+        operands[operands.len() - 1].describe(mesh)
+    );
+    Err(Error::refused(&op.name, reason, "Call full_tensor() on every rank and print that"))
 }

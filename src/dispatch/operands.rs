@@ -62,7 +62,7 @@ impl<'a> Deref for Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(target: &Target, arguments: &'a [Value]) -> Self {
         let mut list = SmallVec::new();
         for (slot, &(index, written)) in target.tensors.iter().enumerate() {

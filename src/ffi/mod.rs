@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tch::TchError;
 
 pub(crate) use allocator::reuse_large_blocks;
-pub(crate) use op::{Handler, Op, Parameter, Type, install, intercept_all};
+pub(crate) use op::{Handler, Op, Parameter, Type, deliver, install, intercept_all};
 pub(crate) use stack::is_printing;
 pub(crate) use value::{TensorRef, Value, Values, View};
 pub(crate) use wrapper::{Geometry, Info, Storage, adopt, alias, meta, replay_views, version, wrap};
@@ -26,6 +26,7 @@ pub(crate) use wrapper::{Geometry, Info, Storage, adopt, alias, meta, replay_vie
 use crate::{Error, Result};
 
 /// The error that the shim caught last on this thread, unless `ok`.
+#[inline]
 fn check(ok: bool) -> Result<()> {
     if ok {
         return Ok(());

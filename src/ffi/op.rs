@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char, c_void};
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::sys::{self, OpPtr, Outcome};
 use super::value::{filled, slice};
@@ -93,24 +94,33 @@ impl Op {
     }
 
     /// Calls the op through the dispatcher. Every argument must be given.
-    #[inline]
     pub(crate) fn call(&self, arguments: Values) -> Result<Values> {
-        self.invoke(false, arguments)
+        self.results(false, &arguments)
     }
 
     /// Runs the op's definition in terms of other ops.
-    pub(crate) fn decompose(&self, arguments: Values) -> Result<Values> {
-        self.invoke(true, arguments)
+    pub(crate) fn decompose(&self, arguments: &[Value]) -> Result<Values> {
+        self.results(true, arguments)
+    }
+
+    /// As [`call`](Self::call), with nothing copied or moved on the way.
+    #[inline]
+    pub(crate) fn call_into(&self, arguments: &[&Value], returns: &mut [Value]) -> Result<()> {
+        self.invoke(false, arguments, returns)
+    }
+
+    fn results(&self, decompose: bool, arguments: &[Value]) -> Result<Values> {
+        let mut returns: Values = self.returns.iter().map(|_| Value::none()).collect();
+        let arguments: SmallVec<[&Value; 12]> = arguments.iter().collect();
+        self.invoke(decompose, &arguments, &mut returns).map(|()| returns)
     }
 
     #[inline]
-    fn invoke(&self, decompose: bool, mut arguments: Values) -> Result<Values> {
-        assert_eq!(arguments.len(), self.arguments.len(), "arguments of {}", self.name);
-        let mut returns: Values = self.returns.iter().map(|_| Value::none()).collect();
-        let (start, count) = (arguments.as_mut_ptr(), arguments.len());
+    fn invoke(&self, decompose: bool, arguments: &[&Value], returns: &mut [Value]) -> Result<()> {
+        assert!(arguments.len() == self.arguments.len() && returns.len() == self.returns.len(), "{}", self.name);
+        let (start, count) = (arguments.as_ptr(), arguments.len());
         // SAFETY: both buffers have the schema's lengths, and libtorch checks each value's type as it unboxes it.
-        check(unsafe { sys::dt_op_call(self.handle as OpPtr, decompose, start, count, returns.as_mut_ptr()) })?;
-        Ok(returns)
+        check(unsafe { sys::dt_op_call(self.handle as OpPtr, decompose, start, count, returns.as_mut_ptr()) })
     }
 
     /// # Safety
@@ -156,8 +166,13 @@ impl Op {
 
 /// What runs at one of the two dispatch keys.
 pub(crate) trait Handler {
-    /// The op's results, or `None` to let the next key have it.
-    fn handle(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>;
+    /// Fills in the op's results, or returns false to let the next key have the call.
+    fn handle(op: &'static Op, arguments: &[Value], returns: &mut [Value]) -> Result<bool>;
+}
+
+/// Fills in `returns` if there are results, and says whether there were.
+pub(crate) fn deliver(results: impl Into<Option<Values>>, returns: &mut [Value]) -> bool {
+    results.into().map(|mut results| returns.swap_with_slice(&mut results)).is_some()
 }
 
 extern "C" fn trampoline<H: Handler>(
@@ -171,17 +186,10 @@ extern "C" fn trampoline<H: Handler>(
         // SAFETY: the dispatcher passes the live handle of the op being called.
         let op = SEEN
             .with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }));
-        // SAFETY: the shim passes as many arguments as the schema has, and leaves them alone during the call.
-        let Some(mut returns) = H::handle(op, unsafe { slice(args, op.arguments.len()) })? else {
-            return Ok(Outcome::Passed);
-        };
-        assert_eq!(returns.len(), op.returns.len(), "results of {}", op.name);
-        // SAFETY: `out` has that many values, all `None`, which need no drop. Ours are moved and then forgotten.
-        unsafe {
-            out.copy_from_nonoverlapping(returns.as_ptr(), returns.len());
-            returns.set_len(0);
-        }
-        Ok(Outcome::Done)
+        // SAFETY: the shim passes as many arguments and results as the schema has, and leaves them alone meanwhile.
+        let (arguments, returns) =
+            unsafe { (slice(args, op.arguments.len()), std::slice::from_raw_parts_mut(out, op.returns.len())) };
+        Ok(if H::handle(op, arguments, returns)? { Outcome::Done } else { Outcome::Passed })
     })
 }
 

@@ -110,7 +110,13 @@ unsafe extern "C" {
     pub(super) fn dt_op_each(state: *mut c_void, visit: extern "C" fn(*mut c_void, OpPtr));
     pub(super) fn dt_op_schema(op: OpPtr, out: *mut Schema);
     pub(super) fn dt_op_parameter(op: OpPtr, returned: bool, index: usize, out: *mut Parameter);
-    pub(super) fn dt_op_call(op: OpPtr, decompose: bool, args: *mut Value, count: usize, returns: *mut Value) -> bool;
+    pub(super) fn dt_op_call(
+        op: OpPtr,
+        decompose: bool,
+        args: *const &Value,
+        count: usize,
+        returns: *mut Value,
+    ) -> bool;
     pub(super) fn dt_install(low: Handler, high: Handler, hooked: *const OpPtr, count: usize) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
 
@@ -129,6 +135,7 @@ unsafe extern "C" {
     pub(super) fn dt_meta(out: *mut Value, tensor: TensorPtr);
 
     pub(super) fn dt_storage_new(out: *mut Value, like: TensorPtr, bytes: usize, why: *const c_char);
+    pub(super) fn dt_storage_reuse(storage: &Value, like: TensorPtr, bytes: usize) -> bool;
     pub(super) fn dt_storage_forbid(storage: &Value, why: *const c_char);
     pub(super) fn dt_storage_expose(storage: &Value, local: TensorPtr);
 

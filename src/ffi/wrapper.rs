@@ -201,6 +201,13 @@ impl Storage {
         Self(unsafe { filled(|out| sys::dt_storage_new(out, like.as_ptr(), bytes, why.as_ptr())) })
     }
 
+    /// This storage with another size, unless a wrapper still has it or it is on another device than `like`.
+    #[inline]
+    pub(crate) fn reused(self, like: &Tensor, bytes: usize) -> Option<Self> {
+        // SAFETY: the value is a storage, and `like` a live tensor.
+        unsafe { sys::dt_storage_reuse(&self.0, like.as_ptr(), bytes) }.then_some(self)
+    }
+
     pub(crate) fn forbid(&self, why: &'static CStr) {
         // SAFETY: the value is a storage.
         unsafe { sys::dt_storage_forbid(&self.0, why.as_ptr()) }

@@ -4,6 +4,7 @@
 //! passes writes on to the base, and is gathered again when it is read after the base has changed.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
@@ -19,6 +20,10 @@ use crate::{Mesh, Reduce, Result};
 
 const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first";
 const STALE: &CStr = c"the sharded base of this view has changed; call full_tensor() on every rank first";
+
+/// A storage that refuses to be read takes three allocations, so each thread keeps some for the next results.
+const MOST_SPARE: usize = 1024;
+thread_local!(static SPARE: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) });
 
 /// The reduction that each mesh axis still owes, in two bits per axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +53,8 @@ pub(crate) trait Fill: Any + Send + Sync {
 }
 
 pub(crate) struct Buffer {
-    pub storage: Storage,
+    /// Taken only by `drop`.
+    pub storage: Option<Storage>,
     /// All of the local memory, densely.
     base: Value,
     /// Whether no axis cuts the memory, so that it can be read once it is settled.
@@ -81,8 +87,11 @@ impl Buffer {
     pub(super) fn new(local: &Value, geometry: &Geometry, whole: bool, pending: Pending) -> Self {
         let tensor = local.tensor().expect("a shard holds a tensor");
         let elements = geometry.offset + strides::span(&geometry.shape, &geometry.strides);
+        let bytes = elements as usize * tensor.info().itemsize();
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+        let spare = spare.and_then(|storage| storage.reused(&tensor, bytes));
         Self {
-            storage: Storage::forbidden(&tensor, elements as usize * tensor.info().itemsize(), SHARDED),
+            storage: spare.or_else(|| Some(Storage::forbidden(&tensor, bytes, SHARDED))),
             base: local.clone(),
             whole,
             pending: AtomicU64::new(pending.0),
@@ -166,7 +175,7 @@ impl Buffer {
 
     fn expose(&self) {
         if self.whole && self.pending().is_empty() {
-            self.storage.expose(&self.base());
+            self.storage.iter().for_each(|storage| storage.expose(&self.base()));
         }
     }
 
@@ -182,11 +191,26 @@ impl Buffer {
             let Some(mirror) = mirror.upgrade() else { return false };
             if !except.is_some_and(|except| std::ptr::eq(except, &*mirror)) {
                 mirror.outdated.store(true, Relaxed);
-                mirror.storage.forbid(STALE);
+                mirror.storage.iter().for_each(|storage| storage.forbid(STALE));
                 mirror.outdate_mirrors(None);
             }
             true
         });
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        // Any other storage may have been exposed, or given another message.
+        if let Some(storage) = self.storage.take().filter(|_| !self.whole && !self.is_mirror()) {
+            let _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < MOST_SPARE {
+                    spare.push(storage);
+                }
+            });
+        }
     }
 }
 

@@ -71,7 +71,11 @@ impl Shard {
     /// The DTensor, with the local tensor's geometry unless another is given.
     #[inline]
     pub(crate) fn wrap(self, geometry: Option<&Geometry>) -> Value {
-        ffi::wrap(self, |shard| (&shard.local, shard.buffer.as_ref().map(|buffer| &buffer.storage)), geometry)
+        ffi::wrap(
+            self,
+            |shard| (&shard.local, shard.buffer.as_ref().and_then(|buffer| buffer.storage.as_ref())),
+            geometry,
+        )
     }
 
     #[inline]

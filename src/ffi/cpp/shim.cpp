@@ -4,6 +4,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cumsum_ops.h>
+#include <ATen/ops/max_ops.h>
+#include <ATen/ops/min_ops.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -127,18 +130,46 @@ bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack
   return true;
 }
 
-// What the handler calls on local tensors must meet neither autograd nor a scope that forces the low key.
+// What the handler calls on local tensors must meet neither autograd, autocast, nor a scope that forces the low key.
 void low_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  constexpr auto above = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   auto local = c10::impl::tls_local_dispatch_key_set();
-  local.included_ = local.included_.remove(kLow);
-  local.excluded_ = local.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                    c10::autocast_dispatch_keyset | DispatchKeySet(kHigh);
-  c10::impl::ForceDispatchKeyGuard guard(local);
+  std::optional<c10::impl::ForceDispatchKeyGuard> guard;
+  if (local.included_.has(kLow) || !local.excluded_.isSupersetOf(above)) {
+    local.included_ = local.included_.remove(kLow);
+    local.excluded_ = local.excluded_ | above;
+    guard.emplace(local);
+  }
   if (!handled(low_handler, op, stack)) op.callBoxed(stack);
 }
 
+constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
+
 void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (!handled(high_handler, op, stack)) op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kHigh), stack);
+  // The ops that the low handler calls are already below autograd, and so below the hooks.
+  const bool below = c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+  if (below || !handled(high_handler, op, stack)) op.redispatchBoxed(keys & kBelowHigh, stack);
+}
+
+// A hook that only supplies a backward. Where none is needed, the call passes without the cost of being boxed.
+template <class Op, class Signature = typename Op::schema>
+struct BackwardHook;
+
+template <class Op, class Result, class... Rest>
+struct BackwardHook<Op, Result(const Tensor&, Rest...)> {
+  static Result call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
+    if (!self.requires_grad()) return Op::redispatch(keys & kBelowHigh, self, rest...);
+    static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    const auto boxed = c10::BoxedKernel::makeFromFunction<&high_kernel>();
+    return c10::impl::BoxedKernelWrapper<Result(const Tensor&, Rest...)>::call(boxed, op, keys, self, rest...);
+  }
+};
+
+torch::CppFunction hook_for(const std::string& name) {
+  if (name == "aten::cumsum") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::cumsum>::call));
+  if (name == "aten::max.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::max_dim>::call));
+  if (name == "aten::min.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::min_dim>::call));
+  return torch::CppFunction::makeFromBoxedFunction<&high_kernel>();
 }
 
 struct Attachment {
@@ -301,12 +332,12 @@ void dt_op_parameter(const OperatorHandle* op, bool returned, size_t index, Para
           written || (alias && alias->isWrite()), argument.is_out()};
 }
 
-// Moves the arguments out. With `decompose`, runs the op's definition in terms of other ops.
-bool dt_op_call(const OperatorHandle* op, bool decompose, IValue* arguments, size_t count, IValue* returns) {
+// With `decompose`, runs the op's definition in terms of other ops.
+bool dt_op_call(const OperatorHandle* op, bool decompose, const IValue* const* arguments, size_t count, IValue* returns) {
   static thread_local torch::jit::Stack spare;
   torch::jit::Stack stack = std::move(spare);
   const bool ok = guarded([&] {
-    for (size_t i = 0; i < count; ++i) stack.push_back(std::move(arguments[i]));
+    for (size_t i = 0; i < count; ++i) stack.push_back(*arguments[i]);
     if (decompose) {
       const auto keys = {DispatchKey::CompositeImplicitAutograd, DispatchKey::CompositeExplicitAutograd,
                          DispatchKey::CompositeExplicitAutogradNonFunctional};
@@ -334,7 +365,8 @@ bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, 
     library("_", kHigh)->fallback(torch::CppFunction::makeFallthrough());
     auto* hooks = library("aten", kHigh);
     for (size_t i = 0; i < count; ++i) {
-      hooks->impl(c10::toString(hooked[i]->operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunction<&high_kernel>());
+      const auto name = c10::toString(hooked[i]->operator_name());
+      hooks->impl(name.c_str(), hook_for(name));
     }
   });
 }
@@ -409,6 +441,14 @@ void dt_storage_new(IValue* out, const Tensor* like, size_t bytes, const char* w
   auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, c10::DataPtr(nullptr, like->device()), nullptr, false);
   forbid_reads(*storage, why);
   new (out) IValue(c10::Storage(std::move(storage)));
+}
+
+// Gives a storage a new size, if nothing else holds it and it is on the device of `like`.
+bool dt_storage_reuse(const IValue* storage, const Tensor* like, size_t bytes) {
+  auto* impl = static_cast<c10::StorageImpl*>(const_cast<void*>(storage->internalToPointer()));
+  if (storage->use_count() != 1 || impl->device() != like->device()) return false;
+  impl->set_nbytes(bytes);
+  return true;
 }
 
 void dt_storage_forbid(const IValue* storage, const char* why) { forbid_reads(*storage->toStorage().unsafeGetStorageImpl(), why); }
