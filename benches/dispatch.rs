@@ -38,8 +38,9 @@ fn on_processes(world: &World, bench: &mut support::Bench) -> Result<()> {
     let (sharded, replicated) =
         (place(world, &local, Placement::Shard(0))?, place(world, &weight, Placement::Replicate)?);
     for (name, op) in OPS {
-        ensure!(trace(|| op(&sharded, &replicated)).1.collectives().is_empty(), "{name} communicates");
+        // The plain op comes first, because a view of a DTensor makes this thread's later views a little slower.
         bench.time(&format!("dispatch/{name}/plain"), || op(&local, &weight));
+        ensure!(trace(|| op(&sharded, &replicated)).1.collectives().is_empty(), "{name} communicates");
         bench.time(&format!("dispatch/{name}/cached"), || op(&sharded, &replicated));
     }
     // Every end past the last column gives the same view, and each is new to the cache.

@@ -40,11 +40,12 @@ pub use dispatch::{by_name, registry};
 pub use dtensor::{DTensor, deferred};
 pub use error::{Error, Result};
 pub use kernels::loss::LossOptions;
+pub use launch::{Launcher, launch, simulate};
 pub use layout::{Placement, Reduce};
+pub use mesh::{Mesh, World};
 pub use plan::Plan;
 pub use rules::Rule;
-#[allow(unused_imports)]
-pub use {launch::*, mesh::*, trace::public::*};
+pub use trace::{Collective, CollectiveKind, Fallback, Trace, trace};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -109,8 +109,8 @@ impl Decision {
         let Some(choice) = engine.best(|_| true) else { return Ok(None) };
         #[cfg(test)]
         let choice = super::validator::steered(&engine, choice);
-        let last: Vec<usize> = mesh.sizes().iter().map(|size| size - 1).collect();
-        if is_idle(rule, &choice, &last) && !shapes::accepted(target, operands, rule) {
+        let some_idle = choice.inputs[0].all_coords().iter().any(|coords| is_idle(rule, &choice, coords));
+        if some_idle && !shapes::accepted(target, operands, rule) {
             return Ok(None);
         }
         let refusal = engine.refusal(&choice, names);

@@ -10,10 +10,6 @@ use std::time::Duration;
 
 pub(crate) use recorder::{Recorder, current_op, in_op};
 
-pub(crate) mod public {
-    pub use super::{Collective, CollectiveKind, Fallback, Trace, trace};
-}
-
 /// Runs `f` and returns what this rank communicated meanwhile, backward passes on other threads included.
 ///
 /// Traces nest. Tracing does not communicate, so one rank may trace alone. Outside a rank the trace is empty.
