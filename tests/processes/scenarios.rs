@@ -11,6 +11,12 @@ use tch_dtensor::{Reduce, World, launch};
 pub const RANKS: usize = 4;
 
 pub fn main(scenario: &str) -> ExitCode {
+    // Tests that a shell runs in the background inherit an ignored Ctrl-C, which a job at a terminal does not.
+    #[allow(unsafe_code)]
+    // SAFETY: this installs no handler; it only restores the default action.
+    unsafe {
+        libc::signal(libc::SIGINT, libc::SIG_DFL);
+    }
     let result = match scenario {
         "twice" => launch(2, |_| bail!("no luck")).or_else(|first| {
             launch(3, |world| sums(&world))?;
