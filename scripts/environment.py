@@ -39,12 +39,12 @@ def output(*command: str | Path, cwd: Path = ROOT, env: dict[str, str] | None = 
     return done.stdout.decode()
 
 
-def pip(*arguments: str | Path) -> None:
-    """Runs pip. Only `download` and `install --target` are used, which an externally managed Python allows."""
+def pip(folder: Path, *arguments: str | Path) -> None:
+    """Fills `folder` by pip's `download` or `install --target`, which an externally managed Python allows."""
     if not importlib.util.find_spec("pip"):
         sys.exit(f"error: {sys.executable} has no pip; install it (python3-pip on Debian, or `python3 -m ensurepip`)")
-    # pip unpacks gigabytes, and /tmp may be a small part of memory.
-    env = {"TMPDIR": str(CACHE), "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0", "PIP_ROOT_USER_ACTION": "ignore"}
+    # pip unpacks gigabytes, and /tmp may be a small part of memory. The next attempt clears what a killed one left.
+    env = {"TMPDIR": str(folder), "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0", "PIP_ROOT_USER_ACTION": "ignore"}
     run(sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments, env=env)
 
 
@@ -66,7 +66,7 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
 def packages(name: str, *requirements: str) -> Path:
     """A folder for PYTHONPATH that holds these Python packages."""
     folder = f"{name}-{sys.implementation.cache_tag}"
-    return cached(folder, lambda folder: pip("install", "--target", folder, *requirements))
+    return cached(folder, lambda folder: pip(folder, "install", "--target", folder, *requirements))
 
 
 def pytorch(version: str = TORCH) -> Path:
@@ -79,12 +79,12 @@ def unpack_cpu_libtorch(folder: Path, version: str) -> None:
     # Inside the folder, so that the next attempt clears what a killed one left.
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         downloads = Path(temporary)
-        pip("download", "--no-deps", "--dest", downloads, f"torch=={version}")
+        pip(downloads, "download", "--no-deps", "--dest", downloads, f"torch=={version}")
         with zipfile.ZipFile(next(downloads.glob("torch-*.whl"))) as wheel:
             metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("/METADATA"))).decode()
         # libtorch_cpu links CUDA's runtime and profiler, though it calls neither.
         if toolkit := re.search(r"Requires-Dist: cuda-toolkit\[.*?\](==[\d.]+)", metadata):
-            pip("download", "--dest", downloads, f"cuda-toolkit[cudart,cupti]{toolkit[1]}")
+            pip(downloads, "download", "--dest", downloads, f"cuda-toolkit[cudart,cupti]{toolkit[1]}")
         headers = re.compile(r"torch/include/")
         libraries = re.compile(r"/lib(torch_cpu|c10|gomp|cudart|cupti|arm_compute|openblas|gfortran)[^/]*\.so[.\d]*$")
         (folder / "lib").mkdir()

@@ -60,7 +60,7 @@ class SetUp(unittest.TestCase):
         with self.assertRaisesRegex(SystemExit, r"no-such-compiler was not found; install g\+\+"):
             environment.prepare()
         with mock.patch("importlib.util.find_spec", return_value=None), self.assertRaisesRegex(SystemExit, "no pip"):
-            environment.pip("--version")
+            environment.pip(Path(), "--version")
 
     def test_an_interrupted_download_starts_again_and_a_finished_one_does_not(self):
         def interrupted(folder):
