@@ -31,12 +31,26 @@ fn build() -> Result<(), String> {
         return Err(format!("the C++ compiler `{cxx}` was not found. Install g++ or clang, or name one in CXX."));
     }
     let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
-    compile(compiler(&lib).flag("-fopenmp"), "shim").map_err(advice)?;
+    // Two at a time: each takes about a gigabyte.
+    std::thread::scope(|scope| {
+        let other =
+            scope.spawn(|| ["unboxed", "wrapper"].iter().try_for_each(|name| compile(&mut compiler(&lib), name)));
+        compile(&mut compiler(&lib), "shim")?;
+        compile(compiler(&lib).flag("-fopenmp"), "runtime")?;
+        other.join().expect("compiling does not panic")
+    })
+    .map_err(advice)?;
 
     let mut c10d = compiler(&lib);
     c10d.include(gloo_headers());
     let nccl = lib.join("libtorch_cuda.so").exists() && compile_nccl(&lib);
-    let mut libraries = vec!["static=dtensor_shim", "static=dtensor_c10d"];
+    let mut libraries = vec![
+        "static=dtensor_shim",
+        "static=dtensor_unboxed",
+        "static=dtensor_wrapper",
+        "static=dtensor_runtime",
+        "static=dtensor_c10d",
+    ];
     if nccl {
         println!("cargo:rustc-cfg=nccl");
         c10d.define("DTENSOR_NCCL", None);

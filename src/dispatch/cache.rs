@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::decision::{Decision, number};
 use super::operands::Operands;
+use super::shortcut::Shortcut;
 use super::table::{GENERATION, Target};
 use crate::ffi::{Op, Type, Value, View};
 use crate::{Mesh, Result};
@@ -21,7 +22,26 @@ struct Cache {
     /// By [`Op::index`].
     targets: Vec<Option<Rc<Target>>>,
     decisions: FxHashMap<Box<[i64]>, Rc<Decision>>,
+    shortcuts: FxHashMap<Box<[i64]>, Option<Rc<Shortcut>>>,
     key: Vec<i64>,
+}
+
+impl Cache {
+    /// Forgets all that an earlier table said.
+    #[inline]
+    fn refresh(&mut self) {
+        let generation = GENERATION.load(Ordering::Acquire);
+        if self.generation != generation {
+            *self = Self { generation, ..Self::default() };
+        }
+    }
+}
+
+fn remember<T>(map: &mut FxHashMap<Box<[i64]>, T>, key: Box<[i64]>, value: T) {
+    if map.len() >= CAPACITY {
+        map.clear();
+    }
+    map.insert(key, value);
 }
 
 thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
@@ -29,10 +49,7 @@ thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
 #[inline]
 pub(super) fn target(op: &'static Op) -> Rc<Target> {
     CACHE.with_borrow_mut(|cache| {
-        let generation = GENERATION.load(Ordering::Acquire);
-        if cache.generation != generation {
-            *cache = Cache { generation, ..Cache::default() };
-        }
+        cache.refresh();
         if cache.targets.len() <= op.index {
             cache.targets.resize(op.index + 1, None);
         }
@@ -48,19 +65,32 @@ pub(super) fn decision(target: &Target, operands: &Operands, mesh: &Mesh) -> Res
     });
     found.or_else(|key| {
         let decision = Rc::new(Decision::new(target, operands, mesh)?);
-        CACHE.with_borrow_mut(|cache| {
-            if cache.decisions.len() >= CAPACITY {
-                cache.decisions.clear();
-            }
-            cache.decisions.insert(key, decision.clone());
-        });
+        CACHE.with_borrow_mut(|cache| remember(&mut cache.decisions, key, decision.clone()));
         Ok(decision)
     })
 }
 
+/// The shortcut that `find` gave, or now gives, for this key.
+#[inline]
+pub(super) fn shortcut(key: &[i64], find: impl FnOnce() -> Result<Option<Shortcut>>) -> Result<Option<Rc<Shortcut>>> {
+    let known = CACHE.with_borrow_mut(|cache| {
+        cache.refresh();
+        cache.shortcuts.get(key).cloned()
+    });
+    if let Some(known) = known {
+        return Ok(known);
+    }
+    let found = find()?.map(Rc::new);
+    CACHE.with_borrow_mut(|cache| remember(&mut cache.shortcuts, key.into(), found.clone()));
+    Ok(found)
+}
+
 #[cfg(test)]
 pub(super) fn clear() {
-    CACHE.with_borrow_mut(|cache| cache.decisions.clear());
+    CACHE.with_borrow_mut(|cache| {
+        cache.decisions.clear();
+        cache.shortcuts.clear();
+    });
 }
 
 /// Every part starts with its kind or its length, so no two calls give the same words.
@@ -78,11 +108,7 @@ fn write_key(key: &mut Vec<i64>, target: &Target, operands: &Operands) {
             info.offset(),
         ]);
         info.shape().iter().zip(info.strides()).for_each(|(&size, &stride)| key.extend([size, stride]));
-        key.push(operand.shard.map_or(-1, |shard| shard.sharding.key.len() as i64));
-        if let Some(shard) = operand.shard {
-            key.extend_from_slice(&shard.sharding.key);
-            key.push(shard.pending().0 as i64);
-        }
+        key.extend(operand.shard.map_or([-1, 0], |shard| [shard.sharding.id, shard.pending().0 as i64]));
     }
     for (value, parameter) in operands.arguments.iter().zip(&target.op.arguments) {
         if parameter.ty != Type::Tensor {

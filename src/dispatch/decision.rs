@@ -7,7 +7,7 @@ use tch::Kind;
 use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};
 use super::table::{How, Target};
-use crate::ffi::{Geometry, Type, Value, View};
+use crate::ffi::{Geometry, Pattern, Type, Value, View};
 use crate::layout::{Layout, Step};
 use crate::rules::engine::{Choice, Engine, settled_for};
 use crate::rules::refusal::{Names, Refusal};
@@ -53,7 +53,7 @@ pub(super) struct Input {
 
 pub(super) struct Output {
     pub slot: usize,
-    pub geometry: Geometry,
+    pub pattern: Pattern,
     pub local: Geometry,
     pub kind: Kind,
     pub sharding: Arc<Sharding>,
@@ -146,13 +146,13 @@ impl Plan {
         let output = |((output, (geometry, kind)), layout): ((&rules::Output, (Geometry, Kind)), &Layout)| Output {
             slot: output.slot,
             local: Geometry::dense(&layout.local_shape(coords), &geometry.order()),
-            geometry: if target.view { geometry } else { Geometry { offset: 0, ..geometry } },
+            pattern: Pattern::from(&if target.op.view { geometry } else { Geometry { offset: 0, ..geometry } }),
             kind,
             sharding: Sharding::new(mesh, layout, choice.on_use),
             pending: Pending::of(layout),
             settle: !rule.stays_partial
                 && layout.partials().next().is_some()
-                && (output.shape.is_empty() || !target.view && output.shape.iter().all(|&size| size == 1)),
+                && (output.shape.is_empty() || !target.op.view && output.shape.iter().all(|&size| size == 1)),
         };
         let outputs: Vec<Output> = shapes.outputs.iter().zip(shapes.details).zip(&choice.outputs).map(output).collect();
         // Only the op itself can put a result on another device.
@@ -202,7 +202,7 @@ fn describe<'a>(target: &'a Target, operands: &Operands, mesh: &Mesh) -> Call<'a
         name: rules::functional_name(&target.op.name),
         args: arguments.collect(),
         operands: operands.iter().map(operand).collect(),
-        view: target.view,
+        view: target.op.view,
         in_place: target.returned.first().is_some_and(Option::is_some),
     }
 }

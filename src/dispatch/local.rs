@@ -1,4 +1,4 @@
-//! Runs a call on local tensors as its plan says: the cached path.
+//! Runs a call on local tensors as its plan says.
 
 use smallvec::SmallVec;
 use tch::Tensor;
@@ -10,7 +10,7 @@ use super::table::Target;
 use crate::ffi::{self, Geometry, Value, Values};
 use crate::kernels::{self, Site};
 use crate::layout::{Layout, strides};
-use crate::tensor::{Axes, Shard, Sharded, conform, conforms, movement};
+use crate::tensor::{Axes, Shard, Sharded, conform, movement};
 use crate::{Mesh, Reduce, Result};
 
 #[inline]
@@ -32,7 +32,7 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
     for operand in operands.iter().filter(|operand| operand.written) {
         operand.shard.map_or(Ok(()), Shard::written)?;
     }
-    let base = if target.view { mirror.as_ref().or(operands[0].shard) } else { None };
+    let base = if target.op.view { mirror.as_ref().or(operands[0].shard) } else { None };
     let mut outputs = plan.outputs.iter().peekable();
     for (slot, result) in results.iter_mut().enumerate() {
         let mut next = || outputs.next_if(|output| output.slot == slot);
@@ -68,7 +68,7 @@ fn indirectly(
     plan: &Plan,
     results: &mut [Value],
 ) -> Result<Option<Shard>> {
-    let mirror = match target.view && !plan.inputs[0].steps.is_empty() {
+    let mirror = match target.op.view && !plan.inputs[0].steps.is_empty() {
         true => {
             operands[0].sharded().map(|base| base.mirror(&operands[0].tensor, &plan.choice.inputs[0])).transpose()?
         }
@@ -125,21 +125,20 @@ fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
 
 /// The DTensor for a local result; `base` is what it is a view of.
 #[inline(always)]
-fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
+pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
     let shard = if let Some(base) = base {
         ffi::replay_views();
         Shard { local, sharding: output.sharding.clone(), buffer: base.buffer.clone() }
     } else {
-        let tensor = local.tensor().filter(|tensor| !conforms(&tensor.info(), &output.local));
-        if let Some(copy) = tensor.map(|tensor| conform(&tensor, &output.local)).transpose()? {
-            local = copy.into();
+        if !output.local.has_strides_of(&local) {
+            local = conform(&local.to_tensor().unwrap_or_default(), &output.local)?.into();
         }
-        Shard::fresh(local, output.sharding.clone(), output.pending, &output.geometry)
+        Shard::fresh(local, output.sharding.clone(), output.pending, &output.pattern)
     };
     if output.settle {
         shard.settle(Axes::MAX)?;
     }
-    Ok(shard.wrap(Some(&output.geometry)))
+    Ok(shard.wrap(Some(&output.pattern)))
 }
 
 /// The results of a rank that holds nothing: empty shards, and terms that leave a reduction as it is.

@@ -1,6 +1,7 @@
 //! The table keyed by op name, the cache of decisions, the registry and the scopes.
 //!
-//! Every op on a DTensor arrives at [`Low`], below autograd. A few come first to [`hooks::High`], above it.
+//! Every op on a DTensor arrives at [`Low`], below autograd, unless [`shortcut`] can finish it. A few come first to
+//! [`hooks::High`], above autograd.
 
 pub mod by_name;
 mod cache;
@@ -14,6 +15,7 @@ pub mod registry;
 mod rewrites;
 pub(crate) mod scopes;
 mod shapes;
+mod shortcut;
 mod substitutes;
 pub(crate) mod table;
 #[cfg(test)]
@@ -35,7 +37,8 @@ pub(crate) fn install() -> Result<()> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
     let install = || {
         ffi::reuse_large_blocks();
-        ffi::install::<Low, hooks::High>(&hooks::hooked())
+        ffi::install::<Low, hooks::High>(&hooks::hooked())?;
+        ffi::install_unboxed::<shortcut::Shortcuts>()
     };
     INSTALLED.get_or_try_init(install).copied()
 }

@@ -97,7 +97,7 @@ impl<'a> Operands<'a> {
 
     #[inline]
     pub(super) fn replicated(&self) -> bool {
-        self.shards().all(|shard| shard.sharding.replicated && shard.pending().is_empty())
+        self.shards().all(Shard::is_replicated)
     }
 
     /// The arguments with each operand replaced by what `replace` makes of it and its index.

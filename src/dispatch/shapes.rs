@@ -64,7 +64,7 @@ fn lacks_kernel(error: &Error) -> bool {
 /// Whether the call stays valid with smaller operands.
 fn shrinks(target: &Target, rule: &Rule) -> bool {
     let fixed_sizes = rule.sizes.iter().any(|(_, size)| !matches!(size, Size::Scaled(..)));
-    !(target.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
+    !(target.op.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
 }
 
 fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
@@ -124,7 +124,7 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Opt
     }
     read(&target.op.call(arguments).ok()?, |slot, small| {
         let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
-        Some(if target.view { small } else { Geometry::dense(&shape, &small.order()) })
+        Some(if target.op.view { small } else { Geometry::dense(&shape, &small.order()) })
     })
 }
 

@@ -42,8 +42,6 @@ pub(super) struct Target {
     pub tensors: Vec<(usize, bool)>,
     /// Per result, the position of the written argument that it is.
     pub returned: Vec<Option<usize>>,
-    /// Whether the results share the first operand's memory.
-    pub view: bool,
     /// Whether the op may change the shape or strides of what it writes.
     pub resizes: bool,
     /// Set once libtorch has said so, which takes it milliseconds.
@@ -66,16 +64,10 @@ impl Target {
             rewrite: rewrites::find(op),
             tensors: tensors.map(|(index, it)| (index, it.written || statistic(it))).collect(),
             returned: op.returns.iter().map(source).collect(),
-            view: is_view(op),
             lacks_meta_kernel: Cell::new(false),
             resizes: op.reshapes_in_place || op.arguments.iter().any(|it| it.out),
         }
     }
-}
-
-fn is_view(op: &Op) -> bool {
-    let unannotated = ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"].contains(&op.name.as_str());
-    op.returns.first().is_some_and(|result| !result.written && (result.alias.is_some() || unannotated))
 }
 
 /// The overload of `name` that takes just these parameters.
@@ -96,11 +88,11 @@ fn how(op: &'static Op) -> How {
         return functional.filter(fits).map_or(How::Whole, How::Out);
     }
     if op.reshapes_in_place {
-        return twin(name, op.arguments.iter()).filter(|it| is_view(it)).map_or(How::Whole, How::Reshaping);
+        return twin(name, op.arguments.iter()).filter(|it| it.view).map_or(How::Whole, How::Reshaping);
     }
     // libtorch tags only some overloads of a pointwise op, and also tags two that compare whole tensors or draw.
     let pointwise = || Op::named(name).iter().any(|it| it.pointwise && !it.composite) && !op.random && name != "equal";
-    let copies_view = || name.strip_suffix("_copy").is_some_and(|view| Op::named(view).iter().any(|it| is_view(it)));
+    let copies_view = || name.strip_suffix("_copy").is_some_and(|view| Op::named(view).iter().any(|it| it.view));
     match TABLE.read().get(&op.name, &op.overload) {
         _ if op.composite && !name.ends_with("_backward") => How::Decompose,
         Some(Entry::Rule(rule)) => How::Rule(rule.clone()),

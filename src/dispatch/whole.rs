@@ -15,13 +15,13 @@ use crate::{Error, Mesh, Result};
 
 pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<Values> {
     let op = target.op;
-    let mut base = operands[0].shard.filter(|_| target.view).cloned();
+    let mut base = operands[0].shard.filter(|_| target.op.view).cloned();
     // The tensors that stand in for written operands, by the operands' indices.
     let mut copies: SmallVec<[(usize, Tensor); 2]> = SmallVec::new();
     let mut arguments = operands.substitute(target, |index, operand| {
         let Some(shard) = operand.shard else { return Ok(operand.value.clone()) };
         let resized = operand.written && target.resizes;
-        if shard.sharding.replicated && shard.pending().is_empty() && !resized {
+        if shard.is_replicated() && !resized {
             return Ok(shard.local.clone());
         }
         let sharded = Sharded { shard: shard.clone(), geometry: operand.info.geometry() };
@@ -29,7 +29,7 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<V
         shard.settle(Axes::MAX)?;
         let whole = Layout::replicated(operand.info.shape(), mesh.sizes());
         let gathers = !sharded.layout().is_whole();
-        if gathers && target.view && index == 0 {
+        if gathers && target.op.view && index == 0 {
             return Ok(base.insert(sharded.mirror(&operand.tensor, &whole)?).local.clone());
         }
         let mut tensor = sharded.local_as(&whole)?;
@@ -56,20 +56,11 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<V
         Some(shard) => shard.sharding.clone(),
         None => Sharding::new(mesh, &Layout::replicated(&[], mesh.sizes()), 0),
     };
-    let buffer = base.as_ref().and_then(|base| base.buffer.as_ref());
-    let wrap = |local: &Value| match local.tensor() {
-        Some(tensor) if tensor.info().is_strided() => {
-            Shard { local: local.clone(), sharding: sharding.clone(), buffer: buffer.cloned() }.wrap(None)
-        }
-        _ => local.clone(),
-    };
-    if base.is_some() {
-        ffi::replay_views();
-    }
+    let wrap = |local: &Value| wrap(local.clone(), &sharding, base.as_ref());
     for (result, returned) in results.iter_mut().zip(&target.returned) {
         *result = match (returned, result.view()) {
             (Some(index), _) => operands.arguments[*index].clone(),
-            _ if target.view && base.is_none() => continue,
+            _ if target.op.view && base.is_none() => continue,
             (_, View::List(items)) => Value::list(Some(result), &items.iter().map(wrap).collect::<Values>()),
             _ => wrap(result),
         };
@@ -93,6 +84,18 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh) -> Result<V
         ffi::adopt(&wrapper.to_tensor().unwrap_or_default(), &new.to_tensor().unwrap_or_default())?;
     }
     Ok(results)
+}
+
+/// The replicated DTensor for a result that is a strided tensor; `base` is what it is a view of.
+#[inline]
+pub(super) fn wrap(local: Value, sharding: &Arc<Sharding>, base: Option<&Shard>) -> Value {
+    if !local.is_strided() {
+        return local;
+    }
+    if base.is_some() {
+        ffi::replay_views();
+    }
+    Shard { local, sharding: sharding.clone(), buffer: base.and_then(|base| base.buffer.clone()) }.wrap(None)
 }
 
 /// Refuses what reaches past a tensor into its storage, where that storage is spread over the ranks.

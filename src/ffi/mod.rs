@@ -7,6 +7,7 @@ pub(crate) mod c10d;
 mod op;
 mod stack;
 mod sys;
+mod unboxed;
 mod value;
 mod wrapper;
 
@@ -20,8 +21,9 @@ use tch::TchError;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use op::{Handler, Op, Parameter, Type, deliver, install, intercept_all};
 pub(crate) use stack::is_printing;
+pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Value, Values, View};
-pub(crate) use wrapper::{Geometry, Info, Storage, adopt, alias, meta, replay_views, version, wrap};
+pub(crate) use wrapper::{Geometry, Info, Pattern, Storage, adopt, alias, meta, replay_views, version, wrap};
 
 use crate::{Error, Result};
 

@@ -48,6 +48,8 @@ pub(crate) struct Op {
     pub overload: String,
     pub arguments: Vec<Parameter>,
     pub returns: Vec<Parameter>,
+    /// Whether the results share the first operand's memory.
+    pub view: bool,
     pub pointwise: bool,
     pub random: bool,
     pub reshapes_in_place: bool,
@@ -125,7 +127,7 @@ impl Op {
 
     /// # Safety
     /// `handle` must point at a live `OperatorHandle` that has a schema.
-    unsafe fn intern(handle: OpPtr) -> &'static Op {
+    pub(super) unsafe fn intern(handle: OpPtr) -> &'static Op {
         // SAFETY: the shim's strings are terminated, and each is copied before the next call into the shim.
         let text = |text: *const c_char| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
         // SAFETY: the shim fills the struct.
@@ -147,14 +149,18 @@ impl Op {
         let mut known = KNOWN.lock();
         let index = known.len();
         known.entry(schema.identity as usize).or_insert_with(|| {
+            let name = text(schema.name).trim_start_matches("aten::").to_owned();
+            let returns: Vec<Parameter> = (0..schema.returns).map(|index| parameter(true, index)).collect();
+            let unannotated = ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"].contains(&name.as_str());
             Box::leak(Box::new(Op {
                 // SAFETY: the shim copies the live handle and never frees the copy.
                 handle: unsafe { sys::dt_op_keep(handle) } as usize,
                 index,
-                name: text(schema.name).trim_start_matches("aten::").to_owned(),
+                name,
                 overload: text(schema.overload),
                 arguments: (0..schema.arguments).map(|index| parameter(false, index)).collect(),
-                returns: (0..schema.returns).map(|index| parameter(true, index)).collect(),
+                view: returns.first().is_some_and(|it| !it.written && (it.alias.is_some() || unannotated)),
+                returns,
                 pointwise: schema.pointwise,
                 random: schema.random,
                 reshapes_in_place: schema.reshapes_in_place,

@@ -1,4 +1,4 @@
-//! Everything that `cpp/shim.cpp` exports. A call that returns `bool` for success leaves its error in `dt_message`.
+//! Everything that the shim in `cpp` exports. A call that returns `bool` for success leaves its error in `dt_message`.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
@@ -95,11 +95,36 @@ pub(super) struct Payload {
     pub drop: Deleter,
 }
 
+pub(super) const ARGUMENTS: usize = 8;
+pub(super) const WORDS: usize = 128;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Substitute {
+    pub data: *const c_void,
+    pub length: usize,
+}
+
+/// The words and numbers are filled as far as their counts say.
+#[repr(C)]
+pub(super) struct Call {
+    pub payloads: [*const c_void; ARGUMENTS],
+    pub position: usize,
+    pub word_count: usize,
+    pub words: [MaybeUninit<i64>; WORDS],
+    pub number_count: usize,
+    pub numbers: [MaybeUninit<f64>; ARGUMENTS],
+    pub arguments: *const c_void,
+    pub run: unsafe extern "C" fn(*const c_void, *const Substitute, *mut Value) -> bool,
+    pub boxed: unsafe extern "C" fn(*const c_void, *mut Value),
+}
+
 unsafe extern "C" {
     pub(super) fn dt_message() -> *const c_char;
     pub(super) fn dt_set_message(text: *const u8, length: usize);
 
     pub(super) fn dt_value_read(value: &Value, raw: *mut Raw);
+    pub(super) safe fn dt_value_is_strided(value: &Value) -> bool;
     pub(super) fn dt_value_new(out: *mut Value, raw: &Raw);
     pub(super) fn dt_value_clone(out: *mut Value, value: &Value);
     pub(super) fn dt_value_drop(value: *mut Value);
@@ -118,14 +143,20 @@ unsafe extern "C" {
         returns: *mut Value,
     ) -> bool;
     pub(super) fn dt_install(low: Handler, high: Handler, hooked: *const OpPtr, count: usize) -> bool;
+    pub(super) fn dt_install_unboxed(
+        handle: extern "C" fn(*const c_void, &mut Call, *mut Value) -> Outcome,
+        intern: extern "C" fn(OpPtr) -> *const c_void,
+    ) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
 
     pub(super) fn dt_info(tensor: TensorPtr, out: *mut Info);
+    pub(super) fn dt_pattern(out: *mut Value, geometry: &Geometry);
+    pub(super) fn dt_has_strides(tensor: &Value, strides: *const i64, ndim: usize, offset: i64) -> bool;
     pub(super) fn dt_wrap(
         out: *mut Value,
-        local: TensorPtr,
+        local: &Value,
         storage: Option<&Value>,
-        geometry: Option<&Geometry>,
+        pattern: Option<&Value>,
         payload: &Payload,
     );
     pub(super) safe fn dt_replay_views();
@@ -134,8 +165,8 @@ unsafe extern "C" {
     pub(super) fn dt_version(tensor: TensorPtr) -> i64;
     pub(super) fn dt_meta(out: *mut Value, tensor: TensorPtr);
 
-    pub(super) fn dt_storage_new(out: *mut Value, like: TensorPtr, bytes: usize, why: *const c_char);
-    pub(super) fn dt_storage_reuse(storage: &Value, like: TensorPtr, bytes: usize) -> bool;
+    pub(super) fn dt_storage_new(out: *mut Value, like: &Value, elements: usize, why: *const c_char);
+    pub(super) fn dt_storage_reuse(storage: &Value, like: &Value, elements: usize) -> bool;
     pub(super) fn dt_storage_forbid(storage: &Value, why: *const c_char);
     pub(super) fn dt_storage_expose(storage: &Value, local: TensorPtr);
 

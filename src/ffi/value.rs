@@ -130,6 +130,12 @@ impl Value {
         if let View::Tensor(tensor) = self.view() { Some(tensor) } else { None }
     }
 
+    /// Whether this is a tensor, and not a sparse, nested or quantized one.
+    #[inline]
+    pub(crate) fn is_strided(&self) -> bool {
+        sys::dt_value_is_strided(self)
+    }
+
     pub(crate) fn to_tensor(&self) -> Option<Tensor> {
         self.tensor().map(|tensor| tensor.shallow_clone())
     }

@@ -33,6 +33,31 @@ impl Geometry {
     pub(crate) fn order(&self) -> Dims {
         strides::order(&self.shape, &self.strides)
     }
+
+    /// Whether `value` is a tensor with these very strides and this offset.
+    #[inline]
+    pub(crate) fn has_strides_of(&self, value: &Value) -> bool {
+        // SAFETY: the shim reads that many strides.
+        unsafe { sys::dt_has_strides(value, self.strides.as_ptr(), self.strides.len(), self.offset) }
+    }
+}
+
+/// A geometry in the form from which wrappers are quickest to make.
+pub(crate) struct Pattern {
+    tensor: Value,
+    /// The elements that a storage for it holds.
+    pub elements: usize,
+}
+
+impl From<&Geometry> for Pattern {
+    fn from(Geometry { shape, strides, offset }: &Geometry) -> Self {
+        assert_eq!(shape.len(), strides.len());
+        let raw =
+            sys::Geometry { sizes: shape.as_ptr(), strides: strides.as_ptr(), ndim: shape.len(), offset: *offset };
+        // SAFETY: the shim copies `ndim` sizes and strides.
+        let tensor = unsafe { filled(|out| sys::dt_pattern(out, &raw)) };
+        Self { tensor, elements: (offset + strides::span(shape, strides)) as usize }
+    }
 }
 
 /// A tensor's metadata, read in one call. It must not be kept across a change of that tensor's metadata.
@@ -121,11 +146,19 @@ impl<'a> Info<'a> {
     /// What the tensor was wrapped with, if that is a `T`.
     #[inline]
     pub(crate) fn payload<T: 'static>(&self) -> Option<&'a T> {
-        // SAFETY: `wrap` wrote a `Tagged` there, whose first field says of what type, and the tensor keeps it alive.
-        unsafe {
-            let id = self.0.payload.cast::<TypeId>().as_ref()?;
-            (*id == TypeId::of::<T>()).then(|| &(*self.0.payload.cast::<Tagged<T>>()).value)
-        }
+        // SAFETY: the tensor keeps its payload alive.
+        unsafe { downcast(self.0.payload) }
+    }
+}
+
+/// # Safety
+/// `payload` must be null, or that of a wrapper which keeps it for all of `'a`.
+#[inline]
+pub(super) unsafe fn downcast<'a, T: 'static>(payload: *const c_void) -> Option<&'a T> {
+    // SAFETY: `wrap` wrote a `Tagged` there, whose first field says of what type.
+    unsafe {
+        let id = payload.cast::<TypeId>().as_ref()?;
+        (*id == TypeId::of::<T>()).then(|| &(*payload.cast::<Tagged<T>>()).value)
     }
 }
 
@@ -136,25 +169,20 @@ impl<'a> Info<'a> {
 pub(crate) fn wrap<T: Send + Sync + 'static>(
     payload: T,
     local: impl FnOnce(&T) -> (&Value, Option<&Storage>),
-    geometry: Option<&Geometry>,
+    pattern: Option<&Pattern>,
 ) -> Value {
     unsafe extern "C" fn drop<T>(bytes: *mut c_void) {
         // SAFETY: the shim calls this once, on the bytes written below.
         unsafe { bytes.cast::<Tagged<T>>().drop_in_place() }
     }
     const { assert!(size_of::<Tagged<T>>() <= 64 && align_of::<Tagged<T>>() <= 16) };
-    let geometry = geometry.map(|Geometry { shape, strides, offset }| {
-        assert_eq!(shape.len(), strides.len());
-        sys::Geometry { sizes: shape.as_ptr(), strides: strides.as_ptr(), ndim: shape.len(), offset: *offset }
-    });
     let mut raw = sys::Payload { bytes: MaybeUninit::uninit(), drop: drop::<T> };
     let slot = raw.bytes.as_mut_ptr().cast::<Tagged<T>>();
     // SAFETY: the value fits the slot, as asserted. The shim takes it over by copying its bytes.
     unsafe {
         slot.write(Tagged { id: TypeId::of::<T>(), value: payload });
         let (local, storage) = local(&(*slot).value);
-        let local = local.tensor().expect("a wrapper is made of a tensor");
-        filled(|out| sys::dt_wrap(out, local.as_ptr(), storage.map(|storage| &storage.0), geometry.as_ref(), &raw))
+        filled(|out| sys::dt_wrap(out, local, storage.map(|it| &it.0), pattern.map(|it| &it.tensor), &raw))
     }
 }
 
@@ -194,18 +222,18 @@ pub(crate) fn meta(tensor: &Tensor) -> Value {
 pub(crate) struct Storage(Value);
 
 impl Storage {
-    /// A storage on the device of `like`, reading which fails with `why`.
+    /// A storage with the device and element size of the tensor `like`, reading which fails with `why`.
     #[inline]
-    pub(crate) fn forbidden(like: &Tensor, bytes: usize, why: &'static CStr) -> Self {
-        // SAFETY: a live tensor and a terminated string.
-        Self(unsafe { filled(|out| sys::dt_storage_new(out, like.as_ptr(), bytes, why.as_ptr())) })
+    pub(crate) fn forbidden(like: &Value, elements: usize, why: &'static CStr) -> Self {
+        // SAFETY: the string is terminated.
+        Self(unsafe { filled(|out| sys::dt_storage_new(out, like, elements, why.as_ptr())) })
     }
 
     /// This storage with another size, unless a wrapper still has it or it is on another device than `like`.
     #[inline]
-    pub(crate) fn reused(self, like: &Tensor, bytes: usize) -> Option<Self> {
-        // SAFETY: the value is a storage, and `like` a live tensor.
-        unsafe { sys::dt_storage_reuse(&self.0, like.as_ptr(), bytes) }.then_some(self)
+    pub(crate) fn reused(self, like: &Value, elements: usize) -> Option<Self> {
+        // SAFETY: the value is a storage.
+        unsafe { sys::dt_storage_reuse(&self.0, like, elements) }.then_some(self)
     }
 
     pub(crate) fn forbid(&self, why: &'static CStr) {

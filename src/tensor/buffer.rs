@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use super::{Axes, Shard, Sharded, Sharding, conform, copy_as, copy_into};
-use crate::ffi::{self, Geometry, Storage, Value};
-use crate::layout::{Layout, strides};
+use crate::ffi::{self, Geometry, Pattern, Storage, Value};
+use crate::layout::Layout;
 use crate::{Mesh, Reduce, Result};
 
 const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first";
@@ -84,14 +84,11 @@ impl Origin {
 
 impl Buffer {
     #[inline]
-    pub(super) fn new(local: &Value, geometry: &Geometry, whole: bool, pending: Pending) -> Self {
-        let tensor = local.tensor().expect("a shard holds a tensor");
-        let elements = geometry.offset + strides::span(&geometry.shape, &geometry.strides);
-        let bytes = elements as usize * tensor.info().itemsize();
+    pub(super) fn new(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Self {
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-        let spare = spare.and_then(|storage| storage.reused(&tensor, bytes));
+        let spare = spare.and_then(|storage| storage.reused(local, pattern.elements));
         Self {
-            storage: spare.or_else(|| Some(Storage::forbidden(&tensor, bytes, SHARDED))),
+            storage: spare.or_else(|| Some(Storage::forbidden(local, pattern.elements, SHARDED))),
             base: local.clone(),
             whole,
             pending: AtomicU64::new(pending.0),
@@ -127,8 +124,13 @@ impl Buffer {
     }
 
     #[inline]
+    pub(super) fn is_current(&self) -> bool {
+        !self.outdated.load(Relaxed) && !self.is_mirror()
+    }
+
+    #[inline]
     pub(super) fn ready(&self) -> Result<()> {
-        if self.outdated.load(Relaxed) || self.is_mirror() { self.update() } else { Ok(()) }
+        if self.is_current() { Ok(()) } else { self.update() }
     }
 
     fn update(&self) -> Result<()> {
@@ -255,7 +257,7 @@ impl Sharded {
         let witness = ffi::alias(&self.shard.local(), Some(wrapper))?;
         let seen = AtomicI64::new(ffi::version(&witness));
         let origin = Origin { source: self.clone(), layout: layout.clone(), witness: witness.into(), seen };
-        let mut buffer = Buffer::new(&local.into(), &self.geometry, layout.is_whole(), Pending::NONE);
+        let mut buffer = Buffer::new(&local.into(), &(&self.geometry).into(), layout.is_whole(), Pending::NONE);
         buffer.origin = Some(Box::new(origin));
         buffer.expose();
         Ok(buffer)

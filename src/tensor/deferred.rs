@@ -72,10 +72,10 @@ fn parts(tensor: &Tensor) -> Option<Arc<Parts>> {
 
 fn wrap(like: Value, shape: &[i64], recipe: Recipe) -> Option<Values> {
     let why = c"this tensor was built in deferred() and has no values yet; apply a Plan, or call full_tensor() on it";
-    let storage = Storage::forbidden(&*like.tensor()?, 0, why);
+    let storage = Storage::forbidden(&like, 0, why);
     let payload = Deferred(Arc::new(Parts { like, storage, recipe: Mutex::new(recipe) }));
-    let geometry = Geometry::contiguous(shape);
-    Some([ffi::wrap(payload, |it| (&it.0.like, Some(&it.0.storage)), Some(&geometry))].into_iter().collect())
+    let pattern = (&Geometry::contiguous(shape)).into();
+    Some([ffi::wrap(payload, |it| (&it.0.like, Some(&it.0.storage)), Some(&pattern))].into_iter().collect())
 }
 
 fn step(op: &'static Op, arguments: Values) -> Result<Arc<Step>> {

@@ -4,48 +4,18 @@ mod buffer;
 pub(crate) mod convert;
 pub(crate) mod deferred;
 pub(crate) mod movement;
+mod sharding;
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use tch::{Kind, Tensor};
 
 pub(crate) use buffer::{Buffer, Fill, Pending};
+pub(crate) use sharding::{Axes, Sharding};
 
-use crate::ffi::{self, Geometry, Info, TensorRef, Value};
-use crate::layout::{Layout, Part, Parts, strides};
+use crate::ffi::{self, Geometry, Info, Pattern, TensorRef, Value};
+use crate::layout::{Layout, Part, strides};
 use crate::{Error, Mesh, Result};
-
-/// A set of mesh axes, one bit each.
-pub(crate) type Axes = u32;
-
-/// How a tensor is cut on a mesh. Tensors share one, and it never changes.
-#[derive(Debug)]
-pub(crate) struct Sharding {
-    pub mesh: Mesh,
-    /// Never `Partial`: pending reductions belong to the [`Buffer`].
-    parts: Parts,
-    /// The axes whose cuts only save memory, and give way to any other operand's.
-    pub on_use: Axes,
-    /// All of the above, for cache keys.
-    pub key: SmallVec<[i64; 8]>,
-    /// No axis has a cut, not even an axis of one rank.
-    pub replicated: bool,
-    /// No axis of several ranks has a cut.
-    whole: bool,
-}
-
-impl Sharding {
-    pub(crate) fn new(mesh: &Mesh, layout: &Layout, on_use: Axes) -> Arc<Self> {
-        let parts = layout.settled().parts;
-        let cuts = || parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.cut()?)));
-        let on_use = on_use & cuts().fold(0, |axes, (axis, _)| axes | 1 << axis);
-        let mut key = SmallVec::from_slice(&[mesh.id() as i64, i64::from(on_use) << 8 | cuts().count() as i64]);
-        key.extend(cuts().flat_map(|(axis, cut)| [(cut.dim << 8 | axis) as i64, cut.outer, cut.extent]));
-        let (replicated, whole) = (cuts().next().is_none(), layout.cuts().next().is_none());
-        Arc::new(Self { mesh: mesh.clone(), parts, on_use, key, replicated, whole })
-    }
-}
 
 /// The payload of a wrapper.
 ///
@@ -60,21 +30,21 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    /// Wraps a local tensor that is dense in the order of `geometry`, and that nothing else will see if it is pending.
+    /// Wraps a local tensor that is dense in the order of `pattern`, and that nothing else will see if it is pending.
     #[inline]
-    pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, geometry: &Geometry) -> Self {
+    pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, pattern: &Pattern) -> Self {
         let readable = sharding.whole && pending.is_empty();
-        let buffer = (!readable).then(|| Arc::new(Buffer::new(&local, geometry, sharding.whole, pending)));
+        let buffer = (!readable).then(|| Arc::new(Buffer::new(&local, pattern, sharding.whole, pending)));
         Self { local, sharding, buffer }
     }
 
     /// The DTensor, with the local tensor's geometry unless another is given.
     #[inline]
-    pub(crate) fn wrap(self, geometry: Option<&Geometry>) -> Value {
+    pub(crate) fn wrap(self, pattern: Option<&Pattern>) -> Value {
         ffi::wrap(
             self,
             |shard| (&shard.local, shard.buffer.as_ref().and_then(|buffer| buffer.storage.as_ref())),
-            geometry,
+            pattern,
         )
     }
 
@@ -99,6 +69,18 @@ impl Shard {
     #[inline]
     pub(crate) fn ready(&self) -> Result<()> {
         self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.ready())
+    }
+
+    /// Whether the local tensor can be read and written with no word to any other rank.
+    #[inline]
+    pub(crate) fn is_current(&self) -> bool {
+        self.buffer.as_ref().is_none_or(|buffer| buffer.is_current())
+    }
+
+    /// Whether every rank holds the very values.
+    #[inline]
+    pub(crate) fn is_replicated(&self) -> bool {
+        self.sharding.replicated && self.pending().is_empty()
     }
 
     /// Does the pending reductions of these axes, in place and for every view of the same memory.
@@ -154,13 +136,14 @@ impl Sharded {
         let (local, offset) = if lies { (local, offset) } else { (copy_as(&local, &dense)?, 0) };
         let offset = if layout.cuts().next().is_none() { offset } else { 0 };
         let geometry = Geometry { offset, ..Geometry::dense(&layout.shape, order) };
-        let shard = Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), &geometry);
+        let shard =
+            Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), &(&geometry).into());
         Ok(Self { shard, geometry })
     }
 
     /// A new DTensor that shares this one's memory and is in no graph.
     pub(crate) fn into_tensor(self) -> Tensor {
-        self.shard.wrap(Some(&self.geometry)).to_tensor().unwrap_or_default()
+        self.shard.wrap(Some(&(&self.geometry).into())).to_tensor().unwrap_or_default()
     }
 
     pub(crate) fn mesh(&self) -> &Mesh {
@@ -209,8 +192,7 @@ pub(crate) fn same_mesh(op: &str, a: &Mesh, b: &Mesh) -> Result<()> {
 }
 
 /// Whether a tensor lies in memory as `geometry` says.
-#[inline]
-pub(crate) fn conforms(info: &Info, geometry: &Geometry) -> bool {
+fn conforms(info: &Info, geometry: &Geometry) -> bool {
     info.offset() == geometry.offset && strides::equivalent(&geometry.shape, info.strides(), &geometry.strides)
 }
 

@@ -1,30 +1,21 @@
 // The seam between libtorch's dispatcher and Rust. It decides nothing. `ffi/sys.rs` declares the other side.
 
+#include "shim.h"
+
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cumsum_ops.h>
 #include <ATen/ops/max_ops.h>
 #include <ATen/ops/min_ops.h>
 #include <c10/core/AutogradState.h>
-#include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
-using at::Tensor;
-using c10::DispatchKey;
-using c10::DispatchKeySet;
-using c10::IValue;
-using c10::OperatorHandle;
+using namespace dtensor;
 using torch::autograd::variable_list;
 
 namespace {
-
-// The only place that names the two keys.
-constexpr DispatchKey kLow = DispatchKey::Fake;
-constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
 
 static_assert(sizeof(IValue) == 16 && alignof(IValue) == 8, "Rust holds an IValue as two words");
 
@@ -52,13 +43,6 @@ struct Info {
   bool number;
 };
 
-struct Geometry {
-  const int64_t* sizes;
-  const int64_t* strides;
-  size_t ndim;
-  int64_t offset;
-};
-
 struct Parameter {
   const char* name;
   const char* type;
@@ -75,18 +59,6 @@ struct Schema {
   bool pointwise, random, reshapes_in_place, composite;
 };
 
-// A Rust value and the function that drops it.
-struct Payload {
-  alignas(16) unsigned char bytes[64];
-  void (*drop)(void*);
-};
-
-struct Meta final : c10::BackendMeta {
-  explicit Meta(const Payload& moved) : payload(moved) {}
-  ~Meta() override { payload.drop(payload.bytes); }
-  Payload payload;
-};
-
 struct Closure final : torch::CustomClassHolder {
   Closure(void* state, void (*drop)(void*)) : state(state), drop(drop) {}
   ~Closure() override { drop(state); }
@@ -94,31 +66,10 @@ struct Closure final : torch::CustomClassHolder {
   void (*drop)(void*);
 };
 
-enum Outcome : int32_t { Done, Passed, Failed };
 using Handler = Outcome (*)(const OperatorHandle*, const void* identity, const IValue* arguments, IValue* returns);
 using Backward = Outcome (*)(void*, const IValue* grad, const IValue* saved, size_t, const bool* needed, size_t, IValue*);
 
 Handler low_handler, high_handler;
-thread_local std::string message;
-
-template <class F>
-bool guarded(F&& body) noexcept {
-  try {
-    body();
-    return true;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    message = error.what();
-  }
-  return false;
-}
-
-// A runtime_error carries no C++ stack, so users read Rust's message alone.
-Outcome checked(Outcome outcome) {
-  if (outcome == Failed) throw std::runtime_error(message);
-  return outcome;
-}
 
 bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -130,16 +81,8 @@ bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack
   return true;
 }
 
-// What the handler calls on local tensors must meet neither autograd, autocast, nor a scope that forces the low key.
 void low_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  constexpr auto above = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  auto local = c10::impl::tls_local_dispatch_key_set();
-  std::optional<c10::impl::ForceDispatchKeyGuard> guard;
-  if (local.included_.has(kLow) || !local.excluded_.isSupersetOf(above)) {
-    local.included_ = local.included_.remove(kLow);
-    local.excluded_ = local.excluded_ | above;
-    guard.emplace(local);
-  }
+  const OnLocalTensors guard;
   if (!handled(low_handler, op, stack)) op.callBoxed(stack);
 }
 
@@ -204,14 +147,8 @@ struct DTensorFunction : torch::autograd::Function<DTensorFunction> {
   }
 };
 
-// The value of a tensor that libtorch made of a number; NaN for a complex one.
-double number(const Tensor& tensor) {
-  switch (tensor.is_cpu() ? tensor.scalar_type() : at::ScalarType::Undefined) {
-    case at::kDouble: return *static_cast<const double*>(tensor.const_data_ptr());
-    case at::kLong: return static_cast<double>(*static_cast<const int64_t*>(tensor.const_data_ptr()));
-    default: return NAN;
-  }
-}
+// For a few words this beats the call of memcmp that `==` makes.
+bool same(at::IntArrayRef a, at::IntArrayRef b) { return std::equal(a.begin(), a.end(), b.begin(), b.end(), std::equal_to()); }
 
 void forbid_reads(c10::StorageImpl& storage, const char* why) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
@@ -223,20 +160,6 @@ template <bool c10::StorageImpl::*forbidden> struct AllowReads {
   friend void allow_reads(c10::StorageImpl& storage) { storage.*forbidden = false; }
 };
 template struct AllowReads<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-struct BlockAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    void* block = bytes >= threshold ? take(bytes) : nullptr;
-    return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);
-  }
-  // oneDNN asks for raw memory and frees it through this, without a DataPtr.
-  c10::DeleterFnPtr raw_deleter() const override { return raw; }
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
-  c10::Allocator* small;
-  size_t threshold;
-  void* (*take)(size_t);
-  c10::DeleterFnPtr give, raw;
-};
 
 }  // namespace
 
@@ -265,11 +188,13 @@ void dt_value_read(const IValue* value, Raw* raw) {
   } else if (value->isString()) {
     *raw = {String, static_cast<int64_t>(value->toStringRef().size()), 0, value->toStringRef().data()};
   } else if (value->isDevice()) {
-    *raw = {Device, static_cast<int64_t>(value->toDevice().type()) << 8 | static_cast<uint8_t>(value->toDevice().index())};
+    *raw = {Device, device_number(value->toDevice())};
   } else {
     *raw = {Other};
   }
 }
+
+bool dt_value_is_strided(const IValue* value) { return value->isTensor() && is_strided(*value->unsafeToTensorImpl()); }
 
 void dt_value_new(IValue* out, const Raw* raw) {
   switch (raw->tag) {
@@ -381,31 +306,18 @@ bool dt_intercept_all(bool on) {
 // Tensors
 
 void dt_info(const Tensor* tensor, Info* out) {
-  auto* impl = tensor->unsafeGetTensorImpl();
-  const bool strided = impl->layout() == c10::kStrided && !impl->is_nested() && !impl->is_quantized();
-  const auto* meta = impl->key_set().has(kHigh) ? static_cast<const Meta*>(impl->get_backend_meta()) : nullptr;
-  const auto sizes = strided ? impl->sizes() : at::IntArrayRef();
-  const auto device = impl->device();
-  *out = {sizes.data(), strided ? impl->strides().data() : nullptr, sizes.size(), strided ? impl->storage_offset() : 0,
-          meta ? meta->payload.bytes : nullptr, impl, impl->is_wrapped_number() ? number(*tensor) : NAN, static_cast<int8_t>(impl->dtype().toScalarType()),
-          static_cast<uint8_t>(impl->dtype().itemsize()),
-          static_cast<int16_t>(static_cast<int>(device.type()) << 8 | static_cast<uint8_t>(device.index())), strided,
-          impl->is_wrapped_number()};
+  const auto& impl = *tensor->unsafeGetTensorImpl();
+  const bool strided = is_strided(impl);
+  const auto sizes = strided ? impl.sizes() : at::IntArrayRef();
+  *out = {sizes.data(), strided ? impl.strides().data() : nullptr, sizes.size(), strided ? impl.storage_offset() : 0,
+          payload_of(impl), &impl, impl.is_wrapped_number() ? number(*tensor) : NAN, static_cast<int8_t>(impl.dtype().toScalarType()),
+          static_cast<uint8_t>(impl.dtype().itemsize()), device_number(impl.device()), strided, impl.is_wrapped_number()};
 }
 
-// A wrapper with the dtype and device of `local`, and its storage and geometry unless others are given.
-void dt_wrap(IValue* out, const Tensor* local, const IValue* storage, const Geometry* geometry, const Payload* payload) {
-  auto* inner = local->unsafeGetTensorImpl();
-  // The meta bit makes backward formulas treat the wrapper as a subclass, which they never write into a plain tensor.
-  const auto keys = inner->key_set() | DispatchKeySet({kLow, kHigh}) | DispatchKeySet(c10::BackendComponent::MetaBit);
-  auto impl = c10::make_intrusive<c10::TensorImpl>(storage ? storage->toStorage() : c10::Storage(inner->storage()), keys, inner->dtype());
-  if (geometry) {
-    impl->set_sizes_and_strides(at::IntArrayRef(geometry->sizes, geometry->ndim), at::IntArrayRef(geometry->strides, geometry->ndim), geometry->offset);
-  } else {
-    impl->set_sizes_and_strides(inner->sizes(), inner->strides(), inner->storage_offset());
-  }
-  impl->set_backend_meta(c10::make_intrusive<Meta>(*payload));
-  new (out) IValue(Tensor(std::move(impl)));
+bool dt_has_strides(const IValue* tensor, const int64_t* strides, size_t ndim, int64_t offset) {
+  if (!tensor->isTensor()) return false;
+  const auto& impl = *tensor->unsafeToTensorImpl();
+  return is_strided(impl) && impl.storage_offset() == offset && same(impl.strides(), {strides, ndim});
 }
 
 // Makes autograd redo views op by op. Otherwise it uses as_strided, which hides which dim is which.
@@ -437,17 +349,19 @@ void dt_meta(IValue* out, const Tensor* tensor) {
 
 // Storages
 
-void dt_storage_new(IValue* out, const Tensor* like, size_t bytes, const char* why) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, c10::DataPtr(nullptr, like->device()), nullptr, false);
+void dt_storage_new(IValue* out, const IValue* like, size_t elements, const char* why) {
+  const Tensor& tensor = like->toTensor();
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), elements * tensor.itemsize(), c10::DataPtr(nullptr, tensor.device()), nullptr, false);
   forbid_reads(*storage, why);
   new (out) IValue(c10::Storage(std::move(storage)));
 }
 
 // Gives a storage a new size, if nothing else holds it and it is on the device of `like`.
-bool dt_storage_reuse(const IValue* storage, const Tensor* like, size_t bytes) {
+bool dt_storage_reuse(const IValue* storage, const IValue* like, size_t elements) {
   auto* impl = static_cast<c10::StorageImpl*>(const_cast<void*>(storage->internalToPointer()));
-  if (storage->use_count() != 1 || impl->device() != like->device()) return false;
-  impl->set_nbytes(bytes);
+  const Tensor& tensor = like->toTensor();
+  if (c10::raw::intrusive_ptr::use_count(impl) != 1 || impl->device() != tensor.device()) return false;
+  impl->set_nbytes(elements * tensor.itemsize());
   return true;
 }
 
@@ -492,24 +406,6 @@ bool dt_hook_grad(const Tensor* leaf, Outcome (*hook)(const Tensor* leaf, const 
     });
     leaf->set_requires_grad(required);
   });
-}
-
-// Threads and memory
-
-void dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) {
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); });
-}
-
-// Sends CPU allocations of `threshold` bytes or more to `take`. `raw` must free blocks of either origin.
-c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), c10::DeleterFnPtr give, c10::DeleterFnPtr raw) {
-  static BlockAllocator allocator;
-  allocator.small = c10::GetCPUAllocator();
-  allocator.threshold = threshold;
-  allocator.take = take;
-  allocator.give = give;
-  allocator.raw = raw;
-  c10::SetCPUAllocator(&allocator);
-  return allocator.small->raw_deleter();
 }
 
 }  // extern "C"

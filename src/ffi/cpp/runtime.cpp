@@ -1,0 +1,42 @@
+// libtorch's thread pool and CPU allocator. `ffi/sys.rs` declares the other side.
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+
+namespace {
+
+struct BlockAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* block = bytes >= threshold ? take(bytes) : nullptr;
+    return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);
+  }
+  // oneDNN asks for raw memory and frees it through this, without a DataPtr.
+  c10::DeleterFnPtr raw_deleter() const override { return raw; }
+  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  c10::Allocator* small;
+  size_t threshold;
+  void* (*take)(size_t);
+  c10::DeleterFnPtr give, raw;
+};
+
+}  // namespace
+
+extern "C" {
+
+void dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) {
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); });
+}
+
+// Sends CPU allocations of `threshold` bytes or more to `take`. `raw` must free blocks of either origin.
+c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), c10::DeleterFnPtr give, c10::DeleterFnPtr raw) {
+  static BlockAllocator allocator;
+  allocator.small = c10::GetCPUAllocator();
+  allocator.threshold = threshold;
+  allocator.take = take;
+  allocator.give = give;
+  allocator.raw = raw;
+  c10::SetCPUAllocator(&allocator);
+  return allocator.small->raw_deleter();
+}
+
+}  // extern "C"

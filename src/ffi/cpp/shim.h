@@ -1,0 +1,95 @@
+// What the files of the shim share.
+
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace dtensor {
+
+using at::Tensor;
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::IValue;
+using c10::OperatorHandle;
+
+// The only place that names the two keys.
+constexpr DispatchKey kLow = DispatchKey::Fake;
+constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
+
+// A Rust value and the function that drops it.
+struct Payload {
+  alignas(16) unsigned char bytes[64];
+  void (*drop)(void*);
+};
+
+struct Meta final : c10::BackendMeta {
+  ~Meta() override { clear(); }
+  void clear() {
+    if (auto drop = std::exchange(payload.drop, nullptr)) drop(payload.bytes);
+  }
+  Payload payload{};
+};
+
+// Null for a tensor that is no wrapper.
+inline const void* payload_of(const c10::TensorImpl& impl) {
+  return impl.key_set().has(kHigh) ? static_cast<const Meta*>(const_cast<c10::TensorImpl&>(impl).get_backend_meta())->payload.bytes : nullptr;
+}
+
+// False for an undefined tensor too.
+inline bool is_strided(const c10::TensorImpl& impl) {
+  return impl.key_set().has_all(DispatchKeySet(DispatchKey::Dense)) && !impl.is_nested() && !impl.is_mkldnn();
+}
+
+inline int16_t device_number(c10::Device device) {
+  return static_cast<int16_t>(static_cast<int>(device.type()) << 8 | static_cast<uint8_t>(device.index()));
+}
+
+// The value of a tensor that libtorch made of a number; NaN for a complex one.
+inline double number(const Tensor& tensor) {
+  switch (tensor.is_cpu() ? tensor.scalar_type() : at::ScalarType::Undefined) {
+    case at::kDouble: return *static_cast<const double*>(tensor.const_data_ptr());
+    case at::kLong: return static_cast<double>(*static_cast<const int64_t*>(tensor.const_data_ptr()));
+    default: return NAN;
+  }
+}
+
+enum Outcome : int32_t { Done, Passed, Failed };
+
+inline thread_local std::string message;
+
+template <class F>
+bool guarded(F&& body) noexcept {
+  try {
+    body();
+    return true;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return false;
+}
+
+// A runtime_error carries no C++ stack, so users read Rust's message alone.
+inline Outcome checked(Outcome outcome) {
+  if (outcome == Failed) throw std::runtime_error(message);
+  return outcome;
+}
+
+// What a handler calls on local tensors must meet neither autograd, autocast, nor a scope that forces the low key.
+class OnLocalTensors {
+ public:
+  OnLocalTensors() {
+    constexpr auto above = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+    auto local = c10::impl::tls_local_dispatch_key_set();
+    if (!local.included_.has(kLow) && local.excluded_.isSupersetOf(above)) return;
+    local.included_ = local.included_.remove(kLow);
+    local.excluded_ = local.excluded_ | above;
+    guard_.emplace(local);
+  }
+
+ private:
+  std::optional<c10::impl::ForceDispatchKeyGuard> guard_;
+};
+
+}  // namespace dtensor

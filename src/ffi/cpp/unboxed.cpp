@@ -1,0 +1,181 @@
+// Kernels at the low key for the commonest ops, which hand Rust a call without boxing it. They decide nothing either.
+// `ffi/unboxed.rs` is the other side.
+
+#include "shim.h"
+
+#include <ATen/Operators.h>
+#include <torch/library.h>
+
+using namespace dtensor;
+
+namespace {
+
+constexpr size_t kArguments = 8, kWords = 128;
+
+// What takes an argument's place: a local tensor in an IValue, or a list of sizes. Null leaves the argument.
+struct Substitute {
+  const void* data;
+  size_t length;
+};
+
+struct Call {
+  // By position; null for all but wrappers.
+  const void* payloads[kArguments] = {};
+  size_t position = 0;
+  // Every fact of the arguments but the tensors' values and the numbers. More than kWords means that some are missing.
+  size_t word_count = 0;
+  int64_t words[kWords];
+  size_t number_count = 0;
+  double numbers[kArguments];
+  const void* arguments;
+  bool (*run)(const void* arguments, const Substitute*, IValue* results);
+  void (*box)(const void* arguments, IValue* out);
+};
+
+using Handler = Outcome (*)(const void* op, Call*, IValue* results);
+Handler handler;
+
+// Describes arguments. Each description ends where its first word says, so no two calls of an op give the same words.
+void give_up(Call& call) { call.word_count = kWords + 1; }
+
+template <class T>
+  requires std::is_integral_v<T> || std::is_enum_v<T>
+C10_ALWAYS_INLINE void write(Call& call, T value) {
+  if (call.word_count < kWords) call.words[call.word_count] = static_cast<int64_t>(value);
+  ++call.word_count;
+}
+
+void write(Call& call, double value) { call.numbers[call.number_count++] = value; }
+void write(Call& call, c10::Device device) { write(call, device_number(device)); }
+void write(Call& call, const c10::SymInt& value) { value.is_heap_allocated() ? give_up(call) : write(call, value.as_int_unchecked()); }
+
+[[gnu::flatten]] void write(Call& call, const at::Scalar& value) {
+  if (value.isComplex() || value.isSymbolic()) return give_up(call);
+  write(call, value.type());
+  write(call, value.toDouble());
+}
+
+[[gnu::flatten]] void write(Call& call, const Tensor& tensor) {
+  if (!tensor.defined()) return write(call, -1);
+  const auto& impl = *tensor.unsafeGetTensorImpl();
+  call.payloads[call.position] = payload_of(impl);
+  if (!is_strided(impl)) return give_up(call);
+  const auto sizes = impl.sizes(), strides = impl.strides();
+  const size_t start = call.word_count;
+  if ((call.word_count += 2 + 2 * sizes.size()) > kWords) return;
+  int64_t* word = call.words + start;
+  *word++ = sizes.size() << 32 | impl.is_wrapped_number() << 24 | static_cast<uint16_t>(device_number(impl.device())) << 8 |
+            static_cast<uint8_t>(impl.dtype().toScalarType());
+  *word++ = impl.storage_offset();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    *word++ = sizes[dim];
+    *word++ = strides[dim];
+  }
+  if (impl.is_wrapped_number()) write(call, number(tensor));
+}
+
+template <class T>
+  requires requires(T list) { list.begin(); }
+void write(Call& call, const T& list) {
+  write(call, list.size());
+  for (const auto& item : list) write(call, item);
+}
+
+template <class T>
+  requires requires(T optional) { optional.has_value(); }
+void write(Call& call, const T& optional) {
+  write(call, optional.has_value());
+  if (optional.has_value()) write(call, *optional);
+}
+
+template <class T>
+const T& substituted(const T& argument, Substitute) { return argument; }
+
+C10_ALWAYS_INLINE const Tensor& substituted(const Tensor& argument, Substitute with) {
+  return with.data ? static_cast<const IValue*>(with.data)->toTensor() : argument;
+}
+
+Tensor& substituted(Tensor& argument, Substitute with) { return const_cast<Tensor&>(substituted(std::as_const(argument), with)); }
+
+std::optional<Tensor> substituted(const std::optional<Tensor>& argument, Substitute with) {
+  return with.data ? static_cast<const IValue*>(with.data)->toTensor() : argument;
+}
+
+c10::SymIntArrayRef substituted(c10::SymIntArrayRef argument, Substitute with) {
+  return with.data ? c10::fromIntArrayRefSlow({static_cast<const int64_t*>(with.data), with.length}) : argument;
+}
+
+Tensor taken(IValue& value) { return value.isTensor() ? std::move(value).toTensor() : Tensor(); }
+
+template <class Op, class Signature = typename Op::schema>
+struct Kernel;
+
+template <class Op, class Result, class... Args>
+struct Kernel<Op, Result(Args...)> {
+  static_assert(sizeof...(Args) <= kArguments);
+  using Arguments = std::tuple<Args&...>;
+  // An in-place op returns its first argument.
+  static constexpr bool kInPlace = std::is_reference_v<Result>;
+  static constexpr size_t kResults = [] {
+    if constexpr (requires { std::tuple_size<Result>::value; }) return std::tuple_size_v<Result>;
+    else return size_t{1};
+  }();
+  static inline const void* op;
+
+  static Result call(Args... args) {
+    const Arguments arguments(args...);
+    Call call;
+    call.arguments = &arguments;
+    call.run = run;
+    call.box = box;
+    ((write(call, args), ++call.position), ...);
+    std::array<IValue, kResults> results;
+    const OnLocalTensors guard;
+    checked(handler(op, &call, results.data()));
+    if constexpr (kInPlace) return std::get<0>(arguments);
+    else return std::apply([](auto&... values) { return Result(taken(values)...); }, results);
+  }
+
+  static bool run(const void* arguments, const Substitute* with, IValue* results) {
+    return guarded([&] {
+      const auto call = [&]<size_t... I>(std::index_sequence<I...>) -> Result {
+        return Op::call(substituted(std::get<I>(*static_cast<const Arguments*>(arguments)), with[I])...);
+      };
+      const auto all = std::index_sequence_for<Args...>();
+      if constexpr (kInPlace) call(all);
+      else if constexpr (kResults == 1) *results = call(all);
+      else std::apply([&](auto&&... tensors) { ((*results++ = std::move(tensors)), ...); }, call(all));
+    });
+  }
+
+  static void box(const void* arguments, IValue* out) {
+    std::apply([&](auto&... values) { ((*out++ = IValue(values)), ...); }, *static_cast<const Arguments*>(arguments));
+  }
+};
+
+template <class... Ops>
+void install(const void* (*intern)(const OperatorHandle*)) {
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", kLow, __FILE__, __LINE__);
+  const auto add = [&](const char* name, const char* overload, const void*& op, torch::CppFunction kernel) {
+    const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+    op = intern(&handle);
+    library->impl(c10::toString(handle.operator_name()).c_str(), std::move(kernel));
+  };
+  (add(Ops::name, Ops::overload_name, Kernel<Ops>::op, torch::CppFunction(TORCH_FN(Kernel<Ops>::call))), ...);
+}
+
+}  // namespace
+
+// `intern` gives the value by which `handle` is told the op.
+extern "C" bool dt_install_unboxed(Handler handle, const void* (*intern)(const OperatorHandle*)) {
+  using namespace at::_ops;
+  handler = handle;
+  return guarded([&] {
+    install<add_Tensor, add__Tensor, add_Scalar, add__Scalar, sub_Tensor, mul_Tensor, mul__Tensor, mul_Scalar, mul__Scalar,
+            div_Tensor, div__Tensor, div_Scalar, addcmul_, addcdiv_, neg, at::_ops::sqrt, rsqrt, pow_Tensor_Scalar,
+            at::_ops::exp, at::_ops::tanh, sigmoid, relu, threshold_backward, silu, silu_backward, gelu, gelu_backward,
+            copy_, at::_ops::clone, _to_copy, zero_, mm, addmm, bmm, sum_dim_IntList, mean_dim, _softmax,
+            _softmax_backward_data, cumsum, max_dim, min_dim, native_layer_norm, native_layer_norm_backward, view,
+            _unsafe_view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(intern);
+  });
+}

@@ -1,0 +1,138 @@
+// Makes wrappers. `ffi/wrapper.rs` is the other side.
+
+#include "shim.h"
+
+using namespace dtensor;
+
+namespace {
+
+struct Geometry {
+  const int64_t* sizes;
+  const int64_t* strides;
+  size_t ndim;
+  int64_t offset;
+};
+
+class Wrapper;
+
+// A wrapper takes four allocations, so each thread keeps some that have been dropped.
+struct Spares {
+  Wrapper* first = nullptr;
+  size_t room = 0;
+};
+thread_local Spares spares;
+
+// It overrides nothing that ops see: a plain TensorImpl that takes over its metadata is a wrapper too.
+class Wrapper final : public c10::TensorImpl {
+ public:
+  static Tensor make(TensorImpl& local, c10::Storage storage, const TensorImpl& pattern, const Payload& payload) {
+    // The meta bit makes backward formulas treat the wrapper as a subclass, which they never write into a plain tensor.
+    const auto keys = local.key_set() | DispatchKeySet({kLow, kHigh}) | DispatchKeySet(c10::BackendComponent::MetaBit);
+    // For an inference tensor only libtorch's constructor knows the keys, and whether to count writes.
+    Wrapper* wrapper = local.is_inference() ? nullptr : take_spare();
+    if (wrapper) {
+      wrapper->revive(std::move(storage), keys, local.dtype());
+    } else {
+      wrapper = new Wrapper(std::move(storage), keys, local.dtype());
+    }
+    wrapper->copy_geometry(pattern);
+    wrapper->meta()->payload = payload;
+    return Tensor(c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(wrapper));
+  }
+
+  void operator delete(Wrapper* wrapper, std::destroying_delete_t) {
+    // Emptying one wrapper can drop others, so the room is read last.
+    if (!wrapper->empty() || spares.room == 0) return destroy(wrapper);
+    wrapper->next_ = std::exchange(spares.first, wrapper);
+    --spares.room;
+  }
+  // For a constructor that throws.
+  void operator delete(void* memory) { ::operator delete(memory); }
+
+ private:
+  // Gives a thread room for spares from its first wrapper until it ends.
+  struct Keeper {
+    Keeper() { spares.room = 1024; }
+    ~Keeper() {
+      while (auto* wrapper = take_spare()) destroy(wrapper);
+      spares.room = 0;
+    }
+  };
+
+  Wrapper(c10::Storage&& storage, DispatchKeySet keys, caffe2::TypeMeta dtype) : TensorImpl(std::move(storage), keys, dtype) {
+    static thread_local Keeper keeper;
+    set_backend_meta(c10::make_intrusive<Meta>());
+  }
+
+  static Wrapper* take_spare() {
+    if (!spares.first) return nullptr;
+    ++spares.room;
+    return std::exchange(spares.first, spares.first->next_);
+  }
+
+  static void destroy(Wrapper* wrapper) {
+    wrapper->~Wrapper();
+    ::operator delete(wrapper);
+  }
+
+  Meta* meta() { return static_cast<Meta*>(extra_meta_->backend_meta_.get()); }
+
+  // Lets go of all that the tensor held. False if it has become a plain one, or a copy shares its payload.
+  bool empty() {
+    if (!key_set_.has(kHigh)) return false;
+    if (autograd_meta()) set_autograd_meta(nullptr);
+    if (extra_meta_->backend_meta_.use_count() != 1) return false;
+    storage_ = {};
+    if (!version_counter_.unique()) version_counter_ = {};
+    meta()->clear();
+    return true;
+  }
+
+  void revive(c10::Storage&& storage, DispatchKeySet keys, caffe2::TypeMeta dtype) {
+    device_opt_ = storage.device();
+    storage_ = std::move(storage);
+    key_set_ = keys;
+    data_type_ = dtype;
+    is_wrapped_number_ = false;
+    allow_tensor_metadata_change_ = true;
+    if (version_counter_.enabled()) {
+      version_counter_.set_version(0);
+    } else {
+      version_counter_ = c10::VariableVersion(0);
+    }
+  }
+
+  // As set_sizes_and_strides, without deriving again what follows from them.
+  void copy_geometry(const TensorImpl& pattern) {
+    sizes_and_strides_ = pattern.*&Wrapper::sizes_and_strides_;
+    storage_offset_ = pattern.*&Wrapper::storage_offset_;
+    numel_ = pattern.*&Wrapper::numel_;
+    is_contiguous_ = pattern.is_contiguous_default(at::MemoryFormat::Contiguous);
+    is_channels_last_contiguous_ = pattern.is_contiguous_default(at::MemoryFormat::ChannelsLast);
+    is_channels_last_3d_contiguous_ = pattern.is_contiguous_default(at::MemoryFormat::ChannelsLast3d);
+    is_channels_last_ = pattern.is_strides_like_default(at::MemoryFormat::ChannelsLast);
+    is_channels_last_3d_ = pattern.is_strides_like_default(at::MemoryFormat::ChannelsLast3d);
+    is_non_overlapping_and_dense_ = pattern.is_non_overlapping_and_dense();
+  }
+
+  Wrapper* next_;
+};
+
+}  // namespace
+
+extern "C" {
+
+// A tensor that has a geometry and nothing else.
+void dt_pattern(IValue* out, const Geometry* geometry) {
+  auto impl = c10::make_intrusive<c10::TensorImpl>(DispatchKeySet(DispatchKey::Meta), caffe2::TypeMeta::Make<uint8_t>(), c10::Device(c10::kMeta));
+  impl->set_sizes_and_strides(at::IntArrayRef(geometry->sizes, geometry->ndim), at::IntArrayRef(geometry->strides, geometry->ndim), geometry->offset);
+  new (out) IValue(Tensor(std::move(impl)));
+}
+
+// A wrapper with the dtype and device of `local`, and its storage and geometry unless others are given.
+[[gnu::flatten]] void dt_wrap(IValue* out, const IValue* local, const IValue* storage, const IValue* pattern, const Payload* payload) {
+  auto& inner = *local->toTensor().unsafeGetTensorImpl();
+  new (out) IValue(Wrapper::make(inner, storage ? storage->toStorage() : inner.storage(), pattern ? *pattern->unsafeToTensorImpl() : inner, *payload));
+}
+
+}  // extern "C"

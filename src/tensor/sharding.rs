@@ -1,0 +1,58 @@
+//! The cuts of a tensor on its mesh.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::Mesh;
+use crate::layout::{Layout, Parts};
+
+/// The most shardings whose ids a thread remembers. One that it has forgotten gets a new id.
+const MOST_IDS: usize = 4096;
+
+type Key = SmallVec<[i64; 8]>;
+
+/// A set of mesh axes, one bit each.
+pub(crate) type Axes = u32;
+
+/// How a tensor is cut on a mesh. Tensors share one, and it never changes.
+#[derive(Debug)]
+pub(crate) struct Sharding {
+    pub mesh: Mesh,
+    /// Never `Partial`: pending reductions belong to the [`Buffer`].
+    pub(super) parts: Parts,
+    /// The axes whose cuts only save memory, and give way to any other operand's.
+    pub on_use: Axes,
+    /// Stands for all of the above in cache keys: shardings with one id are equal, and equal ones mostly have one id.
+    pub id: i64,
+    /// No axis has a cut, not even an axis of one rank.
+    pub replicated: bool,
+    /// No axis of several ranks has a cut.
+    pub(super) whole: bool,
+}
+
+impl Sharding {
+    pub(crate) fn new(mesh: &Mesh, layout: &Layout, on_use: Axes) -> Arc<Self> {
+        let parts = layout.settled().parts;
+        let cuts = || parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.cut()?)));
+        let on_use = on_use & cuts().fold(0, |axes, (axis, _)| axes | 1 << axis);
+        let mut key = SmallVec::from_slice(&[mesh.id() as i64, i64::from(on_use) << 8 | cuts().count() as i64]);
+        key.extend(cuts().flat_map(|(axis, cut)| [(cut.dim << 8 | axis) as i64, cut.outer, cut.extent]));
+        let (replicated, whole) = (cuts().next().is_none(), layout.cuts().next().is_none());
+        Arc::new(Self { mesh: mesh.clone(), parts, on_use, id: id_of(key), replicated, whole })
+    }
+}
+
+fn id_of(key: Key) -> i64 {
+    static NEXT: AtomicI64 = AtomicI64::new(0);
+    thread_local!(static IDS: RefCell<FxHashMap<Key, i64>> = RefCell::default());
+    IDS.with_borrow_mut(|ids| {
+        if ids.len() >= MOST_IDS {
+            ids.clear();
+        }
+        *ids.entry(key).or_insert_with(|| NEXT.fetch_add(1, Relaxed))
+    })
+}
