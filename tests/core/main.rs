@@ -6,6 +6,7 @@ mod inference;
 mod layouts;
 mod plans;
 mod programs;
+mod repeats;
 mod scopes;
 mod semantics;
 mod support;
