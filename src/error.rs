@@ -3,6 +3,8 @@
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+pub(crate) type Blame = (Option<usize>, String);
+
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -56,5 +58,20 @@ impl Error {
 
     pub(crate) fn refused(op: &str, reason: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::Refused { op: op.into(), reason: reason.into(), remedy: remedy.into() }
+    }
+
+    /// The form in which a job's failure passes between processes: the rank to blame, if any, and the cause.
+    pub(crate) fn blame(&self) -> Blame {
+        match self {
+            Self::Rank { rank, cause } => (Some(*rank), cause.clone()),
+            other => (None, other.to_string()),
+        }
+    }
+
+    pub(crate) fn from_blame(blame: Blame) -> Self {
+        match blame {
+            (Some(rank), cause) => Self::Rank { rank, cause },
+            (None, cause) => Self::Job(cause),
+        }
     }
 }

@@ -55,7 +55,7 @@ pub(crate) struct Links {
     pub settings: Settings,
     pub recorder: Arc<Recorder>,
     pub host: Arc<Endpoint>,
-    /// Present when ranks are on several machines or on GPUs of their own, or c10d is forced.
+    /// Present in a joined job, and when ranks have GPUs of their own or c10d is forced.
     pub network: Option<Arc<Network>>,
 }
 
@@ -74,9 +74,4 @@ impl Links {
         let gpu = network.filter(|_| device.is_cuda()).map(|network| network.backend(&members, device) as _);
         Group::new(self, axis, members, cpu, gpu)
     }
-}
-
-/// Where each part starts when parts of these sizes are laid end to end.
-fn offsets(counts: &[usize]) -> impl Iterator<Item = usize> {
-    counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)))
 }

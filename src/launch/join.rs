@@ -74,18 +74,26 @@ impl Invitation {
         // The store lasts as long as the process, so that a second job need not wait for its port to be free.
         static STORE: OnceCell<(Arc<Store>, IpAddr)> = OnceCell::new();
         static JOBS: AtomicUsize = AtomicUsize::new(0);
-        let settings = launcher.process_settings(self.local_rank.unwrap_or(0))?;
-        let (store, address) = STORE.get_or_try_init(|| self.connect(settings.timeout))?;
+        // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
+        let timeout = launcher.clone().cuda(false).settings(0)?.timeout;
+        let settings = launcher.process_settings(self.local_rank.unwrap_or(0));
+        let (store, address) = match STORE.get_or_try_init(|| self.connect(timeout)) {
+            Ok(connected) => connected,
+            Err(error) => return settings.and(Err(error)),
+        };
         let prefix = format!("tch-dtensor/{}/{}", self.restarts, JOBS.fetch_add(1, Relaxed));
-        let board = Board::new(store.clone(), prefix, self.server, settings.timeout);
-        let result = self.meet(&board, &settings, *address, seed).and_then(|all| self.run(launcher, &board, &all, f));
+        let board = Board::new(store.clone(), prefix, self.server, timeout);
+        let settings =
+            settings.map_err(|error| Error::Rank { rank: self.rank, cause: format!("did not start: {error}") });
+        let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
+        let result = all.and_then(|all| self.run(launcher, &board, &all, f));
         self.leave(&board, result)
     }
 
     /// The store, and this machine's address on the way to it.
     fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
         let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
-        let patience = timeout.max(Duration::from_secs(3));
+        let patience = Board::patience(timeout);
         let open = |serve, listener| Store::tcp(&self.address, self.port, serve, listener, patience);
         let serve = || -> anyhow::Result<Store> {
             let addresses: Vec<_> = (&*self.address, self.port).to_socket_addrs()?.collect();

@@ -29,7 +29,7 @@ const GRACE: Duration = Duration::from_millis(500);
 ///
 /// The processes are copies of this program, started with the same arguments. Each runs the code before this call
 /// again, runs `f`, and exits; only the original goes on after the call. So call it early, and do the work in `f`.
-/// It may be called several times in turn, and inside a `#[test]`.
+/// It may be called several times in turn, inside a `#[test]`, and at once from threads whose names differ.
 ///
 /// Under torchrun, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` are set, this process joins that job
 /// as one rank and `n` is ignored. [`Launcher`] has the options.

@@ -1,6 +1,6 @@
 //! Starts this executable once for each rank, and watches the processes.
 
-use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{GRACE, Launcher, os, rank, watchdog};
 use crate::comm::{Anonymous, Board, Endpoint, Links, Network, Segment, State};
+use crate::error::Blame;
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
@@ -20,9 +22,15 @@ use crate::{Error, Result, World};
 const TICKET: &str = "TCH_DTENSOR_TICKET";
 const POLL: Duration = Duration::from_millis(10);
 
-thread_local! {
-    /// The errors, if any, of the jobs that this thread has launched.
-    static HISTORY: RefCell<Vec<Option<String>>> = const { RefCell::new(Vec::new()) };
+/// The errors, if any, of the jobs that have been launched, by the thread's name: all that a copy knows a thread by.
+static HISTORY: Mutex<BTreeMap<Option<String>, Vec<Option<Blame>>>> = Mutex::new(BTreeMap::new());
+
+fn thread_name() -> Option<String> {
+    thread::current().name().map(String::from)
+}
+
+fn history() -> Vec<Option<Blame>> {
+    HISTORY.lock().get(&thread_name()).cloned().unwrap_or_default()
 }
 
 /// Tells a process which rank of which call of `launch` it is.
@@ -31,7 +39,7 @@ pub(super) struct Ticket {
     launcher: u32,
     thread: Option<String>,
     /// A rank replays the earlier calls' results, so that it takes the launcher's path through the program.
-    history: Vec<Option<String>>,
+    history: Vec<Option<Blame>>,
     segment: String,
     /// Where the ranks meet if they use c10d. Unlike a TCP store, a file opens no port.
     store: String,
@@ -48,13 +56,17 @@ impl Ticket {
 
     /// Runs the rank and exits if this is the call that the ticket is for.
     pub fn redeem(self, launcher: &Launcher, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
-        if thread::current().name() != self.thread.as_deref() {
+        if thread_name() != self.thread {
             return Ok(());
         }
-        if let Some(earlier) = self.history.get(HISTORY.with_borrow(Vec::len)) {
-            return remember(earlier.clone().map_or(Ok(()), |error| Err(Error::Job(error))));
+        if let Some(earlier) = self.history.get(history().len()) {
+            return remember(earlier.clone().map_or(Ok(()), |blame| Err(Error::from_blame(blame))));
         }
-        let segment = Arc::new(Segment::open(&self.segment, self.size)?);
+        // A copy never goes on after its call. Without the segment, it can only print why it stops.
+        let segment = Arc::new(Segment::open(&self.segment, self.size).unwrap_or_else(|error| {
+            eprintln!("error: rank {} did not start: {error}", self.rank);
+            os::exit_now(1)
+        }));
         let result = self.run(launcher, segment.clone(), f).map_err(|error| segment.fail(error));
         let _ = std::io::stdout().flush();
         if result.is_ok() { std::process::exit(0) } else { os::exit_now(1) }
@@ -84,8 +96,8 @@ impl Ticket {
 
 fn remember(result: Result<()>) -> Result<()> {
     // The kernel limits the size of a variable.
-    let error = result.as_ref().err().map(|error| error.to_string().chars().take(500).collect());
-    HISTORY.with_borrow_mut(|history| history.push(error));
+    let error = result.as_ref().err().map(Error::blame).map(|(rank, cause)| (rank, cause.chars().take(500).collect()));
+    HISTORY.lock().entry(thread_name()).or_default().push(error);
     result
 }
 
@@ -105,11 +117,10 @@ pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
         launcher.process_settings(size - 1)?;
         let mut ranks = Ranks(Vec::new());
         for rank in 0..size {
-            let (thread, history) = (thread::current().name().map(String::from), HISTORY.with_borrow(Clone::clone));
             let ticket = Ticket {
                 launcher: std::process::id(),
-                thread,
-                history,
+                thread: thread_name(),
+                history: history(),
                 segment: segment.path(),
                 store: store.path(),
                 rank,

@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::{Reduce, World, launch};
+use tch_dtensor::{Error, Reduce, World, launch};
 
 pub const RANKS: usize = 4;
 
@@ -19,8 +19,12 @@ pub fn main(scenario: &str) -> ExitCode {
     }
     let result = match scenario {
         "twice" => launch(2, |_| bail!("no luck")).or_else(|first| {
+            assert!(matches!(first, Error::Rank { .. }), "a copy must take the same path");
             launch(3, |world| sums(&world))?;
             launch(RANKS, |world| sums(&world).map(|()| println!("rank {} after: {first}", world.rank())))
+        }),
+        "threads" => ["first", "second"].into_iter().try_for_each(|job| {
+            thread::spawn(move || launch(1, |world| sums(&world).map(|()| println!("job={job}")))).join().unwrap()
         }),
         "diverges" if env::var_os("TCH_DTENSOR_TICKET").is_some() => Ok(()),
         "none" => launch(0, |_| Ok(())),
@@ -81,6 +85,15 @@ fn run(scenario: &str, world: &World) -> Result<()> {
     }
     println!("pid={pid}");
     world.barrier()?;
+    if scenario == "a finished rank and a busy one die" {
+        let finished = Tensor::from(if world.rank() == 2 { i64::from(pid) } else { 0 });
+        mesh.all_reduce(&finished, "tp", Reduce::Max)?;
+        if world.rank() == 3 {
+            thread::sleep(Duration::from_secs(2));
+            Command::new("sh").args(["-c", &format!("kill -KILL {} {pid}", finished.int64_value(&[]))]).status()?;
+        }
+        return Ok(());
+    }
     if scenario == "all fail" {
         panic!("the same fault");
     }

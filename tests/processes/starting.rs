@@ -26,6 +26,9 @@ pub fn trials() -> Vec<Trial> {
     }
     add!(
         a_rank_may_outlast_the_others_by_more_than_the_timeout,
+        a_lost_rank_is_named_though_a_finished_one_is_lost_too,
+        threads_of_one_name_launch_their_own_jobs_in_turn,
+        all_ranks_hear_that_one_lacks_its_gpu,
         only_the_owner_can_open_the_shared_memory,
         misuse_of_launch_is_explained,
         a_missing_or_malformed_variable_is_named,
@@ -60,6 +63,24 @@ fn works(mode: Mode) {
 
 fn a_rank_may_outlast_the_others_by_more_than_the_timeout() {
     Job::start(Mode::TwoHosts, "slow", &[("TCH_DTENSOR_TIMEOUT", "4")]).succeeds();
+}
+
+fn a_lost_rank_is_named_though_a_finished_one_is_lost_too() {
+    let mut job = Job::start(Mode::FourHosts, "a finished rank and a busy one die", &[("TCH_DTENSOR_TIMEOUT", "6")]);
+    for rank in [0, 1] {
+        let stderr = job.wait(rank).stderr;
+        assert!(stderr.contains("rank 3 was lost before it finished"), "{stderr}");
+    }
+}
+
+fn threads_of_one_name_launch_their_own_jobs_in_turn() {
+    assert_eq!(Job::start(Mode::Launched, "threads", &[]).succeeds().printed("job"), ["first", "second"]);
+}
+
+fn all_ranks_hear_that_one_lacks_its_gpu() {
+    let mut two = environments(Mode::Joined)[..2].to_vec();
+    two[1].extend(variables(&[("TCH_DTENSOR_DEVICE", "cuda"), ("CUDA_VISIBLE_DEVICES", "")]));
+    Job::start_each(two, "works", &[("WORLD_SIZE", "2")]).fails(None, &["rank 1 did not start", "CUDA was asked for"]);
 }
 
 fn only_the_owner_can_open_the_shared_memory() {

@@ -29,15 +29,12 @@ impl Board {
     pub(crate) fn new(store: Arc<Store>, prefix: String, server: Option<usize>, timeout: Duration) -> Arc<Self> {
         let (requests, queue) = mpsc::channel::<Request>();
         std::thread::spawn(move || queue.into_iter().for_each(|request| request()));
-        // A short timeout is meant for ranks that stall, not for a store that is busy for a moment.
-        Arc::new(Self {
-            store,
-            prefix,
-            server,
-            timeout: timeout.max(Duration::from_secs(3)),
-            requests,
-            lost: OnceLock::new(),
-        })
+        Arc::new(Self { store, prefix, server, timeout: Self::patience(timeout), requests, lost: OnceLock::new() })
+    }
+
+    /// A short timeout is meant for ranks that stall, not for a store that is busy for a moment.
+    pub(crate) fn patience(timeout: Duration) -> Duration {
+        timeout.max(Duration::from_secs(3))
     }
 
     fn ask<T: Send + 'static>(
@@ -86,18 +83,12 @@ impl Board {
 
     /// Tells all machines of a failure, unless they know of an earlier one.
     pub(crate) fn report(&self, error: &Error) -> Result<()> {
-        let failure = match error {
-            Error::Rank { rank, cause } => serde_json::json!([rank, cause]),
-            other => serde_json::json!([null, other.to_string()]),
-        };
+        let failure = serde_json::json!(error.blame());
         self.ask("failure", move |store, key| store.set(key, &failure.to_string(), false))
     }
 
     /// The first failure that was reported, if there has been one.
     pub(crate) fn failure(&self) -> Result<Option<Error>> {
-        Ok(self.get("failure")?.map(|failure| match failure {
-            (Some(rank), cause) => Error::Rank { rank, cause },
-            (None, cause) => Error::Job(cause),
-        }))
+        Ok(self.get("failure")?.map(Error::from_blame))
     }
 }

@@ -52,8 +52,9 @@ impl Network {
             thread::sleep((since.elapsed() / 4).min(TICK));
             self.host.check()?;
             if since.elapsed() > self.timeout {
-                let lost = self.roll_call()?.iter().position(Option::is_none);
-                if let Some(rank) = lost.filter(|&rank| matches!(self.finished(rank), Ok(None))) {
+                let answers = self.roll_call()?;
+                let lost = |&rank: &usize| answers[rank].is_none() && matches!(self.finished(rank), Ok(None));
+                if let Some(rank) = (0..self.size).find(lost) {
                     return Err(Error::Rank { rank, cause: "was lost before it finished".into() });
                 }
                 since = Instant::now();

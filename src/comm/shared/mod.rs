@@ -15,7 +15,7 @@ use reduce::reduce;
 use segment::SLOT;
 pub(crate) use segment::{Anonymous, Segment, State};
 
-use super::{Backend, Call, offsets};
+use super::{Backend, Call};
 use crate::{Error, Reduce, Result};
 
 /// A cache line, and a multiple of every element size.
@@ -211,4 +211,9 @@ unsafe fn bytes(t: &Tensor) -> Result<&[u8]> {
 unsafe fn bytes_mut(t: &Tensor) -> Result<&mut [u8]> {
     // SAFETY: a contiguous tensor owns this range; the caller vouches for the rest.
     Ok(unsafe { &mut *memory(t)? })
+}
+
+/// Where each part starts when parts of these sizes are laid end to end.
+fn offsets(counts: &[usize]) -> impl Iterator<Item = usize> {
+    counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)))
 }

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 /// The most that a rank sends in one step: small enough to stay in cache between its writer and its readers.
 pub(super) const SLOT: usize = 256 << 10;
-/// Keeps a rank's share of a slot at four cache lines or more.
+/// Keeps a rank's share of a slot at three cache lines or more.
 const MAX_RANKS: usize = 1024;
 
 pub(super) const ELSEWHERE: usize = usize::MAX;
@@ -222,7 +222,7 @@ impl Segment {
         [State::Starting, State::Running, State::Finished][self.statuses()[rank].state.load(SeqCst) as usize]
     }
 
-    pub(crate) fn set_state(&self, rank: usize, state: State) {
+    pub(super) fn set_state(&self, rank: usize, state: State) {
         self.statuses()[rank].state.store(state as u32, SeqCst);
         self.statuses().iter().filter(|status| status.sleeps_for.load(SeqCst) == rank + 1).for_each(Status::ring);
     }
@@ -236,13 +236,9 @@ impl Segment {
         let Some((i, failure)) = failures.find(|(_, failure)| failure.claimed.swap(1, SeqCst) == 0) else {
             return self.check().err().unwrap_or(error);
         };
-        match &error {
-            Error::Rank { rank, cause } => {
-                failure.rank.store(rank + 1, SeqCst);
-                failure.cause.set(cause);
-            }
-            other => failure.cause.set(&other.to_string()),
-        }
+        let (rank, cause) = error.blame();
+        failure.rank.store(rank.map_or(0, |rank| rank + 1), SeqCst);
+        failure.cause.set(&cause);
         let _ = self.header().failed.compare_exchange(0, i + 1, SeqCst, SeqCst);
         self.statuses().iter().for_each(Status::ring);
         self.check().err().unwrap_or(error)
@@ -252,9 +248,6 @@ impl Segment {
     pub(crate) fn check(&self) -> Result<()> {
         let Some(i) = self.header().failed.load(SeqCst).checked_sub(1) else { return Ok(()) };
         let failure = &self.failures()[i];
-        Err(match failure.rank.load(SeqCst).checked_sub(1) {
-            Some(rank) => Error::Rank { rank, cause: failure.cause.get() },
-            None => Error::Job(failure.cause.get()),
-        })
+        Err(Error::from_blame((failure.rank.load(SeqCst).checked_sub(1), failure.cause.get())))
     }
 }
