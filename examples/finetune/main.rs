@@ -90,6 +90,8 @@ enum Hardware {
 struct Job {
     args: Args,
     pretrained: Pretrained,
+    /// For `--export`, fetched now so that the end of a long run needs no network.
+    settings: Option<pretrained::Settings>,
     tokenizer: Tokenizer,
     tokens: Tokens,
 }
@@ -115,15 +117,13 @@ impl Job {
         if args.resume.is_none() {
             pretrained.weights()?;
         }
-        if args.export.is_some() {
-            pretrained.settings()?;
-        }
+        let settings = args.export.as_ref().map(|_| pretrained.settings()).transpose()?;
         // Found out now, this costs no training.
         for folder in args.save.iter().chain(&args.export) {
             let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
         }
-        Ok(Self { args, pretrained, tokenizer, tokens })
+        Ok(Self { args, pretrained, settings, tokenizer, tokens })
     }
 
     /// A step's inputs and targets in `--accumulate` parts, each with its share of the loss.

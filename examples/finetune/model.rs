@@ -34,7 +34,14 @@ pub enum Config {
 
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
-        let config = serde_json::from_str(json)?;
+        let mut json: serde_json::Value = serde_json::from_str(json)?;
+        // Older files call `rope_type` `type`, and some have both.
+        if let Some(rope) = json.get_mut("rope_scaling").and_then(|rope| rope.as_object_mut())
+            && let Some(kind) = rope.remove("type")
+        {
+            rope.entry("rope_type").or_insert(kind);
+        }
+        let config = serde_json::from_value(json)?;
         let sizes = match &config {
             Self::Gpt2(c) => vec![c.n_embd, c.n_head, c.n_layer, c.n_inner.unwrap_or(1)],
             Self::Llama(c) => {

@@ -57,16 +57,26 @@ impl Pretrained {
     }
 
     /// Fetches all that transformers needs but the weights.
-    pub fn settings(&self) -> Result<Vec<(&str, PathBuf)>> {
+    pub fn settings(&self) -> Result<Settings> {
         let found = |file| Some(find(&self.name, file).transpose()?.map(|path| (file, path)));
-        ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS).filter_map(found).collect()
+        ["config.json", "tokenizer.json"]
+            .into_iter()
+            .chain(EXTRAS)
+            .filter_map(found)
+            .collect::<Result<_>>()
+            .map(Settings)
     }
+}
 
-    pub fn copy_settings(&self, folder: &Path) -> Result<()> {
+/// Files by the names that an export gives them.
+pub struct Settings(Vec<(&'static str, PathBuf)>);
+
+impl Settings {
+    pub fn copy_to(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
-        for (file, path) in self.settings()? {
-            let mut content = text::read(&path)?;
-            if file == "config.json" {
+        for (file, path) in &self.0 {
+            let mut content = text::read(path)?;
+            if *file == "config.json" {
                 // transformers would otherwise round the trained weights to the pretrained ones' dtype.
                 let mut config: serde_json::Value = serde_json::from_str(&content)?;
                 config["dtype"] = "float32".into();

@@ -53,8 +53,8 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
     drop(optimizer);
     if let Some(folder) = &args.export {
         checkpoint::export(folder, &vs)?;
-        if prints {
-            job.pretrained.copy_settings(folder).with_context(|| format!("cannot export to {}", folder.display()))?;
+        if let Some(settings) = job.settings.as_ref().filter(|_| prints) {
+            settings.copy_to(folder).with_context(|| format!("cannot export to {}", folder.display()))?;
         }
     }
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
@@ -62,10 +62,7 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
         timeline.save_timeline(path)?;
         eprintln!("{timeline}");
     }
-    report::sample(job, prints, |tokens| {
-        let logits = model.last_logits(&tokens.to_device(device));
-        Ok(if mesh.is_some() { logits.full_tensor()? } else { logits })
-    })
+    report::sample(job, prints, |tokens| Ok(model.last_logits(&tokens.to_device(device)).full_tensor()?))
 }
 
 /// Takes one step and returns its loss.

@@ -182,3 +182,18 @@ fn the_loss_and_optimizer_of_tch_train_the_sharded_gpt2_within_the_same_budget()
     })?;
     Ok(())
 }
+
+#[test]
+fn rope_scaling_is_read_under_its_older_key_too() {
+    let logits = |scaling: &str| {
+        let (json, vs) = (config_json("llama"), VarStore::new(Device::Cpu));
+        let json = json.replace(r#""rope_scaling":null"#, &format!(r#""rope_scaling":{scaling}"#));
+        let model = Config::parse(&json).unwrap().build(&vs.root());
+        fill(&vs);
+        model.last_logits(&batch()[0])
+    };
+    let current = logits(r#"{"rope_type": "linear", "factor": 4.0}"#);
+    assert_ne!(current, logits("null"));
+    assert_eq!(current, logits(r#"{"type": "linear", "factor": 4.0}"#));
+    assert_eq!(current, logits(r#"{"type": "linear", "rope_type": "linear", "factor": 4.0}"#));
+}
