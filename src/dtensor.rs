@@ -4,9 +4,9 @@ use std::fmt::Write;
 
 use tch::Tensor;
 
-use crate::layout::{Layout, Part};
-use crate::tensor::convert::{self, required};
-use crate::tensor::{Axes, Sharded, deferred, dtype_name};
+use crate::layout::Part;
+use crate::tensor::convert::{self, layout_for, placed, required};
+use crate::tensor::{Sharded, dtype_name};
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
 
 /// The methods that a [`Tensor`] gains. A DTensor *is* a `Tensor`, and all of tch works on it.
@@ -57,20 +57,6 @@ mod sealed {
     impl Sealed for tch::Tensor {}
 }
 
-pub(crate) fn layout_for(op: &str, shape: &[i64], mesh: &Mesh, placements: &[Placement]) -> Result<Layout> {
-    if mesh.sizes().len() > Axes::BITS as usize {
-        return Err(Error::invalid(op, format!("a DTensor's mesh can have {} axes at most", Axes::BITS)));
-    }
-    Layout::from_placements(shape, mesh.sizes(), placements).map_err(|problem| Error::invalid(op, problem))
-}
-
-/// The mesh and layout of a DTensor or of a placed deferred one, which stays deferred.
-pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
-    let real = ffi::Info::of(tensor).and_then(|info| Sharded::from_info(&info));
-    let real = real.map(|it| (it.mesh().clone(), it.layout(), it.shard.sharding.on_use));
-    real.or_else(|| deferred::place_of(tensor).map(|place| (place.mesh, place.layout, place.on_use)))
-}
-
 fn plain(op: &str, tensor: &Tensor) -> Result<()> {
     dispatch::install()?;
     match Sharded::of(tensor)? {
@@ -94,9 +80,7 @@ impl DTensor for Tensor {
 
     fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
         plain("from_local", local)?;
-        let layout = convert::layout_of_locals(local, mesh, placements, |shape| {
-            layout_for("from_local", shape, mesh, placements)
-        })?;
+        let layout = convert::layout_of_locals(local, mesh, placements)?;
         let tensor = convert::from_local(local, mesh, &layout, false)?;
         if !tensor.requires_grad() {
             convert::shard_gradient(&tensor)?;

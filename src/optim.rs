@@ -170,10 +170,10 @@ impl AdamW {
         let moments = self.moments().len();
         let mut batches = FxHashMap::default();
         for Parameter { variable, group, gradient } in parameters {
-            let (name, local) = (&variable.names[0], variable::local(&variable.tensor)?);
+            let (name, local) = (variable.name(), variable::local(&variable.tensor)?);
             let rates = self.groups.get(group).unwrap_or(&self.rates).checked()?;
             if !self.states.contains_key(name) {
-                self.states.insert(name.clone(), State::new(&local, moments, 0)?);
+                self.states.insert(name.into(), State::new(&local, moments, 0)?);
             }
             let state = &self.states[name];
             // The kernel walks raw memory and checks nothing.
@@ -187,7 +187,7 @@ impl AdamW {
         }
         batches.into_iter().try_for_each(|((_, _, device), batch)| batch.run(&self.config, device))?;
         for Parameter { variable, .. } in parameters {
-            self.states.get_mut(&variable.names[0]).expect("it was added above").updates += 1;
+            self.states.get_mut(variable.name()).expect("it was added above").updates += 1;
             variable::written(&variable.tensor)?;
         }
         Ok(())
@@ -234,8 +234,7 @@ impl Batch {
         let numbers = [self.rates.lr, config.beta1, config.beta2, self.rates.weight_decay, config.eps].map(Value::from);
         // Neither maximising nor loss scaling.
         let options = [config.amsgrad.into(), false.into(), Value::none(), Value::none()];
-        let kernel = Op::find("_fused_adamw_").expect("every supported libtorch has it");
-        kernel.call(lists.chain(numbers).chain(options).collect())?;
+        Op::call_named("_fused_adamw_", lists.chain(numbers).chain(options))?;
         for (mut target, updated) in self.targets.into_iter().zip(&self.lists[0]) {
             if !target.is_contiguous() {
                 target.f_copy_(updated)?;

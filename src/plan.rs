@@ -7,9 +7,9 @@ use globset::{GlobBuilder, GlobMatcher};
 use tch::Tensor;
 use tch::nn::VarStore;
 
-use crate::dtensor::{layout_for, placed};
 use crate::ffi::{self, autograd};
 use crate::layout::Layout;
+use crate::tensor::convert::{layout_for, placed};
 use crate::tensor::{Axes, Sharded, convert, deferred, dtype_name, same_mesh};
 use crate::variable::Variable;
 use crate::{Error, Mesh, Placement, Result, comm, dispatch};
@@ -17,7 +17,8 @@ use crate::{Error, Mesh, Placement, Result, comm, dispatch};
 /// How to shard a model's variables along one mesh axis.
 ///
 /// Globs match whole dotted paths. `*` matches any text, dots included, and `{a,b}` either. Variables that no glob
-/// matches are replicated, from rank 0. Plans for different axes compose, in any order.
+/// matches keep their layout, and plain ones are replicated, from rank 0. Plans for different axes compose in any
+/// order, but two that cut the same dim by heads must be applied in the mesh's.
 ///
 /// ```
 /// use tch_dtensor::Plan;
@@ -64,7 +65,7 @@ struct Change {
 }
 
 impl Plan {
-    /// An empty plan for the mesh axis of this name. It replicates everything, which is plain data parallelism.
+    /// An empty plan for the mesh axis of this name. It replicates every plain variable: that is data parallelism.
     pub fn new(axis: &str) -> Self {
         Self { axis: axis.into(), entries: vec![], mistake: None }
     }

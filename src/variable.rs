@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use tch::Tensor;
 use tch::nn::Variables;
 
-use crate::dtensor::placed;
 use crate::ffi::{self, Info};
+use crate::tensor::convert::placed;
 use crate::tensor::{Axes, Sharded};
 use crate::{Result, World};
 

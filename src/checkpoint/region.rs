@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
-use crate::dtensor::placed;
+use crate::tensor::convert::placed;
 
 /// For each dim, the ascending `[start, end)` ranges of global indices. The shard is their product, packed densely.
 #[derive(Clone, Debug, Deserialize, Serialize)]

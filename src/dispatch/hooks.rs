@@ -5,7 +5,7 @@ use tch::Tensor;
 use super::{loss, scopes, substitutes};
 use crate::Result;
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{Handler, Op, Type, Value, Values, deliver};
+use crate::ffi::{Handler, Op, Type, Value, Values, deliver, values};
 use crate::kernels::{embedding, recurrent, scan};
 use crate::tensor::Sharded;
 
@@ -61,16 +61,16 @@ impl High {
             name if substitutes::takes(name) => return substitutes::run(op, arguments),
             _ => return loss::route(op, arguments),
         };
-        Ok(result?.map(|tensor| [tensor.into()].into_iter().collect()))
+        Ok(result?.map(|tensor| values([tensor])))
     }
 }
 
 /// Calls `hook` if the first argument is a DTensor that needs a gradient.
 #[inline]
-fn differentiated(
+pub(super) fn differentiated<T>(
     arguments: &[Value],
-    hook: impl FnOnce(&Tensor, Sharded) -> Result<Option<Tensor>>,
-) -> Result<Option<Tensor>> {
+    hook: impl FnOnce(&Tensor, Sharded) -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let Some(input) = arguments[0].tensor().filter(|input| input.requires_grad() && grad_enabled()) else {
         return Ok(None);
     };

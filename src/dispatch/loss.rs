@@ -4,7 +4,7 @@ use tch::{Reduction, Tensor};
 
 use super::table::Intercept;
 use super::{registry, scopes};
-use crate::ffi::{Op, Value, Values};
+use crate::ffi::{Op, Value, Values, values};
 use crate::kernels::loss::{self, LossOptions, nll};
 use crate::{Error, Result, trace};
 
@@ -110,10 +110,6 @@ fn nll_loss_backward(op: &'static Op, arguments: &[Value]) -> Result<Option<Valu
     Ok(Some(values([nll::backward(&grad, &input, &target, &call.options(), &total, strict)?])))
 }
 
-fn values<const N: usize>(tensors: [Tensor; N]) -> Values {
-    tensors.into_iter().map(Value::from).collect()
-}
-
 struct Call<'a> {
     op: &'static Op,
     arguments: &'a [Value],
@@ -121,12 +117,11 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn get(&self, name: &str) -> Option<&Value> {
-        self.op.position(name).map(|index| &self.arguments[index])
+        self.op.argument(self.arguments, name)
     }
 
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        let tensor = self.get(name).and_then(Value::to_tensor);
-        tensor.ok_or_else(|| Error::invalid(&self.op.name, format!("{name} is undefined")))
+        self.op.tensor(self.arguments, name)
     }
 
     fn int(&self, name: &str) -> Option<i64> {

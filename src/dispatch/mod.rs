@@ -43,9 +43,6 @@ pub(crate) fn install() -> Result<()> {
     INSTALLED.get_or_try_init(install).copied()
 }
 
-/// The ops by which tch's `Display` first reaches other ranks' data. Only these pay for a look up the stack.
-const USED_IN_PRINTING: &str = "view _reshape_alias _unsafe_view slice select cat stack copy_ eq ne abs _to_copy";
-
 struct Low;
 
 impl Handler for Low {
@@ -91,8 +88,8 @@ impl Handler for Low {
         }
         let decision = cache::decision(&target, &operands, mesh)?;
         scopes::judge(&target, &decision)?;
-        if decision.refusal.is_some() {
-            refuse_printing(op, &operands, mesh)?;
+        if decision.refusal.is_some() && target.used_in_printing && !in_backward() && ffi::is_printing() {
+            return Err(refuse_printing(op, &operands, mesh));
         }
         match &decision.route {
             Route::Local(plan) => local::run(&target, &operands, mesh, plan, returns).map(|()| true),
@@ -108,13 +105,10 @@ impl Handler for Low {
 }
 
 /// Often one rank prints alone, and tch holds a lock meanwhile that the ranks of `simulate` would wait for.
-fn refuse_printing(op: &Op, operands: &Operands, mesh: &Mesh) -> Result<()> {
-    if !USED_IN_PRINTING.split(' ').any(|name| name == op.name) || !ffi::is_printing() {
-        return Ok(());
-    }
+fn refuse_printing(op: &Op, operands: &Operands, mesh: &Mesh) -> Error {
     let reason = format!(
         "{} is spread over the ranks, and printing cannot gather it",
         operands[operands.len() - 1].describe(mesh)
     );
-    Err(Error::refused(&op.name, reason, "Call full_tensor() on every rank and print that"))
+    Error::refused(&op.name, reason, "Call full_tensor() on every rank and print that")
 }

@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::table::Intercept;
 use crate::Result;
-use crate::ffi::{Op, Value, Values};
+use crate::ffi::{self, Op, Value, Values};
 use crate::tensor::Sharded;
 
 /// By the name of the functional form.
@@ -32,7 +32,7 @@ pub(super) fn find(op: &Op) -> Option<Intercept> {
 }
 
 fn one(result: impl Into<Value>) -> Result<Option<Values>> {
-    Ok(Some([result.into()].into_iter().collect()))
+    Ok(Some(ffi::values([result])))
 }
 
 fn tensors<const N: usize>(arguments: &[Value]) -> [Tensor; N] {

@@ -2,10 +2,10 @@
 
 use tch::{Kind, Tensor};
 
+use super::hooks::differentiated;
 use crate::Result;
-use crate::ffi::autograd::{attach, grad_enabled};
+use crate::ffi::autograd::attach;
 use crate::ffi::{Op, Value, Values};
-use crate::layout::Part;
 use crate::tensor::{self, Sharded};
 
 pub(super) const HOOKED: [&str; 9] = [
@@ -28,17 +28,13 @@ pub(super) fn run(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
     match op.name.as_str() {
         "cudnn_batch_norm" | "miopen_batch_norm" => batch_norm(op, arguments),
         "scaled_dot_product_attention" => attention(arguments),
-        _ => pick(op, arguments),
+        _ => differentiated(arguments, |input, sharded| pick(op, arguments, input, &sharded)),
     }
-}
-
-fn call(name: &str, arguments: Values) -> Result<Option<Values>> {
-    Op::find(name).map(|op| op.call(arguments)).transpose()
 }
 
 /// The vendors' kernels know only their own rank's batch. They take the arguments of libtorch's, which has a rule.
 fn batch_norm(op: &Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let Some(mut results) = call("native_batch_norm", arguments.iter().cloned().collect())? else { return Ok(None) };
+    let mut results = Op::call_named("native_batch_norm", arguments.iter().cloned())?;
     let reserve = Tensor::f_empty([0], (Kind::Uint8, results[0].to_tensor().unwrap_or_default().device()))?;
     results.resize(op.returns.len(), reserve.into());
     Ok(Some(results))
@@ -58,20 +54,14 @@ fn attention(arguments: &[Value]) -> Result<Option<Values>> {
         _ => mask.clone(),
     };
     let arguments = [query, key, value, &mask, dropout, causal, &Value::none(), scale, grouped];
-    let results = call("_scaled_dot_product_attention_math", arguments.into_iter().cloned().collect())?;
-    Ok(results.map(|results| results.into_iter().take(1).collect()))
+    let results = Op::call_named("_scaled_dot_product_attention_math", arguments.into_iter().cloned())?;
+    Ok(Some(results.into_iter().take(1).collect()))
 }
 
 /// An op that picks elements. libtorch's backward puts the gradient into zeros that are whole on every rank; these
 /// are laid out as the input is.
-fn pick(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let input = arguments[0].to_tensor().filter(|input| input.requires_grad() && grad_enabled() && input.dim() > 0);
-    let Some((input, sharded)) = input.map(|it| Sharded::of(&it).map(|of| Some(it).zip(of))).transpose()?.flatten()
-    else {
-        return Ok(None);
-    };
-    let kept = |axis: usize, part: Part| part.cut().is_some() && sharded.shard.sharding.on_use >> axis & 1 == 0;
-    let layout = sharded.layout().map(|axis, part| if kept(axis, part) { part } else { Part::Whole });
+fn pick(op: &'static Op, arguments: &[Value], input: &Tensor, sharded: &Sharded) -> Result<Option<Values>> {
+    let layout = sharded.lasting_cuts(|_| true);
     if layout.is_whole() {
         return Ok(None);
     }
@@ -99,6 +89,6 @@ fn pick(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
         })])
     };
     let picked = results[0].to_tensor().unwrap_or_default();
-    results[0] = attach(picked, &[&input], &indices.iter().collect::<Vec<_>>(), backward)?.into();
+    results[0] = attach(picked, &[input], &indices.iter().collect::<Vec<_>>(), backward)?.into();
     Ok(Some(results))
 }

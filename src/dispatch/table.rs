@@ -16,6 +16,9 @@ static TABLE: Lazy<RwLock<Table>> = Lazy::new(|| RwLock::new(Table::builtin()));
 /// Counts the changes to the table, so that threads know when to drop what they have cached.
 pub(super) static GENERATION: AtomicU64 = AtomicU64::new(0);
 
+/// The ops by which tch's `Display` first reaches other ranks' data. Only these pay for a look up the stack.
+const USED_IN_PRINTING: &str = "view _reshape_alias _unsafe_view slice select cat stack copy_ eq ne abs _to_copy";
+
 /// Takes a call before any rule does, or passes with `None`.
 pub(super) type Intercept = fn(&'static Op, &[Value]) -> Result<Option<Values>>;
 
@@ -44,6 +47,7 @@ pub(super) struct Target {
     pub returned: Vec<Option<usize>>,
     /// Whether the op may change the shape or strides of what it writes.
     pub resizes: bool,
+    pub used_in_printing: bool,
     /// Set once libtorch has said so, which takes it milliseconds.
     pub lacks_meta_kernel: Cell<bool>,
 }
@@ -64,6 +68,7 @@ impl Target {
             rewrite: rewrites::find(op),
             tensors: tensors.map(|(index, it)| (index, it.written || statistic(it))).collect(),
             returned: op.returns.iter().map(source).collect(),
+            used_in_printing: USED_IN_PRINTING.split(' ').any(|name| name == op.name),
             lacks_meta_kernel: Cell::new(false),
             resizes: op.reshapes_in_place || op.arguments.iter().any(|it| it.out),
         }

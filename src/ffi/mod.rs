@@ -22,7 +22,7 @@ pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use op::{Handler, Op, Parameter, Type, deliver, install, intercept_all};
 pub(crate) use stack::is_printing;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
-pub(crate) use value::{TensorRef, Value, Values, View};
+pub(crate) use value::{TensorRef, Value, Values, View, values};
 pub(crate) use wrapper::{Geometry, Info, Pattern, Storage, adopt, alias, meta, replay_views, version, wrap};
 
 use crate::{Error, Result};

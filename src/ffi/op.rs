@@ -7,11 +7,12 @@ use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use tch::Tensor;
 
 use super::sys::{self, OpPtr, Outcome};
 use super::value::{filled, slice};
 use super::{Value, Values, answer, check};
-use crate::Result;
+use crate::{Error, Result};
 
 /// What dispatch needs to know of a parameter's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +94,23 @@ impl Op {
 
     pub(crate) fn position(&self, argument: &str) -> Option<usize> {
         self.arguments.iter().position(|parameter| parameter.name == argument)
+    }
+
+    /// The one of `arguments` that has this name.
+    pub(crate) fn argument<'a>(&self, arguments: &'a [Value], name: &str) -> Option<&'a Value> {
+        self.position(name).map(|index| &arguments[index])
+    }
+
+    /// As [`argument`](Self::argument), for a tensor that must be there.
+    pub(crate) fn tensor(&self, arguments: &[Value], name: &str) -> Result<Tensor> {
+        let tensor = self.argument(arguments, name).and_then(Value::to_tensor);
+        tensor.ok_or_else(|| Error::invalid(&self.name, format!("{name} is undefined")))
+    }
+
+    /// Calls an op that tch has no method for, or none with all its arguments.
+    pub(crate) fn call_named(full_name: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Values> {
+        let op = Self::find(full_name).ok_or_else(|| Error::invalid(full_name, "libtorch lacks this op"))?;
+        op.call(arguments.into_iter().collect())
     }
 
     /// Calls the op through the dispatcher. Every argument must be given.

@@ -15,6 +15,10 @@ use crate::Result;
 /// The arguments or results of an op.
 pub(crate) type Values = SmallVec<[Value; 6]>;
 
+pub(crate) fn values(items: impl IntoIterator<Item: Into<Value>>) -> Values {
+    items.into_iter().map(Into::into).collect()
+}
+
 /// An owned `c10::IValue`. Nothing points into one, so it can be moved as plain bytes.
 ///
 /// Its reference counts are atomic, so unlike a `Tensor` it can be shared between threads.

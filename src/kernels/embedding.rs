@@ -11,10 +11,7 @@ use crate::{Mesh, Result, trace};
 
 /// The layout of a table's gradient on the axes that cut its rows for good; `None` if none does.
 pub(crate) fn row_cuts(weight: &Sharded) -> Option<Layout> {
-    let kept = |axis: usize| weight.shard.sharding.on_use >> axis & 1 == 0;
-    let rows = weight
-        .layout()
-        .map(|axis, part| if part.cut().is_some_and(|cut| cut.dim == 0) && kept(axis) { part } else { Part::Whole });
+    let rows = weight.lasting_cuts(|cut| cut.dim == 0);
     (!rows.is_whole()).then_some(rows)
 }
 

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Site;
-use crate::ffi::Value;
+use crate::ffi::{Type, Value};
 use crate::layout::{Ranges, count};
 use crate::tensor::movement::index_tensor;
 use crate::{Error, Result};
@@ -26,8 +26,8 @@ pub(super) fn locate(index: &Tensor, owned: &Ranges) -> Result<Located> {
 }
 
 /// Whether the op takes a list with an index or none for each leading dim, as `x[i, :, j]` does.
-fn is_advanced(site: &Site) -> bool {
-    site.op.arguments[1].spelling.contains('[')
+pub(super) fn is_advanced(site: &Site) -> bool {
+    site.op.arguments[1].ty == Type::Tensor && site.op.arguments[1].spelling.contains('[')
 }
 
 /// Locates the op's index along `dim` of the first operand. The local op could not see that one is out of range.

@@ -12,11 +12,12 @@ mod selection;
 
 use tch::{Kind, Tensor};
 
+use crate::comm::Group;
 use crate::ffi::{Op, Value, Values};
 use crate::layout::{Dims, Layout, Ranges, wrap_dim};
 use crate::rules::Kernel;
 use crate::rules::engine::Choice;
-use crate::{Error, Mesh, Reduce, Result};
+use crate::{Mesh, Reduce, Result};
 
 /// One call on one rank, with its operands in place.
 pub(crate) struct Site<'a> {
@@ -45,8 +46,8 @@ pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
         Kernel::Variance => reductions::variance(site)?,
         Kernel::Histogram => vec![reductions::histogram(site)?],
         Kernel::Triangle => vec![indexing::triangle(site)?],
-        Kernel::Lookup if site.op.name.ends_with("index") => vec![indexing::lookup_advanced(site)?],
-        Kernel::Place if site.op.name.contains("index_put") => vec![indexing::place_advanced(site)?],
+        Kernel::Lookup if indexing::is_advanced(site) => vec![indexing::lookup_advanced(site)?],
+        Kernel::Place if indexing::is_advanced(site) => vec![indexing::place_advanced(site)?],
         Kernel::Lookup => vec![indexing::lookup(site)?],
         Kernel::Place => vec![indexing::place(site)?],
         Kernel::Random => random::fill(site)?,
@@ -62,7 +63,7 @@ pub(crate) fn run(kernel: Kernel, mut site: Site) -> Result<Vec<Tensor>> {
 
 impl Site<'_> {
     fn argument(&self, name: &str) -> Option<&Value> {
-        self.op.position(name).map(|index| &self.arguments[index])
+        self.op.argument(&self.arguments, name)
     }
 
     fn set(&mut self, name: &str, value: impl Into<Value>) {
@@ -76,7 +77,7 @@ impl Site<'_> {
     }
 
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.optional(name).ok_or_else(|| Error::invalid(&self.op.name, format!("{name} is missing")))
+        self.op.tensor(&self.arguments, name)
     }
 
     fn int(&self, name: &str) -> Option<i64> {
@@ -140,13 +141,17 @@ impl Site<'_> {
 
     /// Those ranks' tensors, stacked along a new first dim.
     fn stack(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (mut all, mut members) = (tensor.shallow_clone(), 1);
-        for group in self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)) {
-            all = group.all_gather(&all, &vec![all.numel(); group.size()])?;
-            members *= group.size() as i64;
-        }
-        Ok(all.f_reshape([vec![members], tensor.size()].concat())?)
+        stack(tensor, self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)))
     }
+}
+
+/// `local` from every rank that these groups reach, along a new first dim.
+fn stack<'a>(local: &Tensor, mut groups: impl Iterator<Item = &'a Group>) -> Result<Tensor> {
+    groups.try_fold(local.f_unsqueeze(0)?, |some, group| {
+        let mut shape = some.size();
+        shape[0] *= group.size() as i64;
+        Ok(group.all_gather(&some, &vec![some.numel(); group.size()])?.f_view(&shape[..])?)
+    })
 }
 
 /// The dtype in which sums of `kind` are taken.
@@ -155,7 +160,7 @@ fn accumulator(kind: Kind) -> Kind {
 }
 
 /// `tensor` in its [`accumulator`].
-fn widened(tensor: &Tensor) -> Result<Tensor> {
+pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.f_to_kind(accumulator(tensor.f_kind()?))?)
 }
 

@@ -35,17 +35,21 @@ pub(crate) fn run(op: &'static Op, arguments: &[Value], strict: bool) -> Result<
         .chain(states.iter().map(|it| (it, Some(1))))
         .chain(weights.iter().map(|it| (it, None)));
     let operands = operands.map(|(tensor, dim)| Ok(Sharded::of(tensor)?.zip(Some(dim)))).collect::<Result<Vec<_>>>()?;
-    let moves = |(it, dim): &(Sharded, Option<usize>)| {
-        let stays = |axis: usize, part: Part| {
-            it.shard.sharding.on_use >> axis & 1 == 1 || part.cut().is_some_and(|cut| Some(cut.dim) == *dim)
-        };
-        !it.layout().map(|axis, part| if stays(axis, part) { Part::Whole } else { part }).is_whole()
-    };
-    let mesh = operands.iter().flatten().map(|(it, _)| it.mesh()).next();
-    let Some(mesh) = mesh.filter(|_| !(strict && operands.iter().flatten().any(moves))) else { return Ok(None) };
+    let Some(mesh) = operands.iter().flatten().map(|(it, _)| it.mesh()).next() else { return Ok(None) };
     let layout = Sharded::on(&x, mesh, &op.name)?.layout();
     let rows =
         layout.map(|_, part| if part.cut().is_some_and(|cut| cut.dim == batch_dim) { part } else { Part::Whole });
+    let moves = |(it, dim): &(Sharded, Option<usize>)| {
+        let stays = |axis: usize, part: Part| {
+            let as_rows =
+                |cut: Cut| Some(cut.dim) == *dim && rows.parts[axis] == Part::Cut(Cut { dim: batch_dim, ..cut });
+            it.shard.sharding.on_use >> axis & 1 == 1 || part.cut().is_some_and(as_rows)
+        };
+        !it.layout().map(|axis, part| if stays(axis, part) { Part::Whole } else { part }).is_whole()
+    };
+    if strict && operands.iter().flatten().any(moves) {
+        return Ok(None);
+    }
     let run = |x: &Tensor, states: &[Tensor], weights: &[Tensor], layers: i64| {
         let mut arguments: Values = arguments.iter().cloned().collect();
         (arguments[LAYERS], arguments[DROPOUT]) = (layers.into(), 0.0.into());

@@ -47,7 +47,7 @@ fn chunk_size(units: i64, ranks: usize) -> i64 {
 
 impl Cut {
     /// The cut of `Shard(dim)`.
-    pub(crate) fn plain(dim: usize, size: i64) -> Self {
+    pub(super) fn plain(dim: usize, size: i64) -> Self {
         Self { dim, outer: 1, extent: size.max(1) }
     }
 
@@ -56,7 +56,7 @@ impl Cut {
     }
 
     /// Whether the two read separate digits of an index, so that neither changes what the other deals.
-    pub(crate) fn independent_of(self, other: Cut) -> bool {
+    pub(super) fn independent_of(self, other: Cut) -> bool {
         let above = |a: Cut, b: Cut| b.outer % (a.outer * a.extent) == 0;
         self.dim != other.dim || above(self, other) || above(other, self)
     }

@@ -1,6 +1,6 @@
 //! The steps from one layout to another, and their cost.
 
-use super::{Cut, Layout, Part};
+use super::{Cut, Layout, Part, Reduce};
 
 /// A change along one mesh axis: one collective at most.
 #[derive(Clone, Debug)]
@@ -29,10 +29,16 @@ impl Step {
     }
 }
 
+impl Reduce {
+    pub(crate) fn differ(mut ops: impl Iterator<Item = Self>) -> bool {
+        ops.next().is_some_and(|first| ops.any(|op| op != first))
+    }
+}
+
 impl Layout {
     /// Whether the pending reductions differ in kind, so that their order matters.
     pub(crate) fn is_mixed(&self) -> bool {
-        self.partials().zip(self.partials().skip(1)).any(|((_, a), (_, b))| a != b)
+        Reduce::differ(self.partials().map(|(_, op)| op))
     }
 
     /// The steps to `target`: first those that shrink the shard, last those that grow it.

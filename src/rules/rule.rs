@@ -51,7 +51,7 @@ pub(crate) enum Kernel {
 
 impl Kernel {
     /// Whether `strict` refuses the kernel. It allows those that move nothing, histc's range, and settling a scalar.
-    pub(crate) fn exchanges(self, scalar_result: bool) -> bool {
+    pub(super) fn exchanges(self, scalar_result: bool) -> bool {
         use Kernel::*;
         match self {
             Reshape | Mean | MeanLoss | Triangle | Random | Lookup | Place | Histogram => false,
@@ -150,7 +150,7 @@ impl Rule {
         Ok(Self::of(side(inputs)?, side(outputs)?))
     }
 
-    pub(crate) fn of(inputs: Vec<Pattern>, outputs: Vec<Pattern>) -> Self {
+    pub(super) fn of(inputs: Vec<Pattern>, outputs: Vec<Pattern>) -> Self {
         Self {
             inputs,
             outputs,
@@ -186,31 +186,31 @@ impl Rule {
         Self { addend: Some(input), ..self }
     }
 
-    pub(crate) fn linear_in_all(mut self, inputs: &[usize]) -> Self {
+    pub(super) fn linear_in_all(mut self, inputs: &[usize]) -> Self {
         self.linear.push(inputs.into());
         self
     }
 
-    pub(crate) fn rearranging(self) -> Self {
+    pub(super) fn rearranging(self) -> Self {
         Self { rearranges: true, ..self.linear_in(0) }
     }
 
-    pub(crate) fn periodic(mut self, label: Label, alignment: i64) -> Self {
+    pub(super) fn periodic(mut self, label: Label, alignment: i64) -> Self {
         self.periodic.push((label, alignment));
         self
     }
 
-    pub(crate) fn size(mut self, argument: &'static str, size: Size) -> Self {
+    pub(super) fn size(mut self, argument: &'static str, size: Size) -> Self {
         self.sizes.push((argument, size));
         self
     }
 
-    pub(crate) fn kernel(self, kernel: Kernel, when: When) -> Self {
+    pub(super) fn kernel(self, kernel: Kernel, when: When) -> Self {
         Self { kernel: Some((kernel, when)), ..self }
     }
 
     /// A kernel that itself combines the ranks' results when one of `labels` is cut.
-    pub(crate) fn exchanging(self, kernel: Kernel, labels: &[Label]) -> Self {
+    pub(super) fn exchanging(self, kernel: Kernel, labels: &[Label]) -> Self {
         Self { combine: vec![None], ..self.kernel(kernel, When::Cut(labels.into())) }
     }
 

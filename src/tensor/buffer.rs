@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use super::{Axes, Shard, Sharded, Sharding, conform, copy_as, copy_into};
+use super::{Axes, Shard, Sharded, Sharding, copy_into};
 use crate::ffi::{self, Geometry, Pattern, Storage, Value};
 use crate::layout::Layout;
 use crate::{Mesh, Reduce, Result};
@@ -155,7 +155,7 @@ impl Buffer {
         let pending = self.pending();
         let owed = || (0..mesh.sizes().len()).filter_map(|axis| Some((axis, pending.on(axis)?)));
         // Reductions of different kinds do not commute, so they are all done together, in mesh order.
-        let mixed = owed().zip(owed().skip(1)).any(|((_, a), (_, b))| a != b);
+        let mixed = Reduce::differ(owed().map(|(_, op)| op));
         for (axis, op) in owed().filter(|(axis, _)| mixed && axes != 0 || axes >> axis & 1 == 1) {
             self.ready()?;
             mesh.group(axis).all_reduce(&self.base(), op)?;
@@ -249,11 +249,8 @@ impl Sharded {
     }
 
     fn gather(&self, wrapper: &Tensor, layout: &Layout) -> Result<Buffer> {
-        let values = self.local_as(layout)?;
-        let dense = Geometry::dense(&values.size(), &self.geometry.order());
-        let geometry = if layout.is_whole() { &self.geometry } else { &dense };
-        let gathered = self.layout().steps_to(layout).last().is_some_and(|step| step.communicates());
-        let local = if gathered { conform(&values, geometry)? } else { copy_as(&values, geometry)? };
+        let dense = Geometry::dense(&layout.local_shape(self.mesh().coords()), &self.geometry.order());
+        let local = self.copied_as(layout, if layout.is_whole() { &self.geometry } else { &dense })?;
         let witness = ffi::alias(&self.shard.local(), Some(wrapper))?;
         let seen = AtomicI64::new(ffi::version(&witness));
         let origin = Origin { source: self.clone(), layout: layout.clone(), witness: witness.into(), seen };

@@ -1,15 +1,29 @@
 //! The differentiable ways into, between and out of layouts.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::{Axes, Sharded, conform, copy_as, dtype_name};
+use super::{Axes, Sharded, copy_as, deferred, dtype_name};
 use crate::ffi::autograd::{GradHook, attach, hook_grad, in_backward};
 use crate::ffi::{self, Geometry};
-use crate::layout::{Layout, Part, Placement};
+use crate::layout::{Layout, Part, Placement, wrap_dim};
 use crate::{Error, Mesh, Reduce, Result, trace};
 
 /// The most dims that `from_local` and `distribute` can compare across ranks.
 const MAX_DIMS: usize = 30;
+
+pub(crate) fn layout_for(op: &str, shape: &[i64], mesh: &Mesh, placements: &[Placement]) -> Result<Layout> {
+    if mesh.sizes().len() > Axes::BITS as usize {
+        return Err(Error::invalid(op, format!("a DTensor's mesh can have {} axes at most", Axes::BITS)));
+    }
+    Layout::from_placements(shape, mesh.sizes(), placements).map_err(|problem| Error::invalid(op, problem))
+}
+
+/// The mesh and layout of a DTensor or of a placed deferred one, which stays deferred.
+pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
+    let real = ffi::Info::of(tensor).and_then(|info| Sharded::from_info(&info));
+    let real = real.map(|it| (it.mesh().clone(), it.layout(), it.shard.sharding.on_use));
+    real.or_else(|| deferred::place_of(tensor).map(|place| (place.mesh, place.layout, place.on_use)))
+}
 
 /// `tensor` laid out as `target`: the tensor itself if it already is, else a copy. A plain one counts as replicated.
 pub(crate) fn redistribute(tensor: &Tensor, mesh: &Mesh, target: &Layout) -> Result<Tensor> {
@@ -27,10 +41,8 @@ pub(crate) fn redistribute(tensor: &Tensor, mesh: &Mesh, target: &Layout) -> Res
 /// A copy of `source` laid out as `target`, in no graph.
 pub(crate) fn moved(source: &Sharded, target: &Layout, on_use: Axes) -> Result<Sharded> {
     let _label = trace::in_op("redistribute", in_backward());
-    let (local, order) = (source.local_as(target)?, source.geometry.order());
-    let geometry = Geometry::dense(&local.size(), &order);
-    let fresh = source.layout().steps_to(target).last().is_some_and(|step| step.communicates());
-    let local = if fresh { conform(&local, &geometry)? } else { copy_as(&local, &geometry)? };
+    let order = source.geometry.order();
+    let local = source.copied_as(target, &Geometry::dense(&target.local_shape(source.mesh().coords()), &order))?;
     Sharded::new(&local, source.mesh(), target, &order, on_use)
 }
 
@@ -156,23 +168,20 @@ pub(crate) fn distribute(
 }
 
 /// The layout in which every rank holds the `local` that it passes here.
-pub(crate) fn layout_of_locals(
-    local: &Tensor,
-    mesh: &Mesh,
-    placements: &[Placement],
-    layout_for: impl Fn(&[i64]) -> Result<Layout>,
-) -> Result<Layout> {
+pub(crate) fn layout_of_locals(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Layout> {
+    let layout_for = |shape: &[i64]| layout_for("from_local", shape, mesh, placements);
     let invalid = |problem: String| Error::invalid("from_local", problem);
     let dim_of = |placement: &Placement| match *placement {
-        Placement::Shard(dim) | Placement::Blocks { dim, .. } => crate::layout::wrap_dim(dim, local.dim()).ok(),
+        Placement::Shard(dim) | Placement::Blocks { dim, .. } => Some(dim),
         _ => None,
     };
-    let cut: Vec<Option<usize>> = placements.iter().map(dim_of).collect();
-    if cut.len() != mesh.sizes().len() || cut.iter().all(Option::is_none) {
+    // Whether the ranks compare their shapes must not depend on those shapes.
+    if placements.len() != mesh.sizes().len() || placements.iter().all(|it| dim_of(it).is_none()) {
         return layout_for(&local.size());
     }
     let _label = trace::in_op("from_local", in_backward());
     let shapes = shapes_of_ranks("from_local", local, mesh)?;
+    let cut: Vec<_> = placements.iter().map(|it| wrap_dim(dim_of(it)?, shapes[0].len()).ok()).collect();
     let ranks = || Layout::replicated(&[], mesh.sizes()).all_coords().into_iter().zip(&shapes);
     let size = |dim: usize| {
         let along = |coords: &[usize]| coords.iter().zip(&cut).all(|(&index, &cut)| index == 0 || cut == Some(dim));
@@ -199,7 +208,7 @@ fn shapes_of_ranks(op: &str, tensor: &Tensor, mesh: &Mesh) -> Result<Vec<Vec<i64
     let group = mesh.world().group();
     let rows =
         group.all_gather(&Tensor::f_from_slice(&row)?.f_to_device(mesh.device())?, &vec![row.len(); group.size()])?;
-    let rows = Vec::<i64>::try_from(rows.f_to_kind(Kind::Int64)?)?;
+    let rows = Vec::<i64>::try_from(rows)?;
     let shape = |(rank, row): (usize, &[i64])| match row[1] {
         -1 => Err(Error::invalid(
             op,

@@ -14,7 +14,7 @@ pub(crate) use buffer::{Buffer, Fill, Pending};
 pub(crate) use sharding::{Axes, Sharding};
 
 use crate::ffi::{self, Geometry, Info, Pattern, TensorRef, Value};
-use crate::layout::{Layout, Part, strides};
+use crate::layout::{Cut, Layout, Part, strides};
 use crate::{Error, Mesh, Result};
 
 /// The payload of a wrapper.
@@ -164,6 +164,18 @@ impl Sharded {
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
     pub(crate) fn local_as(&self, target: &Layout) -> Result<Tensor> {
         movement::apply(&self.local()?, &self.layout().steps_to(target), &self.geometry.order(), self.mesh())
+    }
+
+    /// As [`Self::local_as`], in memory of its own that lies as `geometry` says.
+    fn copied_as(&self, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
+        let fresh = self.layout().steps_to(target).last().is_some_and(|step| step.communicates());
+        if fresh { conform(&self.local_as(target)?, geometry) } else { copy_as(&self.local_as(target)?, geometry) }
+    }
+
+    /// The layout with only those cuts that pass `keep` and are not gathered on use.
+    pub(crate) fn lasting_cuts(&self, keep: impl Fn(Cut) -> bool) -> Layout {
+        let lasts = |axis: usize| self.shard.sharding.on_use >> axis & 1 == 0;
+        self.layout().map(|axis, part| if lasts(axis) && part.cut().is_some_and(&keep) { part } else { Part::Whole })
     }
 
     /// Overwrites this tensor, which must be settled, with values that lie as `layout`.

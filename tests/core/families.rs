@@ -82,6 +82,17 @@ fn softmax_by_name_takes_several_dims() {
 }
 
 #[test]
+fn softmax_over_several_dims_takes_a_masked_block_and_refuses_integers() {
+    on_mesh(&[2], |mesh| {
+        let softmax =
+            |full: &Tensor| call("Softmax", &[&place(full, mesh, &[Shard(1)])], &[("dim", vec![0, 1].into())]);
+        let masked = Tensor::full([2, 4], -1e9, tch::kind::FLOAT_CPU);
+        assert_same(&softmax(&masked).unwrap()[0], &masked.view(-1).softmax(0, None).view_as(&masked), "masked");
+        assert_fails(softmax(&masked.to_kind(Kind::Int64)), &["Softmax", "floating-point", "Int64"]);
+    });
+}
+
+#[test]
 fn cumsum_matches_one_device() {
     sweep(|shape| values(shape, 1), &[|x, dim| vec![x.cumsum(dim, None)], |x, dim| vec![x.cumsum(dim, Kind::Float)]]);
     sweep(|shape| with_specials(shape, f64::INFINITY), &[|x, dim| vec![x.cumsum(dim, None)]]);

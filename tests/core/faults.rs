@@ -6,7 +6,7 @@ use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::by_name::call;
 use tch_dtensor::{DTensor, Mesh, Plan, simulate};
 
-use crate::support::{P, R, arange, flat, on_mesh, place, tensor};
+use crate::support::{P, R, arange, assert_fails, flat, on_mesh, place, tensor};
 
 fn partial(mesh: &Mesh, terms: [&[f64]; 2]) -> Tensor {
     Tensor::from_local(&Tensor::from_slice(terms[mesh.coordinate("a").unwrap()]), mesh, &[P]).unwrap()
@@ -82,6 +82,16 @@ fn from_local_finds_the_global_shape_of_uneven_shards() {
         let rows = [3, 3, 3, 1][mesh.coordinate("a").unwrap()];
         assert_eq!(Tensor::from_local(&ones(&[rows, 2]), mesh, &[S(0)]).unwrap().size(), [10, 2]);
     });
+}
+
+#[test]
+fn from_local_tells_every_rank_of_one_that_lacks_the_sharded_dim() {
+    for lacking in 0..2 {
+        on_mesh(&[2], |mesh| {
+            let local = if mesh.coordinate("a").unwrap() == lacking { ones(&[0]) } else { ones(&[2, 1]) };
+            assert_fails(Tensor::from_local(&local, mesh, &[S(1)]), &["from_local"]);
+        });
+    }
 }
 
 #[test]

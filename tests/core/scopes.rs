@@ -53,6 +53,19 @@ fn strict_refuses_every_hidden_move_and_allows_scalars_and_backward() {
 }
 
 #[test]
+fn strict_never_gathers_the_state_of_a_recurrent_layer() {
+    on_mesh(&[2], |mesh| {
+        let weights = [values(&[6, 3], 1), values(&[6, 2], 2)];
+        let (x, state) = (values(&[2, 4, 3], 3), values(&[1, 4, 2], 4));
+        let gru = |state: &Tensor| x.f_gru(state, &weights, false, 1, 0.0, false, false, false);
+        let sharded = place(&state, mesh, &[S(1)]);
+        let (result, log) = trace(|| strict(|| gru(&sharded)));
+        assert!(log.collectives().is_empty(), "{log}");
+        assert_same(&result.unwrap().0, &gru(&state).unwrap().0, "the outputs");
+    });
+}
+
+#[test]
 fn loss_parallel_refuses_only_decomposed_ops_along_a_sharded_dim() {
     on_mesh(&[2], |mesh| {
         let (full, target) = (values(&[3, 4], 1), Tensor::from_slice(&[0i64, 3, 1]));

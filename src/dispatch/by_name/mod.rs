@@ -15,7 +15,7 @@
 mod infer;
 mod request;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 pub use self::infer::{TensorLayout, infer_layouts};
 pub use self::request::Argument;
@@ -24,6 +24,7 @@ use self::request::{Family, Request};
 use super::registry;
 use super::scopes;
 use crate::ffi::{Op, Value};
+use crate::kernels::widened;
 use crate::tensor::{Axes, Sharded};
 use crate::{Error, Result};
 
@@ -86,10 +87,8 @@ pub fn call(name: &str, tensors: &[&Tensor], arguments: &[(&str, Argument)]) -> 
     })
 }
 
-/// Calls an op that tch has no method for, or none with all its arguments.
 fn unbound(name: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Vec<Tensor>> {
-    let op = Op::find(name).ok_or_else(|| Error::invalid(name, "libtorch lacks this op"))?;
-    Ok(op.call(arguments.into_iter().collect())?.iter().filter_map(Value::to_tensor).collect())
+    Ok(Op::call_named(name, arguments)?.iter().filter_map(Value::to_tensor).collect())
 }
 
 /// libtorch has no op for several dims, so the scopes judge the whole and the pieces run unjudged.
@@ -109,8 +108,12 @@ fn softmax_over(name: &str, x: &Tensor, request: &Request, log: bool) -> Result<
     scopes::suspended(|| {
         let (dims, kind): (Vec<i64>, _) =
             (request.dims.iter().map(|&dim| dim as i64).collect(), request.dtype.unwrap_or(x.f_kind()?));
-        let x = x.f_to_kind(kind)?;
-        let x = if matches!(kind, Kind::Half | Kind::BFloat16) { x.f_to_kind(Kind::Float)? } else { x };
+        let x = widened(&x.f_to_kind(kind)?)?;
+        if !x.f_is_floating_point()? {
+            return Err(Error::invalid(name, format!("it needs a floating-point dtype, not {kind:?}")));
+        }
+        // Beside a large offset, the logarithm of the sum would be rounded away.
+        let x = if x.numel() == 0 { x } else { x.f_sub(&x.f_detach()?.f_amax(&dims[..], true)?)? };
         let logs = x.f_sub(&x.f_logsumexp(&dims[..], true)?)?;
         Ok(if log { logs } else { logs.f_exp()? }.f_to_kind(kind)?)
     })

@@ -209,13 +209,11 @@ impl Recorded {
         Ok(())
     }
 
-    /// Whether libtorch leaves the values of this result open: unset memory, a seed, an unused total, the order of ties.
+    /// Whether libtorch leaves the values of this result open: unset memory, a seed, the order of ties.
     /// The operands are counted after the results.
     fn leaves_unset(&self, result: usize) -> bool {
-        let unreduced = || self.op.position("reduction").is_some_and(|index| self.arguments[index].int() == Some(0));
         let tied = |input: &Tensor| input.internal_unique(false, false).0.numel() < input.numel();
         match self.op.name.as_str() {
-            "nll_loss_forward" => result == 1 && unreduced(),
             "topk" => (result == 1 || result == 4) && tied(&tensors(&self.arguments)[0]),
             name if name.starts_with("_scaled_dot") => !name.ends_with("backward") && result > 1,
             name => name.contains("empty"),

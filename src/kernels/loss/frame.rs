@@ -153,11 +153,7 @@ impl Frame {
 
     /// `local` from every rank that holds other classes of the same rows, along a new first dim.
     pub(super) fn gather_classes(&self, local: &Tensor) -> Result<Tensor> {
-        self.groups(true).try_fold(local.f_unsqueeze(0)?, |some, group| {
-            let mut shape = some.size();
-            shape[0] *= group.size() as i64;
-            Ok(group.all_gather(&some, &vec![some.numel(); group.size()])?.f_view(&shape[..])?)
-        })
+        crate::kernels::stack(local, self.groups(true))
     }
 
     /// Sums `local` in place over the ranks that hold other classes, or else other rows.

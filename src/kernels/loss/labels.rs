@@ -4,6 +4,7 @@ use tch::{Kind, Reduction, Tensor};
 
 use super::frame::{Frame, layout_of};
 use super::rows::wide;
+use crate::kernels::indexing::{self, Located};
 use crate::tensor::convert::full_tensor;
 use crate::{Error, Result};
 
@@ -233,12 +234,8 @@ fn locate(frame: &Frame, target: &Tensor, ignore_index: i64) -> Result<Target> {
         unchecked = Some(Unchecked { target: target.shallow_clone(), ignore_index, strays });
     }
     let counted = local.f_ne(ignore_index)?;
-    let (mut column, mut before) = (local.f_full_like(-1)?, 0);
-    for range in frame.logits.owned(frame.dim, frame.coords()) {
-        let here = local.f_ge(range.start)?.f_logical_and(&local.f_lt(range.end)?)?.f_logical_and(&counted)?;
-        column = local.f_add_scalar(before - range.start)?.f_where_self(&here, &column)?;
-        before += range.end - range.start;
-    }
+    let Located { position, foreign } = indexing::locate(&local, &frame.logits.owned(frame.dim, frame.coords()))?;
+    let column = position.f_masked_fill(&foreign.f_logical_or(&counted.f_logical_not()?)?, -1)?;
     Ok(Target::Index { column, counted, unchecked })
 }
 

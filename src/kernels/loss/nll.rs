@@ -150,7 +150,8 @@ pub(crate) fn forward(input: &Tensor, target: &Tensor, options: &LossOptions, st
         }
     };
     let (loss, total) = labels.reduce(&losses, &weights)?;
-    let total = if options.reduction == Reduction::None { total.f_zeros_like()? } else { total };
+    // libtorch leaves the total at zero for a batch that is not reduced.
+    let total = if options.reduction == Reduction::None && input.dim() > 1 { total.f_zeros_like()? } else { total };
     Ok([loss, frame.put(&total.f_to_dtype(labels.kind, false, true)?, &frame.whole(&[]))?])
 }
 

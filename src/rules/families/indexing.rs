@@ -2,9 +2,11 @@
 
 use super::dims;
 use crate::rules::rule::{Pattern, Token, When, letter, sig};
-use crate::rules::{Call, Kernel, Rule, Table};
+use crate::rules::{Call, Kernel, Label, Rule, Table};
 
-const INDEX: Token = Token::Label(1 << 10);
+/// The first label of the indices' dims, beyond those of any operand's.
+const INDICES: Label = 1 << 10;
+const INDEX: Token = Token::Label(INDICES);
 
 fn with(mut pattern: Pattern, dim: usize, token: Token) -> Option<Pattern> {
     *pattern.get_mut(dim)? = token;
@@ -30,7 +32,7 @@ fn advanced(call: &Call, cut_indices: bool) -> Option<[Pattern; 3]> {
     let indexed: Vec<usize> = call.slot(1).map(|index| index.item).collect();
     let ndim =
         call.slot(1).map(|index| (!index.mask).then_some(index.layout.shape.len())).collect::<Option<Vec<_>>>()?;
-    let token = |dim| if cut_indices { Token::Label((1 << 10) + dim) } else { Token::Whole };
+    let token = |dim| if cut_indices { Token::Label(INDICES + dim) } else { Token::Whole };
     let indices: Pattern = (0..*ndim.iter().max()?).map(token).collect();
     // The indices' dims take the place of the dims that they index if those are adjacent, and else come first.
     let at = if indexed.windows(2).all(|pair| pair[1] == pair[0] + 1) { indexed[0] } else { 0 };
