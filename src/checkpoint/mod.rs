@@ -1,6 +1,7 @@
 //! Pretrained weights, checkpoints and export, for sharded and for plain variables.
 //!
-//! Every rank makes the same call, and an error on one is an error on all. `docs/checkpoints.md` has the format.
+//! Every rank makes the same call, and an error on one is an error on all, except in [`Weights::open`], which does not
+//! communicate. `docs/checkpoints.md` has the format.
 
 mod file;
 mod index;

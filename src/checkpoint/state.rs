@@ -35,16 +35,21 @@ pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, 
     let generation = ranks.exchange(draft.as_ref().map_or(0, |draft| draft.generation))?[0];
 
     let (mut tensors, mut updates) = (BTreeMap::new(), BTreeMap::new());
-    let (mut locals, mut regions) = (Vec::new(), Vec::new());
+    let (mut locals, mut regions, mut fit) = (Vec::new(), Vec::new(), Ok(()));
     for (number, variable) in variables.iter().enumerate() {
-        let name = &variable.names[0];
+        let name = variable.name();
         let mut parts = vec![(WEIGHT, variable::local(&variable.tensor)?)];
         if let Some(state) = optimizer.and_then(|optimizer| optimizer.state(name)) {
-            updates.insert(name.clone(), state.updates);
+            updates.insert(name.to_owned(), state.updates);
             parts.extend(State::MOMENTS.into_iter().zip(state.moments.iter().map(Tensor::shallow_clone)));
         }
         let (region, mine) = (Region::held(&variable.tensor), variable.is_mine(number, ranks.0.as_ref()));
         for (role, local) in parts {
+            if local.size() != region.shape() {
+                let cause = "apply plans before the optimizer's first step or load";
+                fit =
+                    Err(problem(folder, format!("the optimizer's state does not fit the variable {name:?}; {cause}")));
+            }
             tensors.insert(key(role, name), Entry { shape: variable.tensor.size(), shards: Vec::new() });
             if mine && local.numel() > 0 {
                 regions.push((key(role, name), region.clone()));
@@ -53,7 +58,8 @@ pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, 
         }
     }
     sort_for_writing(&mut locals);
-    let written = Writer::create(&shard_file(folder, generation, ranks.rank()), &locals).and_then(|mut writer| {
+    let written = fit.and_then(|()| {
+        let mut writer = Writer::create(&shard_file(folder, generation, ranks.rank()), &locals)?;
         locals.iter().try_for_each(|(_, local)| writer.append(local))?;
         writer.finish()
     });
@@ -137,7 +143,7 @@ struct Finder<'a> {
 impl Finder<'_> {
     fn variable(&mut self, variable: &Variable, moments: &[&str]) -> Result<Source> {
         let stored = |name: &&String| self.index.tensors.contains_key(&key(WEIGHT, name));
-        let name = variable.names.iter().find(stored).unwrap_or(&variable.names[0]);
+        let name = variable.names.iter().find(stored).map_or(variable.name(), String::as_str);
         let updates = self.index.updates.as_ref().and_then(|updates| updates.get(name).copied());
         let moments = if updates.is_some() { moments } else { &[] };
         let region = Region::held(&variable.tensor);

@@ -114,6 +114,23 @@ fn a_version_1_checkpoint_still_loads() -> Result<()> {
 }
 
 #[test]
+fn optimizer_state_of_another_layout_is_refused_and_the_old_checkpoint_stays() -> Result<()> {
+    let folder = tempdir()?;
+    let saved = train_and_save(folder.path(), ROWS)?;
+    simulate(ranks(ROWS), |world| {
+        let mut vs = zeros(&SHAPES);
+        let mut optimizer = optimizer(&vs)?;
+        load(folder.path(), &mut vs, Some(&mut optimizer))?;
+        lay_out(&mut vs, &world, ROWS)?;
+        assert_names(save(folder.path(), &vs, Some(&optimizer), 3), &["does not fit", "apply plans before"]);
+        assert_eq!(load(folder.path(), &mut vs, Some(&mut optimizer))?, 2);
+        assert_eq!(flat(&vs), saved);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
 fn every_rank_writes_and_each_element_is_stored_once() -> Result<()> {
     let folder = tempdir()?;
     train_and_save(folder.path(), LAYOUTS[3])?;
