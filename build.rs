@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const SOURCES: &str = "src/ffi/cpp";
+const SHIM: [&str; 5] = ["unboxed", "keys", "shim", "wrapper", "runtime"];
 
 fn main() {
     println!("cargo:rerun-if-changed={SOURCES}");
@@ -31,35 +32,27 @@ fn build() -> Result<(), String> {
         return Err(format!("the C++ compiler `{cxx}` was not found. Install g++ or clang, or name one in CXX."));
     }
     let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
-    // Two at a time: each takes about a gigabyte.
+    // Two at a time: each takes up to a gigabyte.
+    let compile_all = |names: &[&str]| names.iter().try_for_each(|name| compile(compiler(&lib).flag("-fopenmp"), name));
     std::thread::scope(|scope| {
-        let other =
-            scope.spawn(|| ["unboxed", "wrapper"].iter().try_for_each(|name| compile(&mut compiler(&lib), name)));
-        compile(&mut compiler(&lib), "shim")?;
-        compile(compiler(&lib).flag("-fopenmp"), "runtime")?;
-        other.join().expect("compiling does not panic")
+        let other = scope.spawn(|| compile_all(&SHIM[..2]));
+        compile_all(&SHIM[2..]).and(other.join().expect("compiling does not panic"))
     })
     .map_err(advice)?;
 
     let mut c10d = compiler(&lib);
     c10d.include(gloo_headers());
     let nccl = lib.join("libtorch_cuda.so").exists() && compile_nccl(&lib);
-    let mut libraries = vec![
-        "static=dtensor_shim",
-        "static=dtensor_unboxed",
-        "static=dtensor_wrapper",
-        "static=dtensor_runtime",
-        "static=dtensor_c10d",
-    ];
+    let mut libraries: Vec<_> = SHIM.iter().chain(&["c10d"]).map(|name| format!("static=dtensor_{name}")).collect();
     if nccl {
         println!("cargo:rustc-cfg=nccl");
         c10d.define("DTENSOR_NCCL", None);
-        libraries.extend(["static=dtensor_nccl", "torch_cuda", "c10_cuda"]);
+        libraries.extend(["static=dtensor_nccl", "torch_cuda", "c10_cuda"].map(String::from));
     }
     compile(&mut c10d, "c10d").map_err(advice)?;
 
     println!("cargo:rustc-link-search=native={}", out_dir().display());
-    for library in libraries.into_iter().chain(["stdc++"]) {
+    for library in libraries.into_iter().chain(["stdc++".into()]) {
         println!("cargo:rustc-link-lib={library}");
     }
     expose(&lib);
@@ -142,6 +135,10 @@ fn compiler(lib: &Path) -> cc::Build {
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
         .define("GLOG_USE_GLOG_EXPORT", None)
         .define("NDEBUG", None);
+    // The shim's loops run over a few dims, and the third level would vectorise them.
+    if env::var("OPT_LEVEL").is_ok_and(|level| level == "3") {
+        build.opt_level(2);
+    }
     build
 }
 

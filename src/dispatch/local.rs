@@ -127,7 +127,6 @@ fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
 #[inline(always)]
 pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
     let shard = if let Some(base) = base {
-        ffi::replay_views();
         Shard { local, sharding: output.sharding.clone(), buffer: base.buffer.clone() }
     } else {
         if !output.local.has_strides_of(&local) {

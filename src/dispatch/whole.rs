@@ -92,9 +92,6 @@ pub(super) fn wrap(local: Value, sharding: &Arc<Sharding>, base: Option<&Shard>)
     if !local.is_strided() {
         return local;
     }
-    if base.is_some() {
-        ffi::replay_views();
-    }
     Shard { local, sharding: sharding.clone(), buffer: base.and_then(|base| base.buffer.clone()) }.wrap(None)
 }
 

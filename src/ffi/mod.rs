@@ -23,7 +23,7 @@ pub(crate) use op::{Handler, Op, Parameter, Type, deliver, install, intercept_al
 pub(crate) use stack::is_printing;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Value, Values, View, values};
-pub(crate) use wrapper::{Geometry, Info, Pattern, Storage, adopt, alias, meta, replay_views, version, wrap};
+pub(crate) use wrapper::{Geometry, Info, Pattern, Payload, Storage, adopt, alias, meta, version, wrap};
 
 use crate::{Error, Result};
 

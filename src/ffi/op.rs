@@ -218,10 +218,14 @@ extern "C" fn trampoline<H: Handler>(
 }
 
 /// Sends every op on a wrapper to `Low`, below autograd, and the `hooked` ones first to `High`, above it.
+///
+/// Autograd is told to redo each view of a wrapper op by op, and not through `as_strided`.
 pub(crate) fn install<Low: Handler, High: Handler>(hooked: &[&Op]) -> Result<()> {
-    let handles: Vec<OpPtr> = hooked.iter().map(|op| op.handle as OpPtr).collect();
+    let views: Vec<&Op> = Op::all().filter(|op| op.view && !op.composite && !op.name.contains("::")).collect();
+    let [hooked, views] = [hooked, &views].map(|ops| Vec::from_iter(ops.iter().map(|op| op.handle as OpPtr)));
+    let (low, high) = (trampoline::<Low>, trampoline::<High>);
     // SAFETY: the handles live for ever, and the handlers do not unwind.
-    check(unsafe { sys::dt_install(trampoline::<Low>, trampoline::<High>, handles.as_ptr(), handles.len()) })
+    check(unsafe { sys::dt_install(low, high, hooked.as_ptr(), hooked.len(), views.as_ptr(), views.len()) })
 }
 
 /// Runs `f` with this thread's ops on plain tensors, factories included, sent to the low handler or not.

@@ -142,7 +142,14 @@ unsafe extern "C" {
         count: usize,
         returns: *mut Value,
     ) -> bool;
-    pub(super) fn dt_install(low: Handler, high: Handler, hooked: *const OpPtr, count: usize) -> bool;
+    pub(super) fn dt_install(
+        low: Handler,
+        high: Handler,
+        hooked: *const OpPtr,
+        count: usize,
+        views: *const OpPtr,
+        view_count: usize,
+    ) -> bool;
     pub(super) fn dt_install_unboxed(
         handle: extern "C" fn(*const c_void, &mut Call, *mut Value) -> Outcome,
         intern: extern "C" fn(OpPtr) -> *const c_void,
@@ -159,7 +166,6 @@ unsafe extern "C" {
         pattern: Option<&Value>,
         payload: &Payload,
     );
-    pub(super) safe fn dt_replay_views();
     pub(super) fn dt_adopt(tensor: TensorPtr, source: TensorPtr) -> bool;
     pub(super) fn dt_alias(out: &mut Value, tensor: TensorPtr, counter: TensorPtr) -> bool;
     pub(super) fn dt_version(tensor: TensorPtr) -> i64;

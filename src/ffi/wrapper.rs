@@ -162,18 +162,24 @@ pub(super) unsafe fn downcast<'a, T: 'static>(payload: *const c_void) -> Option<
     }
 }
 
+/// What a wrapper carries.
+pub(crate) trait Payload: Sized + Send + Sync + 'static {
+    /// Called when the last tensor that carries it is dropped.
+    fn release(self) {}
+}
+
 /// A wrapper with the dtype and device of `local`, and with its storage and geometry unless others are given.
 ///
 /// `local` is read out of the payload, which owns it.
 #[inline]
-pub(crate) fn wrap<T: Send + Sync + 'static>(
+pub(crate) fn wrap<T: Payload>(
     payload: T,
     local: impl FnOnce(&T) -> (&Value, Option<&Storage>),
     pattern: Option<&Pattern>,
 ) -> Value {
-    unsafe extern "C" fn drop<T>(bytes: *mut c_void) {
+    unsafe extern "C" fn drop<T: Payload>(bytes: *mut c_void) {
         // SAFETY: the shim calls this once, on the bytes written below.
-        unsafe { bytes.cast::<Tagged<T>>().drop_in_place() }
+        unsafe { bytes.cast::<Tagged<T>>().read() }.value.release();
     }
     const { assert!(size_of::<Tagged<T>>() <= 64 && align_of::<Tagged<T>>() <= 16) };
     let mut raw = sys::Payload { bytes: MaybeUninit::uninit(), drop: drop::<T> };
@@ -184,11 +190,6 @@ pub(crate) fn wrap<T: Send + Sync + 'static>(
         let (local, storage) = local(&(*slot).value);
         filled(|out| sys::dt_wrap(out, local, storage.map(|it| &it.0), pattern.map(|it| &it.tensor), &raw))
     }
-}
-
-/// Makes autograd on this thread redo views op by op instead of through `as_strided`.
-pub(crate) fn replay_views() {
-    sys::dt_replay_views();
 }
 
 /// Turns `tensor` into `source` in place, so that every handle of it follows. Its autograd state stays.
@@ -229,11 +230,11 @@ impl Storage {
         Self(unsafe { filled(|out| sys::dt_storage_new(out, like, elements, why.as_ptr())) })
     }
 
-    /// This storage with another size, unless a wrapper still has it or it is on another device than `like`.
+    /// Gives this storage another size, unless a wrapper still has it or it is on another device than `like`.
     #[inline]
-    pub(crate) fn reused(self, like: &Value, elements: usize) -> Option<Self> {
+    pub(crate) fn reuse(&mut self, like: &Value, elements: usize) -> bool {
         // SAFETY: the value is a storage.
-        unsafe { sys::dt_storage_reuse(&self.0, like, elements) }.then_some(self)
+        unsafe { sys::dt_storage_reuse(&self.0, like, elements) }
     }
 
     pub(crate) fn forbid(&self, why: &'static CStr) {

@@ -21,9 +21,9 @@ use crate::{Mesh, Reduce, Result};
 const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first";
 const STALE: &CStr = c"the sharded base of this view has changed; call full_tensor() on every rank first";
 
-/// A storage that refuses to be read takes three allocations, so each thread keeps some for the next results.
+/// A buffer whose storage refuses to be read takes four allocations, so each thread keeps some for the next results.
 const MOST_SPARE: usize = 1024;
-thread_local!(static SPARE: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) });
+thread_local!(static SPARE: RefCell<Vec<Arc<Buffer>>> = const { RefCell::new(Vec::new()) });
 
 /// The reduction that each mesh axis still owes, in two bits per axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +53,7 @@ pub(crate) trait Fill: Any + Send + Sync {
 }
 
 pub(crate) struct Buffer {
-    /// Taken only by `drop`.
-    pub storage: Option<Storage>,
+    pub storage: Storage,
     /// All of the local memory, densely.
     base: Value,
     /// Whether no axis cuts the memory, so that it can be read once it is settled.
@@ -83,12 +82,38 @@ impl Origin {
 }
 
 impl Buffer {
+    /// As [`Self::new`], but from this thread's spares if it has one that fits.
     #[inline]
-    pub(super) fn new(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Self {
-        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-        let spare = spare.and_then(|storage| storage.reused(local, pattern.elements));
+    pub(super) fn shared(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Arc<Self> {
+        if let Ok(Some(mut spare)) = SPARE.try_with(|spare| spare.borrow_mut().pop())
+            && let Some(buffer) = Arc::get_mut(&mut spare)
+            && buffer.storage.reuse(local, pattern.elements)
+        {
+            (buffer.base, buffer.whole, *buffer.pending.get_mut()) = (local.clone(), whole, pending.0);
+            return spare;
+        }
+        Arc::new(Self::new(local, pattern, whole, pending))
+    }
+
+    /// Keeps a buffer that nothing else holds, without its memory.
+    #[inline]
+    pub(super) fn keep_spare(mut spare: Arc<Self>) {
+        // The storage of any other may have been exposed, or given another message.
+        let Some(buffer) = Arc::get_mut(&mut spare).filter(|it| !it.whole && it.is_current()) else { return };
+        buffer.base = Value::none();
+        buffer.mirrors.get_mut().clear();
+        let _ = SPARE.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < MOST_SPARE {
+                spares.push(spare);
+            }
+        });
+    }
+
+    #[cold]
+    fn new(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Self {
         Self {
-            storage: spare.or_else(|| Some(Storage::forbidden(local, pattern.elements, SHARDED))),
+            storage: Storage::forbidden(local, pattern.elements, SHARDED),
             base: local.clone(),
             whole,
             pending: AtomicU64::new(pending.0),
@@ -177,7 +202,7 @@ impl Buffer {
 
     fn expose(&self) {
         if self.whole && self.pending().is_empty() {
-            self.storage.iter().for_each(|storage| storage.expose(&self.base()));
+            self.storage.expose(&self.base());
         }
     }
 
@@ -193,26 +218,11 @@ impl Buffer {
             let Some(mirror) = mirror.upgrade() else { return false };
             if !except.is_some_and(|except| std::ptr::eq(except, &*mirror)) {
                 mirror.outdated.store(true, Relaxed);
-                mirror.storage.iter().for_each(|storage| storage.forbid(STALE));
+                mirror.storage.forbid(STALE);
                 mirror.outdate_mirrors(None);
             }
             true
         });
-    }
-}
-
-impl Drop for Buffer {
-    #[inline]
-    fn drop(&mut self) {
-        // Any other storage may have been exposed, or given another message.
-        if let Some(storage) = self.storage.take().filter(|_| !self.whole && !self.is_mirror()) {
-            let _ = SPARE.try_with(|spare| {
-                let mut spare = spare.borrow_mut();
-                if spare.len() < MOST_SPARE {
-                    spare.push(storage);
-                }
-            });
-        }
     }
 }
 

@@ -59,6 +59,8 @@ pub(crate) struct Place {
 /// The payload of a deferred tensor.
 struct Deferred(Arc<Parts>);
 
+impl ffi::Payload for Deferred {}
+
 struct Parts {
     /// An empty tensor with this one's dtype and device.
     like: Value,

@@ -29,23 +29,26 @@ pub(crate) struct Shard {
     pub buffer: Option<Arc<Buffer>>,
 }
 
+impl ffi::Payload for Shard {
+    #[inline]
+    fn release(self) {
+        self.buffer.into_iter().for_each(Buffer::keep_spare);
+    }
+}
+
 impl Shard {
     /// Wraps a local tensor that is dense in the order of `pattern`, and that nothing else will see if it is pending.
     #[inline]
     pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, pattern: &Pattern) -> Self {
         let readable = sharding.whole && pending.is_empty();
-        let buffer = (!readable).then(|| Arc::new(Buffer::new(&local, pattern, sharding.whole, pending)));
+        let buffer = (!readable).then(|| Buffer::shared(&local, pattern, sharding.whole, pending));
         Self { local, sharding, buffer }
     }
 
     /// The DTensor, with the local tensor's geometry unless another is given.
     #[inline]
     pub(crate) fn wrap(self, pattern: Option<&Pattern>) -> Value {
-        ffi::wrap(
-            self,
-            |shard| (&shard.local, shard.buffer.as_ref().and_then(|buffer| buffer.storage.as_ref())),
-            pattern,
-        )
+        ffi::wrap(self, |shard| (&shard.local, shard.buffer.as_ref().map(|buffer| &buffer.storage)), pattern)
     }
 
     #[inline]

@@ -1,16 +1,11 @@
-// The seam between libtorch's dispatcher and Rust. It decides nothing. `ffi/sys.rs` declares the other side.
+// What Rust calls in libtorch. Like all of the shim, it decides nothing. `ffi/sys.rs` declares the other side.
 
 #include "shim.h"
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/cumsum_ops.h>
-#include <ATen/ops/max_ops.h>
-#include <ATen/ops/min_ops.h>
-#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <torch/library.h>
 
 using namespace dtensor;
 using torch::autograd::variable_list;
@@ -66,54 +61,7 @@ struct Closure final : torch::CustomClassHolder {
   void (*drop)(void*);
 };
 
-using Handler = Outcome (*)(const OperatorHandle*, const void* identity, const IValue* arguments, IValue* returns);
 using Backward = Outcome (*)(void*, const IValue* grad, const IValue* saved, size_t, const bool* needed, size_t, IValue*);
-
-Handler low_handler, high_handler;
-
-bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto& schema = op.schema();
-  const size_t arguments = schema.arguments().size();
-  c10::SmallVector<IValue, 4> returns(schema.returns().size());
-  if (checked(handler(&op, &schema, stack->data() + stack->size() - arguments, returns.data())) == Passed) return false;
-  torch::jit::drop(*stack, arguments);
-  for (auto& value : returns) stack->push_back(std::move(value));
-  return true;
-}
-
-void low_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const OnLocalTensors guard;
-  if (!handled(low_handler, op, stack)) op.callBoxed(stack);
-}
-
-constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
-
-void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  // The ops that the low handler calls are already below autograd, and so below the hooks.
-  const bool below = c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
-  if (below || !handled(high_handler, op, stack)) op.redispatchBoxed(keys & kBelowHigh, stack);
-}
-
-// A hook that only supplies a backward. Where none is needed, the call passes without the cost of being boxed.
-template <class Op, class Signature = typename Op::schema>
-struct BackwardHook;
-
-template <class Op, class Result, class... Rest>
-struct BackwardHook<Op, Result(const Tensor&, Rest...)> {
-  static Result call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
-    if (!self.requires_grad()) return Op::redispatch(keys & kBelowHigh, self, rest...);
-    static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    const auto boxed = c10::BoxedKernel::makeFromFunction<&high_kernel>();
-    return c10::impl::BoxedKernelWrapper<Result(const Tensor&, Rest...)>::call(boxed, op, keys, self, rest...);
-  }
-};
-
-torch::CppFunction hook_for(const std::string& name) {
-  if (name == "aten::cumsum") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::cumsum>::call));
-  if (name == "aten::max.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::max_dim>::call));
-  if (name == "aten::min.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::min_dim>::call));
-  return torch::CppFunction::makeFromBoxedFunction<&high_kernel>();
-}
 
 struct Attachment {
   Tensor output;
@@ -279,30 +227,6 @@ bool dt_op_call(const OperatorHandle* op, bool decompose, const IValue* const* a
   return ok;
 }
 
-bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, size_t count) {
-  return guarded([&] {
-    low_handler = low;
-    high_handler = high;
-    const auto library = [](const char* space, DispatchKey key) {
-      return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
-    };
-    library("_", kLow)->fallback(torch::CppFunction::makeFromBoxedFunction<&low_kernel>());
-    library("_", kHigh)->fallback(torch::CppFunction::makeFallthrough());
-    auto* hooks = library("aten", kHigh);
-    for (size_t i = 0; i < count; ++i) {
-      const auto name = c10::toString(hooked[i]->operator_name());
-      hooks->impl(name.c_str(), hook_for(name));
-    }
-  });
-}
-
-// Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
-bool dt_intercept_all(bool on) {
-  const bool before = c10::impl::tls_is_dispatch_key_included(kLow);
-  c10::impl::tls_set_dispatch_key_included(kLow, on);
-  return before;
-}
-
 // Tensors
 
 void dt_info(const Tensor* tensor, Info* out) {
@@ -319,9 +243,6 @@ bool dt_has_strides(const IValue* tensor, const int64_t* strides, size_t ndim, i
   const auto& impl = *tensor->unsafeToTensorImpl();
   return is_strided(impl) && impl.storage_offset() == offset && same(impl.strides(), {strides, ndim});
 }
-
-// Makes autograd redo views op by op. Otherwise it uses as_strided, which hides which dim is which.
-void dt_replay_views() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
 
 // Turns `tensor` into `source` in place. Its autograd state and version stay.
 bool dt_adopt(const Tensor* tensor, const Tensor* source) {

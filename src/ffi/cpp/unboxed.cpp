@@ -113,7 +113,10 @@ struct Kernel;
 template <class Op, class Result, class... Args>
 struct Kernel<Op, Result(Args...)> {
   static_assert(sizeof...(Args) <= kArguments);
-  using Arguments = std::tuple<Args&...>;
+  struct Arguments {
+    DispatchKeySet keys;
+    std::tuple<Args&...> values;
+  };
   // An in-place op returns its first argument.
   static constexpr bool kInPlace = std::is_reference_v<Result>;
   static constexpr size_t kResults = [] {
@@ -122,8 +125,8 @@ struct Kernel<Op, Result(Args...)> {
   }();
   static inline const void* op;
 
-  static Result call(Args... args) {
-    const Arguments arguments(args...);
+  static Result call(DispatchKeySet keys, Args... args) {
+    const Arguments arguments{keys, {args...}};
     Call call;
     call.arguments = &arguments;
     call.run = run;
@@ -132,14 +135,17 @@ struct Kernel<Op, Result(Args...)> {
     std::array<IValue, kResults> results;
     const OnLocalTensors guard;
     checked(handler(op, &call, results.data()));
-    if constexpr (kInPlace) return std::get<0>(arguments);
+    if constexpr (kInPlace) return std::get<0>(arguments.values);
     else return std::apply([](auto&... values) { return Result(taken(values)...); }, results);
   }
 
   static bool run(const void* arguments, const Substitute* with, IValue* results) {
     return guarded([&] {
+      const auto& given = *static_cast<const Arguments*>(arguments);
+      // The local tensors have the keys of their wrappers, but for those that make them wrappers.
+      const auto keys = (given.keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kLow)).remove_backend(c10::BackendComponent::MetaBit);
       const auto call = [&]<size_t... I>(std::index_sequence<I...>) -> Result {
-        return Op::call(substituted(std::get<I>(*static_cast<const Arguments*>(arguments)), with[I])...);
+        return Op::redispatch(keys, substituted(std::get<I>(given.values), with[I])...);
       };
       const auto all = std::index_sequence_for<Args...>();
       if constexpr (kInPlace) call(all);
@@ -149,7 +155,7 @@ struct Kernel<Op, Result(Args...)> {
   }
 
   static void box(const void* arguments, IValue* out) {
-    std::apply([&](auto&... values) { ((*out++ = IValue(values)), ...); }, *static_cast<const Arguments*>(arguments));
+    std::apply([&](auto&... values) { ((*out++ = IValue(values)), ...); }, static_cast<const Arguments*>(arguments)->values);
   }
 };
 

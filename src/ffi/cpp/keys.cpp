@@ -1,0 +1,128 @@
+// The kernels at the two dispatch keys, by which libtorch calls Rust. `ffi/op.rs` is the other side.
+
+#include "shim.h"
+
+#include <ATen/Operators.h>
+#include <c10/core/AutogradState.h>
+#include <torch/library.h>
+
+using namespace dtensor;
+
+namespace {
+
+constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
+
+using Handler = Outcome (*)(const OperatorHandle*, const void* identity, const IValue* arguments, IValue* returns);
+Handler low_handler, high_handler;
+
+bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema();
+  const size_t arguments = schema.arguments().size();
+  c10::SmallVector<IValue, 4> returns(schema.returns().size());
+  if (checked(handler(&op, &schema, stack->data() + stack->size() - arguments, returns.data())) == Passed) return false;
+  torch::jit::drop(*stack, arguments);
+  for (auto& value : returns) stack->push_back(std::move(value));
+  return true;
+}
+
+void low_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const OnLocalTensors guard;
+  if (!handled(low_handler, op, stack)) op.callBoxed(stack);
+}
+
+void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  // The ops that the low handler calls are already below autograd, and so below the hooks.
+  const bool below = c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+  if (below || !handled(high_handler, op, stack)) op.redispatchBoxed(keys & kBelowHigh, stack);
+}
+
+// A hook that only supplies a backward. Where none is needed, the call passes without the cost of being boxed.
+template <class Op, class Signature = typename Op::schema>
+struct BackwardHook;
+
+template <class Op, class Result, class... Rest>
+struct BackwardHook<Op, Result(const Tensor&, Rest...)> {
+  static Result call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
+    if (!self.requires_grad()) return Op::redispatch(keys & kBelowHigh, self, rest...);
+    static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    const auto boxed = c10::BoxedKernel::makeFromFunction<&high_kernel>();
+    return c10::impl::BoxedKernelWrapper<Result(const Tensor&, Rest...)>::call(boxed, op, keys, self, rest...);
+  }
+};
+
+torch::CppFunction hook_for(const std::string& name) {
+  if (name == "aten::cumsum") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::cumsum>::call));
+  if (name == "aten::max.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::max_dim>::call));
+  if (name == "aten::min.dim") return torch::CppFunction(TORCH_FN(BackwardHook<at::_ops::min_dim>::call));
+  return torch::CppFunction::makeFromBoxedFunction<&high_kernel>();
+}
+
+// While it lives, autograd will redo a new view op by op. Otherwise it uses as_strided, which hides which dim is which.
+class ReplayViews {
+ public:
+  ReplayViews() { state_.set_view_replay_enabled(true); }
+  ~ReplayViews() { state_.set_view_replay_enabled(before_); }
+
+ private:
+  c10::AutogradState& state_ = c10::AutogradState::get_tls_state();
+  const bool before_ = state_.get_view_replay_enabled();
+};
+
+void view_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const ReplayViews guard;
+  op.redispatchBoxed(keys & kBelowHigh, stack);
+}
+
+template <class Op, class Signature = typename Op::schema>
+struct ViewKernel;
+
+template <class Op, class... Args>
+struct ViewKernel<Op, Tensor(Args...)> {
+  static Tensor call(DispatchKeySet keys, Args... args) {
+    const ReplayViews guard;
+    return Op::redispatch(keys & kBelowHigh, args...);
+  }
+};
+
+// The kernel for a view, which is unboxed if it is one of `Ops`.
+template <class... Ops>
+torch::CppFunction view_kernel_for(const c10::OperatorName& op) {
+  auto kernel = torch::CppFunction::makeFromBoxedFunction<&view_kernel>();
+  ((op.name == Ops::name && op.overload_name == Ops::overload_name ? void(kernel = torch::CppFunction(TORCH_FN(ViewKernel<Ops>::call))) : void()), ...);
+  return kernel;
+}
+
+}  // namespace
+
+extern "C" {
+
+bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, size_t count, const OperatorHandle* const* views, size_t view_count) {
+  return guarded([&] {
+    low_handler = low;
+    high_handler = high;
+    const auto library = [](const char* space, DispatchKey key) {
+      return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+    };
+    library("_", kLow)->fallback(torch::CppFunction::makeFromBoxedFunction<&low_kernel>());
+    library("_", kHigh)->fallback(torch::CppFunction::makeFallthrough());
+    auto* hooks = library("aten", kHigh);
+    for (size_t i = 0; i < count; ++i) {
+      const auto name = c10::toString(hooked[i]->operator_name());
+      hooks->impl(name.c_str(), hook_for(name));
+    }
+    for (size_t i = 0; i < view_count; ++i) {
+      using namespace at::_ops;
+      const auto& name = views[i]->operator_name();
+      hooks->impl(c10::toString(name).c_str(), view_kernel_for<view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(name));
+    }
+  });
+}
+
+// Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
+bool dt_intercept_all(bool on) {
+  const bool before = c10::impl::tls_is_dispatch_key_included(kLow);
+  c10::impl::tls_set_dispatch_key_included(kLow, on);
+  return before;
+}
+
+}  // extern "C"
