@@ -35,7 +35,9 @@ pub(super) fn thread_share(ranks: usize) -> i32 {
 /// Runs `f` as this rank. Its error or panic ends the job, and the job's first failure comes back.
 pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
     let (rank, host) = (links.rank, links.host.clone());
-    let cause = match panic::catch_unwind(AssertUnwindSafe(|| f(World::new(links, seed)))) {
+    // The world holds this rank's connections. Closed before the outcome is known, they would be taken for the cause.
+    let world = World::new(links, seed);
+    let cause = match panic::catch_unwind(AssertUnwindSafe(|| f(world.clone()))) {
         Ok(Ok(value)) => {
             host.finish();
             return Ok(value);

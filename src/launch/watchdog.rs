@@ -40,8 +40,7 @@ pub(super) fn run(
     };
     thread::spawn(watch);
     rank::run_process(links, seed, |world| {
-        // The world holds this rank's connections, which must stay open until no other rank needs them.
-        f(world.clone())?;
+        f(world)?;
         host.check()?;
         host.finish();
         Ok(network.finish().map_err(|error| host.fail(error))?)
