@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const SOURCES: &str = "src/ffi/cpp";
-const SHIM: [&str; 5] = ["unboxed", "keys", "shim", "wrapper", "runtime"];
+const SHIM: [&str; 6] = ["unboxed", "views", "shim", "keys", "wrapper", "runtime"];
 
 fn main() {
     println!("cargo:rerun-if-changed={SOURCES}");

@@ -221,11 +221,15 @@ extern "C" fn trampoline<H: Handler>(
 ///
 /// Autograd is told to redo each view of a wrapper op by op, and not through `as_strided`.
 pub(crate) fn install<Low: Handler, High: Handler>(hooked: &[&Op]) -> Result<()> {
-    let views: Vec<&Op> = Op::all().filter(|op| op.view && !op.composite && !op.name.contains("::")).collect();
+    let replayed =
+        |op: &&Op| op.view && !op.composite && !op.name.contains("::") && op.arguments[0].spelling == "Tensor";
+    let views: Vec<&Op> = Op::all().filter(replayed).collect();
     let [hooked, views] = [hooked, &views].map(|ops| Vec::from_iter(ops.iter().map(|op| op.handle as OpPtr)));
     let (low, high) = (trampoline::<Low>, trampoline::<High>);
     // SAFETY: the handles live for ever, and the handlers do not unwind.
-    check(unsafe { sys::dt_install(low, high, hooked.as_ptr(), hooked.len(), views.as_ptr(), views.len()) })
+    check(unsafe {
+        sys::dt_install(low, high, hooked.as_ptr(), hooked.len()) && sys::dt_install_views(views.as_ptr(), views.len())
+    })
 }
 
 /// Runs `f` with this thread's ops on plain tensors, factories included, sent to the low handler or not.

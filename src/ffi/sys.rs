@@ -142,14 +142,8 @@ unsafe extern "C" {
         count: usize,
         returns: *mut Value,
     ) -> bool;
-    pub(super) fn dt_install(
-        low: Handler,
-        high: Handler,
-        hooked: *const OpPtr,
-        count: usize,
-        views: *const OpPtr,
-        view_count: usize,
-    ) -> bool;
+    pub(super) fn dt_install(low: Handler, high: Handler, hooked: *const OpPtr, count: usize) -> bool;
+    pub(super) fn dt_install_views(views: *const OpPtr, count: usize) -> bool;
     pub(super) fn dt_install_unboxed(
         handle: extern "C" fn(*const c_void, &mut Call, *mut Value) -> Outcome,
         intern: extern "C" fn(OpPtr) -> *const c_void,

@@ -86,6 +86,48 @@ fn gradients_flow_through_writes_to_views() {
 }
 
 #[test]
+fn gradients_flow_through_views_that_were_taken_before_a_reshape_in_place() {
+    let programs: [fn(&Tensor) -> Tensor; 4] = [
+        |x| {
+            let mut base = x * 1;
+            let row = base.select(0, 1);
+            let _ = base.t_();
+            row * 3
+        },
+        |x| {
+            let mut base = x * 1;
+            let mut column = base.tr().select(0, 1);
+            let _ = base.t_().unsqueeze_(0);
+            let _ = column.g_mul_scalar_(3);
+            base
+        },
+        |x| {
+            let mut base = x * 1;
+            let diagonal = base.diagonal(1, 0, 1);
+            let _ = base.t_();
+            diagonal * 3
+        },
+        |x| {
+            let base = x.detach().zeros_like();
+            base.alias().t_().copy_(x);
+            base
+        },
+    ];
+    on_mesh(&[2], |mesh| {
+        let full = values(&[4, 4], 1);
+        for (index, program) in programs.iter().enumerate() {
+            for placement in [R, S(0), S(1)] {
+                let twins = [place(&full, mesh, &[placement]), full.copy()].map(|leaf| leaf.set_requires_grad(true));
+                for result in twins.each_ref().map(program) {
+                    (&result * values(&result.size(), 2)).sum(None).backward();
+                }
+                assert_same(&twins[0].grad(), &twins[1].grad(), &format!("program {index} on {placement:?}"));
+            }
+        }
+    });
+}
+
+#[test]
 fn a_gradient_that_two_paths_share_is_not_added_to_in_place() {
     on_all_layouts(|x| {
         let (u, v) = (x.tr().contiguous().set_requires_grad(true), x.copy().set_requires_grad(true));

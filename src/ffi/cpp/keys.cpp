@@ -2,15 +2,14 @@
 
 #include "shim.h"
 
-#include <ATen/Operators.h>
-#include <c10/core/AutogradState.h>
+#include <ATen/ops/cumsum_ops.h>
+#include <ATen/ops/max_ops.h>
+#include <ATen/ops/min_ops.h>
 #include <torch/library.h>
 
 using namespace dtensor;
 
 namespace {
-
-constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
 
 using Handler = Outcome (*)(const OperatorHandle*, const void* identity, const IValue* arguments, IValue* returns);
 Handler low_handler, high_handler;
@@ -57,46 +56,11 @@ torch::CppFunction hook_for(const std::string& name) {
   return torch::CppFunction::makeFromBoxedFunction<&high_kernel>();
 }
 
-// While it lives, autograd will redo a new view op by op. Otherwise it uses as_strided, which hides which dim is which.
-class ReplayViews {
- public:
-  ReplayViews() { state_.set_view_replay_enabled(true); }
-  ~ReplayViews() { state_.set_view_replay_enabled(before_); }
-
- private:
-  c10::AutogradState& state_ = c10::AutogradState::get_tls_state();
-  const bool before_ = state_.get_view_replay_enabled();
-};
-
-void view_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const ReplayViews guard;
-  op.redispatchBoxed(keys & kBelowHigh, stack);
-}
-
-template <class Op, class Signature = typename Op::schema>
-struct ViewKernel;
-
-template <class Op, class... Args>
-struct ViewKernel<Op, Tensor(Args...)> {
-  static Tensor call(DispatchKeySet keys, Args... args) {
-    const ReplayViews guard;
-    return Op::redispatch(keys & kBelowHigh, args...);
-  }
-};
-
-// The kernel for a view, which is unboxed if it is one of `Ops`.
-template <class... Ops>
-torch::CppFunction view_kernel_for(const c10::OperatorName& op) {
-  auto kernel = torch::CppFunction::makeFromBoxedFunction<&view_kernel>();
-  ((op.name == Ops::name && op.overload_name == Ops::overload_name ? void(kernel = torch::CppFunction(TORCH_FN(ViewKernel<Ops>::call))) : void()), ...);
-  return kernel;
-}
-
 }  // namespace
 
 extern "C" {
 
-bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, size_t count, const OperatorHandle* const* views, size_t view_count) {
+bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, size_t count) {
   return guarded([&] {
     low_handler = low;
     high_handler = high;
@@ -109,11 +73,6 @@ bool dt_install(Handler low, Handler high, const OperatorHandle* const* hooked, 
     for (size_t i = 0; i < count; ++i) {
       const auto name = c10::toString(hooked[i]->operator_name());
       hooks->impl(name.c_str(), hook_for(name));
-    }
-    for (size_t i = 0; i < view_count; ++i) {
-      using namespace at::_ops;
-      const auto& name = views[i]->operator_name();
-      hooks->impl(c10::toString(name).c_str(), view_kernel_for<view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(name));
     }
   });
 }

@@ -244,11 +244,6 @@ bool dt_has_strides(const IValue* tensor, const int64_t* strides, size_t ndim, i
   return is_strided(impl) && impl.storage_offset() == offset && same(impl.strides(), {strides, ndim});
 }
 
-// Turns `tensor` into `source` in place. Its autograd state and version stay.
-bool dt_adopt(const Tensor* tensor, const Tensor* source) {
-  return guarded([&] { tensor->unsafeGetTensorImpl()->shallow_copy_from(source->getIntrusivePtr()); });
-}
-
 // The same data outside any graph, counting its writes with `counter` if that is given.
 bool dt_alias(IValue* out, const Tensor* tensor, const Tensor* counter) {
   return guarded([&] {

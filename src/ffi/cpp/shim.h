@@ -15,6 +15,7 @@ using c10::OperatorHandle;
 // The only place that names the two keys.
 constexpr DispatchKey kLow = DispatchKey::Fake;
 constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
+constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
 
 // A Rust value and the function that drops it.
 struct Payload {

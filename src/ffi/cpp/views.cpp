@@ -1,0 +1,116 @@
+// Has autograd redo the views of wrappers op by op. Left alone it uses as_strided, which hides which dim is which.
+
+#include "shim.h"
+
+#include <ATen/ops/detach_ops.h>
+#include <ATen/ops/expand_ops.h>
+#include <ATen/ops/permute_ops.h>
+#include <ATen/ops/select_ops.h>
+#include <ATen/ops/slice_ops.h>
+#include <ATen/ops/t_ops.h>
+#include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/view_ops.h>
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/library.h>
+
+using namespace dtensor;
+using torch::autograd::ViewFunc;
+using torch::autograd::ViewInfo;
+
+namespace {
+
+// Null unless autograd would redo the tensor op by op.
+ViewInfo* replay_of(const Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensor);
+  const bool replays = meta && meta->has_bw_view() && meta->get_backward_view().has_view_fn();
+  return replays ? const_cast<ViewInfo*>(&meta->get_backward_view()) : nullptr;
+}
+
+// The first op of a replay. It is meant for the base as that was, and t_ or its kin may have changed the base since.
+struct FromBase final : ViewFunc {
+  FromBase(std::unique_ptr<ViewFunc> view, at::IntArrayRef sizes, at::IntArrayRef strides) : view(std::move(view)), sizes(sizes), strides(strides) {}
+
+  Tensor operator()(const Tensor& base) const override {
+    return (*view)(base.sizes().equals(sizes) && base.strides().equals(strides) ? base : base.as_strided(sizes, strides));
+  }
+  std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<c10::SymInt>>, std::optional<std::vector<Tensor>>) const override {
+    return std::make_unique<FromBase>(view->clone_and_set(), sizes, strides);
+  }
+
+  std::unique_ptr<ViewFunc> view;
+  at::DimVector sizes, strides;
+};
+
+// Runs `make`, which returns a view of `self` or an undefined tensor.
+template <class Make>
+Tensor replayed(const Tensor& self, Make make) {
+  struct Guard {
+    Guard() { state.set_view_replay_enabled(true); }
+    ~Guard() { state.set_view_replay_enabled(before); }
+    c10::AutogradState& state = c10::AutogradState::get_tls_state();
+    const bool before = state.get_view_replay_enabled();
+  } guard;
+  Tensor view = make();
+  if (auto* replay = view.defined() ? replay_of(view) : nullptr; replay && replay->base_.is_same(self)) {
+    replay->view_fn_ = std::make_unique<FromBase>(std::move(replay->view_fn_), self.sizes(), self.strides());
+  }
+  return view;
+}
+
+void boxed(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const IValue self = *(stack->end() - op.schema().arguments().size());
+  replayed(self.toTensor(), [&] {
+    op.redispatchBoxed(keys & kBelowHigh, stack);
+    // Autograd redoes no piece of a split.
+    return stack->back().isTensor() ? stack->back().toTensor() : Tensor();
+  });
+}
+
+template <class Op, class Signature = typename Op::schema>
+struct Unboxed;
+
+template <class Op, class... Rest>
+struct Unboxed<Op, Tensor(const Tensor&, Rest...)> {
+  static Tensor call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
+    return replayed(self, [&] { return Op::redispatch(keys & kBelowHigh, self, rest...); });
+  }
+};
+
+// The kernel for a view, which is unboxed if it is one of `Ops`.
+template <class... Ops>
+torch::CppFunction kernel_for(const c10::OperatorName& op) {
+  auto kernel = torch::CppFunction::makeFromBoxedFunction<&boxed>();
+  ((op.name == Ops::name && op.overload_name == Ops::overload_name ? void(kernel = torch::CppFunction(TORCH_FN(Unboxed<Ops>::call))) : void()), ...);
+  return kernel;
+}
+
+}  // namespace
+
+extern "C" {
+
+// Each op must take a tensor first, and return views of it.
+bool dt_install_views(const OperatorHandle* const* views, size_t count) {
+  using namespace at::_ops;
+  return guarded([&] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", kHigh, __FILE__, __LINE__);
+    for (size_t i = 0; i < count; ++i) {
+      const auto& name = views[i]->operator_name();
+      library->impl(c10::toString(name).c_str(), kernel_for<view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(name));
+    }
+  });
+}
+
+// Turns `tensor` into `source` in place. Its autograd state and version stay.
+bool dt_adopt(const Tensor* tensor, const Tensor* source) {
+  return guarded([&] {
+    tensor->unsafeGetTensorImpl()->shallow_copy_from(source->getIntrusivePtr());
+    // If it is a view, its ops no longer lead to it.
+    if (auto* replay = replay_of(*tensor)) {
+      replay->view_fn_ = nullptr;
+      replay->rev_view_fn_ = nullptr;
+    }
+  });
+}
+
+}  // extern "C"
