@@ -144,14 +144,14 @@ impl Plan {
             if placed(&tensor).is_none() {
                 convert::shard_gradient(&tensor)?;
             }
-            if deferred::place(&tensor, mesh, &layout, on_use) {
+            if deferred::place(&tensor, &names[0], mesh, &layout, on_use) {
                 continue;
             }
             let sharded = comm::named(&names[0], || match Sharded::of(&tensor)? {
                 Some(current) => convert::moved(&current, &layout, on_use),
                 None => convert::distribute(&tensor, mesh, |_| Ok(layout), on_use),
             })?;
-            ffi::adopt(&tensor, &sharded.into_tensor())?;
+            ffi::adopt(&tensor, &sharded.into_variable(&names[0]))?;
             autograd::set_grad(&tensor, None);
         }
         Ok(())

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Weak};
 
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use tch::Tensor;
 
@@ -64,6 +65,8 @@ pub(crate) struct Buffer {
     fill: Mutex<Option<Arc<dyn Fill>>>,
     origin: Option<Box<Origin>>,
     mirrors: Mutex<Vec<Weak<Buffer>>>,
+    /// The variable that a plan made this memory for.
+    pub(super) variable: OnceCell<String>,
 }
 
 /// What a mirror is a copy of.
@@ -102,6 +105,7 @@ impl Buffer {
         let Some(buffer) = Arc::get_mut(&mut spare).filter(|it| !it.whole && it.is_current()) else { return };
         buffer.base = Value::none();
         buffer.mirrors.get_mut().clear();
+        buffer.variable.take();
         let _ = SPARE.try_with(|spares| {
             let mut spares = spares.borrow_mut();
             if spares.len() < MOST_SPARE {
@@ -121,6 +125,7 @@ impl Buffer {
             fill: Mutex::default(),
             origin: None,
             mirrors: Mutex::default(),
+            variable: OnceCell::new(),
         }
     }
 

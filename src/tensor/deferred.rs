@@ -52,6 +52,7 @@ pub(crate) struct Place {
     pub mesh: Mesh,
     pub layout: Layout,
     pub on_use: Axes,
+    variable: String,
     /// The stretch of the world's random stream that is set aside for it.
     stream: (u64, u64),
 }
@@ -143,7 +144,7 @@ pub(crate) fn place_of(tensor: &Tensor) -> Option<Place> {
 }
 
 /// Says where a deferred tensor is to lie. False if it is not deferred, or shares its random values with another.
-pub(crate) fn place(tensor: &Tensor, mesh: &Mesh, layout: &Layout, on_use: Axes) -> bool {
+pub(crate) fn place(tensor: &Tensor, variable: &str, mesh: &Mesh, layout: &Layout, on_use: Axes) -> bool {
     let Some(parts) = parts(tensor) else { return false };
     let mut recipe = parts.recipe.lock();
     let shared =
@@ -157,7 +158,8 @@ pub(crate) fn place(tensor: &Tensor, mesh: &Mesh, layout: &Layout, on_use: Axes)
         stream.offset += recipe.steps.iter().filter(|step| step.op.random).count() as u64;
         (stream.seed, start)
     });
-    recipe.place = Some(Place { mesh: mesh.clone(), layout: layout.clone(), on_use, stream });
+    recipe.place =
+        Some(Place { mesh: mesh.clone(), layout: layout.clone(), on_use, variable: variable.into(), stream });
     true
 }
 
@@ -187,9 +189,9 @@ impl Recipe {
     fn empty(&self, like: &Value, shape: &[i64]) -> Result<Value> {
         let like = like.to_tensor().unwrap_or_default();
         let empty = |shape: &[i64]| Tensor::f_empty(shape, (like.f_kind()?, like.device()));
-        let Some(Place { mesh, layout, on_use, .. }) = &self.place else { return Ok(empty(shape)?.into()) };
+        let Some(Place { mesh, layout, on_use, variable, .. }) = &self.place else { return Ok(empty(shape)?.into()) };
         let (local, order) = (empty(&layout.local_shape(mesh.coords()))?, Geometry::contiguous(shape).order());
-        Ok(Sharded::new(&local, mesh, layout, &order, *on_use)?.into_tensor().into())
+        Ok(Sharded::new(&local, mesh, layout, &order, *on_use)?.into_variable(variable).into())
     }
 
     fn follow(&self, shape: &[i64]) -> Result<Value> {

@@ -15,7 +15,7 @@ pub(crate) use sharding::{Axes, Sharding};
 
 use crate::ffi::{self, Geometry, Info, Pattern, TensorRef, Value};
 use crate::layout::{Cut, Layout, Part, strides};
-use crate::{Error, Mesh, Result};
+use crate::{Error, Mesh, Result, comm};
 
 /// The payload of a wrapper.
 ///
@@ -91,6 +91,15 @@ impl Shard {
         self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.settle(&self.sharding.mesh, axes))
     }
 
+    /// Runs `f`, which moves this shard's data. Ranks that move different variables, as they do when they follow the
+    /// order of a `VarStore`, get an error in place of each other's values.
+    pub(crate) fn moving<T>(&self, f: impl FnOnce() -> T) -> T {
+        match self.buffer.as_ref().and_then(|buffer| buffer.variable.get()) {
+            Some(variable) => comm::named(variable, f),
+            None => f(),
+        }
+    }
+
     /// Tells the views that hold gathered copies. Call it after writing to the local tensor.
     #[inline]
     pub(crate) fn written(&self) -> Result<()> {
@@ -149,6 +158,12 @@ impl Sharded {
         self.shard.wrap(Some(&(&self.geometry).into())).to_tensor().unwrap_or_default()
     }
 
+    /// As [`Self::into_tensor`], for new memory that is the variable of this name.
+    pub(crate) fn into_variable(self, name: &str) -> Tensor {
+        self.shard.buffer.iter().for_each(|buffer| drop(buffer.variable.set(name.into())));
+        self.into_tensor()
+    }
+
     pub(crate) fn mesh(&self) -> &Mesh {
         &self.shard.sharding.mesh
     }
@@ -166,7 +181,8 @@ impl Sharded {
 
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
     pub(crate) fn local_as(&self, target: &Layout) -> Result<Tensor> {
-        movement::apply(&self.local()?, &self.layout().steps_to(target), &self.geometry.order(), self.mesh())
+        let (local, steps) = (self.local()?, self.layout().steps_to(target));
+        self.shard.moving(|| movement::apply(&local, &steps, &self.geometry.order(), self.mesh()))
     }
 
     /// As [`Self::local_as`], in memory of its own that lies as `geometry` says.

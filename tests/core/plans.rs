@@ -83,6 +83,25 @@ fn a_plan_prints_each_layout_and_the_bytes_per_rank() {
 }
 
 #[test]
+fn ranks_that_gather_different_variables_are_told_so() {
+    let gathers: [fn(&Tensor) -> anyhow::Result<()>; 3] = [
+        |variable| Ok(variable.full_tensor().map(drop)?),
+        |variable| Ok(Tensor::zeros([4, 4], tch::kind::FLOAT_CPU).f_copy_(&variable.detach())?),
+        |variable| Ok(variable.f_flip(0).map(drop)?),
+    ];
+    for (gather, defer) in gathers.into_iter().flat_map(|gather| [(gather, false), (gather, true)]) {
+        let result = simulate(2, |world| {
+            let mut vs = VarStore::new(Device::Cpu);
+            let build = || ["first", "second"].map(|name| vs.root().ones(name, &[4, 4]));
+            let variables = if defer { deferred(build) } else { build() };
+            Plan::new("a").place("*", S(0)).apply(&mut vs, &world.mesh(&[("a", 2)])?)?;
+            gather(&variables[world.rank()])
+        });
+        assert_fails(result, &["for variable \"first\"", "for variable \"second\""]);
+    }
+}
+
+#[test]
 fn tch_loads_copies_casts_and_freezes_sharded_variables_without_communicating() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("weights.safetensors");
