@@ -38,11 +38,12 @@ fn on_processes(world: &World, bench: &mut support::Bench) -> Result<()> {
     let (sharded, replicated) =
         (place(world, &local, Placement::Shard(0))?, place(world, &weight, Placement::Replicate)?);
     for (name, op) in OPS {
-        // The plain op comes first, because a view of a DTensor makes this thread's later views a little slower.
         bench.time(&format!("dispatch/{name}/plain"), || op(&local, &weight));
         ensure!(trace(|| op(&sharded, &replicated)).1.collectives().is_empty(), "{name} communicates");
-        bench.time(&format!("dispatch/{name}/cached"), || op(&sharded, &replicated));
+        bench.time_beside(&format!("dispatch/{name}/cached"), || op(&sharded, &replicated), || op(&local, &weight));
     }
+    // An op that has no unboxed kernel.
+    bench.time_beside("dispatch/maximum/cached", || drop(sharded.maximum(&sharded)), || drop(local.maximum(&local)));
     // Every end past the last column gives the same view, and each is new to the cache.
     let mut end = 8;
     bench.time("dispatch/slice/cached", || sharded.slice(1, 1, end, 1));

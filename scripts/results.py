@@ -54,22 +54,26 @@ def get(figures: Figures, name: str, quantity: str = "seconds") -> float:
 
 
 def dispatch(ours: Figures, theirs: Figures) -> Iterator[Row]:
-    cached, plain, uninstalled = (
-        [get(ours, f"dispatch/{op}/{case}") for op in OPS] for case in ("cached", "plain", "uninstalled")
-    )
-    for op, with_us, without in zip(OPS, cached, plain, strict=True):
-        name = f"dispatch/{op}"
-        overhead = get(theirs, name) - get(theirs, name, "plain_seconds")
-        yield Row(f"{name}, overhead", with_us - without, overhead, without, "plain op", speedup_at_least=25)
-    for name, times, baseline, baseline_is, limit in (
-        ("dispatch, mean of the six ops", cached, plain, "plain op", 1.6),
-        ("dispatch, plain tensors", plain, uninstalled, "before installing", None),
-    ):
-        mean, base = statistics.geometric_mean(times), statistics.geometric_mean(baseline)
-        yield Row(name, mean, None, base, baseline_is, multiple_at_most=limit)
+    def paired(op: str) -> tuple[float, float]:
+        name = f"dispatch/{op}/cached"
+        return get(ours, name, "overhead_seconds"), get(ours, name, "plain_seconds")
+
+    def mean(case: str) -> float:
+        return statistics.geometric_mean(get(ours, f"dispatch/{op}/{case}") for op in OPS)
+
+    for op in OPS:
+        name, (overhead, plain) = f"dispatch/{op}", paired(op)
+        their_overhead = get(theirs, name) - get(theirs, name, "plain_seconds")
+        yield Row(f"{name}, overhead", overhead, their_overhead, plain, "plain op", speedup_at_least=25)
+    cached = statistics.geometric_mean(sum(paired(op)) for op in OPS)
+    plain = statistics.geometric_mean(paired(op)[1] for op in OPS)
+    yield Row("dispatch, mean of the six ops", cached, None, plain, "plain op", multiple_at_most=1.6)
+    yield Row("dispatch/maximum, boxed", sum(paired("maximum")), None, paired("maximum")[1], "plain op")
+    yield Row("dispatch, plain tensors", mean("plain"), None, mean("uninstalled"), "before installing")
     miss, hit = (get(ours, f"dispatch/slice/{case}") for case in ("miss", "cached"))
     yield Row("dispatch/slice, cache miss", miss, None, hit, "cached")
-    yield Row("dispatch/add, ranks as threads", get(ours, "dispatch/add/threads"), None, cached[0], "as processes")
+    threads, processes = (get(ours, f"dispatch/add/{case}") for case in ("threads", "cached"))
+    yield Row("dispatch/add, ranks as threads", threads, None, processes, "as processes")
 
 
 def loss(ours: Figures, theirs: Figures) -> Iterator[Row]:
@@ -118,6 +122,16 @@ def leak(ours: Figures, _theirs: Figures) -> Iterator[Row]:
 
 
 GROUPS = {group.__name__: group for group in (dispatch, loss, head_loss, collectives, step, memory, leak)}
+
+
+def typical(rounds: list[list[Row]]) -> list[Row]:
+    """Each row from the round in which its ratio was the median; of two in the middle, the worse."""
+
+    def badness(row: Row) -> float:
+        value = -row.speedup if row.speedup is not None else row.ours if row.multiple is None else row.multiple
+        return math.inf if math.isnan(value) else value
+
+    return [sorted(rows, key=badness)[len(rows) // 2] for rows in zip(*rounds, strict=True)]
 
 
 def number(value: float) -> str:

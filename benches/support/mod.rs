@@ -32,41 +32,64 @@ pub struct Bench {
 
 impl Bench {
     /// Times `routine` under an id of the form `group/name`.
-    pub fn time<T>(&mut self, id: &str, routine: impl FnMut() -> T) {
-        self.measure(id, false, routine);
+    pub fn time<T>(&mut self, id: &str, mut routine: impl FnMut() -> T) {
+        self.measure(id, None, |mesh, count| repeat(mesh, count, &mut routine));
     }
 
     /// As [`time`](Self::time), with ten samples, for routines that take a tenth of a second or more.
-    pub fn time_slow<T>(&mut self, id: &str, routine: impl FnMut() -> T) {
-        self.measure(id, true, routine);
+    pub fn time_slow<T>(&mut self, id: &str, mut routine: impl FnMut() -> T) {
+        self.measure(id, Some(10), |mesh, count| repeat(mesh, count, &mut routine));
     }
 
-    fn measure<T>(&mut self, id: &str, slow: bool, mut routine: impl FnMut() -> T) {
-        let greatest = |value: u64| {
-            let value = Tensor::from(value as i64);
-            self.mesh.all_reduce(&value, "all", Reduce::Max).unwrap();
-            value.int64_value(&[]) as u64
-        };
-        let mut repeat = |count: u64| {
-            // The ranks that slept while criterion was busy are awake after this.
-            greatest(0);
-            let began = Instant::now();
-            (0..count).for_each(|_| drop(black_box(routine())));
-            Duration::from_nanos(greatest(began.elapsed().as_nanos() as u64))
-        };
+    /// As [`time`](Self::time), with `plain` timed just before each sample, while the machine is as fast or as slow.
+    /// Prints a line of JSON with the medians of its time and of the difference.
+    pub fn time_beside(&mut self, id: &str, mut routine: impl FnMut(), mut plain: impl FnMut()) {
+        const SAMPLES: usize = 101;
+        let mut pairs = Vec::new();
+        self.measure(id, Some(SAMPLES), |mesh, count| {
+            let times = [repeat(mesh, count, &mut plain), repeat(mesh, count, &mut routine)];
+            pairs.push(times.map(|time| time.as_secs_f64() / count as f64));
+            times[1]
+        });
+        // Those before are the warm-up.
+        if let Some(pairs) = pairs.last_chunk::<SAMPLES>().filter(|_| self.criterion.is_some()) {
+            let [plain, overhead] = [pairs.map(|[plain, _]| plain), pairs.map(|[plain, ours]| ours - plain)]
+                .map(|mut seconds| *seconds.select_nth_unstable_by(SAMPLES / 2, f64::total_cmp).1);
+            println!("{}", serde_json::json!({"name": id, "plain_seconds": plain, "overhead_seconds": overhead}));
+        }
+    }
+
+    /// A number of `samples` makes them equally long.
+    fn measure(&mut self, id: &str, samples: Option<usize>, mut sample: impl FnMut(&Mesh, u64) -> Duration) {
+        let mesh = &self.mesh;
         let Some(criterion) = &mut self.criterion else {
-            while let count @ 1.. = greatest(0) {
-                repeat(count);
+            while let count @ 1.. = greatest(mesh, 0) {
+                sample(mesh, count);
             }
             return;
         };
         let (group, name) = id.split_once('/').expect("an id is group/name");
         let mut group = criterion.benchmark_group(group);
-        if slow {
-            group.sample_size(10).sampling_mode(SamplingMode::Flat);
+        if let Some(samples) = samples {
+            group.sample_size(samples).sampling_mode(SamplingMode::Flat);
         }
-        group.bench_function(name, |bencher| bencher.iter_custom(|count| repeat(greatest(count))));
+        group.bench_function(name, |bencher| bencher.iter_custom(|count| sample(mesh, greatest(mesh, count))));
         group.finish();
-        greatest(0);
+        greatest(mesh, 0);
     }
+}
+
+fn greatest(mesh: &Mesh, value: u64) -> u64 {
+    let value = Tensor::from(value as i64);
+    mesh.all_reduce(&value, "all", Reduce::Max).unwrap();
+    value.int64_value(&[]) as u64
+}
+
+/// The time that the slowest rank takes to run `routine` this often.
+fn repeat<T>(mesh: &Mesh, count: u64, mut routine: impl FnMut() -> T) -> Duration {
+    // The ranks that slept while criterion was busy are awake after this.
+    greatest(mesh, 0);
+    let began = Instant::now();
+    (0..count).for_each(|_| drop(black_box(routine())));
+    Duration::from_nanos(greatest(mesh, began.elapsed().as_nanos() as u64))
 }

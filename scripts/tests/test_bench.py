@@ -15,7 +15,7 @@ import results
 LOSS = results.LOSS
 SECONDS = {
     **{f"dispatch/{op}/{case}": 1e-6 for op in results.OPS for case in ("plain", "uninstalled")},
-    **{f"dispatch/{name}": 1.5e-6 for name in (*(f"{op}/cached" for op in results.OPS), "slice/cached", "add/threads")},
+    **{f"dispatch/{name}": 1.5e-6 for name in ("slice/cached", "add/threads")},
     "dispatch/slice/miss": 2e-5,
     f"{LOSS}/bf16": 0.03,
     "loss/10240x50257": 0.5,
@@ -27,6 +27,10 @@ SECONDS = {
     "step/medium/plain": 0.9,
 }
 OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
+    **{
+        f"dispatch/{op}/cached": {"seconds": 1.5e-6, "plain_seconds": 1e-6, "overhead_seconds": 0.5e-6}
+        for op in (*results.OPS, "maximum")
+    },
     LOSS: {"seconds": 0.05, "collectives": 1, "extra_shards": 1.0},
     f"{LOSS}/for_logits": {"seconds": 0.08, "collectives": 1, "extra_shards": 1.0},
     "head_loss/fused": {"seconds": 1.0, "extra_bytes": 1e8},
@@ -76,7 +80,7 @@ class Targets(unittest.TestCase):
 
     def test_a_figure_just_past_its_target_misses_that_target_alone(self):
         for name, quantity, value, missed in (
-            ("dispatch/mm/cached", "seconds", 1.81e-6, "dispatch/mm, overhead"),
+            ("dispatch/mm/cached", "overhead_seconds", 0.81e-6, "dispatch/mm, overhead"),
             (LOSS, "seconds", 0.061, LOSS),
             (LOSS, "collectives", 2, f"{LOSS}, collectives"),
             (LOSS, "extra_shards", 1.11, f"{LOSS}, extra memory"),
@@ -95,13 +99,24 @@ class Targets(unittest.TestCase):
                 self.assertEqual(results.misses(rows(changed(name, quantity, value))), [missed])
 
     def test_ops_that_each_beat_pytorch_can_miss_the_mean(self):
-        ours = OURS | {f"dispatch/{op}/cached": {"seconds": 1.7e-6} for op in results.OPS}
+        slow = {"plain_seconds": 1e-6, "overhead_seconds": 0.7e-6}
+        ours = OURS | {f"dispatch/{op}/cached": slow for op in results.OPS}
         self.assertEqual(results.misses(rows(ours)), ["dispatch, mean of the six ops"])
 
     def test_a_figure_that_was_not_measured_meets_no_target(self):
         self.assertFalse(any(row.met for row in rows({})))
         self.assertFalse(any(row.met for row in rows(OURS, {}) if row.speedup_at_least))
         self.assertIn("missing", results.table(rows({})))
+
+    def test_the_median_round_decides_and_not_the_best(self):
+        good, slow = rows(), rows(changed("all_reduce/16B", "seconds", 1.0))
+        for rounds, missed in (
+            ([slow, good, good], []),
+            ([slow, good, slow], ["all_reduce/16B"]),
+            ([good, slow], ["all_reduce/16B"]),
+            ([rows({}), slow, good], ["all_reduce/16B"]),
+        ):
+            self.assertEqual(results.misses(results.typical(rounds)), missed)
 
 
 class Output(unittest.TestCase):
