@@ -137,7 +137,7 @@ impl Recorded {
         for sizes in meshes(&mut rng) {
             // Kernels that only libtorch calls trust it to have laid out some of their operands.
             let free = match self.op.name.as_str() {
-                name if name.contains("attention") || name.contains("weight_norm") => 0,
+                name if ["attention", "weight_norm", "group_norm"].iter().any(|it| name.contains(it)) => 0,
                 // Some of libtorch's kernels ignore the strides of `out`, or change them to the input's.
                 _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 0,
                 name if name.contains("backward") => 1,

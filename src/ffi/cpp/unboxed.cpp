@@ -77,6 +77,7 @@ void write(Call& call, const c10::SymInt& value) { value.is_heap_allocated() ? g
 template <class T>
   requires requires(T list) { list.begin(); }
 void write(Call& call, const T& list) {
+  static_assert(std::is_integral_v<typename T::value_type> || std::is_same_v<typename T::value_type, c10::SymInt>);
   write(call, list.size());
   for (const auto& item : list) write(call, item);
 }

@@ -23,11 +23,12 @@ fn new_like(call: &Call) -> Option<Rule> {
 }
 
 pub(super) fn register(table: &mut Table) {
+    // These lack the tag, the last two only in older versions of libtorch.
     table.rule(
         "fill complex polar floor_divide __irshift__ __ilshift__ hardswish hardswish_backward hardsigmoid_backward
          hardshrink_backward hardtanh_backward elu_backward leaky_relu_backward softplus_backward
          softshrink_backward log_sigmoid_forward log_sigmoid_backward _prelu_kernel _prelu_kernel_backward _add_relu
-         _masked_scale copy.default",
+         _masked_scale copy.default leaky_relu _conj_physical",
         pointwise,
     );
     table.rule("neg clone _to_copy zero", |_| sig("* -> *").linear_in(0));
