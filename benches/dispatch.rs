@@ -40,10 +40,18 @@ fn on_processes(world: &World, bench: &mut support::Bench) -> Result<()> {
     for (name, op) in OPS {
         bench.time(&format!("dispatch/{name}/plain"), || op(&local, &weight));
         ensure!(trace(|| op(&sharded, &replicated)).1.collectives().is_empty(), "{name} communicates");
-        bench.time_beside(&format!("dispatch/{name}/cached"), || op(&sharded, &replicated), || op(&local, &weight));
+        bench.time_beside::<101>(
+            &format!("dispatch/{name}/cached"),
+            || op(&sharded, &replicated),
+            || op(&local, &weight),
+        );
     }
     // An op that has no unboxed kernel.
-    bench.time_beside("dispatch/maximum/cached", || drop(sharded.maximum(&sharded)), || drop(local.maximum(&local)));
+    bench.time_beside::<101>(
+        "dispatch/maximum/cached",
+        || drop(sharded.maximum(&sharded)),
+        || drop(local.maximum(&local)),
+    );
     // Every end past the last column gives the same view, and each is new to the cache.
     let mut end = 8;
     bench.time("dispatch/slice/cached", || sharded.slice(1, 1, end, 1));

@@ -15,6 +15,7 @@ use tch_dtensor::{DTensor, LossOptions, Mesh, Placement, Reduce, World, launch, 
 const CLASSES: i64 = 50_257;
 const FEATURES: i64 = 768;
 
+#[derive(Clone, Copy)]
 struct Workload {
     id: &'static str,
     tokens: i64,
@@ -123,11 +124,15 @@ fn main() -> Result<()> {
         }
         _ => support::run(2, |world, bench| {
             let mesh = world.mesh(&[("tp", 2)])?;
-            for workload in &WORKLOADS {
-                // A workload that the filter leaves out makes no inputs.
-                let pass = LazyCell::new(|| workload.prepare(&mesh));
-                bench.time_slow(workload.id, || (*pass)());
-            }
+            // A workload that the filter leaves out makes no inputs.
+            let lazily = |workload: &Workload| {
+                let (workload, mesh) = (*workload, &mesh);
+                let pass = LazyCell::new(move || workload.prepare(mesh));
+                move || (*pass)()
+            };
+            let [losses @ .., fused, separate] = &WORKLOADS;
+            losses.iter().for_each(|workload| bench.time_slow(workload.id, lazily(workload)));
+            bench.time_beside::<11>(fused.id, lazily(fused), lazily(separate));
             Ok(())
         }),
     }

@@ -53,10 +53,14 @@ def get(figures: Figures, name: str, quantity: str = "seconds") -> float:
     return figures.get(name, {}).get(quantity, math.nan)
 
 
+def beside(figures: Figures, name: str) -> tuple[float, float]:
+    """The overhead of a workload, and the time of the plain one that took turns with it."""
+    return get(figures, name, "overhead_seconds"), get(figures, name, "plain_seconds")
+
+
 def dispatch(ours: Figures, theirs: Figures) -> Iterator[Row]:
     def paired(op: str) -> tuple[float, float]:
-        name = f"dispatch/{op}/cached"
-        return get(ours, name, "overhead_seconds"), get(ours, name, "plain_seconds")
+        return beside(ours, f"dispatch/{op}/cached")
 
     def mean(case: str) -> float:
         return statistics.geometric_mean(get(ours, f"dispatch/{op}/{case}") for op in OPS)
@@ -88,9 +92,10 @@ def loss(ours: Figures, theirs: Figures) -> Iterator[Row]:
 
 
 def head_loss(ours: Figures, _theirs: Figures) -> Iterator[Row]:
-    for label, quantity, unit, limit in (("", "seconds", "s", 1.1), (", extra memory", "extra_bytes", "B", 1 / 8)):
-        fused, separate = (get(ours, f"head_loss/{way}", quantity) for way in ("fused", "separate"))
-        yield Row(f"head_loss{label}", fused, None, separate, "linear, then loss", unit, multiple_at_most=limit)
+    overhead, plain = beside(ours, "head_loss/fused")
+    yield Row("head_loss", plain + overhead, None, plain, "linear, then loss", multiple_at_most=1.1)
+    fused, separate = (get(ours, f"head_loss/{way}", "extra_bytes") for way in ("fused", "separate"))
+    yield Row("head_loss, extra memory", fused, None, separate, "linear, then loss", "B", multiple_at_most=1 / 8)
 
 
 def collectives(ours: Figures, theirs: Figures) -> Iterator[Row]:

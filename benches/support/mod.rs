@@ -43,8 +43,7 @@ impl Bench {
 
     /// As [`time`](Self::time), with `plain` timed just before each sample, while the machine is as fast or as slow.
     /// Prints a line of JSON with the medians of its time and of the difference.
-    pub fn time_beside(&mut self, id: &str, mut routine: impl FnMut(), mut plain: impl FnMut()) {
-        const SAMPLES: usize = 101;
+    pub fn time_beside<const SAMPLES: usize>(&mut self, id: &str, mut routine: impl FnMut(), mut plain: impl FnMut()) {
         let mut pairs = Vec::new();
         self.measure(id, Some(SAMPLES), |mesh, count| {
             let times = [repeat(mesh, count, &mut plain), repeat(mesh, count, &mut routine)];
