@@ -5,17 +5,16 @@
 
 mod support;
 
-use std::cell::LazyCell;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use support::lazily;
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::{DTensor, LossOptions, Mesh, Placement, Reduce, World, launch, linear_cross_entropy, trace};
 
 const CLASSES: i64 = 50_257;
 const FEATURES: i64 = 768;
 
-#[derive(Clone, Copy)]
 struct Workload {
     id: &'static str,
     tokens: i64,
@@ -124,15 +123,9 @@ fn main() -> Result<()> {
         }
         _ => support::run(2, |world, bench| {
             let mesh = world.mesh(&[("tp", 2)])?;
-            // A workload that the filter leaves out makes no inputs.
-            let lazily = |workload: &Workload| {
-                let (workload, mesh) = (*workload, &mesh);
-                let pass = LazyCell::new(move || workload.prepare(mesh));
-                move || (*pass)()
-            };
             let [losses @ .., fused, separate] = &WORKLOADS;
-            losses.iter().for_each(|workload| bench.time_slow(workload.id, lazily(workload)));
-            bench.time_beside::<11>(fused.id, lazily(fused), lazily(separate));
+            losses.iter().for_each(|workload| bench.time_slow(workload.id, lazily(|| workload.prepare(&mesh))));
+            bench.time_beside::<11>(fused.id, lazily(|| fused.prepare(&mesh)), lazily(|| separate.prepare(&mesh)));
             Ok(())
         }),
     }

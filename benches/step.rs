@@ -3,11 +3,10 @@
 mod decoder;
 mod support;
 
-use std::cell::LazyCell;
-
 use anyhow::Result;
 use criterion::{Criterion, SamplingMode};
 use decoder::{MEDIUM, SMALL, Size};
+use support::lazily;
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::{Mesh, Plan, optim, trace};
@@ -58,12 +57,6 @@ fn products(size: Size) -> impl FnMut() {
             drop([x.mm_out(y, &w.tr()), dy.mm_out(dx, w), dy.tr().mm_out(dw, x)]);
         }
     }
-}
-
-/// Makes the routine on first use, so that one which the filter leaves out costs nothing.
-fn lazily<F: FnMut()>(make: impl FnOnce() -> F) -> impl FnMut() {
-    let routine = LazyCell::new(|| std::cell::RefCell::new(make()));
-    move || routine.borrow_mut()()
 }
 
 fn main() -> Result<()> {

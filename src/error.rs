@@ -60,6 +60,10 @@ impl Error {
         Self::Refused { op: op.into(), reason: reason.into(), remedy: remedy.into() }
     }
 
+    pub(crate) fn did_not_start(rank: usize, why: impl std::fmt::Display) -> Self {
+        Self::Rank { rank, cause: format!("did not start: {why}") }
+    }
+
     /// The form in which a job's failure passes between processes: the rank to blame, if any, and the cause.
     pub(crate) fn blame(&self) -> Blame {
         match self {

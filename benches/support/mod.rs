@@ -1,6 +1,7 @@
 //! Runs criterion benchmarks on several ranks: real processes with one thread each, timed by the slowest.
 #![allow(dead_code, reason = "each benchmark uses a part of this")]
 
+use std::cell::{LazyCell, RefCell};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -76,6 +77,12 @@ impl Bench {
         group.finish();
         greatest(mesh, 0);
     }
+}
+
+/// Makes the routine on first use, so that one which the filter leaves out costs nothing.
+pub fn lazily<F: FnMut()>(make: impl FnOnce() -> F) -> impl FnMut() {
+    let routine = LazyCell::new(|| RefCell::new(make()));
+    move || routine.borrow_mut()()
 }
 
 fn greatest(mesh: &Mesh, value: u64) -> u64 {

@@ -1,5 +1,6 @@
 //! Works out, once per distinct call, all that running it needs.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tch::Kind;
@@ -24,7 +25,7 @@ pub(super) struct Decision {
 }
 
 pub(super) enum Route {
-    Local(Box<Plan>),
+    Local(Rc<Plan>),
     /// No rule applies, but every rank already holds every operand.
     Whole,
     Fallback,
@@ -119,7 +120,7 @@ impl Decision {
             names.fact(index, &choice.inputs[index], axis)
         });
         let plan = Plan::new(target, mesh, call, rule, choice, shapes);
-        Ok(Some(Self { route: Route::Local(Box::new(plan)), refusal, split }))
+        Ok(Some(Self { route: Route::Local(Rc::new(plan)), refusal, split }))
     }
 }
 

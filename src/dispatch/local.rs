@@ -133,7 +133,7 @@ pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> R
         if !output.local.has_strides_of(&local) {
             local = conform(&local.to_tensor().unwrap_or_default(), &output.local)?.into();
         }
-        Shard::fresh(local, output.sharding.clone(), output.pending, &output.pattern)
+        Shard::fresh(local, output.sharding.clone(), output.pending, output.pattern.elements)
     };
     if output.settle {
         shard.settle(Axes::MAX)?;

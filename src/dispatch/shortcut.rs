@@ -5,7 +5,7 @@
 use std::mem::replace;
 use std::rc::Rc;
 
-use super::decision::{Decision, Plan, Route};
+use super::decision::{Plan, Route};
 use super::operands::Operands;
 use super::table::How;
 use super::{Low, cache, local, whole};
@@ -16,7 +16,7 @@ use crate::rules::Number;
 use crate::tensor::Shard;
 
 pub(super) struct Shortcut {
-    decision: Rc<Decision>,
+    plan: Rc<Plan>,
     /// The argument that holds sizes, as this rank needs it.
     sizes: Option<(usize, Dims)>,
 }
@@ -77,19 +77,15 @@ fn run(call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
         return own.map_or(Ok(()), Shard::written).map(|()| true);
     }
     let (base, take) = (own.filter(|_| op.view), |result: &mut Value| replace(result, Value::none()));
-    match shortcut.as_ref().and_then(|it| plan_of(&it.decision)) {
+    match shortcut {
         None => results.iter_mut().for_each(|result| *result = whole::wrap(take(result), &first.sharding, base)),
-        Some(plan) => {
-            for (result, output) in results.iter_mut().zip(&plan.outputs) {
+        Some(shortcut) => {
+            for (result, output) in results.iter_mut().zip(&shortcut.plan.outputs) {
                 *result = local::wrap(take(result), output, base)?;
             }
         }
     }
     Ok(true)
-}
-
-fn plan_of(decision: &Decision) -> Option<&Plan> {
-    if let Route::Local(plan) = &decision.route { Some(plan) } else { None }
 }
 
 impl Shortcut {
@@ -100,7 +96,7 @@ impl Shortcut {
         let by_rule = matches!(target.how, How::Rule(_)) && target.intercept.or(target.rewrite).is_none();
         let Some(mesh) = operands.mesh(op)?.filter(|_| by_rule) else { return Ok(None) };
         let decision = cache::decision(&target, &operands, mesh)?;
-        let Some(plan) = plan_of(&decision) else { return Ok(None) };
+        let Route::Local(plan) = &decision.route else { return Ok(None) };
         let allowed = decision.refusal.is_none() && decision.split.is_none();
         let settles = plan.inputs.iter().any(|it| it.settle != 0) || plan.outputs.iter().any(|it| it.settle);
         if !allowed || !plan.direct || settles || plan.outputs.len() != op.returns.len() {
@@ -113,6 +109,6 @@ impl Shortcut {
             }
             _ => return Ok(None),
         };
-        Ok(Some(Self { decision, sizes }))
+        Ok(Some(Self { plan: plan.clone(), sizes }))
     }
 }

@@ -34,6 +34,11 @@ impl Geometry {
         strides::order(&self.shape, &self.strides)
     }
 
+    /// The elements that a storage for it holds.
+    pub(crate) fn elements(&self) -> usize {
+        (self.offset + strides::span(&self.shape, &self.strides)) as usize
+    }
+
     /// Whether `value` is a tensor with these very strides and this offset.
     #[inline]
     pub(crate) fn has_strides_of(&self, value: &Value) -> bool {
@@ -45,18 +50,19 @@ impl Geometry {
 /// A geometry in the form from which wrappers are quickest to make.
 pub(crate) struct Pattern {
     tensor: Value,
-    /// The elements that a storage for it holds.
+    /// Its [`Geometry::elements`].
     pub elements: usize,
 }
 
 impl From<&Geometry> for Pattern {
-    fn from(Geometry { shape, strides, offset }: &Geometry) -> Self {
+    fn from(geometry: &Geometry) -> Self {
+        let Geometry { shape, strides, offset } = geometry;
         assert_eq!(shape.len(), strides.len());
         let raw =
             sys::Geometry { sizes: shape.as_ptr(), strides: strides.as_ptr(), ndim: shape.len(), offset: *offset };
         // SAFETY: the shim copies `ndim` sizes and strides.
         let tensor = unsafe { filled(|out| sys::dt_pattern(out, &raw)) };
-        Self { tensor, elements: (offset + strides::span(shape, strides)) as usize }
+        Self { tensor, elements: geometry.elements() }
     }
 }
 

@@ -83,8 +83,7 @@ impl Invitation {
         };
         let prefix = format!("tch-dtensor/{}/{}", self.restarts, JOBS.fetch_add(1, Relaxed));
         let board = Board::new(store.clone(), prefix, self.server, timeout);
-        let settings =
-            settings.map_err(|error| Error::Rank { rank: self.rank, cause: format!("did not start: {error}") });
+        let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
         let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
         let result = all.and_then(|all| self.run(launcher, &board, &all, f));
         self.leave(&board, result)

@@ -89,7 +89,7 @@ impl Launcher {
             let start = |rank| {
                 // As much stack as a main thread has.
                 let thread = thread::Builder::new().name(format!("rank {rank}")).stack_size(8 << 20);
-                let failed = |error| segment.fail(Error::Rank { rank, cause: format!("did not start: {error}") });
+                let failed = |error| segment.fail(Error::did_not_start(rank, error));
                 thread.spawn_scoped(scope, move || run(rank)).map_err(failed)
             };
             let ranks: Vec<_> = (0..n).map(start).collect();

@@ -64,7 +64,7 @@ impl Ticket {
         }
         // A copy never goes on after its call. Without the segment, it can only print why it stops.
         let segment = Arc::new(Segment::open(&self.segment, self.size).unwrap_or_else(|error| {
-            eprintln!("error: rank {} did not start: {error}", self.rank);
+            eprintln!("error: {}", Error::did_not_start(self.rank, error));
             os::exit_now(1)
         }));
         let result = self.run(launcher, segment.clone(), f).map_err(|error| segment.fail(error));
@@ -127,9 +127,7 @@ pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
                 size,
                 seed,
             };
-            ranks
-                .0
-                .push(start(&ticket).map_err(|error| Error::Rank { rank, cause: format!("did not start: {error}") })?);
+            ranks.0.push(start(&ticket).map_err(|error| Error::did_not_start(rank, error))?);
         }
         supervise(&segment, &mut ranks.0)
     })())

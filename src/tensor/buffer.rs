@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use super::{Axes, Shard, Sharded, Sharding, copy_into};
-use crate::ffi::{self, Geometry, Pattern, Storage, Value};
+use crate::ffi::{self, Geometry, Storage, Value};
 use crate::layout::Layout;
 use crate::{Mesh, Reduce, Result};
 
@@ -87,15 +87,15 @@ impl Origin {
 impl Buffer {
     /// As [`Self::new`], but from this thread's spares if it has one that fits.
     #[inline]
-    pub(super) fn shared(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Arc<Self> {
+    pub(super) fn shared(local: &Value, elements: usize, whole: bool, pending: Pending) -> Arc<Self> {
         if let Ok(Some(mut spare)) = SPARE.try_with(|spare| spare.borrow_mut().pop())
             && let Some(buffer) = Arc::get_mut(&mut spare)
-            && buffer.storage.reuse(local, pattern.elements)
+            && buffer.storage.reuse(local, elements)
         {
             (buffer.base, buffer.whole, *buffer.pending.get_mut()) = (local.clone(), whole, pending.0);
             return spare;
         }
-        Arc::new(Self::new(local, pattern, whole, pending))
+        Arc::new(Self::new(local, elements, whole, pending))
     }
 
     /// Keeps a buffer that nothing else holds, without its memory.
@@ -115,9 +115,9 @@ impl Buffer {
     }
 
     #[cold]
-    fn new(local: &Value, pattern: &Pattern, whole: bool, pending: Pending) -> Self {
+    fn new(local: &Value, elements: usize, whole: bool, pending: Pending) -> Self {
         Self {
-            storage: Storage::forbidden(local, pattern.elements, SHARDED),
+            storage: Storage::forbidden(local, elements, SHARDED),
             base: local.clone(),
             whole,
             pending: AtomicU64::new(pending.0),
@@ -269,7 +269,7 @@ impl Sharded {
         let witness = ffi::alias(&self.shard.local(), Some(wrapper))?;
         let seen = AtomicI64::new(ffi::version(&witness));
         let origin = Origin { source: self.clone(), layout: layout.clone(), witness: witness.into(), seen };
-        let mut buffer = Buffer::new(&local.into(), &(&self.geometry).into(), layout.is_whole(), Pending::NONE);
+        let mut buffer = Buffer::new(&local.into(), self.geometry.elements(), layout.is_whole(), Pending::NONE);
         buffer.origin = Some(Box::new(origin));
         buffer.expose();
         Ok(buffer)

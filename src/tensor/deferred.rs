@@ -73,12 +73,12 @@ fn parts(tensor: &Tensor) -> Option<Arc<Parts>> {
     Info::of(tensor)?.payload::<Deferred>().map(|deferred| deferred.0.clone())
 }
 
-fn wrap(like: Value, shape: &[i64], recipe: Recipe) -> Option<Values> {
+fn wrap(like: Value, shape: &[i64], recipe: Recipe) -> Values {
     let why = c"this tensor was built in deferred() and has no values yet; apply a Plan, or call full_tensor() on it";
     let storage = Storage::forbidden(&like, 0, why);
     let payload = Deferred(Arc::new(Parts { like, storage, recipe: Mutex::new(recipe) }));
     let pattern = (&Geometry::contiguous(shape)).into();
-    Some([ffi::wrap(payload, |it| (&it.0.like, Some(&it.0.storage)), Some(&pattern))].into_iter().collect())
+    ffi::values([ffi::wrap(payload, |it| (&it.0.like, Some(&it.0.storage)), Some(&pattern))])
 }
 
 fn step(op: &'static Op, arguments: Values) -> Result<Arc<Step>> {
@@ -105,7 +105,7 @@ pub(crate) fn start(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
     let mut rest: Values = numbers.iter().map(|&number| number.into()).collect();
     rest.resize(fill.arguments.len() - 1, Value::none());
     let recipe = Recipe { start: like.clone(), steps: vec![step(fill, rest)?], place: None, result: None };
-    Ok(wrap(like, &shape, recipe))
+    Ok(Some(wrap(like, &shape, recipe)))
 }
 
 /// Adds a call on a deferred tensor to its recipe, if it can wait.
@@ -131,11 +131,11 @@ pub(crate) fn extend(op: &'static Op, arguments: &[Value]) -> Result<Option<Valu
     let step = step(op, rest.iter().cloned().collect())?;
     if op.arguments[0].written {
         recipe.steps.push(step);
-        return Ok(Some([first.clone()].into_iter().collect()));
+        return Ok(Some(ffi::values([first.clone()])));
     }
     let mut longer = recipe.clone();
     longer.steps.push(step);
-    Ok(wrap(like, tensor.info().shape(), longer))
+    Ok(Some(wrap(like, tensor.info().shape(), longer)))
 }
 
 /// Where a deferred tensor is to lie, if a plan has said.

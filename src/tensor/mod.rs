@@ -14,7 +14,7 @@ pub(crate) use buffer::{Buffer, Fill, Pending};
 pub(crate) use sharding::{Axes, Sharding};
 
 use crate::ffi::{self, Geometry, Info, Pattern, TensorRef, Value};
-use crate::layout::{Cut, Layout, Part, strides};
+use crate::layout::{Cut, Layout, Part, Step, strides};
 use crate::{Error, Mesh, Result, comm};
 
 /// The payload of a wrapper.
@@ -37,11 +37,12 @@ impl ffi::Payload for Shard {
 }
 
 impl Shard {
-    /// Wraps a local tensor that is dense in the order of `pattern`, and that nothing else will see if it is pending.
+    /// Takes a local tensor that is dense in its wrapper's order, and that nothing else will see if it is pending.
+    /// The wrapper's storage holds `elements`.
     #[inline]
-    pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, pattern: &Pattern) -> Self {
+    pub(crate) fn fresh(local: Value, sharding: Arc<Sharding>, pending: Pending, elements: usize) -> Self {
         let readable = sharding.whole && pending.is_empty();
-        let buffer = (!readable).then(|| Buffer::shared(&local, pattern, sharding.whole, pending));
+        let buffer = (!readable).then(|| Buffer::shared(&local, elements, sharding.whole, pending));
         Self { local, sharding, buffer }
     }
 
@@ -149,7 +150,7 @@ impl Sharded {
         let offset = if layout.cuts().next().is_none() { offset } else { 0 };
         let geometry = Geometry { offset, ..Geometry::dense(&layout.shape, order) };
         let shard =
-            Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), &(&geometry).into());
+            Shard::fresh(local.into(), Sharding::new(mesh, layout, on_use), Pending::of(layout), geometry.elements());
         Ok(Self { shard, geometry })
     }
 
@@ -181,14 +182,19 @@ impl Sharded {
 
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
     pub(crate) fn local_as(&self, target: &Layout) -> Result<Tensor> {
-        let (local, steps) = (self.local()?, self.layout().steps_to(target));
-        self.shard.moving(|| movement::apply(&local, &steps, &self.geometry.order(), self.mesh()))
+        self.after(&self.layout().steps_to(target))
     }
 
     /// As [`Self::local_as`], in memory of its own that lies as `geometry` says.
     fn copied_as(&self, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
-        let fresh = self.layout().steps_to(target).last().is_some_and(|step| step.communicates());
-        if fresh { conform(&self.local_as(target)?, geometry) } else { copy_as(&self.local_as(target)?, geometry) }
+        let steps = self.layout().steps_to(target);
+        let local = self.after(&steps)?;
+        if steps.last().is_some_and(Step::communicates) { conform(&local, geometry) } else { copy_as(&local, geometry) }
+    }
+
+    fn after(&self, steps: &[Step]) -> Result<Tensor> {
+        let local = self.local()?;
+        self.shard.moving(|| movement::apply(&local, steps, &self.geometry.order(), self.mesh()))
     }
 
     /// The layout with only those cuts that pass `keep` and are not gathered on use.
@@ -238,7 +244,7 @@ pub(crate) fn conform(tensor: &Tensor, geometry: &Geometry) -> Result<Tensor> {
 /// A copy of `tensor` with exactly these strides and this offset.
 pub(crate) fn copy_as(tensor: &Tensor, geometry: &Geometry) -> Result<Tensor> {
     let Geometry { shape, strides, offset } = geometry;
-    let memory = tensor.f_new_empty([offset + strides::span(shape, strides)], (tensor.f_kind()?, tensor.device()))?;
+    let memory = tensor.f_new_empty([geometry.elements() as i64], (tensor.f_kind()?, tensor.device()))?;
     let copy = ffi::alias(&memory.f_as_strided(&shape[..], &strides[..], *offset)?, None)?;
     copy_into(&copy, tensor)?;
     Ok(copy)

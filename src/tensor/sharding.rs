@@ -22,7 +22,7 @@ pub(crate) type Axes = u32;
 #[derive(Debug)]
 pub(crate) struct Sharding {
     pub mesh: Mesh,
-    /// Never `Partial`: pending reductions belong to the [`Buffer`].
+    /// Never `Partial`: pending reductions belong to the [`Buffer`](super::Buffer).
     pub(super) parts: Parts,
     /// The axes whose cuts only save memory, and give way to any other operand's.
     pub on_use: Axes,
