@@ -25,9 +25,10 @@ pub trait DTensor: sealed::Sealed {
     /// The same values in another layout: a copy, or `self` if it already has that layout. It is differentiable.
     fn redistribute(&self, placements: &[Placement]) -> Result<Tensor>;
 
-    /// This rank's part as a plain tensor, which shares its memory unless it is `Partial`. It is differentiable.
+    /// This rank's part as a plain tensor. It is differentiable.
     ///
-    /// Its gradient is taken to be sharded as `self` is, and equal on all ranks along the other axes.
+    /// It shares the memory of `self`, unless that is `Partial` or a view that had to be gathered. Its gradient is
+    /// taken to be sharded as `self` is, and equal on all ranks along the other axes.
     fn to_local(&self) -> Result<Tensor>;
 
     /// As [`to_local`](Self::to_local), but with a gradient that is `Partial(Sum)` on the axes where `grad` says so.

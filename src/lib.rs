@@ -6,9 +6,10 @@
 //! | start ranks | [`launch`], or [`simulate`] in tests; each rank gets a [`World`] and from it a [`Mesh`] |
 //! | shard a model | [`Plan`], with [`deferred`] if no rank can hold it |
 //! | shard, gather and inspect tensors | the [`DTensor`] methods, [`Placement`], [`Mesh::shard_batch`] |
+//! | take a loss without holding all its logits | [`linear_cross_entropy`] |
 //! | load, save and export | [`checkpoint`], [`optim::AdamW`] |
 //! | see or forbid communication | [`trace()`], [`strict`], [`no_fallback`], [`loss_parallel`] |
-//! | extend it | [`register_rule`], [`Mesh::local_map`] |
+//! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
 //!
 //! When all ranks make the same calls with equal plain tensors, an op on DTensors gives what it gives on one device, up
 //! to the rounding of a reordered sum and random values aside, or fails with a message that names the remedy. The

@@ -112,7 +112,8 @@ fn how(op: &'static Op) -> How {
 ///
 /// `op` is libtorch's name for it, as a trace or the log shows for a fallback: `"renorm"` for every overload, in place
 /// too, or `"median.dim"` for one. Every rank must register the same rules. The op then runs as it is on local
-/// tensors, so the rule must be true of it; nothing checks that.
+/// tensors, so the rule must be true of it; nothing checks that. Ops that the crate takes apart itself, such as
+/// `nonzero` and `nll_loss_forward`, still try that first.
 ///
 /// ```
 /// use tch_dtensor::{Rule, register_rule};

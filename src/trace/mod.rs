@@ -57,7 +57,7 @@ impl Trace {
 pub struct Collective {
     /// Which collective it was.
     pub kind: CollectiveKind,
-    /// The op that needed it; empty if the program asked for it directly.
+    /// The op or method that needed it, such as `relu` or `redistribute`; empty for a bare one, such as a barrier.
     pub op: String,
     /// The mesh axis; `"world"` for all ranks.
     pub axis: String,
