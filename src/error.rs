@@ -6,7 +6,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub(crate) type Blame = (Option<usize>, String);
 
 /// Why a call failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// An argument is wrong, whatever the layouts are.
@@ -49,6 +49,13 @@ pub enum Error {
     /// libtorch refused a call.
     #[error(transparent)]
     Torch(#[from] tch::TchError),
+}
+
+/// The message, since that is what a reader needs from `unwrap` or from a `main` that returns the error.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

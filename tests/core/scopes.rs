@@ -30,6 +30,12 @@ fn a_refusal_names_the_op_the_dim_the_layout_and_the_remedy_and_nothing_else() {
 }
 
 #[test]
+fn unwrapping_an_error_shows_its_message() {
+    let error = simulate(1, |_| -> anyhow::Result<()> { anyhow::bail!("no \"data\"") }).unwrap_err();
+    assert_eq!(format!("{error:?}"), "rank 0 failed: no \"data\"");
+}
+
+#[test]
 fn strict_refuses_every_hidden_move_and_allows_scalars_and_backward() {
     on_mesh(&[2], |mesh| {
         let full = values(&[4, 4], 1);
