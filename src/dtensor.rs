@@ -184,5 +184,5 @@ impl Mesh {
 pub fn deferred<T>(f: impl FnOnce() -> T) -> T {
     // Only a second library that claims the same dispatch keys can make this fail.
     dispatch::install().expect("libtorch's dispatcher takes our kernels");
-    ffi::intercept_all(true, f)
+    ffi::intercept_all(f)
 }

@@ -60,7 +60,7 @@ impl State {
     pub(crate) const MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 
     pub(crate) fn new(local: &Tensor, moments: usize, updates: u64) -> Result<Self> {
-        let zeros = |_| Tensor::f_zeros(local.size(), (local.f_kind()?, local.device()));
+        let zeros = |_| local.f_new_zeros(local.size(), (local.f_kind()?, local.device()));
         Ok(Self { updates, moments: (0..moments).map(zeros).collect::<Result<_, _>>()? })
     }
 }

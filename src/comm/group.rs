@@ -10,7 +10,7 @@ use super::call::{Call, Detail, mismatch};
 use super::{Backend, Endpoint, Links};
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
 use crate::trace::Recorder;
-use crate::{Error, Reduce, Result};
+use crate::{Error, Reduce, Result, ffi};
 
 /// The ranks along one mesh axis that this rank belongs to, or the whole world.
 ///
@@ -149,7 +149,7 @@ impl Group {
 
     fn traced<T>(&self, call: &Call, elements: usize, f: impl FnOnce() -> Result<T>) -> Result<T> {
         let began = self.recorder.is_open().then(Instant::now);
-        let value = f()?;
+        let value = ffi::eagerly(f)?;
         if let Some(began) = began {
             let bytes = elements * call.dtype.map_or(0, Kind::elt_size_in_bytes);
             self.recorder.collective(call.kind, &self.axis, bytes, began);
@@ -178,9 +178,11 @@ impl Group {
     }
 
     fn gather_numbers(&self, call: &Call, numbers: &[i64]) -> Result<Vec<i64>> {
-        let out = Tensor::f_empty([(numbers.len() * self.size()) as i64], (Kind::Int64, Device::Cpu))?;
-        self.cpu.all_gather(call, &Tensor::f_from_slice(numbers)?, &vec![numbers.len(); self.size()], &out)?;
-        Ok(Vec::try_from(out)?)
+        ffi::eagerly(|| {
+            let out = Tensor::f_empty([(numbers.len() * self.size()) as i64], (Kind::Int64, Device::Cpu))?;
+            self.cpu.all_gather(call, &Tensor::f_from_slice(numbers)?, &vec![numbers.len(); self.size()], &out)?;
+            Ok(Vec::try_from(out)?)
+        })
     }
 
     /// The counts of an all-to-all differ by member, so its `Call` cannot hold them.

@@ -65,7 +65,9 @@ pub(super) fn decision(target: &Target, operands: &Operands, mesh: &Mesh) -> Res
     });
     found.or_else(|key| {
         let decision = Rc::new(Decision::new(target, operands, mesh)?);
-        CACHE.with_borrow_mut(|cache| remember(&mut cache.decisions, key, decision.clone()));
+        if decision.lasts {
+            CACHE.with_borrow_mut(|cache| remember(&mut cache.decisions, key, decision.clone()));
+        }
         Ok(decision)
     })
 }

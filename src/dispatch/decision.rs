@@ -22,6 +22,8 @@ pub(super) struct Decision {
     pub refusal: Option<Refusal>,
     /// Says so if a dim that the op works along is split.
     pub split: Option<String>,
+    /// False where a rule may have failed on the value of a number, so that the next call deserves its own try.
+    pub lasts: bool,
 }
 
 pub(super) enum Route {
@@ -41,6 +43,8 @@ pub(super) struct Plan {
     pub forms: Vec<Form>,
     /// Whether this rank holds nothing to compute on. Many kernels refuse that, so none is called.
     pub idle: bool,
+    /// The rule by which an idle rank tries each call's numbers on a probe, so that it fails when the others do.
+    pub probe: Option<Rule>,
     /// Whether the op simply runs on the local tensors as they are.
     pub direct: bool,
 }
@@ -61,6 +65,16 @@ pub(super) struct Output {
     pub pending: Pending,
     /// A single number is settled at once, so that one rank alone can read it.
     pub settle: bool,
+    pub relation: Relation,
+}
+
+/// What a result is to the first operand.
+#[derive(Clone, Copy)]
+pub(super) enum Relation {
+    View,
+    /// The same values in another dtype or on another device, by which tch replaces a variable.
+    Cast,
+    Other,
 }
 
 /// What a rule may know of a scalar argument, or of a tensor that libtorch made of one.
@@ -92,7 +106,9 @@ impl Decision {
             let fact = format!("{}, no sharding rule covers this call", names.fact(index, layout, axis));
             Some(names.refusal(&fact, index, &Layout::replicated(&layout.shape, &layout.mesh)))
         });
-        Ok(Self { route: if refusal.is_some() { Route::Fallback } else { Route::Whole }, refusal, split: None })
+        let route = if refusal.is_some() { Route::Fallback } else { Route::Whole };
+        let lasts = !(matches!(target.how, How::Rule(_)) && operands.has_numbers(target));
+        Ok(Self { route, refusal, split: None, lasts })
     }
 
     fn by_rule(
@@ -119,8 +135,9 @@ impl Decision {
             let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
             names.fact(index, &choice.inputs[index], axis)
         });
-        let plan = Plan::new(target, mesh, call, rule, choice, shapes);
-        Ok(Some(Self { route: Route::Local(Rc::new(plan)), refusal, split }))
+        let mut plan = Plan::new(target, mesh, call, rule, choice, shapes);
+        plan.probe = (plan.idle && shapes::can_check_numbers(target, operands, rule)).then(|| rule.clone());
+        Ok(Some(Self { route: Route::Local(Rc::new(plan)), refusal, split, lasts: true }))
     }
 }
 
@@ -144,6 +161,11 @@ impl Plan {
                 zeroed: rule.addend == Some(operand.slot) && choice.once.iter().any(|&axis| coords[axis] > 0),
             }
         };
+        let relation = match target.op.name.as_str() {
+            _ if target.op.view => Relation::View,
+            "_to_copy" => Relation::Cast,
+            _ => Relation::Other,
+        };
         let output = |((output, (geometry, kind)), layout): ((&rules::Output, (Geometry, Kind)), &Layout)| Output {
             slot: output.slot,
             local: Geometry::dense(&layout.local_shape(coords), &geometry.order()),
@@ -154,6 +176,7 @@ impl Plan {
             settle: !rule.stays_partial
                 && layout.partials().next().is_some()
                 && (output.shape.is_empty() || !target.op.view && output.shape.iter().all(|&size| size == 1)),
+            relation,
         };
         let outputs: Vec<Output> = shapes.outputs.iter().zip(shapes.details).zip(&choice.outputs).map(output).collect();
         // Only the op itself can put a result on another device.
@@ -169,6 +192,7 @@ impl Plan {
             inputs,
             sizes: shapes::local_sizes(target, rule, &first.shape, &first.local_shape(coords), result),
             idle,
+            probe: None,
             forms: shapes.forms,
             outputs,
             choice,

@@ -5,7 +5,7 @@ use tch::Tensor;
 use super::{loss, scopes, substitutes};
 use crate::Result;
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{Handler, Op, Type, Value, Values, deliver, values};
+use crate::ffi::{Handler, Op, Type, Value, Values, deliver, eagerly, values};
 use crate::kernels::{embedding, recurrent, scan};
 use crate::tensor::Sharded;
 
@@ -29,7 +29,7 @@ pub(super) struct High;
 
 impl Handler for High {
     fn handle(op: &'static Op, arguments: &[Value], returns: &mut [Value]) -> Result<bool> {
-        Ok(deliver(Self::results(op, arguments)?, returns))
+        Ok(deliver(eagerly(|| Self::results(op, arguments))?, returns))
     }
 }
 

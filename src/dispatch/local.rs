@@ -3,13 +3,13 @@
 use smallvec::SmallVec;
 use tch::Tensor;
 
-use super::decision::{Input, Output, Plan};
+use super::decision::{Input, Output, Plan, Relation};
 use super::operands::{Operand, Operands};
-use super::shapes::Form;
+use super::shapes::{self, Form};
 use super::table::Target;
 use crate::ffi::{self, Geometry, Value, Values};
 use crate::kernels::{self, Site};
-use crate::layout::{Layout, strides};
+use crate::layout::Layout;
 use crate::tensor::{Axes, Shard, Sharded, conform, movement};
 use crate::{Mesh, Reduce, Result};
 
@@ -19,7 +19,7 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
         operand.shard.map_or(Ok(()), |shard| shard.settle(input.settle))?;
     }
     let mut mirror = None;
-    if plan.direct {
+    if plan.direct && !operands.iter().any(|operand| operands.overlaps_target(operand)) {
         let mut arguments = SmallVec::<[&Value; 16]>::new();
         operands.arguments.iter().for_each(|argument| arguments.push(argument));
         operands.iter().for_each(|operand| arguments[target.tensors[operand.slot].0] = operand.local());
@@ -32,7 +32,7 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
     for operand in operands.iter().filter(|operand| operand.written) {
         operand.shard.map_or(Ok(()), Shard::written)?;
     }
-    let base = if target.op.view { mirror.as_ref().or(operands[0].shard) } else { None };
+    let first = mirror.as_ref().or(operands[0].shard);
     let mut outputs = plan.outputs.iter().peekable();
     for (slot, result) in results.iter_mut().enumerate() {
         let mut next = || outputs.next_if(|output| output.slot == slot);
@@ -43,12 +43,12 @@ pub(super) fn run(target: &Target, operands: &Operands, mesh: &Mesh, plan: &Plan
             }
             (None, Form::Tensor) => {
                 if let Some(output) = next() {
-                    *result = wrap(std::mem::replace(result, Value::none()), output, base)?;
+                    *result = wrap(std::mem::replace(result, Value::none()), output, first)?;
                 }
             }
             (None, Form::List) => {
                 let items = result.items().iter().zip(std::iter::from_fn(next));
-                let items = items.map(|(item, output)| wrap(item.clone(), output, base));
+                let items = items.map(|(item, output)| wrap(item.clone(), output, first));
                 *result = Value::list(None, &items.collect::<Result<Values>>()?);
             }
             // A kernel may fill in a gradient that nothing asked for.
@@ -74,10 +74,13 @@ fn indirectly(
         }
         false => None,
     };
-    let mut arguments = operands.substitute(target, |index, operand| match (&mirror, &plan.inputs[index]) {
-        (Some(mirror), _) if index == 0 => Ok(mirror.local.clone()),
-        (_, input) if input.steps.is_empty() && !input.zeroed => Ok(operand.local().clone()),
-        (_, input) => prepare(operand, input, mesh),
+    let mut arguments = operands.substitute(target, |index, operand| {
+        let local = match (&mirror, &plan.inputs[index]) {
+            (Some(mirror), _) if index == 0 => mirror.local.clone(),
+            (_, input) if input.steps.is_empty() && !input.zeroed => operand.local().clone(),
+            (_, input) => prepare(operand, input, mesh)?,
+        };
+        Ok(local.tensor().filter(|_| operands.overlaps_target(operand)).map(|it| it.copy().into()).unwrap_or(local))
     })?;
     for (index, value) in &plan.sizes {
         arguments[*index] = value.clone();
@@ -85,7 +88,7 @@ fn indirectly(
 
     let moved = plan.choice.writes_back.then(|| arguments.clone());
     let computed = match plan.choice.kernel {
-        _ if plan.idle => idle(plan, operands)?,
+        _ if plan.idle => idle(target, operands, plan)?,
         None => target.op.call(arguments)?,
         Some(kernel) => {
             let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
@@ -117,17 +120,17 @@ fn prepare(operand: &Operand, input: &Input, mesh: &Mesh) -> Result<Value> {
     let apply = || movement::apply(&local, &input.steps, &order, mesh);
     let mut moved = operand.shard.map_or_else(apply, |shard| shard.moving(apply))?;
     // A slice of a dense tensor has gaps, and some kernels trust what one device would have given them to have none.
-    if strides::equivalent(&geometry.shape, &geometry.strides, &strides::dense(&geometry.shape, &order)) {
+    if geometry.is_dense() {
         let offset = ffi::Info::of(&moved).map_or(0, |info| info.offset());
         moved = conform(&moved, &Geometry { offset, ..Geometry::dense(&moved.size(), &order) })?;
     }
     Ok(if input.zeroed { moved.f_zeros_like()? } else { moved }.into())
 }
 
-/// The DTensor for a local result; `base` is what it is a view of.
+/// The DTensor for a local result; `first` is the first operand, or the mirror that stood in for it.
 #[inline(always)]
-pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> Result<Value> {
-    let shard = if let Some(base) = base {
+pub(super) fn wrap(mut local: Value, output: &Output, first: Option<&Shard>) -> Result<Value> {
+    let shard = if let (Relation::View, Some(base)) = (output.relation, first) {
         Shard { local, sharding: output.sharding.clone(), buffer: base.buffer.clone() }
     } else {
         if !output.local.has_strides_of(&local) {
@@ -135,6 +138,11 @@ pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> R
         }
         Shard::fresh(local, output.sharding.clone(), output.pending, output.pattern.elements)
     };
+    if let Relation::Cast = output.relation
+        && let Some(variable) = first.and_then(Shard::variable)
+    {
+        shard.set_variable(variable);
+    }
     if output.settle {
         shard.settle(Axes::MAX)?;
     }
@@ -142,7 +150,8 @@ pub(super) fn wrap(mut local: Value, output: &Output, base: Option<&Shard>) -> R
 }
 
 /// The results of a rank that holds nothing: empty shards, and terms that leave a reduction as it is.
-fn idle(plan: &Plan, operands: &Operands) -> Result<Values> {
+fn idle(target: &Target, operands: &Operands, plan: &Plan) -> Result<Values> {
+    plan.probe.iter().try_for_each(|rule| shapes::check_numbers(target, operands, rule))?;
     let device = operands[0].tensor.device();
     let blank = |(output, layout): (&Output, &Layout)| {
         let op = layout.partials().next().map_or(Reduce::Sum, |(_, op)| op);

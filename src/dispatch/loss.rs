@@ -4,7 +4,7 @@ use tch::{Reduction, Tensor};
 
 use super::table::Intercept;
 use super::{registry, scopes};
-use crate::ffi::{Op, Value, Values, values};
+use crate::ffi::{Op, Value, Values, eagerly, values};
 use crate::kernels::loss::{self, LossOptions, nll};
 use crate::{Error, Result, trace};
 
@@ -39,7 +39,7 @@ pub fn linear_cross_entropy(
     options: &LossOptions,
 ) -> Result<Tensor> {
     let _label = trace::in_op("linear_cross_entropy", false);
-    loss::linear_cross_entropy(hidden, weight, bias, target, options, entry_is_strict())
+    eagerly(|| loss::linear_cross_entropy(hidden, weight, bias, target, options, entry_is_strict()))
 }
 
 fn entry_is_strict() -> bool {

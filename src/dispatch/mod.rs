@@ -95,9 +95,10 @@ impl Handler for Low {
             Route::Local(plan) => local::run(&target, &operands, mesh, plan, returns).map(|()| true),
             Route::Whole => Ok(deliver(whole::run(&target, &operands, mesh)?, returns)),
             Route::Fallback => {
-                let began = std::time::Instant::now();
+                // The mesh is borrowed from an operand, and an op that resizes it replaces all that it held.
+                let (world, began) = (mesh.world().clone(), std::time::Instant::now());
                 let results = whole::run(&target, &operands, mesh)?;
-                mesh.world().record_fallback(&op.name, in_backward(), began);
+                world.record_fallback(&op.name, in_backward(), began);
                 Ok(deliver(results, returns))
             }
         }

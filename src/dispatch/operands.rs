@@ -5,7 +5,7 @@ use std::ops::Deref;
 use smallvec::SmallVec;
 
 use super::table::Target;
-use crate::ffi::{Info, Op, TensorRef, Value, Values, View};
+use crate::ffi::{Info, Op, Parameter, TensorRef, Type, Value, Values, View};
 use crate::layout::{Layout, Part};
 use crate::tensor::{Shard, Sharded, dtype_name, same_mesh};
 use crate::{Mesh, Result};
@@ -98,6 +98,27 @@ impl<'a> Operands<'a> {
     #[inline]
     pub(super) fn replicated(&self) -> bool {
         self.shards().all(Shard::is_replicated)
+    }
+
+    /// Whether the call has numbers that are data, of which a cache key holds only the sort.
+    pub(super) fn has_numbers(&self, target: &Target) -> bool {
+        let given = |(value, it): (&Value, &Parameter)| it.ty == Type::Number && !matches!(value.view(), View::None);
+        self.iter().any(|operand| operand.info.is_number())
+            || self.arguments.iter().zip(&target.op.arguments).any(given)
+    }
+
+    /// Whether the op reads `operand` from memory that it also writes, in a way that one device allows and this rank's
+    /// kernel may refuse: libtorch looks for overlaps only between dense tensors, and a shard can be dense alone.
+    #[inline]
+    pub(super) fn overlaps_target(&self, operand: &Operand) -> bool {
+        let overlaps = |target: &Operand| {
+            let Some((a, b)) = target.shard.zip(operand.shard).filter(|(a, b)| a.shares_buffer(b)) else {
+                return false;
+            };
+            let dense = |both: [Info; 2]| both.iter().all(|info| info.geometry().is_dense());
+            dense([a.local().info(), b.local().info()]) && !dense([target.info, operand.info])
+        };
+        !operand.written && self.iter().filter(|it| it.written).any(overlaps)
     }
 
     /// The arguments with each operand replaced by what `replace` makes of it and its index.

@@ -3,8 +3,6 @@
 //!
 //! Each passes on arguments that one device would refuse, so that libtorch raises its own error.
 
-use std::sync::Arc;
-
 use tch::{Kind, Tensor};
 
 use super::table::Intercept;
@@ -70,8 +68,7 @@ fn is_set_to(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let Some((a, b)) = a?.zip(b?) else { return one(false) };
     match (&a.shard.buffer, &b.shard.buffer) {
         (None, None) => Ok(None),
-        (Some(first), Some(second)) => one(Arc::ptr_eq(first, second) && a.geometry == b.geometry),
-        _ => one(false),
+        _ => one(a.shard.shares_buffer(&b.shard) && a.geometry == b.geometry),
     }
 }
 

@@ -32,7 +32,8 @@ fn within<T>(scopes: Scopes, f: impl FnOnce() -> T) -> T {
 /// Runs `f` with no op moving data unasked: one that would have to fails, and names the `redistribute` that would help.
 ///
 /// Still allowed are `redistribute`, `full_tensor`, settling a one-element result, histc's range, the gathers of fully
-/// sharded variables, and the loss inside [`loss_parallel`]. The ops that backward runs are not judged.
+/// sharded variables, and the loss inside [`loss_parallel`]. The ops that backward runs are not judged, and neither is
+/// bringing up to date what an op outside the scope made: a gathered view, or a `log_softmax` along sharded classes.
 pub fn strict<T>(f: impl FnOnce() -> T) -> T {
     within(Scopes { strict: true, ..SCOPES.get() }, f)
 }

@@ -56,6 +56,16 @@ pub(super) fn accepted(target: &Target, operands: &Operands, rule: &Rule) -> boo
     !shrinks(target, rule) || [true, false].into_iter().any(|shrink| probe(target, operands, rule, shrink).is_some())
 }
 
+/// Whether [`check_numbers`] can tell what the real kernel makes of this call's numbers.
+pub(super) fn can_check_numbers(target: &Target, operands: &Operands, rule: &Rule) -> bool {
+    operands.has_numbers(target) && shrinks(target, rule) && probe(target, operands, rule, true).is_some()
+}
+
+/// The real kernel's error for a number that it refuses, such as one that overflows the dtype.
+pub(super) fn check_numbers(target: &Target, operands: &Operands, rule: &Rule) -> Result<()> {
+    try_probe(target, operands, rule, true).transpose().map(drop)
+}
+
 fn lacks_kernel(error: &Error) -> bool {
     let text = error.to_string().to_lowercase();
     ["meta", "not implemented", "unsupported device"].iter().any(|sign| text.contains(sign))
@@ -83,6 +93,11 @@ fn on_meta(target: &Target, operands: &Operands) -> Result<Values> {
 }
 
 fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Shapes> {
+    try_probe(target, operands, rule, shrink)?.ok()
+}
+
+/// `None` if no probe can be made or read, and `Err` if the kernel refuses it.
+fn try_probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Result<Shapes>> {
     let labels = |slot, shape: &[i64]| rule.input_labels(slot, shape.len());
     // A label's dims may differ in size, as grouped heads do, so they shrink in units of their common divisor.
     let mut units: FxHashMap<Label, i64> = FxHashMap::default();
@@ -122,10 +137,11 @@ fn probe(target: &Target, operands: &Operands, rule: &Rule, shrink: bool) -> Opt
     if let Some(index) = target.op.position("generator") {
         arguments[index] = Value::generator(&operands[0].tensor, 0).ok()?;
     }
-    read(&target.op.call(arguments).ok()?, |slot, small| {
+    let global = |slot, small: Geometry| {
         let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
         Some(if target.op.view { small } else { Geometry::dense(&shape, &small.order()) })
-    })
+    };
+    target.op.call(arguments).map(|results| read(&results, global)).transpose()
 }
 
 fn has_channels_last(operand: &Operand) -> bool {

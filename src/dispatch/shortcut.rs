@@ -46,7 +46,9 @@ fn run(call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
     for position in 0..op.arguments.len() {
         let Some(shard) = call.wrapper::<Shard>(position) else { continue };
         let Some(shard) = shard.filter(|shard| shard.is_current()) else { return Ok(false) };
-        if shard.sharding.mesh != first.get_or_insert((position, shard)).1.sharding.mesh {
+        let (at, first) = *first.get_or_insert((position, shard));
+        let overlaps = position != at && op.arguments[at].written && shard.shares_buffer(first);
+        if shard.sharding.mesh != first.sharding.mesh || overlaps {
             return Ok(false);
         }
         replicated &= shard.is_replicated();
@@ -81,7 +83,7 @@ fn run(call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
         None => results.iter_mut().for_each(|result| *result = whole::wrap(take(result), &first.sharding, base)),
         Some(shortcut) => {
             for (result, output) in results.iter_mut().zip(&shortcut.plan.outputs) {
-                *result = local::wrap(take(result), output, base)?;
+                *result = local::wrap(take(result), output, own)?;
             }
         }
     }

@@ -103,10 +103,9 @@ fn check(target: &Target, operands: &Operands, operand: &Operand, sharded: &Shar
     let reaches = match name {
         "as_strided" if !sharded.layout().settled().is_whole() => {
             let (start, span) = (ints(3).first().copied().unwrap_or(*offset), strides::span(shape, strides));
-            let gapless = strides::equivalent(shape, strides, &strides::dense(shape, &sharded.geometry.order()));
             let same = (&ints(1)[..], &ints(2)[..], start) == (&shape[..], &strides[..], *offset);
             let inside = start >= *offset && start + strides::span(&ints(1), &ints(2)) <= offset + span;
-            !(same || gapless && inside)
+            !(same || sharded.geometry.is_dense() && inside)
         }
         "set_" => true,
         // The wrapper and `sharded` hold the buffer; any more holders are views, which a new buffer would leave behind.

@@ -58,7 +58,7 @@ where
                 )
             };
             let saved: Vec<Tensor> = saved.iter().map(|value| value.to_tensor().unwrap_or_default()).collect();
-            let grads = backward(&grad.to_tensor().unwrap_or_default(), &saved, needed)?;
+            let grads = super::eagerly(|| backward(&grad.to_tensor().unwrap_or_default(), &saved, needed))?;
             out.iter_mut().zip(grads).for_each(|(out, grad)| *out = grad.into());
             Ok(Outcome::Done)
         })

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tch::TchError;
 
 pub(crate) use allocator::reuse_large_blocks;
-pub(crate) use op::{Handler, Op, Parameter, Type, deliver, install, intercept_all};
+pub(crate) use op::{Handler, Op, Parameter, Type, deliver, eagerly, install, intercept_all};
 pub(crate) use stack::is_printing;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Value, Values, View, values};

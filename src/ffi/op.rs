@@ -221,8 +221,9 @@ extern "C" fn trampoline<H: Handler>(
 ///
 /// Autograd is told to redo each view of a wrapper op by op, and not through `as_strided`.
 pub(crate) fn install<Low: Handler, High: Handler>(hooked: &[&Op]) -> Result<()> {
+    let tracked = |op: &Op| op.view && op.returns[0].alias.is_some();
     let replayed =
-        |op: &&Op| op.view && !op.composite && !op.name.contains("::") && op.arguments[0].spelling == "Tensor";
+        |op: &&Op| tracked(op) && !op.composite && !op.name.contains("::") && op.arguments[0].spelling == "Tensor";
     let views: Vec<&Op> = Op::all().filter(replayed).collect();
     let [hooked, views] = [hooked, &views].map(|ops| Vec::from_iter(ops.iter().map(|op| op.handle as OpPtr)));
     let (low, high) = (trampoline::<Low>, trampoline::<High>);
@@ -232,8 +233,17 @@ pub(crate) fn install<Low: Handler, High: Handler>(hooked: &[&Op]) -> Result<()>
     })
 }
 
-/// Runs `f` with this thread's ops on plain tensors, factories included, sent to the low handler or not.
-pub(crate) fn intercept_all<T>(on: bool, f: impl FnOnce() -> T) -> T {
+/// Runs `f` with this thread's ops on plain tensors, factories included, sent to the low handler.
+pub(crate) fn intercept_all<T>(f: impl FnOnce() -> T) -> T {
+    intercepting(true, f)
+}
+
+/// Runs `f` outside any [`intercept_all`], so that the tensors that it makes have memory at once.
+pub(crate) fn eagerly<T>(f: impl FnOnce() -> T) -> T {
+    intercepting(false, f)
+}
+
+fn intercepting<T>(on: bool, f: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {

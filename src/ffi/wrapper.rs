@@ -34,6 +34,11 @@ impl Geometry {
         strides::order(&self.shape, &self.strides)
     }
 
+    /// Whether its elements fill a stretch of memory, each once.
+    pub(crate) fn is_dense(&self) -> bool {
+        strides::equivalent(&self.shape, &self.strides, &strides::dense(&self.shape, &self.order()))
+    }
+
     /// The elements that a storage for it holds.
     pub(crate) fn elements(&self) -> usize {
         (self.offset + strides::span(&self.shape, &self.strides)) as usize
@@ -248,7 +253,7 @@ impl Storage {
         unsafe { sys::dt_storage_forbid(&self.0, why.as_ptr()) }
     }
 
-    /// Shows readers the memory of `local`, which must be laid out as the wrappers say and never be resized.
+    /// Shows readers the memory of `local`, which must be laid out as the wrappers say. It cannot grow after this.
     pub(crate) fn expose(&self, local: &Tensor) {
         // SAFETY: the value is a storage, and the shim keeps the memory of `local` alive.
         unsafe { sys::dt_storage_expose(&self.0, local.as_ptr()) }

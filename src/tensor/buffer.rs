@@ -65,7 +65,7 @@ pub(crate) struct Buffer {
     fill: Mutex<Option<Arc<dyn Fill>>>,
     origin: Option<Box<Origin>>,
     mirrors: Mutex<Vec<Weak<Buffer>>>,
-    /// The variable that a plan made this memory for.
+    /// The variable whose values these are.
     pub(super) variable: OnceCell<String>,
 }
 

@@ -178,7 +178,7 @@ fn realize_by(tensor: &Tensor, make: impl FnOnce(&Recipe, &Value) -> Result<Valu
     let mut recipe = parts.recipe.lock();
     let result = match &recipe.result {
         Some(result) => result.clone(),
-        None => ffi::intercept_all(false, || make(&recipe, &parts.like))?,
+        None => ffi::eagerly(|| make(&recipe, &parts.like))?,
     };
     ffi::adopt(tensor, &result.to_tensor().unwrap_or_default())?;
     recipe.result = Some(result);

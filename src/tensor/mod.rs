@@ -87,15 +87,31 @@ impl Shard {
         self.sharding.replicated && self.pending().is_empty()
     }
 
+    /// Whether both are views of one memory that is spread over the ranks.
+    #[inline]
+    pub(crate) fn shares_buffer(&self, other: &Self) -> bool {
+        self.buffer.as_ref().zip(other.buffer.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b))
+    }
+
     /// Does the pending reductions of these axes, in place and for every view of the same memory.
     pub(crate) fn settle(&self, axes: Axes) -> Result<()> {
         self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.settle(&self.sharding.mesh, axes))
     }
 
+    /// The name of the sharded variable that this is, or is a view or a cast of.
+    pub(crate) fn variable(&self) -> Option<&str> {
+        self.buffer.as_ref()?.variable.get().map(String::as_str)
+    }
+
+    /// Says that this new memory holds the variable of this name.
+    pub(crate) fn set_variable(&self, name: &str) {
+        self.buffer.iter().for_each(|buffer| drop(buffer.variable.set(name.into())));
+    }
+
     /// Runs `f`, which moves this shard's data. Ranks that move different variables, as they do when they follow the
     /// order of a `VarStore`, get an error in place of each other's values.
     pub(crate) fn moving<T>(&self, f: impl FnOnce() -> T) -> T {
-        match self.buffer.as_ref().and_then(|buffer| buffer.variable.get()) {
+        match self.variable() {
             Some(variable) => comm::named(variable, f),
             None => f(),
         }
@@ -161,7 +177,7 @@ impl Sharded {
 
     /// As [`Self::into_tensor`], for new memory that is the variable of this name.
     pub(crate) fn into_variable(self, name: &str) -> Tensor {
-        self.shard.buffer.iter().for_each(|buffer| drop(buffer.variable.set(name.into())));
+        self.shard.set_variable(name);
         self.into_tensor()
     }
 

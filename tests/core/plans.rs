@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use tch::nn::{self, Module, OptimizerConfig, VarStore};
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::Placement::{Blocks, Shard as S};
-use tch_dtensor::{CollectiveKind, DTensor, Plan, deferred, simulate, trace};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{
+    CollectiveKind, DTensor, LossOptions, Plan, checkpoint, deferred, linear_cross_entropy, simulate, trace,
+};
 
 use crate::support::{P, R, assert_fails, assert_same, flat, on_mesh, place, values};
 
@@ -89,12 +92,17 @@ fn ranks_that_gather_different_variables_are_told_so() {
         |variable| Ok(Tensor::zeros([4, 4], tch::kind::FLOAT_CPU).f_copy_(&variable.detach())?),
         |variable| Ok(variable.f_flip(0).map(drop)?),
     ];
-    for (gather, defer) in gathers.into_iter().flat_map(|gather| [(gather, false), (gather, true)]) {
+    let cases = [(false, false), (false, true), (true, false), (true, true)];
+    for (gather, (defer, cast)) in gathers.into_iter().flat_map(|gather| cases.map(|case| (gather, case))) {
         let result = simulate(2, |world| {
             let mut vs = VarStore::new(Device::Cpu);
             let build = || ["first", "second"].map(|name| vs.root().ones(name, &[4, 4]));
             let variables = if defer { deferred(build) } else { build() };
             Plan::new("a").place("*", S(0)).apply(&mut vs, &world.mesh(&[("a", 2)])?)?;
+            if cast {
+                vs.half();
+                vs.set_kind(Kind::Double);
+            }
             gather(&variables[world.rank()])
         });
         assert_fails(result, &["for variable \"first\"", "for variable \"second\""]);
@@ -243,5 +251,32 @@ fn whatever_a_deferred_tensor_meets_it_has_the_values_of_an_ordinary_one() {
             (flat(&mask.tril(0)), flat(&sliced), mask.placements()),
             (vec![3.0, 0.0, 3.0, 3.0], vec![0.0, 7.0, 0.0], None)
         );
+    });
+}
+
+#[test]
+fn a_whole_step_works_inside_deferred() {
+    let folder = tempfile::tempdir().unwrap();
+    let step = |logits: &Tensor, weight: &Tensor| {
+        let (target, options) = (Tensor::from_slice(&[1i64, 3, 0, 2]), LossOptions::default());
+        let fused = linear_cross_entropy(&logits.index_select(0, &target), weight, None, &target, &options).unwrap();
+        let loss = logits.cross_entropy_loss::<Tensor>(&target, None, Reduction::Mean, -100, 0.0) + fused;
+        loss.backward();
+        [loss, logits.grad(), weight.grad()]
+    };
+    on_mesh(&[2], |mesh| {
+        let [logits, weight] = [1, 2].map(|seed| values(&[4, 4], seed).set_requires_grad(true));
+        let ours = deferred(|| {
+            let mut vs = VarStore::new(Device::Cpu);
+            let variable = vs.root().add("weight", weight.detach().copy(), true);
+            Plan::new("a").place("*", S(0)).apply(&mut vs, mesh).unwrap();
+            let ours = step(&logits.distribute(mesh, &[S(1)]).unwrap(), &variable).map(|it| it.full_tensor().unwrap());
+            let mut optimizer = AdamW::new(&vs, Default::default(), 0.1).unwrap();
+            optimizer.step().unwrap();
+            checkpoint::save(folder.path(), &vs, Some(&optimizer), 1).unwrap();
+            assert_eq!(checkpoint::load(folder.path(), &mut vs, Some(&mut optimizer)).unwrap(), 1);
+            ours
+        });
+        ours.iter().zip(step(&logits, &weight)).for_each(|(ours, expected)| assert_same(ours, &expected, "a result"));
     });
 }

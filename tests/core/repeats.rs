@@ -1,10 +1,17 @@
 //! What one call leaves behind, in the cache and among the spare wrappers, must not show in the next.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use tch::{Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::{DTensor, strict};
 
-use crate::support::{P, R, all_placements, assert_fails, assert_same, on_mesh, place, values};
+use crate::support::{P, R, all_placements, arange, assert_fails, assert_same, on_mesh, place, values};
+
+/// Where an op that takes a scalar fails, tch panics even in its `f_` method.
+fn caught(op: impl FnOnce() -> Tensor) -> Result<Tensor, String> {
+    catch_unwind(AssertUnwindSafe(op)).map_err(|panic| *panic.downcast().unwrap())
+}
 
 #[test]
 fn calls_that_differ_in_one_fact_do_not_share_a_decision() {
@@ -55,6 +62,36 @@ fn a_call_that_ran_before_is_still_judged() {
         assert_same(&place(&full, mesh, &[P]).relu(), &full.relu(), "outside");
         let partial = place(&full, mesh, &[P]);
         assert_fails(strict(|| partial.f_relu()), &["relu", "is Partial over"]);
+    });
+}
+
+#[test]
+fn a_bad_number_fails_on_an_empty_rank_after_a_good_one() {
+    on_mesh(&[3], |mesh| {
+        let (full, mask) = (arange(&[2, 4]), arange(&[2, 4]).gt(3));
+        let [integers, halves] = [Kind::Int64, Kind::Half].map(|kind| place(&full.to_kind(kind), mesh, &[S(0)]));
+        assert_same(&integers.pow_tensor_scalar(2), &full.to_kind(Kind::Int64).square(), "a good power");
+        assert_fails(caught(|| integers.pow_tensor_scalar(-1)), &["negative integer powers"]);
+        assert_same(
+            &halves.masked_fill(&mask, -8.0),
+            &full.to_kind(Kind::Half).masked_fill(&mask, -8.0),
+            "a good fill",
+        );
+        assert_fails(caught(|| halves.masked_fill(&mask, -1e9)), &["overflow"]);
+        assert!(halves.copy().f_uniform_(1.0, 2.0).is_ok());
+        assert_fails(halves.copy().f_uniform_(2.0, 1.0), &["from"]);
+    });
+}
+
+#[test]
+fn a_good_number_stays_sharded_after_a_bad_one() {
+    on_mesh(&[3], |mesh| {
+        let (full, mask) = (arange(&[2, 4]).to_kind(Kind::Half), arange(&[2, 4]).gt(3));
+        let x = place(&full, mesh, &[S(0)]);
+        assert_fails(caught(|| x.masked_fill(&mask, -1e9)), &["overflow"]);
+        let filled = strict(|| x.masked_fill(&mask, -8.0));
+        assert_eq!(filled.placements().unwrap(), [S(0)]);
+        assert_same(&filled, &full.masked_fill(&mask, -8.0), "a good fill");
     });
 }
 

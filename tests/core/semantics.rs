@@ -47,6 +47,35 @@ fn ops_that_reshape_in_place_update_every_handle() {
 }
 
 #[test]
+fn a_fallback_may_replace_the_only_holder_of_a_layout() {
+    on_mesh(&[2], |mesh| {
+        let mut x = place(&arange(&[4, 6]), mesh, &[S(0)]);
+        let (resized, record) = trace(|| x.resize_([3, 4]));
+        assert_eq!(record.fallbacks().len(), 1);
+        assert_same(&resized, &arange(&[3, 4]), "the first elements");
+    });
+}
+
+#[test]
+fn memory_that_tch_can_read_through_a_dtensor_is_never_moved() {
+    on_mesh(&[2], |mesh| {
+        let x = place(&arange(&[64]), mesh, &[P]);
+        let _ = x.relu();
+        assert_fails(x.to_local().unwrap().f_resize_([1 << 16]), &["not resizable"]);
+        assert_eq!(Vec::<f64>::try_from(&x).unwrap(), flat(&arange(&[64])));
+    });
+}
+
+#[test]
+fn a_window_slides_over_itself_even_where_a_shard_is_one_row() {
+    on_all_layouts(|x| {
+        x.narrow(1, 0, 5).copy_(&x.narrow(1, 1, 5));
+        let _ = x.narrow(1, 0, 4).g_sub_(&x.narrow(1, 2, 4));
+        vec![x]
+    });
+}
+
+#[test]
 fn out_arguments_are_written_and_resized() {
     on_all_layouts(|x| {
         let options = (Kind::Double, x.device());

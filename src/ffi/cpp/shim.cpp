@@ -283,10 +283,11 @@ bool dt_storage_reuse(const IValue* storage, const IValue* like, size_t elements
 
 void dt_storage_forbid(const IValue* storage, const char* why) { forbid_reads(*storage->toStorage().unsafeGetStorageImpl(), why); }
 
-// Lets readers of the data pointer see the memory of `local`.
+// Lets readers of the data pointer see the memory of `local`, which must then stay where it is.
 void dt_storage_expose(const IValue* storage, const Tensor* local) {
   auto* impl = storage->toStorage().unsafeGetStorageImpl();
   auto* owner = new c10::Storage(local->storage());
+  owner->unsafeGetStorageImpl()->set_resizable(false);
   allow_reads(*impl);
   impl->set_nbytes(owner->nbytes());
   impl->set_data_ptr_noswap({owner->mutable_data(), owner, [](void* owner) { delete static_cast<c10::Storage*>(owner); }, local->device()});

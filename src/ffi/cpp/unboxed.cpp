@@ -35,9 +35,9 @@ struct Call {
 using Handler = Outcome (*)(const void* op, Call*, IValue* results);
 Handler handler;
 
-// Describes arguments. Each description ends where its first word says, so no two calls of an op give the same words.
 void give_up(Call& call) { call.word_count = kWords + 1; }
 
+// Describes arguments. Each description ends where its first word says, so no two calls of an op give the same words.
 template <class T>
   requires std::is_integral_v<T> || std::is_enum_v<T>
 C10_ALWAYS_INLINE void write(Call& call, T value) {
