@@ -8,6 +8,7 @@ use tch::nn::{self, VarStore, Variables};
 use tch::{Device, Kind, Tensor};
 
 use crate::ffi::{Info, Op, Value, autograd};
+use crate::tensor::convert::full_tensor;
 use crate::tensor::{Buffer, Sharded};
 use crate::variable::{self, Variable};
 use crate::{Error, Mesh, Reduce, Result, trace};
@@ -159,7 +160,12 @@ impl AdamW {
     fn parameters(&self) -> Result<Vec<Parameter>> {
         let with_gradient = |variable: Variable| Some((variable.group?, variable.tensor.grad(), variable));
         let trainable = Variable::all(&self.variables).into_iter().filter_map(with_gradient);
-        let trainable: Vec<_> = trainable.filter(|(_, gradient, _)| gradient.defined()).collect();
+        let mut trainable: Vec<_> = trainable.filter(|(_, gradient, _)| gradient.defined()).collect();
+        // A variable that no plan has seen is whole on every rank, but its gradient lies as its readers left it.
+        for (_, gradient, variable) in trainable.iter_mut().filter(|(.., variable)| variable.world().is_none()) {
+            *gradient = full_tensor(gradient, false)?;
+            autograd::set_grad(&variable.tensor, Some(gradient));
+        }
         reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
         let local =
             |(group, gradient, variable)| Ok(Parameter { group, gradient: variable::local(&gradient)?, variable });

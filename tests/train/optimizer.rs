@@ -5,7 +5,7 @@ use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::{Replicate, Shard};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{CollectiveKind, Plan, simulate, trace};
+use tch_dtensor::{CollectiveKind, DTensor, Plan, simulate, trace};
 
 use crate::common::{assert_close, assert_names, mesh, place, ranks, values, variable, whole, zeros};
 
@@ -149,5 +149,22 @@ fn bad_settings_and_changed_variables_are_refused() -> Result<()> {
     assert_names(optimizer.clip_grad_norm(-1.0), &["norm", "-1"]);
     vs.double();
     assert_names(optimizer.backward_step(&vs.variables()["w"].sum(None)), &["\"w\"", "dtype"]);
+    Ok(())
+}
+
+#[test]
+fn a_plain_variable_takes_all_of_a_sharded_gradient() -> Result<()> {
+    let inputs = || values("inputs", &[5]);
+    let expected = zeros(&[("late", &[5])]);
+    nn::AdamW::default().build(&expected, 0.1)?.backward_step(&(inputs() * &expected.variables()["late"]).sum(None));
+    let expected = Vec::<f64>::try_from(variable(&expected, "late"))?;
+    simulate(2, |world| {
+        let (vs, sharded) = (zeros(&[("late", &[5])]), inputs().distribute(&world.mesh(&[("tp", 2)])?, &[Shard(0)])?);
+        let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), 0.1)?;
+        let norm = optimizer.backward_step_clip_norm(&(sharded * &vs.variables()["late"]).sum(None), 1e3)?;
+        assert_close(&[norm], &[f64::try_from(inputs().norm())?]);
+        assert_close(&Vec::<f64>::try_from(variable(&vs, "late"))?, &expected);
+        Ok(())
+    })?;
     Ok(())
 }
