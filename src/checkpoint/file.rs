@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
@@ -41,12 +42,21 @@ pub(super) struct Header {
     pub path: PathBuf,
     pub tensors: Metadata,
     data_start: u64,
+    version: Version,
+}
+
+/// A file's inode and length, which tell it from one that has taken its name.
+type Version = (u64, u64);
+
+fn open(path: &Path) -> Result<(File, Version)> {
+    let file = File::open(path).at(path)?;
+    let metadata = file.metadata().at(path)?;
+    Ok((file, (metadata.ino(), metadata.len())))
 }
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut file = File::open(path).at(path)?;
-        let length = file.metadata().at(path)?.len();
+        let (mut file, version @ (_, length)) = open(path)?;
         let cut_off = |expected| problem(path, format!("is cut off: it has {length} of at least {expected} bytes"));
         if length < 8 {
             return Err(cut_off(8));
@@ -65,7 +75,7 @@ impl Header {
             .map_err(|error| problem(path, format!("has a damaged safetensors header: {error}")))?;
         let expected = data_start.saturating_add(tensors.data_len() as u64);
         match length.checked_sub(expected) {
-            Some(0) => Ok(Self { path: path.into(), tensors, data_start }),
+            Some(0) => Ok(Self { path: path.into(), tensors, data_start, version }),
             Some(extra) => Err(problem(path, format!("has {extra} bytes after its last tensor"))),
             None => Err(cut_off(expected)),
         }
@@ -77,13 +87,15 @@ impl Header {
             return Err(problem(&self.path, format!("{name:?} has the dtype {}, which tch lacks", info.dtype)));
         };
         let shape = info.shape.iter().map(|&size| size as i64).collect();
-        Ok(Stored { path: self.path.clone(), start: self.data_start + info.data_offsets.0 as u64, kind, shape })
+        let start = self.data_start + info.data_offsets.0 as u64;
+        Ok(Stored { path: self.path.clone(), version: self.version, start, kind, shape })
     }
 }
 
 /// Where a tensor's bytes are.
 pub(super) struct Stored {
     path: PathBuf,
+    version: Version,
     start: u64,
     kind: Kind,
     pub shape: Vec<i64>,
@@ -92,8 +104,12 @@ pub(super) struct Stored {
 impl Stored {
     /// Copies the product of each dim's runs into `target`, which may have another dtype and device.
     pub fn read_into(&self, target: &Tensor, runs: &[Vec<Run>]) -> Result<()> {
+        let (file, version) = open(&self.path)?;
+        if version != self.version {
+            return Err(problem(&self.path, "was replaced while it was being loaded"));
+        }
         // The buffer spares short slices a system call each; long ones bypass it.
-        let file = BufReader::with_capacity(1024, File::open(&self.path).at(&self.path)?);
+        let file = BufReader::with_capacity(1024, file);
         Reader { stored: self, file, position: 0, bytes: Vec::new() }.read_runs(target, runs, &mut Vec::new())
     }
 }
@@ -111,7 +127,7 @@ impl Reader<'_> {
         let dim = corner.len();
         let Some(choices) = runs.get(dim) else {
             return for_each_band(target, corner, &mut |band, corner| {
-                let Stored { path, start, kind, shape } = self.stored;
+                let Stored { path, start, kind, shape, .. } = self.stored;
                 self.bytes.clear();
                 self.read_box(*start as i64, shape, corner, &band.size()).at(path)?;
                 Ok(band.shallow_clone().f_copy_(&Tensor::f_from_data_size(&self.bytes, &band.size(), *kind)?)?)

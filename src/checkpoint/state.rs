@@ -75,6 +75,12 @@ pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, 
                 tensors.get_mut(&key).ok_or_else(unknown)?.shards.push(Piece { rank, ranges });
             }
         }
+        let elements = |shape: &[i64]| shape.iter().product::<i64>();
+        let stored = |entry: &Entry| entry.shards.iter().map(|piece| elements(&piece.ranges.shape())).sum::<i64>();
+        if let Some((key, _)) = tensors.iter().find(|(_, entry)| stored(entry) != elements(&entry.shape)) {
+            let cause = "every rank must pass the same variables and optimizer";
+            return Err(problem(folder, format!("the ranks' shards do not make up {key:?}; {cause}")));
+        }
         let (random, updates) = (ranks.random(), optimizer.map(|_| updates));
         draft.commit(&Index { stamp: Stamp::default(), generation, step, random, updates, tensors })
     };

@@ -77,15 +77,17 @@ impl Weights {
     pub fn load_renamed(&self, vs: &mut VarStore, stored_name: impl Fn(&str) -> String) -> Result<()> {
         let variables = Variable::all(&vs.variables_);
         let ranks = Ranks::of(&variables);
+        // The files may have been written again since they were opened.
+        let Self { homes, files, .. } = &ranks.agree(&self.path, Self::open(&self.path))?;
         let locate = |variable: &Variable| {
             let mut names = variable.names.iter().map(|name| stored_name(name));
-            let Some((&home, name)) = names.find_map(|name| Some((self.homes.get(&name)?, name))) else {
+            let Some((&home, name)) = names.find_map(|name| Some((homes.get(&name)?, name))) else {
                 let (own, stored) = (variable.name(), stored_name(variable.name()));
                 let reader = if own == stored { String::new() } else { format!(" for the variable {own:?}") };
                 return Err(problem(&self.path, format!("has no tensor {stored:?}{reader}")));
             };
-            let stored = self.files[home].find(&name)?;
-            expect_shape(variable, &self.files[home].path, &name, &stored.shape)?;
+            let stored = files[home].find(&name)?;
+            expect_shape(variable, &files[home].path, &name, &stored.shape)?;
             Ok(stored)
         };
         let sources: Vec<_> = ranks.agree(&self.path, variables.iter().map(locate).collect())?;

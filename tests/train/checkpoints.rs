@@ -131,6 +131,23 @@ fn optimizer_state_of_another_layout_is_refused_and_the_old_checkpoint_stays() -
 }
 
 #[test]
+fn a_save_that_lacks_some_shards_is_refused_and_the_old_checkpoint_stays() -> Result<()> {
+    let folder = tempdir()?;
+    let saved = train_and_save(folder.path(), ROWS)?;
+    simulate(ranks(ROWS), |world| {
+        let mut vs = filled();
+        lay_out(&mut vs, &world, ROWS)?;
+        let mut optimizer = optimizer(&vs)?;
+        optimizer.backward_step(&loss(&vs))?;
+        let on_first = Some(&optimizer).filter(|_| world.rank() == 0);
+        assert_names(save(folder.path(), &vs, on_first, 3), &["exp_avg/", "every rank"]);
+        Ok(())
+    })?;
+    assert_eq!(resume(folder.path(), &mut zeros(&SHAPES))?[0], saved);
+    Ok(())
+}
+
+#[test]
 fn every_rank_writes_and_each_element_is_stored_once() -> Result<()> {
     let folder = tempdir()?;
     train_and_save(folder.path(), LAYOUTS[3])?;

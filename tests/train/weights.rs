@@ -141,3 +141,19 @@ fn an_export_to_a_full_disk_fails_on_every_rank_and_keeps_the_last_one() -> Resu
     assert_eq!(fs::read_to_string(folder.path().join("model.safetensors"))?, "the last export");
     Ok(())
 }
+
+#[test]
+fn a_file_that_was_replaced_after_it_was_opened_is_read_as_it_now_is() -> Result<()> {
+    let (folder, mut vs) = (tempdir()?, zeros(&[("w", &[64])]));
+    vs.save(folder.path().join("model.safetensors"))?;
+    let weights = Weights::open(folder.path())?;
+    let larger = zeros(&[("a", &[3]), ("w", &[64])]);
+    fill(&larger);
+    export(folder.path(), &larger)?;
+    weights.load(&mut vs)?;
+    assert!(variable(&vs, "w").equal(&values("w", &[64])));
+
+    let replace = |name: &str| export(folder.path(), &larger).map(|()| name.to_owned()).unwrap();
+    assert_names(weights.load_renamed(&mut vs, replace), &["model.safetensors", "replaced"]);
+    Ok(())
+}
