@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -135,7 +136,10 @@ pub(super) fn spawn(launcher: &Launcher, size: usize, seed: u64) -> Result<()> {
 
 fn start(ticket: &Ticket) -> std::io::Result<Child> {
     let program = env::current_exe()?;
-    let mut command = Command::new(&program);
+    // A rebuild removes the running program's file, and Linux then reports its old path with this suffix.
+    let removed = program.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
+    let mut command = Command::new(if removed.is_some() { Path::new("/proc/self/exe") } else { &program });
+    let program = removed.unwrap_or(program);
     command.args(match &ticket.thread {
         Some(test) if is_test(&program, test) => {
             [test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into()
@@ -151,7 +155,7 @@ fn start(ticket: &Ticket) -> std::io::Result<Child> {
 }
 
 /// Cargo ends a test program's name with a hash, and the test harness names each thread after its test.
-fn is_test(program: &std::path::Path, thread: &str) -> bool {
+fn is_test(program: &Path, thread: &str) -> bool {
     let hash = program.to_str().and_then(|path| path.rsplit_once('-')).map_or("", |(_, hash)| hash);
     thread != "main" && hash.len() == 16 && hash.bytes().all(|digit| digit.is_ascii_hexdigit())
 }

@@ -27,6 +27,11 @@ pub fn main(scenario: &str) -> ExitCode {
             thread::spawn(move || launch(1, |world| sums(&world).map(|()| println!("job={job}")))).join().unwrap()
         }),
         "diverges" if env::var_os("TCH_DTENSOR_TICKET").is_some() => Ok(()),
+        "removed" => {
+            // The ranks find it gone already.
+            let _ = fs::remove_file(env::current_exe().unwrap());
+            launch(2, |world| sums(&world))
+        }
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| run(scenario, &world)),
     };

@@ -28,6 +28,7 @@ pub fn trials() -> Vec<Trial> {
         a_rank_may_outlast_the_others_by_more_than_the_timeout,
         a_lost_rank_is_named_though_a_finished_one_is_lost_too,
         threads_of_one_name_launch_their_own_jobs_in_turn,
+        a_program_whose_file_is_gone_still_launches,
         all_ranks_hear_that_one_lacks_its_gpu,
         only_the_owner_can_open_the_shared_memory,
         misuse_of_launch_is_explained,
@@ -59,6 +60,14 @@ fn works(mode: Mode) {
         let share = (std::thread::available_parallelism().unwrap().get() / RANKS).max(1);
         assert!(job.printed("threads").iter().all(|threads| threads.parse::<usize>().unwrap() <= share));
     }
+}
+
+fn a_program_whose_file_is_gone_still_launches() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let program = folder.path().join("program");
+    fs::hard_link(std::env::current_exe().unwrap(), &program).unwrap();
+    let output = std::process::Command::new(&program).env("SCENARIO", "removed").output().unwrap();
+    assert!(output.status.success() && !program.exists(), "{output:?}");
 }
 
 fn a_rank_may_outlast_the_others_by_more_than_the_timeout() {
