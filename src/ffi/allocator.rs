@@ -31,7 +31,7 @@ static FREE_SMALL: OnceCell<Option<sys::Deleter>> = OnceCell::new();
 /// Routes the process's large CPU tensors through this allocator from now on.
 pub(crate) fn reuse_large_blocks() {
     // SAFETY: `take` returns page-aligned memory of the asked size, or null, and the deleters accept what it returns.
-    FREE_SMALL.get_or_init(|| unsafe { sys::dt_install_allocator(THRESHOLD, take, give, give) });
+    FREE_SMALL.get_or_init(|| unsafe { sys::dt_install_allocator(THRESHOLD, take, give) });
 }
 
 extern "C" fn take(bytes: usize) -> *mut c_void {
@@ -67,7 +67,11 @@ impl Blocks {
             self.spare_bytes -= bytes;
             return Some(self.spare.remove(index));
         }
-        let block = MmapMut::map_anon(bytes).ok()?;
+        let block = MmapMut::map_anon(bytes).or_else(|_| {
+            (self.spare, self.spare_bytes) = (Vec::new(), 0);
+            MmapMut::map_anon(bytes)
+        });
+        let block = block.ok()?;
         // Without huge pages the block is only slower to touch.
         let _ = block.advise(Advice::HugePage);
         self.peak_bytes = self.peak_bytes.max(self.lent_bytes + bytes);
@@ -75,5 +79,18 @@ impl Blocks {
             self.spare_bytes -= self.spare.remove(0).len();
         }
         Some(block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spare_blocks_are_given_up_before_an_allocation_fails() {
+        let spare = vec![MmapMut::map_anon(THRESHOLD).unwrap()];
+        let mut blocks = Blocks { spare, spare_bytes: THRESHOLD, peak_bytes: THRESHOLD, ..Blocks::default() };
+        assert!(blocks.find(1 << 60).is_none());
+        assert_eq!((blocks.spare.len(), blocks.spare_bytes, blocks.peak_bytes), (0, 0, THRESHOLD));
     }
 }

@@ -196,6 +196,5 @@ unsafe extern "C" {
         threshold: usize,
         take: extern "C" fn(usize) -> *mut c_void,
         give: Deleter,
-        raw: Deleter,
     ) -> Option<Deleter>;
 }

@@ -11,12 +11,12 @@ struct BlockAllocator final : c10::Allocator {
     return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);
   }
   // oneDNN asks for raw memory and frees it through this, without a DataPtr.
-  c10::DeleterFnPtr raw_deleter() const override { return raw; }
+  c10::DeleterFnPtr raw_deleter() const override { return give; }
   void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
   c10::Allocator* small;
   size_t threshold;
   void* (*take)(size_t);
-  c10::DeleterFnPtr give, raw;
+  c10::DeleterFnPtr give;
 };
 
 }  // namespace
@@ -27,14 +27,13 @@ void dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*bod
   at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); });
 }
 
-// Sends CPU allocations of `threshold` bytes or more to `take`. `raw` must free blocks of either origin.
-c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), c10::DeleterFnPtr give, c10::DeleterFnPtr raw) {
+// Sends CPU allocations of `threshold` bytes or more to `take`. `give` must free blocks of either origin.
+c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), c10::DeleterFnPtr give) {
   static BlockAllocator allocator;
   allocator.small = c10::GetCPUAllocator();
   allocator.threshold = threshold;
   allocator.take = take;
   allocator.give = give;
-  allocator.raw = raw;
   c10::SetCPUAllocator(&allocator);
   return allocator.small->raw_deleter();
 }
