@@ -11,7 +11,7 @@ mod report;
 mod sharded;
 mod text;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -122,6 +122,11 @@ impl Job {
         for folder in args.save.iter().chain(&args.export) {
             let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
+        }
+        // Only rank 0 writes the timeline, and another host need not have its folder.
+        if let Some(path) = args.trace.as_ref().filter(|_| std::env::var("RANK").ok().is_none_or(|rank| rank == "0")) {
+            let probe = Path::new(".").join(path).with_file_name("").read_dir();
+            probe.with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(Self { args, pretrained, settings, tokenizer, tokens })
     }

@@ -35,6 +35,7 @@ pub enum Config {
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
         let mut json: serde_json::Value = serde_json::from_str(json)?;
+        ensure!(json["quantization_config"].is_null(), "the model is quantized; use its floating-point original");
         // Older files call `rope_type` `type`, and some have both.
         if let Some(rope) = json.get_mut("rope_scaling").and_then(|rope| rope.as_object_mut())
             && let Some(kind) = rope.remove("type")

@@ -26,6 +26,7 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
             loss.backward();
             total += f64::try_from(loss)?;
         }
+        ensure!(total.is_finite(), "the loss of step {step} is not finite; lower --lr");
         optimizer.clip_grad_norm(1.0);
         optimizer.step();
         progress.step(step, total)?;

@@ -1,6 +1,9 @@
 //! One rank's part of the run.
 
-use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
 use tch::{Device, nn};
 use tch_dtensor::checkpoint::{self, Weights};
 use tch_dtensor::optim::AdamW;
@@ -8,7 +11,7 @@ use tch_dtensor::{DTensor, LossOptions, Mesh, deferred, linear_cross_entropy, tr
 
 use crate::model::Model;
 use crate::pretrained::stored_name;
-use crate::{Job, plans, report};
+use crate::{Job, plans, report, text};
 
 /// Trains on a mesh with the axes "dp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Result<()> {
@@ -24,7 +27,7 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
     };
     let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
     let first = match &args.resume {
-        Some(folder) => checkpoint::load(folder, &mut vs, Some(&mut optimizer))?,
+        Some(folder) => resume(folder, &mut vs, &mut optimizer)?,
         None => {
             let weights = Weights::open(job.pretrained.weights()?.0)?;
             weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
@@ -65,6 +68,21 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
     report::sample(job, prints, |tokens| Ok(model.last_logits(&tokens.to_device(device)).full_tensor()?))
 }
 
+/// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
+fn resume(folder: &Path, vs: &mut nn::VarStore, optimizer: &mut AdamW) -> Result<u64> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        updates: BTreeMap<String, u64>,
+    }
+    let step = checkpoint::load(folder, vs, Some(optimizer))?;
+    let Index { updates } = serde_json::from_str(&text::read(&folder.join("checkpoint.json"))?)?;
+    let variables = vs.variables();
+    match updates.keys().find(|name| !variables.contains_key(*name)) {
+        Some(name) => bail!("{} holds {name:?}, which this model lacks; give the same --model", folder.display()),
+        None => Ok(step),
+    }
+}
+
 /// Takes one step and returns its loss.
 fn train(job: &Job, model: &dyn Model, optimizer: &mut AdamW, mesh: Option<&Mesh>, step: u64) -> Result<f64> {
     let mut total = 0.0;
@@ -78,7 +96,8 @@ fn train(job: &Job, model: &dyn Model, optimizer: &mut AdamW, mesh: Option<&Mesh
         loss.f_backward()?;
         total += f64::try_from(loss)?;
     }
-    optimizer.clip_grad_norm(1.0)?;
+    let norm = optimizer.clip_grad_norm(1.0)?;
+    ensure!(norm.is_finite(), "the gradients of step {step} are not finite; lower --lr");
     optimizer.step()?;
     optimizer.zero_grad();
     Ok(total)

@@ -12,8 +12,14 @@ const MARGIN: usize = 1024;
 
 /// Reads a UTF-8 file as Python does, whichever system saved it.
 pub fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let mut text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    for ending in ["\r\n", "\r"] {
+        if text.contains(ending) {
+            text = text.replace(ending, "\n");
+        }
+    }
+    Ok(text)
 }
 
 pub fn load(path: Option<&Path>) -> Result<String> {

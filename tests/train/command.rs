@@ -84,6 +84,26 @@ fn a_run_resumed_on_another_mesh_gives_the_losses_of_an_unbroken_one() -> Result
 }
 
 #[test]
+fn a_run_that_diverges_or_drops_layers_leaves_its_checkpoint() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    losses(&folder, 0, "--steps 1 --save run");
+    let refused = |flags: &str, part: &str| {
+        let output = run(&folder, &format!("--json --resume run --save run {flags}"));
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && message.contains(part), "{flags}: {message}");
+    };
+    refused("--lr 1e30", "not finite");
+    let (config, original) = (folder.path().join("model/config.json"), config_json("gpt2"));
+    let mut shorter: Value = serde_json::from_str(&original)?;
+    shorter["n_layer"] = 1.into();
+    fs::write(&config, shorter.to_string())?;
+    refused("", "transformer.h.1.");
+    fs::write(&config, original)?;
+    assert_close(&losses(&folder, 1, "--resume run"), &losses(&folder, 0, "--plain")[1..]);
+    Ok(())
+}
+
+#[test]
 fn an_export_is_a_model_folder_with_the_trained_weights() -> Result<()> {
     let folder = workspace("gpt2-untied")?;
     // A batch holds the text once, so every step reads the same tokens.
@@ -157,6 +177,9 @@ fn bad_input_gets_one_clear_line() -> Result<()> {
     refused("--model bert", &["bert", "gpt2", "llama"]);
     write("bert/config.json", br#"{"model_type": "gpt2", "n_inner": -4}"#)?;
     refused("--model bert", &["config.json", "-4"]);
+    write("bert/config.json", br#"{"model_type": "gpt2", "quantization_config": {"quant_method": "fp8"}}"#)?;
+    refused("--model bert", &["config.json", "quantized"]);
+    refused("--trace gone/timeline.json", &["gone", "No such file"]);
     refused("--seq 17", &["--seq 17", "16"]);
     refused("--ranks 3 --dp 2", &["--dp 2", "3 ranks"]);
     refused("--accumulate 4", &["--accumulate 4", "--batch"]);
