@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 use super::Site;
 use crate::ffi::{Type, Value};
 use crate::layout::{Ranges, count};
+use crate::rules::place_of_indices;
 use crate::tensor::movement::index_tensor;
 use crate::{Error, Result};
 
@@ -67,10 +68,20 @@ pub(super) fn lookup(site: &mut Site) -> Result<Tensor> {
 pub(super) fn place(site: &mut Site) -> Result<Tensor> {
     let (x, dim) = (site.first(), site.dims()[0]);
     let Located { position, foreign } = locate_checked(site, &site.tensor("index")?, dim as usize)?;
-    let size = x.size()[dim as usize];
-    site.set("self", with_spare(&x, dim)?);
-    site.set("index", position.f_masked_fill(&foreign, size)?);
-    Ok(site.call_one()?.f_narrow(dim, 0, size)?)
+    if site.op.name.starts_with("scatter") {
+        // Its index cannot be thinned out, so the writes that belong to other ranks land in a spare slice.
+        let mut spare = x.size();
+        let size = std::mem::replace(&mut spare[dim as usize], 1);
+        site.set("self", Tensor::f_cat(&[&x, &x.f_new_zeros(spare, (x.f_kind()?, x.device()))?], dim)?);
+        site.set("index", position.f_masked_fill(&foreign, size)?);
+        return Ok(site.call_one()?.f_narrow(dim, 0, size)?);
+    }
+    let mine = foreign.f_flatten(0, -1)?.f_logical_not()?.f_nonzero()?.f_squeeze_dim(1)?;
+    site.set("index", position.f_take(&mine)?);
+    if let Some(source) = site.optional("source") {
+        site.set("source", source.f_atleast_1d()?.f_index_select(dim, &mine)?);
+    }
+    site.call_one()
 }
 
 /// The indexed dims, the local positions along each (0 where foreign), and which elements of the indices are foreign.
@@ -95,36 +106,37 @@ pub(super) fn lookup_advanced(site: &Site) -> Result<Tensor> {
         return site.filled(0.0);
     }
     let mut result = x.f_index(&positions)?;
-    // The indices' dims take the place of the dims that they index if those are adjacent, and else come first.
-    let at = if dims.windows(2).all(|pair| pair[1] == pair[0] + 1) { dims[0] } else { 0 };
+    let at = place_of_indices(&dims);
     let shape = [foreign.size(), vec![1; result.dim() - at - foreign.dim()]].concat();
     Ok(result.f_masked_fill_(&foreign.f_reshape(shape)?, 0)?)
 }
 
 pub(super) fn place_advanced(site: &Site) -> Result<Tensor> {
-    let (x, (dims, mut positions, foreign)) = (site.first(), locate_advanced(site)?);
+    let (mut x, (dims, positions, foreign)) = (site.first(), locate_advanced(site)?);
     if x.numel() == 0 {
         return Ok(x.copy());
     }
-    let (dim, size) = (dims[0], x.size()[dims[0]]);
-    positions[dim] = positions[dim].as_ref().map(|position| position.f_masked_fill(&foreign, size)).transpose()?;
+    let (mine, at) = (foreign.f_logical_not()?, place_of_indices(&dims));
+    let positions = positions.iter().map(|it| it.as_ref().map(|it| it.f_masked_select(&mine)).transpose());
+    let positions = positions.collect::<Result<Vec<_>, _>>()?;
+    let mut shape: Vec<i64> = (0..).zip(x.size()).filter(|(dim, _)| !dims.contains(dim)).map(|(_, it)| it).collect();
+    shape.splice(at..at, mine.size());
+    let values = site.tensor("values")?.f_to_device(x.device())?.f_expand(shape, false)?;
+    // A mask needs a dim.
+    let values =
+        values.f_unsqueeze(at as i64)?.f_index(&[vec![None; at], vec![Some(&mine.f_unsqueeze(0)?)]].concat())?;
     let accumulate = site.int("accumulate") == Some(1);
-    let written = with_spare(&x, dim as i64)?.f_index_put_(&positions, &site.tensor("values")?, accumulate)?;
-    Ok(written.f_narrow(dim as i64, 0, size)?)
-}
-
-/// Writes that belong to other ranks land in one spare slice, which is then dropped.
-fn with_spare(x: &Tensor, dim: i64) -> Result<Tensor> {
-    let mut spare = x.size();
-    spare[dim as usize] = 1;
-    Ok(Tensor::f_cat(&[x, &x.f_new_zeros(spare, (x.f_kind()?, x.device()))?], dim)?)
+    Ok(match site.op.arguments[0].written {
+        true => x.f_index_put_(&positions, &values, accumulate)?,
+        false => x.f_index_put(&positions, &values, accumulate)?,
+    })
 }
 
 pub(super) fn triangle(site: &Site) -> Result<Tensor> {
     let x = site.first();
     let (rows, columns) = (index_tensor(&site.owned(x.dim() - 2), &x)?, index_tensor(&site.owned(x.dim() - 1), &x)?);
-    let above = columns.f_sub(&rows.f_unsqueeze(1)?)?;
-    let diagonal = site.int("diagonal").unwrap_or(0);
-    let outside = if site.op.name.starts_with("tril") { above.f_gt(diagonal)? } else { above.f_lt(diagonal)? };
+    let diagonal = rows.f_unsqueeze(1)?.f_add_scalar(site.int("diagonal").unwrap_or(0).min(i64::MAX / 2))?;
+    let lower = site.op.name.starts_with("tril");
+    let outside = if lower { columns.f_gt_tensor(&diagonal)? } else { columns.f_lt_tensor(&diagonal)? };
     Ok(x.f_masked_fill(&outside, 0)?)
 }

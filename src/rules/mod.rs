@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub(crate) use call::{Arg, Call, Number, Operand, Output};
-pub(crate) use families::{cumsum, histc, pointwise, softmax, with_index};
+pub(crate) use families::{cumsum, histc, place_of_indices, pointwise, softmax, with_index};
 pub use rule::Rule;
 pub(crate) use rule::{Kernel, Label, Size};
 

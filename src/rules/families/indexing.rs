@@ -27,6 +27,11 @@ fn by_slices(call: &Call, index: Token) -> Option<Rule> {
     Some(rule.kernel(Kernel::Place, When::Cut(vec![dim])))
 }
 
+/// Where the indices' dims stand in the result: in place of the dims that they index if those are adjacent, else first.
+pub(crate) fn place_of_indices(indexed: &[usize]) -> usize {
+    if indexed.windows(2).all(|pair| pair[1] == pair[0] + 1) { indexed[0] } else { 0 }
+}
+
 /// The patterns of `self`, of the indices and of the indexed values, where the indices are integers.
 fn advanced(call: &Call, cut_indices: bool) -> Option<[Pattern; 3]> {
     let indexed: Vec<usize> = call.slot(1).map(|index| index.item).collect();
@@ -34,8 +39,7 @@ fn advanced(call: &Call, cut_indices: bool) -> Option<[Pattern; 3]> {
         call.slot(1).map(|index| (!index.mask).then_some(index.layout.shape.len())).collect::<Option<Vec<_>>>()?;
     let token = |dim| if cut_indices { Token::Label(INDICES + dim) } else { Token::Whole };
     let indices: Pattern = (0..*ndim.iter().max()?).map(token).collect();
-    // The indices' dims take the place of the dims that they index if those are adjacent, and else come first.
-    let at = if indexed.windows(2).all(|pair| pair[1] == pair[0] + 1) { indexed[0] } else { 0 };
+    let at = place_of_indices(&indexed);
     let rest = super::without(&dims(call.ndim(), &[]), &indexed);
     let values = [rest.get(..at)?, &indices, &rest[at..]].concat();
     Some([dims(call.ndim(), &[]), indices, values])

@@ -7,6 +7,7 @@ mod reductions;
 mod views;
 
 pub(crate) use elementwise::pointwise;
+pub(crate) use indexing::place_of_indices;
 pub(crate) use reductions::{cumsum, histc, softmax, with_index};
 
 use super::rule::{Pattern, Token};

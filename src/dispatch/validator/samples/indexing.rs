@@ -32,6 +32,9 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,4,3 i4:2" => |a, i| a.i((.., i, 1..));
         "5@,4 u4:3 5@,3" => |a, i, v| [false, true].map(|add| a.index_put(&[None, Some(i)], v, add));
         "5@,4 u5:3 i4:3 3" => |a, i, j, v| [false, true].map(|add| a.index_put(&[Some(i), Some(j)], v, add));
+        "5@,4,3 u5:2,1 u3:3 2,3,4" => |a, i, j, v| written(a, |a| a.index_put_(&[Some(i), None, Some(j)], v, false));
+        "5,4@,3 i4: 3" => |a, i, v| [false, true].map(|add| a.index_put(&[None, Some(i)], v, add));
+        "5@ i5: k: k:1" => |a, i, s, t| [a.index_copy(0, i, s), a.index_add(0, i, t), a.index_fill(0, i, 2.0)];
         "5,4 i5:6 4" => |a, i, v| written(a, |a| a.index_put_(&[Some(i)], v, true));
         "k:5,4 i5:6 k:" => |a, i, v| a.internal_unsafe_index_put(&[Some(i)], v, true);
         "5@,4 b:5@,4 b:4 :" => |a, m, n, v| [a.index_put(&[Some(m)], v, false), a.index_put(&[None, Some(n)], v, false)];
