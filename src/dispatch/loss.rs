@@ -13,9 +13,9 @@ use crate::{Error, Result, trace};
 /// `hidden` is `[.., H]` and `weight` is `[V, H]`. `target` holds class indices `[..]` or probabilities `[.., V]`. Each
 /// may be plain or a DTensor: typically the weight is split by vocabulary and the rows on another mesh axis.
 ///
-/// Under a sum or a mean the call already does the work of backward, unless gradients are off. With no reduction,
-/// backward computes the logits again. A second derivative, or a gradient for the target or the class weights, does hold
-/// all of a rank's logits.
+/// Under a sum or a mean the call already does the work of backward, unless gradients are off. With no reduction, and
+/// in f16, backward computes the logits again. A second derivative, or a gradient for the target or the class weights,
+/// does hold all of a rank's logits.
 ///
 /// ```
 /// use tch::{Tensor, kind::FLOAT_CPU};

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Site, accumulator, identity, widened};
+use super::{Site, identity, widened};
 use crate::{Reduce, Result};
 
 pub(super) fn softmax(site: &Site) -> Result<Tensor> {
@@ -44,22 +44,26 @@ fn channels(x: &Tensor) -> (Vec<i64>, Vec<i64>) {
     ((0..x.dim() as i64).filter(|&dim| dim != 1).collect(), shape)
 }
 
+/// Each channel's mean and variance over the whole batch, in f64.
+fn moments(site: &Site, x: &Tensor, dims: &[i64]) -> Result<[Tensor; 2]> {
+    let (channels, exact) = (x.size()[1], x.f_kind()? == Kind::Double);
+    let zeros = || Tensor::f_zeros([channels], (Kind::Double, x.device()));
+    let (variance, mean) = if x.numel() == 0 { (zeros()?, zeros()?) } else { x.f_var_mean_dim(dims, false, false)? };
+    let share = x.numel() as f64 / (channels as f64 * site.count(dims)).max(1.0);
+    let average = |terms: &Tensor| site.reduce(terms.f_mul_scalar(share)?, Reduce::Sum);
+    // Moments about zero cancel. f64 has digits to spare for narrower input; its own needs the mean first.
+    let origin = if exact { average(&mean)? } else { zeros()? };
+    let (variance, shift) = (variance.f_to_kind(Kind::Double)?, mean.f_sub(&origin)?);
+    let both = average(&Tensor::f_stack(&[&shift, &variance.f_addcmul(&shift, &shift)?], 0)?)?;
+    let shift = both.f_get(0)?;
+    Ok([origin.f_add(&shift)?, both.f_get(1)?.f_sub(&shift.f_square()?)?.f_clamp_min(0.0)?])
+}
+
 pub(super) fn batch_norm(site: &Site) -> Result<Vec<Tensor>> {
     let x = widened(&site.first())?;
     let (dims, shape) = channels(&x);
     let count = site.count(&dims);
-    // Local moments about the local mean, turned into raw ones in f64, where their difference keeps enough digits.
-    let moments = if x.numel() == 0 {
-        Tensor::f_zeros([2, shape[1]], (Kind::Double, x.device()))?
-    } else {
-        let (variance, mean) = x.f_var_mean_dim(&dims[..], false, false)?;
-        let (variance, mean) = (variance.f_to_kind(Kind::Double)?, mean.f_to_kind(Kind::Double)?);
-        let share = x.numel() as f64 / shape[1] as f64 / count;
-        Tensor::f_stack(&[&mean, &variance.f_addcmul(&mean, &mean)?], 0)?.f_mul_scalar(share)?
-    };
-    let moments = site.reduce(moments, Reduce::Sum)?;
-    let mean = moments.f_get(0)?;
-    let variance = moments.f_get(1)?.f_sub(&mean.f_square()?)?.f_clamp_min(0.0)?;
+    let [mean, variance] = moments(site, &x, &dims)?;
     for (name, value) in [("running_mean", &mean), ("running_var", &variance.f_mul_scalar(count / (count - 1.0))?)] {
         if let Some(mut running) = site.optional(name) {
             let _ = running.f_lerp_(&value.f_to_kind(running.f_kind()?)?, site.float("momentum").unwrap_or(0.0))?;
@@ -78,7 +82,7 @@ pub(super) fn batch_norm(site: &Site) -> Result<Vec<Tensor>> {
 pub(super) fn batch_norm_backward(site: &Site) -> Result<Vec<Tensor>> {
     let (grad, x) = (widened(&site.first())?, widened(&site.tensor("input")?)?);
     let (dims, shape) = channels(&x);
-    let per_channel = |values: &Tensor| values.f_to_kind(accumulator(x.f_kind()?))?.f_reshape(&shape[..]);
+    let per_channel = |values: &Tensor| values.f_to_kind(x.f_kind()?)?.f_reshape(&shape[..]);
     let inverse = per_channel(&site.tensor("save_invstd")?)?;
     let normal = x.f_sub(&per_channel(&site.tensor("save_mean")?)?)?.f_mul_(&inverse)?;
     let sum = |terms: &Tensor| terms.f_sum_dim_intlist(&dims[..], false, None);

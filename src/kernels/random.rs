@@ -76,7 +76,13 @@ pub(super) fn fill(site: &Site) -> Result<Vec<Tensor>> {
         ("random_", _) => {
             let from = i128::from(site.int("from").unwrap_or(0));
             let range = (site.int("to").map_or(1 << digits(kind), i128::from) - from) as u128;
-            draw(site, target()?, |bits| (from + ((u128::from(bits) * range) >> 64) as i128) as i64)?
+            // Rounding to the nearest number of the dtype could leave the range.
+            let floor = |value: i128| {
+                let spare = (i128::BITS - value.unsigned_abs().leading_zeros()).saturating_sub(digits(kind));
+                value >> spare << spare
+            };
+            let least = -floor(-from);
+            draw(site, target()?, |bits| floor(from + ((u128::from(bits) * range) >> 64) as i128).max(least) as i64)?
         }
         ("native_dropout", _) => {
             let keep = if site.int("train") == Some(0) { 1.0 } else { 1.0 - number("p") };

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Site, accumulator, widened};
+use super::{Site, accumulator};
 use crate::{Reduce, Result};
 
 pub(super) fn mean(site: &Site) -> Result<Tensor> {
@@ -14,8 +14,12 @@ pub(super) fn mean(site: &Site) -> Result<Tensor> {
 /// The local mean, or its gradient, weighted by this rank's share of the elements.
 pub(super) fn mean_loss(site: &Site) -> Result<Tensor> {
     let mut shares = vec![1.0; site.choice.inputs.iter().map(|layout| layout.shape.len()).max().unwrap_or(0)];
-    // The operands broadcast, so a dim may be cut in some of them only. A backward divides by the size of `self` alone.
-    let counted = if site.op.name.ends_with("_backward") { &site.choice.inputs[1..2] } else { &site.choice.inputs[..] };
+    // The operands broadcast, so a dim may be cut in some of them only. Some ops divide by the size of `self` alone.
+    let counted = match site.op.name.as_str() {
+        "binary_cross_entropy" => &site.choice.inputs[..1],
+        name if name.ends_with("_backward") => &site.choice.inputs[1..2],
+        _ => &site.choice.inputs[..],
+    };
     for layout in counted {
         let sizes = layout.shape.iter().zip(layout.local_shape(site.mesh.coords()));
         for (share, (&global, local)) in shares.iter_mut().zip(sizes.rev()) {
@@ -43,13 +47,13 @@ pub(super) fn twice(site: &Site) -> Result<Tensor> {
     })
 }
 
-/// The global mean first, because a sum of squares about zero cancels badly.
+/// The global mean first, because a sum of squares about zero cancels badly. As on one CPU, it works in f64.
 pub(super) fn variance(site: &Site) -> Result<Vec<Tensor>> {
-    let (x, dims) = (widened(&site.first())?, site.dims());
-    let count = site.count(&dims);
-    let total = |terms: &Tensor| site.reduce(terms.f_sum_dim_intlist(&dims[..], true, None)?, Reduce::Sum);
-    let mean = total(&x)?.f_div_scalar(count)?;
-    let squares = total(&x.f_sub(&mean)?.f_abs()?.f_square()?)?;
+    let (x, dims) = (site.first(), site.dims());
+    let (count, wide) = (site.count(&dims), if x.f_is_complex()? { Kind::ComplexDouble } else { Kind::Double });
+    let total = |terms: &Tensor, kind| site.reduce(terms.f_sum_dim_intlist(&dims[..], true, kind)?, Reduce::Sum);
+    let mean = total(&x, wide)?.f_div_scalar(count)?;
+    let squares = total(&x.f_sub(&mean)?.f_abs()?.f_square_()?, Kind::Double)?;
     let variance = squares.f_div_scalar((count - site.float("correction").unwrap_or(1.0)).max(0.0))?;
     let spread = if site.op.name.starts_with("std") { variance.f_sqrt()? } else { variance };
     [spread, mean].iter().map(|result| Ok(result.f_reshape(&site.result_shape()[..])?)).collect()

@@ -4,6 +4,7 @@ mod families;
 mod faults;
 mod inference;
 mod layouts;
+mod numerics;
 mod plans;
 mod programs;
 mod repeats;

@@ -176,6 +176,8 @@ impl<T: Stored> Rows<T> {
     fn new(tensor: &Tensor) -> Result<Self> {
         assert!(tensor.kind() == T::KIND && tensor.device() == Device::Cpu, "rows are read as the type they have");
         let tensor = match (tensor.size().last(), tensor.stride().last()) {
+            // libtorch has zeros with no memory behind them.
+            _ if tensor.f_internal_is_zerotensor()? => tensor.f_zeros_like()?.f_contiguous()?,
             (Some(2..), Some(0 | 2..)) => tensor.f_contiguous()?,
             _ => tensor.f_resolve_neg()?,
         };

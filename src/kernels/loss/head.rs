@@ -46,7 +46,8 @@ pub(crate) fn linear_cross_entropy(
     frame.admit(hidden)?;
     let layouts = layouts(&frame, width(weight));
     let labels = Labels::new(frame, hidden.f_kind()?, target, options)?;
-    let eager = grad_enabled() && labels.reduction != Reduction::None;
+    // f16 has too little range for gradients that are scaled only afterwards.
+    let eager = grad_enabled() && labels.reduction != Reduction::None && hidden.f_kind()? != Kind::Half;
     let wanted = std::array::from_fn(|index| eager && head.get(index).is_some_and(|it| it.requires_grad()));
     let pass = Pass::run(&head, &labels, &Tensor::f_ones([0; 0], (Kind::Double, hidden.device()))?, wanted)?;
     let (loss, divisor) = labels.reduce(&pass.losses, &pass.weights)?;

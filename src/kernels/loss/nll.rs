@@ -103,7 +103,7 @@ pub(crate) fn log_softmax_backward(grad: &Tensor, output: &Tensor) -> Result<Opt
     let Some((spikes, _)) = waiting::<Spikes>(grad, &frame, |it| &it.frame)? else {
         return Ok(None);
     };
-    let [column, pull] = &*spikes.column_and_pull.lock();
+    let [column, pull] = &spikes.column_and_pull.lock().each_ref().map(Tensor::shallow_clone);
     let one = pull.f_ones_like()?;
     let of_logits = waiting::<Unnormalised>(output, &frame, |it| &it.frame)?.and_then(|(fill, logits)| {
         let statistics = fill.statistics.lock();

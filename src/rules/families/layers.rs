@@ -69,6 +69,23 @@ fn loss(call: &Call) -> Rule {
     }
 }
 
+/// libtorch drops the dims of size 1 from the input and the target before it broadcasts them, so `[N, 1]` fits `[N]`.
+fn binary_loss(call: &Call) -> Option<Rule> {
+    let slot = usize::from(call.name.ends_with("_backward"));
+    let (input, target) = (call.shape_of(slot)?, call.shape_of(slot + 1)?);
+    if input.ends_with(target) {
+        return Some(loss(call));
+    }
+    let mut long = (0..input.len()).filter(|&dim| input[dim] != 1);
+    let partner = |&size: &i64| match size {
+        1 => Some(Token::Whole),
+        _ => long.next().filter(|&dim| input[dim] == size).map(Token::Label),
+    };
+    let (all, paired) = (dims(input.len(), &[]), target.iter().map(partner).collect::<Option<_>>()?);
+    let inputs = [vec![all.clone(); slot + 1], vec![paired, all.clone()]].concat();
+    long.next().is_none().then(|| Rule { inputs, outputs: vec![all], ..loss(call) })
+}
+
 pub(super) fn register(table: &mut Table) {
     table.rule("mm", |_| product("m k, k n -> m n"));
     table.rule("bmm", |_| product("b m k, b k n -> b m n"));
@@ -135,8 +152,9 @@ pub(super) fn register(table: &mut Table) {
     table.rule("im2col", |_| sig("* _ _ _ -> * _ _"));
     table.rule("col2im", |_| sig("* _ _ -> * _ _ _"));
 
-    for name in ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"] {
+    for name in ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"] {
         table.rule(&format!("{name} {name}_backward"), loss);
     }
+    table.rule("binary_cross_entropy binary_cross_entropy_backward", binary_loss);
     table.rule("binary_cross_entropy_with_logits", loss);
 }

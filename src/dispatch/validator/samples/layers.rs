@@ -75,6 +75,7 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,4 5@,4" => |x, y| (REDUCTIONS.map(|how| x.smooth_l1_loss(y, how, 0.7)), x.huber_loss(y, Mean, 0.7));
         "5@,4 k:5@,4" => |x, y| (REDUCTIONS.map(|how| x.soft_margin_loss(y, how)), x.kl_div(y, Mean, false));
         "p:5@,4 p:5@,4 k:4" => |x, y, w| REDUCTIONS.map(|how| x.binary_cross_entropy(y, Some(w), how));
+        "p:5@,1,4 p:5@,4 k:4" => |x, y, w| REDUCTIONS.map(|how| x.binary_cross_entropy(&y.detach(), Some(w), how));
         "5@,4 p:5@,4 k:4 k:4" => |x, y, w, p| REDUCTIONS.map(|how| x.binary_cross_entropy_with_logits(y, Some(w), Some(p), how));
         "5@,4 i4:5@ k:4" => |x, y, w| REDUCTIONS.map(|how| x.g_nll_loss(y, Some(w), how, 1));
         "4 i4:" => |x, y| REDUCTIONS.map(|how| x.g_nll_loss(y, NONE, how, -100));
