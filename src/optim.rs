@@ -161,12 +161,12 @@ impl AdamW {
         let with_gradient = |variable: Variable| Some((variable.group?, variable.tensor.grad(), variable));
         let trainable = Variable::all(&self.variables).into_iter().filter_map(with_gradient);
         let mut trainable: Vec<_> = trainable.filter(|(_, gradient, _)| gradient.defined()).collect();
+        reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
         // A variable that no plan has seen is whole on every rank, but its gradient lies as its readers left it.
         for (_, gradient, variable) in trainable.iter_mut().filter(|(.., variable)| variable.world().is_none()) {
             *gradient = full_tensor(gradient, false)?;
             autograd::set_grad(&variable.tensor, Some(gradient));
         }
-        reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
         let local =
             |(group, gradient, variable)| Ok(Parameter { group, gradient: variable::local(&gradient)?, variable });
         trainable.into_iter().map(local).collect()

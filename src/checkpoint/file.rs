@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -45,13 +45,13 @@ pub(super) struct Header {
     version: Version,
 }
 
-/// A file's inode and length, which tell it from one that has taken its name.
-type Version = (u64, u64);
+/// A file's date and length, which tell it from one that has taken its name.
+type Version = (SystemTime, u64);
 
 fn open(path: &Path) -> Result<(File, Version)> {
     let file = File::open(path).at(path)?;
     let metadata = file.metadata().at(path)?;
-    Ok((file, (metadata.ino(), metadata.len())))
+    Ok((file, (metadata.modified().at(path)?, metadata.len())))
 }
 
 impl Header {

@@ -58,7 +58,7 @@ impl Weights {
         Ok(Self { path: path.into(), files, homes: homes.collect() })
     }
 
-    /// Whether a tensor of this name is stored.
+    /// Whether a tensor of this name was stored when the files were opened.
     pub fn contains(&self, name: &str) -> bool {
         self.homes.contains_key(name)
     }

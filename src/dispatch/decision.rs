@@ -90,10 +90,13 @@ impl Decision {
         let call = describe(target, operands, mesh);
         let names =
             Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
+        let mut lasts = true;
         if let How::Rule(rule) = &target.how
             && operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself())
         {
-            let decision = match rule(&call) {
+            let rule = rule(&call);
+            lasts = rule.is_none() || !operands.has_numbers(target);
+            let decision = match rule {
                 Some(rule) => Self::by_rule(target, operands, mesh, &call, &rule, &names)?,
                 None => shapes::check(target, operands).map(|()| None)?,
             };
@@ -107,7 +110,6 @@ impl Decision {
             Some(names.refusal(&fact, index, &Layout::replicated(&layout.shape, &layout.mesh)))
         });
         let route = if refusal.is_some() { Route::Fallback } else { Route::Whole };
-        let lasts = !(matches!(target.how, How::Rule(_)) && operands.has_numbers(target));
         Ok(Self { route, refusal, split: None, lasts })
     }
 

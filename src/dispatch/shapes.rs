@@ -56,9 +56,12 @@ pub(super) fn accepted(target: &Target, operands: &Operands, rule: &Rule) -> boo
     !shrinks(target, rule) || [true, false].into_iter().any(|shrink| probe(target, operands, rule, shrink).is_some())
 }
 
-/// Whether [`check_numbers`] can tell what the real kernel makes of this call's numbers.
+/// Whether [`check_numbers`] can tell what the real kernel makes of this call's numbers, on a probe of a few elements.
 pub(super) fn can_check_numbers(target: &Target, operands: &Operands, rule: &Rule) -> bool {
-    operands.has_numbers(target) && shrinks(target, rule) && probe(target, operands, rule, true).is_some()
+    let small =
+        |it: &Operand| rule.input_labels(it.slot, it.info.shape().len()).is_some_and(|all| !all.contains(&None));
+    let cheap = shrinks(target, rule) && operands.iter().all(small);
+    cheap && operands.has_numbers(target) && probe(target, operands, rule, true).is_some()
 }
 
 /// The real kernel's error for a number that it refuses, such as one that overflows the dtype.

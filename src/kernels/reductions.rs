@@ -51,9 +51,11 @@ pub(super) fn twice(site: &Site) -> Result<Tensor> {
 pub(super) fn variance(site: &Site) -> Result<Vec<Tensor>> {
     let (x, dims) = (site.first(), site.dims());
     let (count, wide) = (site.count(&dims), if x.f_is_complex()? { Kind::ComplexDouble } else { Kind::Double });
-    let total = |terms: &Tensor, kind| site.reduce(terms.f_sum_dim_intlist(&dims[..], true, kind)?, Reduce::Sum);
-    let mean = total(&x, wide)?.f_div_scalar(count)?;
-    let squares = total(&x.f_sub(&mean)?.f_abs()?.f_square_()?, Kind::Double)?;
+    let total = |terms: &Tensor| site.reduce(terms.f_sum_dim_intlist(&dims[..], true, None)?, Reduce::Sum);
+    let mut x = x.f_to_dtype(wide, false, true)?;
+    let mean = total(&x)?.f_div_scalar(count)?;
+    let mut distances = if wide == Kind::Double { x.f_sub_(&mean)? } else { x.f_sub_(&mean)?.f_abs()? };
+    let squares = total(&distances.f_square_()?)?;
     let variance = squares.f_div_scalar((count - site.float("correction").unwrap_or(1.0)).max(0.0))?;
     let spread = if site.op.name.starts_with("std") { variance.f_sqrt()? } else { variance };
     [spread, mean].iter().map(|result| Ok(result.f_reshape(&site.result_shape()[..])?)).collect()

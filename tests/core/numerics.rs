@@ -8,8 +8,14 @@ use crate::support::{assert_same, flat, on_mesh, place, values};
 
 #[test]
 fn binary_cross_entropy_pairs_dims_as_if_those_of_size_one_were_gone() {
-    let shapes: [[&[i64]; 2]; 5] =
-        [[&[5, 1], &[5]], [&[5], &[5, 1]], [&[5, 1, 3], &[1, 5, 3]], [&[5, 3], &[3]], [&[3, 3], &[3, 1]]];
+    let shapes: [[&[i64]; 2]; 6] = [
+        [&[5, 1], &[5]],
+        [&[5], &[5, 1]],
+        [&[5, 1, 3], &[1, 5, 3]],
+        [&[5, 3], &[3]],
+        [&[5, 3], &[1, 3]],
+        [&[3, 3], &[3, 1]],
+    ];
     on_mesh(&[3], |mesh| {
         for (index, [of_input, of_target]) in shapes.into_iter().enumerate() {
             let (full, target) = (values(of_input, 1).sigmoid(), values(of_target, 2).sigmoid());
@@ -22,7 +28,7 @@ fn binary_cross_entropy_pairs_dims_as_if_those_of_size_one_were_gone() {
                         [loss, x.grad()]
                     };
                     // The last target is spread along the rows, which no rule describes.
-                    if index < 4 { no_fallback(run) } else { run() }
+                    if index + 1 < shapes.len() { no_fallback(run) } else { run() }
                 });
                 let what = format!("{of_input:?} and {of_target:?}, {reduction:?}");
                 ours.iter().zip(&expected).for_each(|(ours, expected)| assert_same(ours, expected, &what));

@@ -168,3 +168,16 @@ fn a_plain_variable_takes_all_of_a_sharded_gradient() -> Result<()> {
     })?;
     Ok(())
 }
+
+#[test]
+fn plain_variables_share_a_bucket_too() -> Result<()> {
+    simulate(2, |world| {
+        let (vs, mesh) = (zeros(&[("a", &[3, 2]), ("b", &[3, 2])]), world.mesh(&[("dp", 2)])?);
+        let (batch, all) = (mesh.shard_batch(&values("inputs", &[4, 3]), "dp")?, vs.variables());
+        (batch.mm(&all["a"]) + batch.mm(&all["b"])).sin().sum(None).backward();
+        let (stepped, record) = trace(|| AdamW::new(&vs, nn::AdamW::default(), 0.1)?.step());
+        assert_eq!(record.collectives().len(), 1, "{record}");
+        Ok(stepped?)
+    })?;
+    Ok(())
+}

@@ -153,7 +153,8 @@ fn a_file_that_was_replaced_after_it_was_opened_is_read_as_it_now_is() -> Result
     weights.load(&mut vs)?;
     assert!(variable(&vs, "w").equal(&values("w", &[64])));
 
-    let replace = |name: &str| export(folder.path(), &larger).map(|()| name.to_owned()).unwrap();
+    let smaller = zeros(&[("w", &[64])]);
+    let replace = |name: &str| export(folder.path(), &smaller).map(|()| name.to_owned()).unwrap();
     assert_names(weights.load_renamed(&mut vs, replace), &["model.safetensors", "replaced"]);
     Ok(())
 }

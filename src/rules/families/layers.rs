@@ -73,7 +73,7 @@ fn loss(call: &Call) -> Rule {
 fn binary_loss(call: &Call) -> Option<Rule> {
     let slot = usize::from(call.name.ends_with("_backward"));
     let (input, target) = (call.shape_of(slot)?, call.shape_of(slot + 1)?);
-    if input.ends_with(target) {
+    if input.ends_with(&target[target.iter().take_while(|&&size| size == 1).count()..]) {
         return Some(loss(call));
     }
     let mut long = (0..input.len()).filter(|&dim| input[dim] != 1);
