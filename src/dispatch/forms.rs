@@ -6,6 +6,7 @@ use crate::Result;
 use crate::ffi::{self, Info, Op, Value, Values};
 use crate::layout::strides;
 use crate::tensor::Sharded;
+use crate::tensor::convert::placed;
 
 /// `t_` and its kin: the wrapper becomes its own view.
 pub(super) fn reshape_in_place(view: &Op, arguments: &[Value]) -> Result<Values> {
@@ -20,10 +21,11 @@ pub(super) fn write_out(op: &Op, functional: &Op, arguments: &[Value]) -> Result
     let mut inputs: Values = inputs.iter().cloned().collect();
     // What is drawn for a DTensor comes from the world's stream, even if every input is plain.
     if op.random
-        && let Some((first, out)) = inputs.first().and_then(Value::to_tensor).zip(outs[0].tensor())
-        && let (None, Some(out)) = (Sharded::of(&first)?, Sharded::of(&out)?)
+        && let Some(first) = inputs.first().and_then(Value::to_tensor)
+        && let Some((mesh, ..)) = outs.iter().filter_map(Value::tensor).find_map(|out| placed(&out))
+        && Sharded::of(&first)?.is_none()
     {
-        inputs[0] = Sharded::on(&first, out.mesh(), &op.name)?.into_tensor().into();
+        inputs[0] = Sharded::on(&first, &mesh, &op.name)?.into_tensor().into();
     }
     let results = functional.call(inputs)?;
     let tensors = |values: &[Value]| values.iter().map(Value::to_tensor).collect::<Option<Vec<Tensor>>>();

@@ -88,7 +88,7 @@ fn indirectly(
 
     let moved = plan.choice.writes_back.then(|| arguments.clone());
     let computed = match plan.choice.kernel {
-        _ if plan.idle => idle(target, operands, plan)?,
+        _ if plan.idle => idle(target, operands, plan, &arguments[0])?,
         None => target.op.call(arguments)?,
         Some(kernel) => {
             let site = Site { op: target.op, arguments, mesh, choice: &plan.choice, kind: plan.outputs[0].kind };
@@ -150,12 +150,14 @@ pub(super) fn wrap(mut local: Value, output: &Output, first: Option<&Shard>) -> 
 }
 
 /// The results of a rank that holds nothing: empty shards, and terms that leave a reduction as it is.
-fn idle(target: &Target, operands: &Operands, plan: &Plan) -> Result<Values> {
+fn idle(target: &Target, operands: &Operands, plan: &Plan, first: &Value) -> Result<Values> {
     plan.probe.iter().try_for_each(|rule| shapes::check_numbers(target, operands, rule))?;
     let device = operands[0].tensor.device();
     let blank = |(output, layout): (&Output, &Layout)| {
         let op = layout.partials().next().map_or(Reduce::Sum, |(_, op)| op);
-        Ok((output.slot, kernels::identity(op, &output.local.shape, output.kind, device)?))
+        let blank = kernels::identity(op, &output.local.shape, output.kind, device)?;
+        let base = first.tensor().filter(|_| target.op.view);
+        Ok((output.slot, if let Some(base) = base { with_marks(blank, &base, &target.op.name)? } else { blank }))
     };
     let blanks = plan.outputs.iter().zip(&plan.choice.outputs).map(blank).collect::<Result<Vec<(usize, Tensor)>>>()?;
     let result = |(slot, form): (usize, &Form)| {
@@ -167,6 +169,14 @@ fn idle(target: &Target, operands: &Operands, plan: &Plan) -> Result<Values> {
         }
     };
     Ok(plan.forms.iter().enumerate().map(result).collect())
+}
+
+/// `blank`, lazily conjugated or negated as this view of `base` is. libtorch picks its next ops by those marks.
+fn with_marks(mut blank: Tensor, base: &Tensor, view: &str) -> Result<Tensor> {
+    if base.f_is_conj()? != (view == "_conj") {
+        blank = blank.f_internal_conj()?;
+    }
+    Ok(if base.f_is_neg()? != (view == "_neg_view") { blank.f_internal_neg_view()? } else { blank })
 }
 
 /// A kernel's results in the op's dtypes, with the result of an in-place op written to its target.

@@ -101,3 +101,15 @@ fn zeros_that_have_no_memory_can_be_a_target() {
     let expected = hidden.mm(&weight.tr()).cross_entropy_loss::<Tensor>(&target, None, Reduction::Mean, -100, 0.0);
     assert_same(&linear_cross_entropy(&hidden, &weight, None, &target, &options).unwrap(), &expected, "the loss");
 }
+
+#[test]
+fn a_rank_that_holds_nothing_marks_a_conjugate_view_as_the_others_do() {
+    on_mesh(&[3], |mesh| {
+        let full = Tensor::complex(&values(&[2, 4], 1), &values(&[2, 4], 2));
+        let views = |x: &Tensor| [x.conj().tr(), x.conj().conj(), x.conj().imag(), x.conj().imag().unsqueeze(1)];
+        for (ours, expected) in views(&place(&full, mesh, &[S(0)])).iter().zip(views(&full)) {
+            assert_eq!((ours.is_conj(), ours.is_neg()), (expected.is_conj(), expected.is_neg()));
+            assert!(ours.get(1).equal(&expected.get(1)));
+        }
+    });
+}

@@ -138,6 +138,8 @@ impl Recorded {
             // Kernels that only libtorch calls trust it to have laid out some of their operands.
             let free = match self.op.name.as_str() {
                 name if ["attention", "weight_norm", "group_norm"].iter().any(|it| name.contains(it)) => 0,
+                // Its `stride` argument fits the recorded memory only.
+                "_reshape_alias" => 0,
                 // Some of libtorch's kernels ignore the strides of `out`, or change them to the input's.
                 _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 0,
                 name if name.contains("backward") => 1,

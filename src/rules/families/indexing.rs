@@ -88,7 +88,9 @@ pub(super) fn register(table: &mut Table) {
         );
         Some(rule.kernel(Kernel::Place, When::Cut(vec![dim])))
     });
-    table.rule("index_add", |call| Some(by_slices(call, INDEX)?.addend(0)));
+    table.rule("index_add", |call| {
+        Some(by_slices(call, if call.shape_of(1)?.is_empty() { Token::Whole } else { INDEX })?.addend(0))
+    });
     table.rule("index_copy index_reduce index_fill", |call| by_slices(call, Token::Whole));
     table.rule("index _unsafe_index", |call| {
         let [base, indices, values] = advanced(call, true)?;
