@@ -135,10 +135,6 @@ fn compiler(lib: &Path) -> cc::Build {
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
         .define("GLOG_USE_GLOG_EXPORT", None)
         .define("NDEBUG", None);
-    // The shim's loops run over a few dims, and the third level would vectorise them.
-    if env::var("OPT_LEVEL").is_ok_and(|level| level == "3") {
-        build.opt_level(2);
-    }
     build
 }
 
