@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tch::nn::{self, VarStore, Variables};
 use tch::{Device, Kind, Tensor};
 
-use crate::ffi::{Info, Op, Value, autograd};
+use crate::ffi::{Info, Op, Value, autograd, eagerly};
 use crate::tensor::convert::full_tensor;
 use crate::tensor::{Buffer, Sharded};
 use crate::variable::{self, Variable};
@@ -61,8 +61,8 @@ impl State {
     pub(crate) const MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 
     pub(crate) fn new(local: &Tensor, moments: usize, updates: u64) -> Result<Self> {
-        let zeros = |_| local.f_new_zeros(local.size(), (local.f_kind()?, local.device()));
-        Ok(Self { updates, moments: (0..moments).map(zeros).collect::<Result<_, _>>()? })
+        let zeros = |_| Tensor::f_zeros(local.size(), (local.f_kind()?, local.device()));
+        Ok(Self { updates, moments: eagerly(|| (0..moments).map(zeros).collect::<Result<_, _>>())? })
     }
 }
 

@@ -80,7 +80,7 @@ fn indirectly(
             (_, input) if input.steps.is_empty() && !input.zeroed => operand.local().clone(),
             (_, input) => prepare(operand, input, mesh)?,
         };
-        Ok(local.tensor().filter(|_| operands.overlaps_target(operand)).map(|it| it.copy().into()).unwrap_or(local))
+        Ok(if operands.overlaps_target(operand) { local.to_tensor().unwrap_or_default().copy().into() } else { local })
     })?;
     for (index, value) in &plan.sizes {
         arguments[*index] = value.clone();

@@ -74,11 +74,11 @@ pub(super) fn fill(site: &Site) -> Result<Vec<Tensor>> {
             if name == "normal_" { values } else { values.f_exp_()? }
         }
         ("random_", _) => {
-            let from = i128::from(site.int("from").unwrap_or(0));
-            let range = (site.int("to").map_or(1 << digits(kind), i128::from) - from) as u128;
+            let (from, digits) = (i128::from(site.int("from").unwrap_or(0)), digits(kind));
+            let range = (site.int("to").map_or(1 << digits, i128::from) - from) as u128;
             // Rounding to the nearest number of the dtype could leave the range.
             let floor = |value: i128| {
-                let spare = (i128::BITS - value.unsigned_abs().leading_zeros()).saturating_sub(digits(kind));
+                let spare = (i128::BITS - value.unsigned_abs().leading_zeros()).saturating_sub(digits);
                 value >> spare << spare
             };
             let least = -floor(-from);

@@ -46,6 +46,7 @@ fn ops_that_reshape_in_place_update_every_handle() {
     });
 }
 
+/// A read of the freed layout shows only under a memory checker such as valgrind.
 #[test]
 fn a_fallback_may_replace_the_only_holder_of_a_layout() {
     on_mesh(&[2], |mesh| {
