@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use tch::Device;
 
 use crate::comm::Notice;
-use crate::comm::{Group, Links};
+use crate::comm::{Group, Links, RankStop};
 use crate::ffi::devices;
 use crate::layout::Axes;
 use crate::lineage::{Account, Fingerprint, History, Ledger, Roster, hash, subject};
@@ -33,6 +33,7 @@ struct Member {
     rivalries: Mutex<FxHashMap<u64, u64>>,
     turn: ReentrantMutex<()>,
     gpu_memory: OnceLock<usize>,
+    stop: Mutex<RankStop>,
 }
 
 thread_local!(static THREAD_WORLD: RefCell<Weak<Member>> = const { RefCell::new(Weak::new()) });
@@ -61,8 +62,9 @@ impl World {
     pub(crate) fn new(links: Links, seed: u64) -> Self {
         let ledger = Arc::new(Ledger::new(links.settings.compare));
         let (group, stream) = (links.group("world", (0..links.size).collect(), &ledger), Stream { seed, offset: 0 });
-        let (stream, (meshes, roster, rivalries, turn, gpu_memory)) = (Mutex::new(stream), Default::default());
-        let member = Arc::new(Member { links, group, stream, meshes, ledger, roster, rivalries, turn, gpu_memory });
+        let (stream, (meshes, roster, rivalries, turn, gpu_memory, stop)) = (Mutex::new(stream), Default::default());
+        let member =
+            Arc::new(Member { links, group, stream, meshes, ledger, roster, rivalries, turn, gpu_memory, stop });
         THREAD_WORLD.set(Arc::downgrade(&member));
         Self(member)
     }
@@ -98,6 +100,27 @@ impl World {
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         self.group().barrier()
+    }
+
+    /// Whether SIGTERM or SIGINT has reached any process of the job. Every rank must call it, usually once per step.
+    ///
+    /// All ranks get `true` at the same call, and from then on. The job catches these signals from the first call until it
+    /// ends, except one that the process ignores. Another signal, more than a second after the first, ends the job at once.
+    ///
+    /// ```
+    /// tch_dtensor::simulate(2, |world| {
+    ///     for _step in 0..3 {
+    ///         if world.should_stop()? {
+    ///             // Save a checkpoint here.
+    ///             break;
+    ///         }
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tch_dtensor::Error>(())
+    /// ```
+    pub fn should_stop(&self) -> Result<bool> {
+        self.0.stop.lock().ask(&self.0.links, self.group())
     }
 
     /// Arranges the ranks in a grid with these named axes, whose sizes must multiply to [`size`](Self::size).
@@ -185,6 +208,11 @@ impl World {
     #[inline]
     pub(crate) fn turn(&self) -> ReentrantMutexGuard<'_, ()> {
         self.0.turn.lock()
+    }
+
+    /// Undoes what [`should_stop`](Self::should_stop) has done to the process, once this rank's function has returned.
+    pub(crate) fn release_signals(&self) {
+        self.0.stop.lock().end(&self.0.links);
     }
 
     /// Ends the job, and returns its first failure.

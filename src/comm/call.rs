@@ -57,6 +57,8 @@ pub(crate) enum Detail<'a> {
     ReduceCounts(&'a [usize], Reduce),
     /// The number of tensors that move together, and a hash of their dtypes and sizes.
     Several(usize, u64),
+    /// The public function on whose behalf the members vote.
+    Vote(&'a str),
 }
 
 impl CollectiveCall<'_> {
@@ -85,6 +87,7 @@ impl fmt::Display for CollectiveCall<'_> {
             Detail::Counts(counts) | Detail::ReduceCounts(counts, _) => write!(f, " in parts of {counts:?}")?,
             Detail::Several(1, _) => {}
             Detail::Several(count, _) => write!(f, " in {count} tensors")?,
+            Detail::Vote(function) => write!(f, " for {function}")?,
         }
         VARIABLE.with_borrow(|name| {
             if name.is_empty() { write!(f, "{}", self.name) } else { write!(f, " for variable {name:?}") }

@@ -187,6 +187,15 @@ impl Group {
         lengths.into_iter().map(next).collect()
     }
 
+    /// Whether any member says yes. `function` names the call in errors. It is not traced, and compares no fingerprints.
+    pub(super) fn any(&self, function: &str, yes: bool) -> Result<bool> {
+        if self.size() == 1 {
+            return Ok(yes);
+        }
+        let call = self.call(AllGather, None, Detail::Vote(function));
+        Ok(self.gather_numbers(&call, &[yes.into()])?.contains(&1))
+    }
+
     fn account(&self, doing: String, fingerprint: Fingerprint) -> Account {
         Account::new(self.seat.rank, doing, fingerprint, &self.seat.ledger, &mut self.compared.lock())
     }

@@ -10,7 +10,9 @@ mod network;
 mod settings;
 mod several;
 mod shared;
+mod signals;
 mod stalls;
+mod stop;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -24,4 +26,5 @@ pub(crate) use settings::Settings;
 pub(crate) use several::Underway;
 pub(crate) use shared::{Anonymous, Endpoint, Phase, Segment};
 pub(crate) use stalls::watch_stalls;
+pub(crate) use stop::{LauncherStop, RankStop};
 pub(crate) use tally::{note_communication, tally, untallied};

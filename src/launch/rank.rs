@@ -46,6 +46,7 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
     let work = || devices::working_on(world.device(), || world.agree_on_gpu_memory().map(|()| f(world.clone())))??;
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     dispatch::forget();
+    world.release_signals();
     let cause = match outcome {
         Ok(Ok(value)) => {
             world.conclude().map_err(|error| host.fail(error))?;

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::options::Options;
 use super::rank::{self, GRACE};
 use super::{os, watchdog};
-use crate::comm::{Anonymous, Board, Endpoint, Links, Monitor, Phase, Segment};
+use crate::comm::{Anonymous, Board, Endpoint, LauncherStop, Links, Monitor, Phase, Segment};
 use crate::error::Blame;
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
@@ -114,6 +114,7 @@ pub(super) fn spawn(options: &Options, size: usize, seed: u64) -> Result<()> {
     remember((|| {
         let (segment, store) = (Segment::create(size)?, Anonymous::create()?);
         options.process_settings(size - 1, size)?;
+        let mut stop = LauncherStop::new(segment.relay());
         let mut ranks = Children(Vec::new());
         for rank in 0..size {
             let ticket = Ticket {
@@ -128,7 +129,7 @@ pub(super) fn spawn(options: &Options, size: usize, seed: u64) -> Result<()> {
             };
             ranks.0.push(start(&ticket).map_err(|error| Error::did_not_start(rank, error))?);
         }
-        supervise(&segment, &mut ranks.0)
+        supervise(&segment, &mut stop, &mut ranks.0)
     })())
 }
 
@@ -158,9 +159,10 @@ fn is_test(program: &Path, thread: &str) -> bool {
     thread != "main" && hash.len() == 16 && hash.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-fn supervise(segment: &Segment, ranks: &mut [Child]) -> Result<()> {
+fn supervise(segment: &Segment, stop: &mut LauncherStop, ranks: &mut [Child]) -> Result<()> {
     let mut failed_at = None;
     loop {
+        stop.attend()?;
         let mut running = false;
         for (rank, child) in ranks.iter_mut().enumerate() {
             match child.try_wait().map_err(|error| Error::Job(format!("cannot wait for rank {rank}: {error}")))? {

@@ -1,11 +1,10 @@
 //! However a rank fails, the job ends and names it.
 
 use std::fs;
-use std::process::Command;
 
 use libtest_mimic::Trial;
 
-use crate::job::{Job, Mode, eventually};
+use crate::job::{Job, Mode, eventually, is_running, send};
 use crate::scenarios::RANKS;
 use crate::trial;
 
@@ -68,21 +67,16 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-fn is_running(pid: &str) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
-}
-
 fn leaves_nothing(mode: Mode, signal: &str, group: &str) {
     let mut job = Job::start(mode, "stall", &[]);
-    let ranks = eventually("the ranks to start", || Some(job.printed("pid")).filter(|pids| pids.len() == RANKS));
+    let ranks = job.await_printed("pid", RANKS);
     for pid in &ranks {
         // Memory that has no name cannot be left behind.
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
         assert!(!shared.is_empty() && shared.iter().all(|line| line.contains("/memfd:")), "{shared:?}");
     }
-    let kill = format!("kill -{signal} {group}{}", job.processes[0].id());
-    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    send(signal, &[format!("{group}{}", job.processes[0].id())]);
     assert!(!job.wait(0).status.success());
     eventually("the ranks to end", || ranks.iter().all(|pid| !is_running(pid)).then_some(()));
 }

@@ -53,6 +53,16 @@ pub fn eventually<T>(what: &str, mut f: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+pub fn is_running(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// Sends a signal such as "TERM" to these processes. A negative number is a process group.
+pub fn send(signal: &str, targets: &[String]) {
+    let kill = format!("kill -{signal} {}", targets.join(" "));
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+}
+
 pub type Variables = Vec<(&'static str, String)>;
 
 pub fn variables(pairs: &[(&'static str, &str)]) -> Variables {
@@ -112,6 +122,16 @@ impl Job {
     pub fn printed(&self, name: &str) -> Vec<String> {
         let prefix = format!("{name}=");
         self.stdout().split_whitespace().filter_map(|word| word.strip_prefix(&prefix).map(String::from)).collect()
+    }
+
+    /// As [`Self::printed`], once there are this many values.
+    pub fn await_printed(&self, name: &str, count: usize) -> Vec<String> {
+        eventually(&format!("{count} times {name}="), || Some(self.printed(name)).filter(|all| all.len() >= count))
+    }
+
+    /// The process groups that hold all of the job's processes, for [`send`].
+    pub fn groups(&self) -> Vec<String> {
+        self.processes.iter().map(|process| format!("-{}", process.id())).collect()
     }
 
     pub fn wait(&mut self, process: usize) -> Ending {

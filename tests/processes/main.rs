@@ -8,6 +8,7 @@ mod scenarios;
 mod sequences;
 mod stages;
 mod starting;
+mod stopping;
 mod units;
 
 use std::process::ExitCode;
@@ -27,6 +28,6 @@ fn main() -> ExitCode {
     }
     let trials = starting::trials().into_iter().chain(failures::trials()).chain(parting::trials());
     let trials = trials.chain(kernels::trials()).chain(units::trials()).chain(sequences::trials());
-    let trials = trials.chain(stages::trials());
+    let trials = trials.chain(stages::trials()).chain(stopping::trials());
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

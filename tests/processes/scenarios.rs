@@ -32,6 +32,7 @@ pub fn main(scenario: &str) -> ExitCode {
             let _ = fs::remove_file(env::current_exe().unwrap());
             launch(2, |world| sums(&world))
         }
+        _ if scenario.starts_with("stopping") => crate::stopping::main(scenario),
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| match scenario.split_once(": ") {
             Some(("parting", scenario)) => crate::parting::run(scenario, &world),
@@ -51,7 +52,7 @@ pub fn main(scenario: &str) -> ExitCode {
     )
 }
 
-fn sums(world: &World) -> Result<()> {
+pub fn sums(world: &World) -> Result<()> {
     let t = Tensor::from(world.rank() as i64);
     world.mesh(&[("all", world.size())])?.all_reduce(&t, "all", Reduce::Sum)?;
     ensure!(t.int64_value(&[]) == (0..world.size() as i64).sum::<i64>());
@@ -66,7 +67,7 @@ fn sockets(pid: u32) -> Result<usize> {
         .count())
 }
 
-fn sleep_for_ever() -> ! {
+pub fn sleep_for_ever() -> ! {
     loop {
         thread::sleep(Duration::from_secs(60));
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::comm::signals;
 use crate::ffi::c10d::Store;
 use crate::{Error, Result};
 
@@ -31,7 +32,10 @@ pub(crate) struct Board {
 impl Board {
     pub(crate) fn new(store: Arc<Store>, prefix: String, server: Option<usize>, timeout: Duration) -> Arc<Self> {
         let (requests, queue) = mpsc::channel::<StoreTask>();
-        std::thread::spawn(move || queue.into_iter().for_each(|request| request()));
+        std::thread::spawn(move || {
+            signals::block_on_this_thread();
+            queue.into_iter().for_each(|request| request());
+        });
         Arc::new(Self { store, prefix, server, timeout: Self::patience(timeout), requests, lost: OnceLock::new() })
     }
 

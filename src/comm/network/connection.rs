@@ -13,6 +13,7 @@ use super::monitor::Monitor;
 use crate::comm::backend::Lane;
 use crate::comm::call::CollectiveCall;
 use crate::comm::settings::Settings;
+use crate::comm::signals;
 use crate::ffi::c10d::{ProcessGroup, Transport, Work};
 use crate::ffi::devices::Event;
 use crate::{Error, Result};
@@ -144,7 +145,10 @@ impl C10d {
         let (place, transport, timeout) =
             ((self.index, self.size), self.transport.clone(), self.monitor.timeout + MARGIN);
         let (reply, answer) = mpsc::channel();
-        thread::spawn(move || drop(reply.send(ProcessGroup::connect(&store, &name, place, &transport, timeout))));
+        thread::spawn(move || {
+            signals::block_on_this_thread();
+            drop(reply.send(ProcessGroup::connect(&store, &name, place, &transport, timeout)));
+        });
         let mut group = None;
         self.monitor.wait(call, &self.name, || {
             group = answer.recv_timeout(TICK).ok().transpose()?;

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::mail::Mail;
-use super::segment::{ELSEWHERE, Phase, RankStatus, SLOT, Segment, Topic};
+use super::segment::{ELSEWHERE, Phase, RankStatus, Relay, SLOT, Segment, Topic};
 use crate::comm::backend::{Lane, Notice};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::{Error, Result};
@@ -63,6 +63,10 @@ impl Endpoint {
     /// The number of ranks on this machine, this one included.
     pub(crate) fn neighbours(&self) -> usize {
         self.ranks.len()
+    }
+
+    pub(in crate::comm) fn relay(&self) -> &Relay {
+        self.segment.relay()
     }
 
     /// Ends the job, and returns its first failure.

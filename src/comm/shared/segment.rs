@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -80,6 +80,16 @@ pub(super) struct Topic {
 #[repr(C, align(128))]
 pub(super) struct Padded<T>(pub T);
 
+/// What a launcher and its ranks tell each other about signals. Each flag is set once.
+#[repr(C)]
+pub(crate) struct Relay {
+    pub has_launcher: AtomicBool,
+    pub ranks_catch: AtomicBool,
+    pub launcher_catches: AtomicBool,
+    /// Whether the job has been asked to stop.
+    pub requested: AtomicBool,
+}
+
 #[repr(C, align(128))]
 struct SegmentHeader {
     /// The first failure: one more than the position of the `Failure` that holds it.
@@ -88,6 +98,7 @@ struct SegmentHeader {
     mapped: AtomicUsize,
     /// How many bytes after that part have been given out for messages.
     claimed: AtomicU64,
+    relay: Relay,
     topics: [Topic; TOPICS],
 }
 
@@ -240,7 +251,7 @@ impl Segment {
     /// # Safety
     /// The layout must have `len` values of `T`, which is made of atomics, at `start`.
     unsafe fn array<T>(&self, start: usize, len: usize) -> &[T] {
-        // SAFETY: the caller vouches for the place, and any bits are valid atomics.
+        // SAFETY: the caller vouches for the place, and the file holds only zeros and what these atomics have stored.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(start).cast(), len) }
     }
 
@@ -252,6 +263,10 @@ impl Segment {
     fn failures(&self) -> &[Failure] {
         // SAFETY: as in `layout`.
         unsafe { self.array(self.starts[0], self.ranks + 1) }
+    }
+
+    pub(crate) fn relay(&self) -> &Relay {
+        &self.header().relay
     }
 
     pub(super) fn topics(&self) -> &[Topic] {
