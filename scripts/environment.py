@@ -103,6 +103,13 @@ def peer(*others: str) -> tuple[str, dict[str, str]]:
     return sys.executable, {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
+def torchrun() -> list[str]:
+    """The words that start torchrun, which is installed if it is missing."""
+    if found := shutil.which("torchrun"):
+        return [found]
+    return ["env", f"PYTHONPATH={pytorch()}", sys.executable, "-m", "torch.distributed.run"]
+
+
 def unpack_cpu_libtorch(folder: Path, version: str) -> None:
     """Takes the headers and the CPU libraries from PyTorch's wheel, which is a CUDA build."""
     # Inside the folder, so that the next attempt clears what a killed one left.

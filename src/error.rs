@@ -71,6 +71,10 @@ impl Error {
         Self::Rank { rank, cause: format!("did not start: {why}") }
     }
 
+    pub(crate) fn did_not_join(rank: usize, limit: std::time::Duration) -> Self {
+        Self::Rank { rank, cause: format!("did not join the job within {limit:?}") }
+    }
+
     /// The message without the stack that libtorch appends.
     pub(crate) fn first_line(&self) -> String {
         self.to_string().lines().next().unwrap_or_default().to_owned()
@@ -90,4 +94,11 @@ impl Error {
             (None, cause) => Self::Job(cause),
         }
     }
+}
+
+/// Drops the dozens of stack frames that libtorch appends to its messages. A failed allocation has no line before them. In a
+/// panic from `unwrap` the message has been through `Debug`, so its line breaks are escaped.
+pub(crate) fn without_cpp_stack(text: &str) -> &str {
+    let starts = ["\nException raised from ", "\\nException raised from ", "\nframe #0: ", "\\nframe #0: "];
+    &text[..starts.into_iter().filter_map(|start| text.find(start)).min().unwrap_or(text.len())]
 }

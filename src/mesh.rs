@@ -173,6 +173,10 @@ impl World {
         &self.0.group
     }
 
+    pub(crate) fn timeout(&self) -> std::time::Duration {
+        self.0.links.settings.timeout
+    }
+
     /// Whether the user asked for check mode.
     pub(crate) fn checking(&self) -> bool {
         self.0.links.settings.check

@@ -9,9 +9,9 @@ use std::{mem, thread};
 
 use super::group::Group;
 use super::links::Links;
-use super::network::TICK;
 use super::shared::Relay;
 use super::signals::Catcher;
+use super::stopwatch::TICK;
 use crate::{Error, Result};
 
 /// One rank's side.

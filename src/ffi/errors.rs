@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tch::TchError;
 
 use super::sys;
+use crate::error::without_cpp_stack;
 use crate::{Error, Result};
 
 /// The error that the shim caught last on this thread, unless `ok`.
@@ -23,9 +24,7 @@ pub(super) fn check(ok: bool) -> Result<()> {
 pub(super) fn answer(body: impl FnOnce() -> Result<sys::Outcome>) -> sys::Outcome {
     let message = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(outcome)) => return outcome,
-        Ok(Err(Error::Torch(TchError::Torch(text)))) => {
-            text.split("\nException raised from").next().unwrap_or_default().to_owned()
-        }
+        Ok(Err(Error::Torch(TchError::Torch(text)))) => without_cpp_stack(&text).to_owned(),
         Ok(Err(error)) => error.to_string(),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

@@ -1,4 +1,4 @@
-//! Joins a job that torchrun, or anything that sets the same variables, has started.
+//! Joins a job that another program has started.
 
 use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
@@ -11,25 +11,15 @@ use once_cell::sync::OnceCell;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::attempt;
+use super::invitation::Invitation;
 use super::options::{Options, variable};
 use super::rank::GRACE;
 use super::watchdog::{self, Neighbours};
-use crate::comm::{Board, Endpoint, Links, Monitor, Segment, Settings, TICK};
+use crate::comm::{Board, Endpoint, Links, Monitor, Segment, Settings, Stopwatch, TICK};
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
-
-/// This process's place in a job, from the environment.
-pub(super) struct Invitation {
-    rank: usize,
-    size: usize,
-    local_rank: Option<usize>,
-    address: String,
-    port: u16,
-    /// The rank that serves the store, unless torchrun's agent does.
-    server: Option<usize>,
-    restarts: usize,
-}
 
 /// What a rank tells the others when it arrives.
 #[derive(Serialize, Deserialize)]
@@ -44,44 +34,30 @@ struct Hello {
 }
 
 impl Invitation {
-    pub fn of_this_process() -> Result<Option<Self>> {
-        let number = |name| variable(name, "a whole number", |text| text.parse::<usize>().ok());
-        let rank = number("RANK")?;
-        let size =
-            variable("WORLD_SIZE", "a positive whole number", |text| text.parse().ok().filter(|&n: &i32| n > 0))?;
-        let address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
-        let port =
-            variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
-        let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
-        let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
-            let [set, missing] = [true, false].map(|wanted| {
-                let names = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"].into_iter().zip(given);
-                names.filter_map(|(name, given)| (given == wanted).then_some(name)).collect::<Vec<_>>().join(", ")
-            });
-            let problem = format!("{missing} must be set to join a job; to start one on this machine, unset {set}");
-            return if set.is_empty() { Ok(None) } else { Err(Error::Job(problem)) };
-        };
-        if rank >= size as usize {
-            return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
-        }
-        let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
-        let (server, restarts) =
-            ((agent != Some(true)).then_some(0), number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0));
-        Ok(Some(Self { rank, size: size as usize, local_rank: number("LOCAL_RANK")?, address, port, server, restarts }))
-    }
-
     pub fn join(&self, options: &Options, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
         // The store lasts as long as the process, so that a second job need not wait for its port to be free.
-        static STORE: OnceCell<(Arc<Store>, IpAddr)> = OnceCell::new();
+        static STORE: OnceCell<(Arc<Store>, IpAddr, u64)> = OnceCell::new();
         static JOBS: AtomicUsize = AtomicUsize::new(0);
         // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
         let timeout = Options { cuda: Some(false), ..options.clone() }.settings(0)?.timeout;
         let settings = options.process_settings(self.local_rank.unwrap_or(0), self.size);
-        let (store, address) = match STORE.get_or_try_init(|| self.connect(timeout)) {
+        let arrive = || {
+            let (store, address) = self.connect(timeout)?;
+            // A store that a rank serves ends with its attempt.
+            let attempt = match self.server {
+                Some(_) => 0,
+                None => {
+                    let board = Board::new(store.clone(), "tch-dtensor/attempts".into(), None, timeout);
+                    attempt::name(&board, self.rank, self.size, timeout)?
+                }
+            };
+            Ok((store, address, attempt))
+        };
+        let (store, address, attempt) = match STORE.get_or_try_init(arrive) {
             Ok(connected) => connected,
             Err(error) => return settings.and(Err(error)),
         };
-        let prefix = format!("tch-dtensor/{}/{}", self.restarts, JOBS.fetch_add(1, Relaxed));
+        let prefix = format!("tch-dtensor/{}/{attempt}/{}", self.job, JOBS.fetch_add(1, Relaxed));
         let board = Board::new(store.clone(), prefix, self.server, timeout);
         let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
         let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
@@ -135,7 +111,7 @@ impl Invitation {
         );
         let hello = Hello { machine: machine()?, pid: std::process::id(), address, seed, terms };
         board.set(&format!("hello/{}", self.rank), &hello)?;
-        let began = Instant::now();
+        let began = Stopwatch::start();
         let greet = |rank| {
             let theirs: Hello = wait_for(board, rank, "hello", began, *timeout)?;
             let cause = || format!("has {}, but rank {} has {}", theirs.terms, self.rank, hello.terms);
@@ -160,12 +136,12 @@ impl Invitation {
             board.set(&format!("segment/{rank}"), &segment.path())?;
             segment
         } else {
-            let path: String = wait_for(board, local[0], "segment", Instant::now(), settings.timeout)?;
+            let path: String = wait_for(board, local[0], "segment", Stopwatch::start(), settings.timeout)?;
             Segment::open(&path, local.len())?
         };
         // The segment can be opened only while its maker lives, and a rank that fails must not go before that.
         board.set(&format!("ready/{rank}"), &())?;
-        local.iter().try_for_each(|&other| wait_for(board, other, "ready", Instant::now(), settings.timeout))?;
+        local.iter().try_for_each(|&other| wait_for(board, other, "ready", Stopwatch::start(), settings.timeout))?;
 
         let neighbours: Neighbours = local.iter().map(|&other| (other, all[other].pid)).collect();
         let host = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
@@ -179,7 +155,7 @@ impl Invitation {
     fn leave(&self, board: &Board, result: Result<()>) -> Result<()> {
         let result =
             result.map_err(|ours| board.report(&ours).and_then(|()| board.failure()).ok().flatten().unwrap_or(ours));
-        let (began, limit) = (Instant::now(), if result.is_ok() { 20 * GRACE } else { GRACE });
+        let (began, limit) = (Stopwatch::start(), if result.is_ok() { 20 * GRACE } else { GRACE });
         let _ = board.increment("left");
         while self.server == Some(self.rank)
             && began.elapsed() < limit
@@ -196,7 +172,7 @@ fn wait_for<T: DeserializeOwned>(
     board: &Board,
     rank: usize,
     topic: &str,
-    began: Instant,
+    began: Stopwatch,
     limit: Duration,
 ) -> Result<T> {
     loop {
@@ -205,7 +181,7 @@ fn wait_for<T: DeserializeOwned>(
         }
         board.failure()?.map_or(Ok(()), Err)?;
         if began.elapsed() > limit {
-            return Err(Error::Rank { rank, cause: format!("did not join the job within {limit:?}") });
+            return Err(Error::did_not_join(rank, limit));
         }
         thread::sleep((began.elapsed() / 4).min(TICK));
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::join::Invitation;
+use super::invitation::Invitation;
 use super::options::Options;
 use super::spawn::{self, Ticket};
 use super::{rank, threads};
@@ -15,8 +15,8 @@ use crate::{Error, Result, World};
 /// again, runs `f`, and exits; only the original goes on after the call. So call it early, and do the work in `f`.
 /// It may be called several times in turn, inside a `#[test]`, and at once from threads whose names differ.
 ///
-/// Under torchrun, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` are set, this process joins that job
-/// as one rank and `n` is ignored. [`Launcher`] has the options.
+/// Under torchrun, as one of several tasks of `srun` or `mpirun`, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
+/// `MASTER_PORT` are set, this process joins that job as one rank and `n` is ignored. [`Launcher`] has the options.
 ///
 /// ```no_run
 /// tch_dtensor::launch(2, |world| {
@@ -104,6 +104,11 @@ impl Launcher {
     /// The variable is `TCH_DTENSOR_CHECK`: `0`, the default, or `1`.
     pub fn check(self, check: bool) -> Self {
         Self(Options { check: Some(check), ..self.0 })
+    }
+
+    /// How many ranks `launch(n, ..)` will have: those of the job that this process would join, or else `n`.
+    pub fn ranks(&self, n: usize) -> Result<usize> {
+        Ok(Invitation::of_this_process()?.map_or(n, |invitation| invitation.size))
     }
 
     /// [`launch`] with these options.

@@ -59,6 +59,11 @@ impl Options {
     }
 }
 
+/// The timeout of a process that is in no job.
+pub(crate) fn default_timeout() -> Result<Duration> {
+    Ok(Options { cuda: Some(false), ..Options::default() }.settings(0)?.timeout)
+}
+
 fn gpu(local_rank: usize, shared: bool) -> Result<Device> {
     match Cuda::device_count() as usize {
         0 => Err(Error::Job("CUDA was asked for, but this libtorch has no CUDA or finds no GPU".into())),
@@ -78,4 +83,12 @@ pub(super) fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Op
         Ok(text) if text.trim().is_empty() => Ok(None),
         Ok(text) => parse(text.trim()).map(Some).ok_or_else(|| malformed(&text)),
     }
+}
+
+pub(super) fn number(name: &str) -> Result<Option<usize>> {
+    variable(name, "a whole number", |text| text.parse().ok())
+}
+
+pub(super) fn text(name: &str) -> Result<Option<String>> {
+    variable(name, "text", |text| Some(text.into()))
 }

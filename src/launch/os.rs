@@ -42,6 +42,12 @@ pub(super) fn is_alive(pid: u32) -> bool {
     }
 }
 
+/// The list of the cores on which a process may run.
+pub(super) fn cores_of(pid: u32) -> Option<String> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).map(String::from)
+}
+
 /// Exits without running libtorch's destructors, which would pull its state from under threads that still compute.
 pub(super) fn exit_now(status: i32) -> ! {
     // SAFETY: the call takes no pointers and does not return.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use tch::{Device, Kind, Tensor};
 
 use crate::comm::Links;
+use crate::error::without_cpp_stack;
 use crate::ffi::devices;
 use crate::{Error, Result, World, dispatch};
 
@@ -62,11 +63,16 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
     Err(host.fail(Error::Rank { rank, cause }))
 }
 
-/// Runs `f` as the rank that this process is.
-pub(super) fn run_process(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
+/// Runs `f` as the rank that this process is. `sharers` is the number of ranks that run on its cores.
+pub(super) fn run_process(
+    links: Links,
+    sharers: usize,
+    seed: u64,
+    f: impl FnOnce(World) -> anyhow::Result<()>,
+) -> Result<()> {
     let threads = tch::get_num_threads();
     if std::env::var_os("OMP_NUM_THREADS").is_none() {
-        tch::set_num_threads(thread_share(links.host.neighbours()));
+        tch::set_num_threads(thread_share(sharers));
     }
     tch::manual_seed(seed as i64);
     links.recorder.adopt_process();
@@ -102,11 +108,4 @@ pub(crate) fn quietly<T>(f: impl FnOnce() -> T) -> T {
 pub(crate) fn cause_of(payload: &dyn Any) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     without_cpp_stack(text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(no message)"))
-}
-
-/// Drops the dozens of stack frames that libtorch appends to its messages. In a panic from `unwrap` the message has
-/// been through `Debug`, so the line break before the frames is escaped.
-fn without_cpp_stack(text: &str) -> &str {
-    let starts = ["\nException raised from ", "\\nException raised from "].map(|start| text.find(start));
-    &text[..starts.into_iter().flatten().min().unwrap_or(text.len())]
 }

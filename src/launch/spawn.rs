@@ -81,7 +81,7 @@ impl Ticket {
         let host = Endpoint::new(segment, (0..size).collect(), rank, settings.timeout);
         let links = Links { rank, size, settings, recorder: Recorder::new(rank), host: host.clone(), network: None };
         if !settings.force_c10d && !settings.uses_nccl() {
-            return rank::run_process(links, self.seed, f);
+            return rank::run_process(links, size, self.seed, f);
         }
         let store = Arc::new(Store::file(&self.store, settings.timeout + 20 * GRACE)?);
         let (board, gloo) = (

@@ -26,6 +26,10 @@ pub(super) fn run(
     f: impl FnOnce(World) -> anyhow::Result<()>,
 ) -> Result<()> {
     let (host, network) = (links.host.clone(), Network::new(monitor.clone(), gloo, links.settings));
+    // srun and mpirun may have bound each rank to cores of its own.
+    let own_cores = os::cores_of(std::process::id());
+    let on_own_cores = |all: &Neighbours| all.iter().filter(|&&(_, pid)| os::cores_of(pid) == own_cores).count();
+    let sharers = neighbours.as_ref().map_or(host.neighbours(), on_own_cores);
     let (running, stopped) = mpsc::channel::<()>();
     let watch = {
         let (host, monitor) = (host.clone(), monitor.clone());
@@ -44,7 +48,7 @@ pub(super) fn run(
         }
     };
     thread::spawn(watch);
-    let result = rank::run_process(Links { network: Some(network.clone()), ..links }, seed, |world| {
+    let result = rank::run_process(Links { network: Some(network.clone()), ..links }, sharers, seed, |world| {
         f(world.clone())?;
         world.conclude()?;
         host.check()?;

@@ -1,5 +1,6 @@
 //! Jobs of real processes. This program is the test harness, and with `SCENARIO` set, the job under test.
 
+mod clusters;
 mod failures;
 mod job;
 mod kernels;
@@ -28,6 +29,6 @@ fn main() -> ExitCode {
     }
     let trials = starting::trials().into_iter().chain(failures::trials()).chain(parting::trials());
     let trials = trials.chain(kernels::trials()).chain(units::trials()).chain(sequences::trials());
-    let trials = trials.chain(stages::trials()).chain(stopping::trials());
+    let trials = trials.chain(stages::trials()).chain(stopping::trials()).chain(clusters::trials());
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

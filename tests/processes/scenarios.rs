@@ -33,6 +33,10 @@ pub fn main(scenario: &str) -> ExitCode {
             launch(2, |world| sums(&world))
         }
         _ if scenario.starts_with("stopping") => crate::stopping::main(scenario),
+        "serve" => launch(1, |_| {
+            println!("pid={}", std::process::id());
+            sleep_for_ever()
+        }),
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| match scenario.split_once(": ") {
             Some(("parting", scenario)) => crate::parting::run(scenario, &world),
@@ -123,6 +127,9 @@ fn run(scenario: &str, world: &World) -> Result<()> {
             "return" => return Ok(()),
             "stall" => sleep_for_ever(),
             "slow" => thread::sleep(Duration::from_secs(5)),
+            // In short naps, since a long one would end while the job is suspended.
+            "late" => (0..15).for_each(|_| thread::sleep(Duration::from_millis(100))),
+            "out of memory" => drop(ones(1 << 50, Kind::Float)),
             "nest" => launch(2, |_| Ok(()))?,
             "collective" => world.barrier()?,
             "size" => mesh.all_reduce(&ones(5, Kind::Float), "tp", Reduce::Sum)?,

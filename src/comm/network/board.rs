@@ -2,17 +2,15 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::comm::signals;
+use crate::comm::stopwatch::{Stopwatch, TICK};
 use crate::ffi::c10d::Store;
 use crate::{Error, Result};
-
-/// How often a waiting rank, and its watchdog, look for failures.
-pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 type StoreTask = Box<dyn FnOnce() + Send>;
 
@@ -53,7 +51,7 @@ impl Board {
         let (store, key) = self.locate(key);
         let (reply, answer) = mpsc::channel();
         let _ = self.requests.send(Box::new(move || drop(reply.send(f(&store, &key)))));
-        let began = Instant::now();
+        let began = Stopwatch::start();
         while self.lost.get().is_none() {
             let problem = match answer.recv_timeout(TICK) {
                 Ok(Ok(value)) => return Ok(value),

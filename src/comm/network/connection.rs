@@ -8,18 +8,18 @@ use std::time::Duration;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tch::Device;
 
-use super::board::TICK;
 use super::monitor::Monitor;
 use crate::comm::backend::Lane;
 use crate::comm::call::CollectiveCall;
 use crate::comm::settings::Settings;
 use crate::comm::signals;
+use crate::comm::stopwatch::TICK;
 use crate::ffi::c10d::{ProcessGroup, Transport, Work};
 use crate::ffi::devices::Event;
 use crate::{Error, Result};
 
-/// c10d's own timeouts come this much after ours, which name the culprit.
-const MARGIN: Duration = Duration::from_secs(10);
+/// c10d's own timeouts come this much after ours. They name no culprit, and their clock runs on while the job is suspended.
+const MARGIN: Duration = Duration::from_secs(14 * 24 * 3600);
 
 /// A Gloo or NCCL group.
 pub(super) struct C10d {

@@ -8,6 +8,6 @@ mod flat;
 mod monitor;
 mod parcels;
 
-pub(crate) use board::{Board, TICK};
+pub(crate) use board::Board;
 pub(crate) use connector::Network;
 pub(crate) use monitor::Monitor;

@@ -6,14 +6,15 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::board::{Board, TICK};
+use super::board::Board;
 use crate::comm::call::CollectiveCall;
 use crate::comm::shared::Endpoint;
+use crate::comm::stopwatch::{Stopwatch, TICK};
 use crate::ffi::devices::Event;
 use crate::{Error, Result};
 
@@ -45,11 +46,11 @@ struct Entered {
     members: Vec<usize>,
     digest: u64,
     text: String,
-    began: Instant,
+    began: Stopwatch,
 }
 
 impl Entered {
-    fn new(call: &CollectiveCall, group: &str, count: u64, began: Instant) -> Self {
+    fn new(call: &CollectiveCall, group: &str, count: u64, began: Stopwatch) -> Self {
         let (members, digest, text) = (call.members.into(), call.digest(), call.to_string());
         Self { group: group.into(), count, members, digest, text, began }
     }
@@ -85,7 +86,7 @@ impl Monitor {
         group: &str,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let (count, began, mut entered) = (self.enter(group), Instant::now(), None);
+        let (count, began, mut entered) = (self.enter(group), Stopwatch::start(), None);
         let mut poll = || loop {
             let outcome = done();
             if let Ok(true) = outcome {
@@ -105,7 +106,7 @@ impl Monitor {
     /// As [`wait`](Self::wait), for a collective that a GPU has been given and finishes at `end`. The rank goes on, and will
     /// block in some later call of libtorch's, so its watchdog does the looking.
     pub(super) fn follow(&self, call: &CollectiveCall, group: &str, end: Event) {
-        let entered = Entered::new(call, group, self.enter(group), Instant::now());
+        let entered = Entered::new(call, group, self.enter(group), Stopwatch::start());
         self.in_flight.lock().push_back((entered, end));
     }
 
@@ -157,7 +158,7 @@ impl Monitor {
     pub(crate) fn finish(&self) -> Result<()> {
         let whereabouts = self.whereabouts.lock().clone();
         self.board.set(&format!("finished/{}", self.rank), &whereabouts)?;
-        let (mut since, mut all) = (Instant::now(), self.board.increment("finished")? == self.size);
+        let (mut since, mut all) = (Stopwatch::start(), self.board.increment("finished")? == self.size);
         while !all || self.unfinished().is_some() {
             thread::sleep((since.elapsed() / 4).min(TICK));
             self.host.check()?;
@@ -167,7 +168,7 @@ impl Monitor {
                 if let Some(rank) = (0..self.size).find(lost) {
                     return Err(Error::Rank { rank, cause: "was lost before it finished".into() });
                 }
-                since = Instant::now();
+                since = Stopwatch::start();
             }
             all = self.board.get("finished")? == Some(self.size);
         }
@@ -195,7 +196,7 @@ impl Monitor {
     }
 
     fn roll_call(&self) -> Result<Vec<Option<Whereabouts>>> {
-        let (roll, began) = (self.board.increment("roll")?, Instant::now());
+        let (roll, began) = (self.board.increment("roll")?, Stopwatch::start());
         let mut answers = vec![None; self.size];
         while answers.iter().any(Option::is_none) && began.elapsed() < PATIENCE {
             thread::sleep(TICK / 4);

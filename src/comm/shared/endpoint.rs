@@ -15,6 +15,7 @@ use super::mail::Mail;
 use super::segment::{ELSEWHERE, Phase, RankStatus, Relay, SLOT, Segment, Topic};
 use crate::comm::backend::{Lane, Notice};
 use crate::comm::call::{CollectiveCall, mismatch};
+use crate::comm::stopwatch::{Stopwatch, TICK};
 use crate::{Error, Result};
 
 /// How long a rank that has a core to itself polls before it sleeps. Waking takes tens of microseconds.
@@ -182,6 +183,7 @@ impl Endpoint {
         describe();
         let status = self.status(self.me);
         status.sleeps_for.store(peer + 1, SeqCst);
+        let waiting = Stopwatch::start();
         let result = loop {
             let (bell, finished) = (status.bell(), self.segment.phase(peer) == Phase::Finished);
             if ready() {
@@ -191,16 +193,15 @@ impl Endpoint {
                 break Err(error);
             }
             let (waiter, timeout) = (self.ranks[self.me], self.timeout);
-            let left = timeout.saturating_sub(began.elapsed());
             // A rank that waits in c10d has a timeout of its own, and knows better whom to blame.
-            let (culprit, cause) = match left.is_zero().then(|| self.culprit(peer)).flatten() {
+            let (culprit, cause) = match (waiting.elapsed() > timeout).then(|| self.culprit(peer)).flatten() {
                 _ if finished => (peer, format!("returned early, while rank {waiter} waits in {call}")),
                 Some(culprit) => {
                     let place = self.status(culprit).sleeps_in().map_or(String::new(), |its| format!(" in {}", its.1));
                     (culprit, format!("stalled{place}: rank {waiter} waited {timeout:?} in {call}"))
                 }
                 None => {
-                    status.sleep(bell, if left.is_zero() { timeout } else { left });
+                    status.sleep(bell, TICK);
                     continue;
                 }
             };

@@ -1,0 +1,63 @@
+//! This process's place in a job that another program has started, from the environment.
+
+use super::options::{number, variable};
+use super::starters::Task;
+use crate::{Error, Result};
+
+pub(super) struct Invitation {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: Option<usize>,
+    pub address: String,
+    pub port: u16,
+    /// The rank that serves the store, unless torchrun's agent does.
+    pub server: Option<usize>,
+    /// Keeps a job out of the keys of another that has the same port.
+    pub job: String,
+}
+
+impl Invitation {
+    /// torchrun's variables count first, since srun may have started torchrun. A [`Task`] stands in for those that are not set.
+    pub fn of_this_process() -> Result<Option<Self>> {
+        let mut rank = number("RANK")?;
+        let positive = |text: &str| text.parse::<i32>().ok().filter(|&n| n > 0).map(|n| n as usize);
+        let mut size = variable("WORLD_SIZE", "a positive whole number", positive)?;
+        let mut address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
+        let mut port =
+            variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
+        let (mut local_rank, mut job) = (number("LOCAL_RANK")?, String::new());
+        let is_complete = rank.is_some() && size.is_some() && address.is_some() && port.is_some();
+        if !is_complete && let Some(task) = Task::of_this_process()? {
+            let Task { starter, size: tasks, .. } = task;
+            if let Some(size) = size.filter(|&size| size != tasks) {
+                let remedy = "start one for each rank, or unset it";
+                return Err(Error::Job(format!(
+                    "WORLD_SIZE is {size}, but {starter} started {tasks} processes; {remedy}"
+                )));
+            }
+            let unknown = |what, name| {
+                Error::Job(format!(
+                    "{starter} started {tasks} processes, and does not say {what}; set {name} for all of them"
+                ))
+            };
+            port = Some(port.or(task.port()).ok_or_else(|| unknown("which job they are", "MASTER_PORT"))?);
+            address = Some(address.or(task.address).ok_or_else(|| unknown("which host has rank 0", "MASTER_ADDR"))?);
+            (rank, size) = (rank.or(Some(task.rank)), Some(tasks));
+            (local_rank, job) = (local_rank.or(task.local_rank), task.job.unwrap_or_default());
+        }
+        let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
+        let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
+            let [set, missing] = [true, false].map(|wanted| {
+                let names = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"].into_iter().zip(given);
+                names.filter_map(|(name, given)| (given == wanted).then_some(name)).collect::<Vec<_>>().join(", ")
+            });
+            let problem = format!("{missing} must be set to join a job; to start one on this machine, unset {set}");
+            return if set.is_empty() { Ok(None) } else { Err(Error::Job(problem)) };
+        };
+        if rank >= size {
+            return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
+        }
+        let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
+        Ok(Some(Self { rank, size, local_rank, address, port, server: (agent != Some(true)).then_some(0), job }))
+    }
+}

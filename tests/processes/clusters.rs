@@ -1,0 +1,124 @@
+//! Jobs under schedulers: their variables, their restarts, and what they do to a running job.
+
+use std::net::TcpListener;
+use std::thread;
+use std::time::Duration;
+
+use libtest_mimic::Trial;
+
+use crate::job::{Job, Mode, Variables, environments, send, variables};
+use crate::scenarios::RANKS;
+use crate::trial;
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for mode in Mode::ALL {
+        trials.push(trial(format!("a_job_outlasts_being_suspended::{mode:?}"), move || outlasts_being_suspended(mode)));
+        trials.push(trial(format!("running_out_of_memory_is_one_line::{mode:?}"), move || {
+            Job::start(mode, "out of memory", &[]).fails(None, &["rank 2 panicked", "allocate"]);
+        }));
+    }
+    macro_rules! add {
+        ($($test:ident),*) => { trials.extend([$(trial(stringify!($test), $test)),*]) };
+    }
+    add!(
+        the_tasks_of_srun_or_mpirun_are_one_job,
+        the_innermost_starter_counts,
+        a_process_that_a_scheduler_starts_alone_starts_its_ranks,
+        what_a_starter_does_not_say_is_asked_for,
+        ranks_meet_again_in_a_store_that_outlives_them
+    );
+    trials
+}
+
+fn free_port() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string()
+}
+
+fn srun(rank: usize) -> Variables {
+    let (job, rank) = (std::process::id().to_string(), rank.to_string());
+    let step = [("SLURM_JOB_ID", &*job), ("SLURM_STEP_ID", "0"), ("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_NTASKS", "8")];
+    let place = [("SLURM_PROCID", &*rank), ("SLURM_LOCALID", &rank), ("SLURM_STEP_NODELIST", "127.0.0.[1-2]")];
+    variables(&[&step[..], &place].concat())
+}
+
+fn open_mpi(rank: usize) -> Variables {
+    let (job, rank) = (format!("job-{}", std::process::id()), rank.to_string());
+    let sizes = [("OMPI_COMM_WORLD_SIZE", "4"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "4"), ("PMIX_NAMESPACE", &job)];
+    variables(&[&sizes[..], &[("OMPI_COMM_WORLD_RANK", &rank), ("OMPI_COMM_WORLD_LOCAL_RANK", &rank)]].concat())
+}
+
+fn mpich(rank: usize) -> Variables {
+    variables(&[("PMI_RANK", &rank.to_string()), ("PMI_SIZE", "4"), ("MPI_LOCALNRANKS", "4")])
+}
+
+/// Four separate jobs would print sixteen lines.
+fn is_one_job(environments: Vec<Variables>, more: &[(&'static str, &str)]) {
+    let mut ranks = Job::start_each(environments, "works", more).succeeds().printed("rank");
+    ranks.sort();
+    assert_eq!(ranks, ["0", "1", "2", "3"]);
+}
+
+fn the_tasks_of_srun_or_mpirun_are_one_job() {
+    is_one_job((0..RANKS).map(srun).collect(), &[]);
+    is_one_job((0..RANKS).map(open_mpi).collect(), &[]);
+    is_one_job((0..RANKS).map(mpich).collect(), &[("MASTER_PORT", &free_port())]);
+    // As batch scripts for PyTorch set them.
+    let meeting = [("MASTER_ADDR", "localhost"), ("MASTER_PORT", &free_port()), ("WORLD_SIZE", "4")];
+    is_one_job((0..RANKS).map(srun).collect(), &meeting);
+}
+
+fn the_innermost_starter_counts() {
+    let under_srun = |inner: Variables| [srun(1), inner].concat();
+    is_one_job(environments(Mode::TwoHosts).into_iter().map(under_srun).collect(), &[]);
+    is_one_job((0..RANKS).map(open_mpi).map(under_srun).collect(), &[("MASTER_PORT", &free_port())]);
+}
+
+fn a_process_that_a_scheduler_starts_alone_starts_its_ranks() {
+    let in_a_batch_script = [("SLURM_STEP_NUM_TASKS", "")];
+    let in_a_shell = [("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", "1")];
+    let under_mpirun =
+        [("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "1")];
+    for alone in [&in_a_batch_script[..], &[("SLURM_STEP_NUM_TASKS", "1")], &in_a_shell, &under_mpirun] {
+        is_one_job(vec![srun(0)], alone);
+    }
+}
+
+fn what_a_starter_does_not_say_is_asked_for() {
+    for (task, more, message) in [
+        (open_mpi(1), ("OMPI_COMM_WORLD_LOCAL_SIZE", "2"), "set MASTER_ADDR"),
+        (mpich(1), ("MASTER_ADDR", "localhost"), "set MASTER_PORT"),
+        (srun(1), ("WORLD_SIZE", "8"), "WORLD_SIZE is 8, but srun started 4"),
+        (srun(1), ("SLURM_PROCID", "first"), "SLURM_PROCID is \"first\""),
+    ] {
+        Job::start_each(vec![task], "works", &[more]).fails(None, &[message]);
+    }
+}
+
+/// A lone rank that stays alive serves the store, as torchrun's agent does.
+fn ranks_meet_again_in_a_store_that_outlives_them() {
+    let ranks = environments(Mode::TwoHosts);
+    let agent = Job::start_each(ranks[..1].to_vec(), "serve", &[("WORLD_SIZE", "1")]);
+    agent.await_printed("pid", 1);
+    let attempt = |scenario, restarts: [usize; 2]| {
+        let of_host = |(rank, own): (usize, &Variables)| {
+            [own.clone(), vec![("TORCHELASTIC_RESTART_COUNT", restarts[rank / 2].to_string())]].concat()
+        };
+        let ranks = ranks.iter().enumerate().map(of_host).collect();
+        Job::start_each(ranks, scenario, &[("TORCHELASTIC_USE_AGENT_STORE", "True")])
+    };
+    attempt("error", [0, 0]).fails(None, &["rank 2 failed"]);
+    assert_eq!(attempt("works", [0, 1]).succeeds().printed("rank").len(), RANKS);
+    assert_eq!(attempt("twice", [0, 1]).succeeds().stdout().lines().count(), RANKS);
+}
+
+fn outlasts_being_suspended(mode: Mode) {
+    let job = Job::start(mode, "late", &[("TCH_DTENSOR_TIMEOUT", "4")]);
+    job.await_printed("pid", RANKS);
+    // By now the others wait for rank 2.
+    thread::sleep(Duration::from_millis(400));
+    send("STOP", &job.groups());
+    thread::sleep(Duration::from_secs(5));
+    send("CONT", &job.groups());
+    job.succeeds();
+}
