@@ -62,7 +62,7 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
     }
     drop(optimizer);
     if let Some(folder) = &args.export {
-        checkpoint::export_renamed(folder, &vs, by_expert)?;
+        checkpoint::Export::new(&vs).rename(by_expert).write(folder)?;
         if let Some(settings) = job.settings.as_ref().filter(|_| prints) {
             settings.copy_to(folder).with_context(|| format!("cannot export to {}", folder.display()))?;
         }

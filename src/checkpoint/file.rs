@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -11,6 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
 
+use super::checksum::{BLOCK, Checksums};
 use super::error::{At, problem};
 use super::footprint::Run;
 use crate::Result;
@@ -20,7 +21,7 @@ const BAND: usize = 1 << 20;
 /// The format's limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
-const KINDS: [(Kind, Dtype); 13] = [
+const KINDS: [(Kind, Dtype); 15] = [
     (Kind::Bool, Dtype::BOOL),
     (Kind::Uint8, Dtype::U8),
     (Kind::Int8, Dtype::I8),
@@ -29,6 +30,8 @@ const KINDS: [(Kind, Dtype); 13] = [
     (Kind::Int64, Dtype::I64),
     (Kind::Float8e5m2, Dtype::F8_E5M2),
     (Kind::Float8e4m3fn, Dtype::F8_E4M3),
+    (Kind::Float8e5m2fnuz, Dtype::F8_E5M2FNUZ),
+    (Kind::Float8e4m3fnuz, Dtype::F8_E4M3FNUZ),
     (Kind::Half, Dtype::F16),
     (Kind::BFloat16, Dtype::BF16),
     (Kind::Float, Dtype::F32),
@@ -88,7 +91,7 @@ impl FileHeader {
         };
         let shape = info.shape.iter().map(|&size| size as i64).collect();
         let start = self.data_start + info.data_offsets.0 as u64;
-        Ok(FileTensor { path: self.path.clone(), version: self.version, start, kind, shape })
+        Ok(FileTensor { path: self.path.clone(), version: self.version, start, kind, dtype: info.dtype, shape })
     }
 }
 
@@ -98,19 +101,40 @@ pub(super) struct FileTensor {
     version: Version,
     start: u64,
     kind: Kind,
+    pub dtype: Dtype,
     pub shape: Vec<i64>,
 }
 
 impl FileTensor {
+    fn open(&self) -> Result<File> {
+        let (file, version) = open(&self.path)?;
+        if version == self.version {
+            Ok(file)
+        } else {
+            Err(problem(&self.path, "was replaced while it was being loaded"))
+        }
+    }
+
     /// Copies the product of each dim's runs into `target`, which may have another dtype and device.
     pub fn read_into(&self, target: &Tensor, runs: &[Vec<Run>]) -> Result<()> {
-        let (file, version) = open(&self.path)?;
-        if version != self.version {
-            return Err(problem(&self.path, "was replaced while it was being loaded"));
-        }
         // The buffer spares short slices a system call each; long ones bypass it.
-        let file = BufReader::with_capacity(1024, file);
+        let file = BufReader::with_capacity(1024, self.open()?);
         Reader { stored: self, file, position: 0, bytes: Vec::new() }.read_runs(target, runs, &mut Vec::new())
+    }
+
+    /// Whether the blocks from the first element of these runs to the last have the checksums that are `expected`.
+    pub fn is_intact(&self, runs: &[Vec<Run>], expected: &[u32]) -> Result<bool> {
+        let element = self.kind.elt_size_in_bytes() as u64;
+        let byte_at = |index: fn(&[Run]) -> i64| {
+            element * runs.iter().zip(&self.shape).fold(0, |flat, (runs, size)| flat * size + index(runs)) as u64
+        };
+        let first = byte_at(|runs| runs.first().map_or(0, |run| run.source)) / BLOCK;
+        let last = byte_at(|runs| runs.last().map_or(0, |run| run.source + run.length - 1)) / BLOCK;
+        let end = ((last + 1) * BLOCK).min(element * self.shape.iter().product::<i64>() as u64);
+        let (mut file, mut found) = (self.open()?, Checksums::default());
+        file.seek(SeekFrom::Start(self.start + first * BLOCK)).at(&self.path)?;
+        io::copy(&mut BufReader::with_capacity(1 << 16, file.take(end - first * BLOCK)), &mut found).at(&self.path)?;
+        Ok(expected.get(first as usize..=last as usize) == Some(&found.finish()))
     }
 }
 
@@ -142,7 +166,7 @@ impl Reader<'_> {
     }
 
     /// Appends the box of `size` at `corner` of the array of `shape` that begins at byte `start`.
-    fn read_box(&mut self, start: i64, shape: &[i64], corner: &[i64], size: &[i64]) -> std::io::Result<()> {
+    fn read_box(&mut self, start: i64, shape: &[i64], corner: &[i64], size: &[i64]) -> io::Result<()> {
         let element = self.stored.kind.elt_size_in_bytes() as i64;
         let row = element * shape.iter().skip(1).product::<i64>();
         let start = start + row * corner.first().unwrap_or(&0);
@@ -172,9 +196,32 @@ fn for_each_band(tensor: &Tensor, corner: &[i64], visit: &mut Visit) -> Result<(
     for_each_band(&tensor.f_narrow(dim as i64, half, size[dim] - half)?, &corner, visit)
 }
 
-/// Puts named tensors in the order of their file: widest dtype first, which keeps each one aligned.
-pub(super) fn sort_for_writing(tensors: &mut [(String, Tensor)]) {
-    tensors.sort_by_cached_key(|(name, tensor)| (Reverse(tensor.kind().elt_size_in_bytes()), name.clone()));
+/// What a file's header says of a tensor.
+pub(super) struct Form {
+    pub name: String,
+    pub kind: Kind,
+    pub shape: Vec<i64>,
+}
+
+impl Form {
+    pub fn of(name: &str, tensor: &Tensor) -> Result<Self> {
+        Ok(Self { name: name.into(), kind: tensor.f_kind()?, shape: tensor.size() })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().product::<i64>() as u64 * self.kind.elt_size_in_bytes() as u64
+    }
+
+    /// The order of a file's tensors: widest dtype first, which keeps each one aligned.
+    pub fn place_in_file(&self) -> impl Ord + use<> {
+        (Reverse(self.kind.elt_size_in_bytes()), self.name.clone())
+    }
+
+    pub fn dtype(&self, path: &Path) -> Result<Dtype> {
+        let Self { name, kind, .. } = self;
+        let found = KINDS.iter().find(|(known, _)| known == kind).map(|&(_, dtype)| dtype);
+        found.ok_or_else(|| problem(path, format!("{name:?} has the dtype {kind:?}, which safetensors lacks")))
+    }
 }
 
 pub(super) struct Writer {
@@ -183,18 +230,14 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    /// Writes the header for tensors of these shapes and dtypes. Their values must follow in this order.
-    pub fn create(path: &Path, tensors: &[(String, Tensor)]) -> Result<Self> {
+    /// Writes the header. The tensors' values must follow in this order.
+    pub fn create<'a>(path: &Path, forms: impl IntoIterator<Item = &'a Form>) -> Result<Self> {
         let (mut entries, mut end) = (Vec::new(), 0);
-        for (name, tensor) in tensors {
-            let kind = tensor.f_kind()?;
-            let Some(&(_, dtype)) = KINDS.iter().find(|(known, _)| *known == kind) else {
-                return Err(problem(path, format!("{name:?} has the dtype {kind:?}, which safetensors lacks")));
-            };
-            let data_offsets = (end, end + tensor.numel() * kind.elt_size_in_bytes());
+        for form in forms {
+            let data_offsets = (end, end + form.bytes() as usize);
             end = data_offsets.1;
-            let shape = tensor.size().into_iter().map(|size| size as usize).collect();
-            entries.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+            let shape = form.shape.iter().map(|&size| size as usize).collect();
+            entries.push((form.name.clone(), TensorInfo { dtype: form.dtype(path)?, shape, data_offsets }));
         }
         // transformers refuses a file that names no framework.
         let notes = HashMap::from([("format".into(), "pt".into())]);
@@ -205,13 +248,16 @@ impl Writer {
         Ok(Self { path: path.into(), file })
     }
 
-    pub fn append(&mut self, tensor: &Tensor) -> Result<()> {
-        let (element, mut bytes) = (tensor.f_kind()?.elt_size_in_bytes(), Vec::new());
+    /// Returns the checksums of the tensor's blocks.
+    pub fn append(&mut self, tensor: &Tensor) -> Result<Vec<u32>> {
+        let (element, mut bytes, mut checksums) =
+            (tensor.f_kind()?.elt_size_in_bytes(), Vec::new(), Checksums::default());
         for_each_band(tensor, &vec![0; tensor.dim()], &mut |band, _| {
             bytes.resize(band.numel() * element, 0);
             band.f_copy_data_u8(&mut bytes, band.numel())?;
-            self.file.write_all(&bytes).at(&self.path)
-        })
+            checksums.write_all(&bytes).and_then(|()| self.file.write_all(&bytes)).at(&self.path)
+        })?;
+        Ok(checksums.finish())
     }
 
     /// Returns once the file is on the disk.

@@ -12,6 +12,16 @@ use crate::tensor::deferred::realize_empty;
 use crate::tensor::descent;
 use crate::variable::{self, Variable};
 
+/// The names that a load found on one side only, each list sorted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unmatched {
+    /// The variables that were not stored. They keep their values.
+    pub missing: Vec<String>,
+    /// What was stored, and no variable asked for.
+    pub unexpected: Vec<String>,
+}
+
 /// Fails unless the tensor `name` in the file `path`, which has this shape, has the one that is `wanted` for the variable.
 pub(super) fn expect_shape(variable: &Variable, wanted: &[i64], path: &Path, name: &str, shape: &[i64]) -> Result<()> {
     if shape == wanted {

@@ -1,24 +1,35 @@
-//! A checkpoint's index, and the folder in which a new checkpoint replaces the last one atomically.
+//! A checkpoint's index, `checkpoint.json`, which docs/checkpoints.md specifies.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
+use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::error::{At, problem};
+use super::disk::read_json;
+use super::error::problem;
 use super::footprint::Footprint;
 use crate::Result;
+use crate::optim::State;
 
 const FILE: &str = "checkpoint.json";
 const FORMAT: &str = "tch-dtensor";
-const VERSION: u64 = 1;
-const SHARDS: &str = "dtensor-shards-";
+const VERSION: u64 = 2;
+pub(super) const SHARDS: &str = "dtensor-shards-";
+/// No run counts further, and counting on from here cannot overflow.
+const GREATEST_COUNT: u64 = 1 << 62;
 
-/// The content of `checkpoint.json`, which docs/checkpoints.md specifies.
-#[derive(Deserialize, Serialize)]
+/// The role of a variable's own values. Those of the optimizer's tensors are [`State::MOMENTS`].
+pub(super) const WEIGHT: &str = "weight";
+/// The role of the bytes of one of the program's values.
+pub(super) const VALUE: &str = "value";
+
+/// The name of a stored tensor.
+pub(super) fn key(role: &str, name: &str) -> String {
+    format!("{role}/{name}")
+}
+
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Index {
     #[serde(flatten)]
     pub stamp: Stamp,
@@ -26,9 +37,15 @@ pub(super) struct Index {
     pub generation: u64,
     pub step: u64,
     pub random: Option<Random>,
-    /// How often the optimizer has updated each variable.
+    /// The stores that were saved with their optimizer.
+    #[serde(default)]
+    pub optimized: BTreeSet<String>,
+    /// How often its optimizer has updated each variable.
     pub updates: Option<BTreeMap<String, u64>>,
     pub tensors: BTreeMap<String, TensorRecord>,
+    /// Of all the other fields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checksum: Option<u32>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -56,34 +73,21 @@ pub(super) struct TensorRecord {
     pub shards: Vec<ShardRecord>,
 }
 
-/// The elements of a tensor that one rank's file holds.
+/// The elements of a tensor that one rank's file holds. Version 1 has neither a dtype nor checksums.
 #[derive(Deserialize, Serialize)]
 pub(super) struct ShardRecord {
     pub rank: usize,
     pub ranges: Footprint,
-}
-
-pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(fs::read_to_string(path).at(path)?.trim_start_matches('\u{feff}')).at(path)
+    pub dtype: Option<Dtype>,
+    pub checksums: Option<Vec<u32>>,
 }
 
 pub(super) fn shard_file(folder: &Path, generation: u64, rank: usize) -> PathBuf {
     shard_folder(folder, generation).join(format!("rank-{rank}.safetensors"))
 }
 
-fn shard_folder(folder: &Path, generation: u64) -> PathBuf {
+pub(super) fn shard_folder(folder: &Path, generation: u64) -> PathBuf {
     folder.join(format!("{SHARDS}{generation}"))
-}
-
-/// Keeps other jobs from changing `folder` while the result lives, on file systems that have locks.
-pub(super) fn lock(folder: &Path, take: fn(&File) -> std::io::Result<()>) -> Result<File> {
-    let handle = File::open(folder).at(folder)?;
-    let _ = take(&handle);
-    Ok(handle)
-}
-
-pub(super) fn sync(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|handle| handle.sync_all()).at(folder)
 }
 
 impl Index {
@@ -91,6 +95,7 @@ impl Index {
         folder.join(FILE)
     }
 
+    /// Reads any version as the current one. [`verify`](Self::verify) says whether to believe it.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = Self::path(folder);
         if !path.exists() {
@@ -98,70 +103,51 @@ impl Index {
         }
         // The stamp comes first, since another version's other fields need not parse.
         let Stamp { format, version } = read_json(&path)?;
-        if (format.as_str(), version) != (FORMAT, VERSION) {
-            let found =
-                format!("is version {version} of {format:?}, and only version {VERSION} of {FORMAT:?} is known");
-            return Err(problem(&path, found));
+        if format != FORMAT || !(1..=VERSION).contains(&version) {
+            let known = format!("only versions 1 to {VERSION} of {FORMAT:?} are known");
+            return Err(problem(&path, format!("is version {version} of {format:?}, and {known}")));
         }
-        read_json(&path)
-    }
-}
-
-/// A save in progress. Until `commit` renames the new index into place, the folder holds the last checkpoint.
-pub(super) struct Draft {
-    folder: PathBuf,
-    pub generation: u64,
-    committed: bool,
-    _lock: File,
-}
-
-impl Draft {
-    pub fn begin(folder: &Path) -> Result<Self> {
-        fs::create_dir_all(folder).at(folder)?;
-        let lock = lock(folder, File::lock)?;
-        // An index that cannot be read may be someone else's file, so it stops the save.
-        let last = match fs::metadata(Index::path(folder)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => 0,
-            _ => Index::read(folder)?.generation,
-        };
-        remove_shards_except(folder, last);
-        let draft = Self { folder: folder.into(), generation: last.wrapping_add(1), committed: false, _lock: lock };
-        fs::create_dir(draft.shards()).at(&draft.shards())?;
-        Ok(draft)
+        let mut index: Self = read_json(&path)?;
+        if version == 1 && index.updates.is_some() {
+            index.optimized.insert(String::new());
+        }
+        Ok(index)
     }
 
-    fn shards(&self) -> PathBuf {
-        shard_folder(&self.folder, self.generation)
+    /// The names of the stored tensors that have this role.
+    pub fn names<'a>(&'a self, role: &'a str) -> impl Iterator<Item = &'a str> {
+        self.tensors.keys().filter_map(move |key| key.strip_prefix(role)?.strip_prefix('/'))
     }
 
-    pub fn commit(mut self, index: &Index) -> Result<()> {
-        let path = self.shards().join(FILE);
-        let json = serde_json::to_vec(index).at(&path)?;
-        File::create(&path).and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all())).at(&path)?;
-        sync(&self.shards())?;
-        sync(&self.folder)?;
-        fs::rename(&path, Index::path(&self.folder)).at(&path)?;
-        self.committed = true;
-        sync(&self.folder)?;
-        remove_shards_except(&self.folder, self.generation);
+    pub fn updates_of(&self, variable: &str) -> Option<u64> {
+        self.updates.as_ref()?.get(variable).copied()
+    }
+
+    /// Sets the checksum. It is that of the fields and not of the file, so an editor may reformat the file.
+    pub fn seal(&mut self) {
+        self.checksum = None;
+        self.checksum = Some(crc32fast::hash(&serde_json::to_vec(self).expect("plain data serializes")));
+    }
+
+    /// Fails if the index contradicts itself or its checksum.
+    pub fn verify(&mut self, folder: &Path) -> Result<()> {
+        let damaged = |how: String| Err(problem(&Self::path(folder), format!("is damaged: {how}")));
+        let mut with_moments = State::MOMENTS.iter().flat_map(|role| self.names(role));
+        if let Some(name) = with_moments.find(|name| self.updates_of(name).is_none()) {
+            return damaged(format!("it has the optimizer's state of {name:?}, which \"updates\" lacks"));
+        }
+        drop(with_moments);
+        if let Some((name, count)) = self.updates.iter().flatten().find(|(_, count)| **count > GREATEST_COUNT) {
+            return damaged(format!("\"updates\" has the impossible count {count} for {name:?}"));
+        }
+        if let Some(Random { offset, .. }) = self.random.filter(|random| random.offset > GREATEST_COUNT) {
+            return damaged(format!("\"random\" has the impossible offset {offset}"));
+        }
+        let stored = self.checksum;
+        self.seal();
+        if (self.stamp.version > 1 || stored.is_some()) && stored != self.checksum {
+            return damaged("it does not match its checksum".into());
+        }
         Ok(())
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        if !self.committed {
-            let _ = fs::remove_dir_all(self.shards());
-        }
-    }
-}
-
-/// Frees the space of older and of interrupted saves. What cannot be removed harms no checkpoint.
-fn remove_shards_except(folder: &Path, kept: u64) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let generation = entry.file_name().to_str().and_then(|name| name.strip_prefix(SHARDS)?.parse::<u64>().ok());
-        if generation.is_some_and(|generation| generation != kept) {
-            let _ = fs::remove_dir_all(entry.path());
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ use crate::lineage::{Fingerprint, Reach, Sample, hash};
 use crate::mesh::Stream;
 use crate::tensor::convert::placed;
 use crate::variable::{self, Variable};
-use crate::{Error, Result, World};
+use crate::{Error, Result, World, launch};
 
 /// The world of some variables. Plain variables have none, and make a job of one.
 pub(super) struct Ranks(pub Option<World>);
@@ -26,6 +27,15 @@ impl Ranks {
 
     pub fn rank(&self) -> usize {
         self.0.as_ref().map_or(0, World::rank)
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.as_ref().map_or(1, World::size)
+    }
+
+    /// How long to wait for another rank, or for another job.
+    pub fn timeout(&self) -> Result<Duration> {
+        self.0.clone().or_else(World::of_this_thread).map_or_else(launch::default_timeout, |world| Ok(world.timeout()))
     }
 
     /// Every rank's `value`, in the order of the ranks.

@@ -1,24 +1,22 @@
-//! Safetensors files of unsharded tensors, as model hubs hold them: reading each rank's slices, and exporting.
+//! Safetensors files of unsharded tensors, as model hubs hold them: reading each rank's slices.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use tch::Tensor;
 use tch::nn::VarStore;
-use tch::{Device, Tensor};
 
-use super::error::{At, problem};
-use super::file::{FileHeader, FileTensor, Writer, sort_for_writing};
-use super::fill::{expect_shape, overwrite};
+use super::disk::read_json;
+use super::error::problem;
+use super::file::{FileHeader, FileTensor};
+use super::fill::{Unmatched, expect_shape, overwrite};
 use super::footprint::Footprint;
-use super::index::{lock, read_json, sync};
 use super::ranks::Ranks;
 use crate::Result;
-use crate::tensor::convert::full_tensor;
 use crate::variable::Variable;
 
-const FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const FILE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// Pretrained weights in safetensors files, of which only the headers have been read.
 #[derive(Debug)]
@@ -79,13 +77,41 @@ impl Weights {
     /// A name with a `*` that no tensor has stands for a stack that is stored row by row: `experts.*.weight` reads
     /// `experts.0.weight`, `experts.1.weight` and so on.
     pub fn load_renamed(&self, vs: &mut VarStore, stored_name: impl Fn(&str) -> String) -> Result<()> {
+        self.fill(vs, &stored_name, false).map(drop)
+    }
+
+    /// As [`load_renamed`](Self::load_renamed), but a variable that is not stored keeps its values, as an adapter or a
+    /// new head should. Returns those variables, and the stored tensors that none asked for.
+    pub fn load_matching(&self, vs: &mut VarStore, stored_name: impl Fn(&str) -> String) -> Result<Unmatched> {
+        self.fill(vs, &stored_name, true)
+    }
+
+    fn fill(&self, vs: &VarStore, stored_name: &dyn Fn(&str) -> String, allow_missing: bool) -> Result<Unmatched> {
         let variables = Variable::all(&vs.variables_);
         let ranks = Ranks::of(&variables);
         // The files may have been written again since they were opened.
         let current = ranks.agree(&self.path, Self::open(&self.path))?;
-        let sources: Vec<_> =
-            ranks.agree(&self.path, variables.iter().map(|it| current.locate(it, &stored_name)).collect())?;
-        let read = variables.iter().zip(&sources).try_for_each(|(variable, stored)| {
+        let (mut unasked, mut missing, mut sources) =
+            (BTreeSet::from_iter(current.homes.keys()), Vec::new(), Vec::new());
+        let located = variables.iter().try_for_each(|variable| {
+            let names = Vec::from_iter(variable.names.iter().map(|name| stored_name(name)));
+            let rows = variable.tensor.size().first().copied().unwrap_or(0);
+            let of_rows = names
+                .iter()
+                .filter(|name| name.contains('*'))
+                .flat_map(|name| (0..rows).map(|row| row_name(name, row)));
+            let stored = Vec::from_iter(names.iter().cloned().chain(of_rows).filter(|name| current.contains(name)));
+            for name in &stored {
+                unasked.remove(name);
+            }
+            match allow_missing && stored.is_empty() {
+                true => missing.push(variable.name().to_owned()),
+                false => sources.push((variable, current.locate(variable, &names)?)),
+            }
+            Ok(())
+        });
+        ranks.agree(&self.path, located)?;
+        let read = sources.iter().try_for_each(|(variable, stored)| {
             let held = Footprint::held(&variable.tensor);
             overwrite(variable, |local| match stored {
                 Stored::Whole(stored) => read(stored, &held, local),
@@ -98,10 +124,12 @@ impl Weights {
                 }
             })
         });
-        ranks.agree(&self.path, read)
+        ranks.agree(&self.path, read)?;
+        Ok(Unmatched { missing, unexpected: unasked.into_iter().cloned().collect() })
     }
 
-    fn locate(&self, variable: &Variable, stored_name: impl Fn(&str) -> String) -> Result<Stored> {
+    /// `names` are those under which the variable may be stored.
+    fn locate(&self, variable: &Variable, names: &[String]) -> Result<Stored> {
         let find = |name: &str, shape: &[i64]| {
             let Some(file) = self.homes.get(name).map(|&home| &self.files[home]) else {
                 let reader = if variable.name() == name {
@@ -114,8 +142,7 @@ impl Weights {
             let stored = file.find(name)?;
             expect_shape(variable, shape, &file.path, name, &stored.shape).map(|()| stored)
         };
-        let (names, shape) =
-            (Vec::from_iter(variable.names.iter().map(|name| stored_name(name))), variable.tensor.size());
+        let shape = variable.tensor.size();
         let by_rows =
             names.iter().find(|name| name.contains('*') && !shape.is_empty() && self.contains(&row_name(name, 0)));
         match (names.iter().find(|name| self.contains(name)), by_rows) {
@@ -141,71 +168,11 @@ enum Stored {
     Rows(Vec<FileTensor>),
 }
 
-fn row_name(stack: &str, row: i64) -> String {
+pub(super) fn row_name(stack: &str, row: i64) -> String {
     stack.replacen('*', &row.to_string(), 1)
 }
 
 /// Fills `local`, which has this part of the stored tensor.
 fn read(stored: &FileTensor, held: &Footprint, local: &Tensor) -> Result<()> {
     Footprint::full(&stored.shape).overlap(held).map_or(Ok(()), |runs| stored.read_into(local, &runs))
-}
-
-/// Writes the variables unsharded into `folder/model.safetensors`, where transformers looks for them.
-///
-/// Every rank calls this. One variable at a time is gathered, and rank 0 writes it. The file appears complete or not
-/// at all. A variable with several names is written under each.
-pub fn export(folder: impl AsRef<Path>, vs: &VarStore) -> Result<()> {
-    export_as(folder.as_ref(), vs, |name, tensor| Ok(vec![(name.into(), tensor.shallow_clone())]))
-}
-
-/// As [`export`], under the name that `stored_name` gives for each variable's. As for [`Weights::load_renamed`], a name with a `*`
-/// stands for one tensor for each row.
-pub fn export_renamed(folder: impl AsRef<Path>, vs: &VarStore, stored_name: impl Fn(&str) -> String) -> Result<()> {
-    export_as(folder.as_ref(), vs, |name, tensor| {
-        let (name, shape) = (stored_name(name), tensor.size());
-        let Some((&rows, of_row)) = shape.split_first().filter(|_| name.contains('*')) else {
-            return Ok(vec![(name, tensor.shallow_clone())]);
-        };
-        let like_row = Tensor::f_empty([0; 0], (tensor.f_kind()?, Device::Cpu))?.f_expand(of_row, false)?;
-        Ok(Vec::from_iter((0..rows).map(|row| (row_name(&name, row), like_row.shallow_clone()))))
-    })
-}
-
-/// `entries` gives the names and the forms of the tensors that a variable's bytes make up in the file.
-fn export_as(
-    folder: &Path,
-    vs: &VarStore,
-    entries: impl Fn(&str, &Tensor) -> Result<Vec<(String, Tensor)>>,
-) -> Result<()> {
-    let variables = Variable::all(&vs.variables_);
-    let ranks = Ranks::of(&variables);
-    ranks.compare(&variables, folder, ("export", None))?;
-    let mut tensors: Vec<(String, Tensor)> = vs.variables().into_iter().collect();
-    sort_for_writing(&mut tensors);
-    let entries = tensors.iter().map(|(name, tensor)| entries(name, tensor)).collect::<Result<Vec<_>>>()?;
-    let (entries, mut names) = (Vec::from_iter(entries.into_iter().flatten()), BTreeSet::new());
-    if let Some((name, _)) = entries.iter().find(|(name, _)| !names.insert(name)) {
-        return Err(problem(folder, format!("two variables would be stored as {name:?}")));
-    }
-    let draft = folder.join(format!("{FILE}.partial"));
-    let claim = || fs::create_dir_all(folder).at(folder).and_then(|()| lock(folder, fs::File::lock));
-    let lock = ranks.on_first(folder, claim)?;
-    let write = || {
-        let mut writer = ranks.on_first(folder, || Writer::create(&draft, &entries))?;
-        for (_, tensor) in &tensors {
-            let whole = tch::no_grad(|| full_tensor(tensor, false))?;
-            ranks.agree(folder, writer.as_mut().map_or(Ok(()), |writer| writer.append(&whole)))?;
-        }
-        let publish = |writer: Writer| {
-            writer.finish()?;
-            fs::rename(&draft, folder.join(FILE)).at(&draft)?;
-            sync(folder)
-        };
-        ranks.agree(folder, writer.map_or(Ok(()), publish))
-    };
-    let written = write();
-    if written.is_err() && lock.is_some() {
-        let _ = fs::remove_file(&draft);
-    }
-    written
 }

@@ -181,9 +181,8 @@ impl AdamW {
         self.states.get(variable)
     }
 
-    /// Empties the state, for a checkpoint to fill.
-    pub(crate) fn forget(&mut self) -> &mut BTreeMap<String, State> {
-        self.states.clear();
+    /// For a checkpoint to fill.
+    pub(crate) fn states(&mut self) -> &mut BTreeMap<String, State> {
         &mut self.states
     }
 

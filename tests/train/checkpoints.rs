@@ -7,15 +7,15 @@ use anyhow::Result;
 use tch::Tensor;
 use tch::nn::{self, OptimizerConfig, VarStore};
 use tch_dtensor::Placement::{Blocks, Replicate, Shard};
-use tch_dtensor::checkpoint::{load, save};
+use tch_dtensor::checkpoint::{Load, load, save};
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Mesh, World, deferred, simulate};
 use tempfile::tempdir;
 
 use crate::common::*;
 
-const SHAPES: [(&str, &[i64]); 4] = [("w", &[5, 3]), ("wide", &[3, 12]), ("bias", &[3]), ("scale", &[])];
-const ROWS: Layout = ([1, 4], [Replicate, Shard(0)]);
+pub const SHAPES: [(&str, &[i64]); 4] = [("w", &[5, 3]), ("wide", &[3, 12]), ("bias", &[3]), ("scale", &[])];
+pub const ROWS: Layout = ([1, 4], [Replicate, Shard(0)]);
 const LAYOUTS: [Layout; 5] = [
     ROWS,
     ([1, 2], [Replicate, Shard(1)]),
@@ -24,32 +24,32 @@ const LAYOUTS: [Layout; 5] = [
     ([2, 2], [Blocks { dim: 1, outer: 2, extent: 3 }, Shard(1)]),
 ];
 
-fn filled() -> VarStore {
+pub fn filled() -> VarStore {
     let vs = zeros(&SHAPES);
     fill(&vs);
     vs
 }
 
-fn lay_out(vs: &mut VarStore, world: &World, layout: Layout) -> Result<Mesh> {
+pub fn lay_out(vs: &mut VarStore, world: &World, layout: Layout) -> Result<Mesh> {
     let strided = layout.1.iter().any(|placement| matches!(placement, Blocks { .. }));
     place(vs, world, if strided { "wide" } else { "{w,wide}" }, layout)
 }
 
-fn loss(vs: &VarStore) -> Tensor {
+pub fn loss(vs: &VarStore) -> Tensor {
     let all = vs.variables();
     ((&all["w"] + &all["bias"]).matmul(&all["wide"]) * &all["scale"]).sin().sum(None)
 }
 
-fn optimizer(vs: &VarStore) -> Result<AdamW> {
+pub fn optimizer(vs: &VarStore) -> Result<AdamW> {
     Ok(AdamW::new(vs, nn::AdamW::default(), 0.1)?)
 }
 
-fn flat(vs: &VarStore) -> Vec<f64> {
+pub fn flat(vs: &VarStore) -> Vec<f64> {
     Vec::try_from(Tensor::cat(&SHAPES.map(|(name, _)| variable(vs, name).reshape(-1)), 0)).unwrap()
 }
 
 /// The variables after this many steps of tch's AdamW on one device.
-fn unbroken(steps: usize) -> Result<Vec<f64>> {
+pub fn unbroken(steps: usize) -> Result<Vec<f64>> {
     let vs = filled();
     let mut optimizer = nn::AdamW::default().build(&vs, 0.1)?;
     (0..steps).for_each(|_| optimizer.backward_step(&loss(&vs)));
@@ -57,7 +57,7 @@ fn unbroken(steps: usize) -> Result<Vec<f64>> {
 }
 
 /// Saves after two steps, and returns the variables' values.
-fn train_and_save(folder: &Path, layout: Layout) -> Result<Vec<f64>> {
+pub fn train_and_save(folder: &Path, layout: Layout) -> Result<Vec<f64>> {
     let mut values = simulate(ranks(layout), |world| {
         world.manual_seed(7);
         let mut vs = filled();
@@ -71,7 +71,7 @@ fn train_and_save(folder: &Path, layout: Layout) -> Result<Vec<f64>> {
 }
 
 /// Returns the variables as loaded, and after two more steps.
-fn resume(folder: &Path, vs: &mut VarStore) -> Result<[Vec<f64>; 2]> {
+pub fn resume(folder: &Path, vs: &mut VarStore) -> Result<[Vec<f64>; 2]> {
     let mut optimizer = optimizer(vs)?;
     assert_eq!(load(folder, vs, Some(&mut optimizer))?, 2);
     let loaded = flat(vs);
@@ -110,6 +110,19 @@ fn a_version_1_checkpoint_still_loads() -> Result<()> {
         assert_close(&loaded, &unbroken(2)?);
         assert_close(&trained, &unbroken(4)?);
     }
+    Ok(())
+}
+
+#[test]
+fn a_version_2_checkpoint_still_loads() -> Result<()> {
+    for [loaded, trained] in resume_everywhere(&fixture("version-2"))? {
+        assert_close(&loaded, &unbroken(2)?);
+        assert_close(&trained, &unbroken(4)?);
+    }
+    let mut frozen = zeros(&SHAPES);
+    let loaded = Load::new().store("frozen", &mut frozen, None).read(fixture("version-2"))?;
+    assert_close(&flat(&frozen), &unbroken(0)?);
+    assert_eq!(loaded.value("position")?, Some(("book.txt".to_owned(), 4096, f64::INFINITY)));
     Ok(())
 }
 
@@ -196,10 +209,10 @@ fn a_damaged_checkpoint_is_named_on_every_rank_and_changes_nothing() -> Result<(
         (&|folder| fs::remove_file(folder.join("dtensor-shards-1/rank-1.safetensors")).unwrap(), &["rank-1"]),
         (&|folder| fs::remove_file(folder.join("checkpoint.json")).unwrap(), &["not a checkpoint"]),
         (&|folder| cut_off(&folder.join("checkpoint.json"), 9), &["checkpoint.json", "EOF"]),
-        (&|folder| edit(folder, r#""version":1"#, r#""version":2"#), &["version 2"]),
+        (&|folder| edit(folder, r#""version":2"#, r#""version":3"#), &["version 3"]),
         (&|folder| edit(folder, "exp_avg_sq/wide", "other"), &["no tensor", "exp_avg_sq/wide"]),
         (&|folder| edit(folder, "[3,12]", "[12,3]"), &["weight/wide", "[12, 3]", "[3, 12]"]),
-        (&|folder| edit(folder, r#",{"rank":2,"ranges":[[[4,5]],[[0,3]]]}"#, ""), &["weight/w", "each element once"]),
+        (&|folder| edit(folder, r#""step":2"#, r#""step":3"#), &["checkpoint.json", "checksum"]),
         (&|folder| edit(folder, "[[[2,4]],[[0,3]]]", "[[[0,2]],[[0,3]]]"), &["weight/w", "each element once"]),
     ];
     for (damage, parts) in cases {

@@ -14,8 +14,10 @@ mod plans;
 mod checkpoints;
 mod command;
 mod common;
+mod contents;
 #[path = "../support/device.rs"]
 mod device;
+mod integrity;
 mod interruptions;
 mod models;
 mod optimizer;

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::fs;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 use tch::nn::VarStore;
 use tch::{Kind, Tensor};
 use tch_dtensor::Placement::{Blocks, Replicate, Shard};
-use tch_dtensor::checkpoint::{Weights, export};
+use tch_dtensor::checkpoint::{Export, Weights, export};
 use tch_dtensor::{deferred, simulate, trace};
 use tempfile::tempdir;
 
@@ -158,5 +159,72 @@ fn a_file_that_was_replaced_after_it_was_opened_is_read_as_it_now_is() -> Result
     let smaller = zeros(&[("w", &[64])]);
     let replace = |name: &str| export(folder.path(), &smaller).map(|()| name.to_owned()).unwrap();
     assert_names(weights.load_renamed(&mut vs, replace), &["model.safetensors", "replaced"]);
+    Ok(())
+}
+
+#[test]
+fn matching_weights_are_loaded_and_the_others_reported() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("model.safetensors");
+    Tensor::write_safetensors(&[("old.a", values("a", &[4])), ("old.head", values("h", &[2]))], &path)?;
+    simulate(2, |world| {
+        let mut vs = deferred(|| zeros(&[("a", &[4]), ("adapter", &[2])]));
+        place(&mut vs, &world, "*", ROWS)?;
+        let unmatched = Weights::open(&path)?.load_matching(&mut vs, |name| format!("old.{name}"))?;
+        assert_eq!((unmatched.missing, unmatched.unexpected), (vec!["adapter".into()], vec!["old.head".into()]));
+        assert!(variable(&vs, "a").equal(&values("a", &[4])));
+        assert_eq!(Vec::<f32>::try_from(variable(&vs, "adapter"))?, [0.0; 2]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn an_export_in_bf16_and_in_parts_has_an_index_and_replaces_older_weights() -> Result<()> {
+    let build = || {
+        let vs = zeros(&[("a", &[6, 5]), ("b", &[6, 3]), ("c", &[100, 2]), ("left_out", &[2, 2])]);
+        drop(vs.root().add("counts", Tensor::zeros([3], (Kind::Int64, device())), false));
+        fill(&vs);
+        vs
+    };
+    let folder = tempdir()?;
+    fs::write(folder.path().join("notes.txt"), "mine")?;
+    export(folder.path(), &build())?;
+    simulate(2, |world| {
+        let mut vs = build();
+        place(&mut vs, &world, "{a,b,c}", ROWS)?;
+        let export = Export::new(&vs).only(|name| name != "left_out").kind(Kind::BFloat16);
+        Ok(export.max_file_size(100).write(folder.path())?)
+    })?;
+    let [first, second, third] = [1, 2, 3].map(|part| format!("model-0000{part}-of-00003.safetensors"));
+    assert_eq!(listing(folder.path()), [&first, &second, &third, "model.safetensors.index.json", "notes.txt"]);
+    let index: Value = serde_json::from_slice(&fs::read(folder.path().join("model.safetensors.index.json"))?)?;
+    let homes = json!({"a": first, "b": first, "c": second, "counts": third});
+    assert_eq!(index, json!({"metadata": {"total_size": 520}, "weight_map": homes}));
+    for file in [&first, &second, &third] {
+        for (name, tensor) in Tensor::read_safetensors(folder.path().join(file))? {
+            let kind = if name == "counts" { Kind::Int64 } else { Kind::BFloat16 };
+            assert!(
+                tensor.kind() == kind && tensor.to(device()).equal(&variable(&build(), &name).to_kind(kind)),
+                "{name}"
+            );
+        }
+    }
+
+    export(folder.path(), &build())?;
+    assert_eq!(listing(folder.path()).len(), 6, "the short form touches only its own file");
+    Export::new(&build()).write(folder.path())?;
+    assert_eq!(listing(folder.path()), ["model.safetensors", "notes.txt"]);
+    Ok(())
+}
+
+#[test]
+fn an_export_that_would_lose_values_is_refused() -> Result<()> {
+    let (folder, vs) = (tempdir()?, zeros(&[("a", &[2]), ("b", &[2])]));
+    drop(tch::no_grad(|| vs.variables()["b"].shallow_clone().fill_(1e5)));
+    assert_names(Export::new(&vs).kind(Kind::Half).write(folder.path()), &["\"b\"", "beyond the range of Half"]);
+    assert_names(Export::new(&vs).kind(Kind::Int8).write(folder.path()), &["Int8"]);
+    assert_names(Export::new(&vs).rename(|_| "w".into()).write(folder.path()), &["two variables", "\"w\""]);
+    assert!(listing(folder.path()).is_empty());
     Ok(())
 }

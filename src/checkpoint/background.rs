@@ -1,0 +1,124 @@
+//! A save that threads complete while training goes on.
+//!
+//! Those threads cannot use collectives, which belong to the training threads, so they meet in the folder. Each rank
+//! leaves `rank-<n>.pending` there while it writes, and turns that into its receipt. Rank 0 commits when none is pending.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::disk::{read_json, write_json};
+use super::draft::{Draft, Piece, Receipt, write_pieces};
+use super::error::{At, problem};
+use super::index::shard_file;
+use super::ranks::Ranks;
+use crate::Result;
+
+const PENDING: &str = "pending";
+const RECEIPT: &str = "receipt";
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// A save under way, from [`Save::start`](super::Save::start).
+///
+/// Dropping it waits for the disk too, and panics if the save has failed.
+#[must_use = "dropping it waits for the disk; keep it, and call `finish` later"]
+pub struct Saving {
+    ranks: Ranks,
+    folder: PathBuf,
+    thread: Option<JoinHandle<Outcome>>,
+}
+
+struct Outcome {
+    written: Result<()>,
+    /// An error here may only follow from another rank's in writing.
+    committed: Result<()>,
+}
+
+impl Saving {
+    pub(super) fn start(
+        ranks: Ranks,
+        folder: &Path,
+        file: PathBuf,
+        pieces: Vec<Piece>,
+        draft: Option<Draft>,
+    ) -> Result<Self> {
+        let (pending, timeout) =
+            ranks.agree(folder, Pending::beside(&file).and_then(|it| Ok((it, ranks.timeout()?))))?;
+        let (rank, size, own_folder) = (ranks.rank(), ranks.size(), folder.to_owned());
+        let complete = move || {
+            let written = write_pieces(&file, rank, pieces).and_then(|receipt| pending.post(&receipt));
+            let commit = |draft: Draft| {
+                let files = Vec::from_iter((0..size).map(|rank| shard_file(&own_folder, draft.generation(), rank)));
+                draft.commit(collect_receipts(&files, timeout)?)
+            };
+            Outcome { written, committed: draft.map_or(Ok(()), commit) }
+        };
+        Ok(Self { ranks, folder: folder.into(), thread: Some(thread::spawn(complete)) })
+    }
+
+    /// Waits until the checkpoint is on the disk. Every rank calls this, and all get the error if the save has failed.
+    pub fn finish(mut self) -> Result<()> {
+        let Outcome { written, committed } = self.wait();
+        self.ranks.agree(&self.folder, written)?;
+        self.ranks.agree(&self.folder, committed)
+    }
+
+    fn wait(&mut self) -> Outcome {
+        let only = |written| Outcome { written, committed: Ok(()) };
+        let Some(thread) = self.thread.take() else { return only(Ok(())) };
+        thread.join().unwrap_or_else(|_| only(Err(problem(&self.folder, "the thread that was saving has panicked"))))
+    }
+}
+
+impl Drop for Saving {
+    fn drop(&mut self) {
+        let Outcome { written, committed } = self.wait();
+        if let Err(error) = written.and(committed) {
+            assert!(thread::panicking(), "a save in the background has failed: {error}");
+        }
+    }
+}
+
+/// The sign that a rank is still writing. It goes away however that ends, even on a full disk.
+struct Pending(PathBuf);
+
+impl Pending {
+    fn beside(file: &Path) -> Result<Self> {
+        let path = file.with_extension(PENDING);
+        File::create(&path).at(&path).map(|_| Self(path))
+    }
+
+    fn post(self, receipt: &Receipt) -> Result<()> {
+        write_json(&self.0, receipt)?;
+        fs::rename(&self.0, self.0.with_extension(RECEIPT)).at(&self.0)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// Waits for the ranks that write these files, and takes their receipts out of the folder.
+fn collect_receipts(files: &[PathBuf], timeout: Duration) -> Result<Vec<Receipt>> {
+    let mut waited = Duration::ZERO;
+    for file in files {
+        while file.with_extension(PENDING).exists() {
+            if waited > timeout {
+                return Err(problem(file, format!("was still being written {timeout:?} after rank 0's file")));
+            }
+            thread::sleep(PAUSE);
+            waited += PAUSE;
+        }
+    }
+    let take = |file: &PathBuf| {
+        let path = file.with_extension(RECEIPT);
+        if !path.exists() {
+            return Err(problem(file, "was not written: its rank failed, or sees another folder of this name"));
+        }
+        read_json(&path).and_then(|receipt| fs::remove_file(&path).at(&path).map(|()| receipt))
+    };
+    files.iter().map(take).collect()
+}

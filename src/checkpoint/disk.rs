@@ -1,0 +1,26 @@
+//! Small files of JSON, and waiting for the disk.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::error::At;
+use crate::Result;
+
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(fs::read_to_string(path).at(path)?.trim_start_matches('\u{feff}')).at(path)
+}
+
+/// Returns once the folder's list of files is on the disk.
+pub(super) fn sync(folder: &Path) -> Result<()> {
+    File::open(folder).and_then(|handle| handle.sync_all()).at(folder)
+}
+
+/// Returns once the file is on the disk.
+pub(super) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let json = serde_json::to_vec(value).at(path)?;
+    File::create(path).and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all())).at(path)
+}

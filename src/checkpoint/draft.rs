@@ -1,0 +1,122 @@
+//! A save in progress: each rank's part, and the step by which they replace the last checkpoint atomically.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use tch::Tensor;
+
+use super::disk::{sync, write_json};
+use super::error::{At, problem};
+use super::file::{FileHeader, Form, Writer};
+use super::footprint::Footprint;
+use super::index::{Index, SHARDS, ShardRecord, TensorRecord, shard_file, shard_folder};
+use super::lock::Lock;
+use crate::Result;
+
+/// A shard that this rank stores.
+pub(super) struct Piece {
+    pub form: Form,
+    pub ranges: Footprint,
+    pub values: Tensor,
+}
+
+/// What a rank has written, by the tensors' keys.
+pub(super) type Receipt = Vec<(String, ShardRecord)>;
+
+/// Writes a rank's file, and lets go of each piece as soon as it is written.
+pub(super) fn write_pieces(path: &Path, rank: usize, mut pieces: Vec<Piece>) -> Result<Receipt> {
+    pieces.sort_by_cached_key(|piece| piece.form.place_in_file());
+    let mut writer = Writer::create(path, pieces.iter().map(|piece| &piece.form))?;
+    let write = |Piece { form, ranges, values }| {
+        let (dtype, checksums) = (Some(form.dtype(path)?), Some(writer.append(&values)?));
+        Ok((form.name, ShardRecord { rank, ranges, dtype, checksums }))
+    };
+    let receipt = pieces.into_iter().map(write).collect::<Result<_>>()?;
+    writer.finish().map(|()| receipt)
+}
+
+/// Rank 0's hold on the folder. Until `commit` renames the new index into place, that has the last checkpoint.
+pub(super) struct Draft {
+    folder: PathBuf,
+    /// It lacks the shards, which the ranks' receipts add.
+    index: Index,
+    committed: bool,
+    _lock: Lock,
+}
+
+impl Draft {
+    pub fn begin(folder: &Path, lock: Lock, index: Index) -> Result<Self> {
+        // An index that cannot be read may be someone else's file, so it stops the save.
+        let last = match fs::metadata(Index::path(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => 0,
+            _ => Index::read(folder)?.generation,
+        };
+        remove_shards_except(folder, last);
+        let index = Index { generation: last.wrapping_add(1), ..index };
+        let draft = Self { folder: folder.into(), index, committed: false, _lock: lock };
+        fs::create_dir(draft.shards()).at(&draft.shards())?;
+        Ok(draft)
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.index.generation
+    }
+
+    fn shards(&self) -> PathBuf {
+        shard_folder(&self.folder, self.generation())
+    }
+
+    /// `receipts` are in the order of the ranks.
+    pub fn commit(mut self, receipts: Vec<Receipt>) -> Result<()> {
+        self.complete_index(receipts)?;
+        let path = Index::path(&self.shards());
+        write_json(&path, &self.index)?;
+        sync(&self.shards())?;
+        sync(&self.folder)?;
+        fs::rename(&path, Index::path(&self.folder)).at(&path)?;
+        self.committed = true;
+        sync(&self.folder)?;
+        remove_shards_except(&self.folder, self.generation());
+        Ok(())
+    }
+
+    fn complete_index(&mut self, receipts: Vec<Receipt>) -> Result<()> {
+        let Self { folder, index, .. } = self;
+        for (rank, receipt) in receipts.into_iter().enumerate() {
+            // Shows that the rank wrote into this folder, not into one of that name on another disk.
+            FileHeader::read(&shard_file(folder, index.generation, rank))?;
+            for (key, shard) in receipt {
+                let unknown = || problem(folder, format!("rank {rank} has the tensor {key:?}, and rank 0 does not"));
+                index.tensors.get_mut(&key).ok_or_else(unknown)?.shards.push(shard);
+            }
+        }
+        let elements = |shape: &[i64]| shape.iter().product::<i64>();
+        let stored =
+            |record: &TensorRecord| record.shards.iter().map(|shard| elements(&shard.ranges.shape())).sum::<i64>();
+        if let Some((key, _)) = index.tensors.iter().find(|(_, record)| stored(record) != elements(&record.shape)) {
+            let cause = "every rank must pass the same variables and optimizer";
+            return Err(problem(folder, format!("the ranks' shards do not make up {key:?}; {cause}")));
+        }
+        index.seal();
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.committed {
+            let _ = fs::remove_dir_all(self.shards());
+        }
+    }
+}
+
+/// Frees the space of older and of interrupted saves. What cannot be removed harms no checkpoint.
+fn remove_shards_except(folder: &Path, kept: u64) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let generation = entry.file_name().to_str().and_then(|name| name.strip_prefix(SHARDS)?.parse::<u64>().ok());
+        if generation.is_some_and(|generation| generation != kept) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}

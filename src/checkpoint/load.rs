@@ -1,0 +1,193 @@
+//! Loading a run's state on any mesh.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use tch::nn::VarStore;
+use tch::{Device, Kind, Tensor};
+
+use super::error::problem;
+use super::fill::{Unmatched, expect_shape, overwrite};
+use super::footprint::Footprint;
+use super::index::{Index, VALUE, WEIGHT, key};
+use super::lock::Lock;
+use super::slices::{Finder, Slices};
+use super::stores::{Chosen, Store, Subset};
+use super::value::decode;
+use crate::Result;
+use crate::ffi::eagerly;
+use crate::optim::{AdamW, State};
+use crate::variable::Variable;
+
+/// Restores what [`save`](super::save()) wrote, on any mesh and layout or into plain variables, and returns the step.
+///
+/// Every rank calls this, and reads only its own slices. Variables keep their dtype, device and layout, and the
+/// optimizer its settings. A missing name, a wrong shape or a damaged file fails on every rank before anything changes.
+/// [`Load`] has the options.
+pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut AdamW>) -> Result<u64> {
+    Ok(Load::new().store("", vs, optimizer).read(folder)?.step)
+}
+
+/// [`load`] for several stores, some of their variables or the program's own values. [`Save`](super::Save) has an example.
+///
+/// With no store it reads the step and the values alone, and does not communicate.
+#[derive(Default)]
+#[must_use]
+pub struct Load<'a> {
+    stores: Vec<Store<'a, &'a mut AdamW>>,
+    subset: Subset<'a>,
+    allow_missing: bool,
+}
+
+/// What a [`Load`] has found.
+#[derive(Debug)]
+pub struct Loaded {
+    /// The step that was saved.
+    pub step: u64,
+    /// The variables, among those that were chosen, that only the stores or only the checkpoint had.
+    pub unmatched: Unmatched,
+    folder: PathBuf,
+    values: BTreeMap<String, Vec<u8>>,
+}
+
+impl Loaded {
+    /// What [`Save::value`](super::Save::value) set under this name, or `None` if it set nothing.
+    pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let other_type = |cause| problem(&self.folder, format!("the value {name:?} has another type: {cause}"));
+        self.values.get(name).map(|bytes| decode(bytes).map_err(other_type)).transpose()
+    }
+}
+
+/// Where one variable and its optimizer state are read from.
+struct Source {
+    weight: Slices,
+    updates: Option<u64>,
+    moments: Vec<Slices>,
+}
+
+impl<'a> Load<'a> {
+    /// A load with no store yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a store and its optimizer, under the name that [`Save::store`](super::Save::store) was given.
+    pub fn store(mut self, name: &'a str, vs: &'a mut VarStore, optimizer: Option<&'a mut AdamW>) -> Self {
+        self.stores.push(Store { name, vs, optimizer });
+        self
+    }
+
+    /// Leaves alone the variables whose names in the checkpoint are not chosen, and their optimizer's state.
+    pub fn only(self, is_chosen: impl Fn(&str) -> bool + 'a) -> Self {
+        Self { subset: Subset(Some(Box::new(is_chosen))), ..self }
+    }
+
+    /// Leaves alone the variables that the checkpoint lacks and reports them, where they would be an error.
+    pub fn allow_missing(self) -> Self {
+        Self { allow_missing: true, ..self }
+    }
+
+    /// Checks all that it will read, and then fills the stores.
+    pub fn read(mut self, folder: impl AsRef<Path>) -> Result<Loaded> {
+        let folder = folder.as_ref();
+        let chosen = Chosen::of(&self.stores, &self.subset, folder)?;
+        let _lock = Lock::to_read(&chosen.ranks, folder)?;
+        let prepare = || {
+            let mut index = Index::read(folder)?;
+            let mut finder = Finder::new(folder, &index);
+            let (sources, values) = (self.sources(&chosen, &mut finder, folder)?, values(&mut finder)?);
+            // This comes last, since the checks above can say more of what is wrong.
+            index.verify(folder).map(|()| (index, sources, values))
+        };
+        let (index, sources, values) = chosen.ranks.agree(folder, prepare())?;
+        chosen.ranks.agree(folder, self.fill(&chosen, &sources))?;
+        chosen.ranks.set_random(index.random);
+        Ok(Loaded {
+            step: index.step,
+            unmatched: self.unmatched(&chosen, &sources, &index),
+            folder: folder.into(),
+            values,
+        })
+    }
+
+    /// One for each chosen variable; `None` if that is missing, and may be.
+    fn sources(&self, chosen: &Chosen, finder: &mut Finder, folder: &Path) -> Result<Vec<Option<Source>>> {
+        let index = finder.index;
+        let mut sources = Vec::new();
+        for (variable, (store, _)) in chosen.variables.iter().zip(&chosen.origins) {
+            let Store { name: store, optimizer, .. } = &self.stores[*store];
+            let stored = variable.names.iter().find(|name| index.tensors.contains_key(&key(WEIGHT, name)));
+            if stored.is_none() && self.allow_missing {
+                sources.push(None);
+                continue;
+            }
+            if stored.is_some() && optimizer.is_some() && !index.optimized.contains(*store) {
+                let what = if store.is_empty() { "was".into() } else { format!("the store {store:?} was") };
+                return Err(problem(
+                    folder,
+                    format!("{what} saved without an optimizer; pass None to load the variables alone"),
+                ));
+            }
+            let moments = optimizer.as_ref().map(|optimizer| optimizer.moments()).unwrap_or_default();
+            sources.push(Some(source(
+                finder,
+                folder,
+                variable,
+                stored.map_or(variable.name(), String::as_str),
+                moments,
+            )?));
+        }
+        Ok(sources)
+    }
+
+    fn fill(&mut self, chosen: &Chosen, sources: &[Option<Source>]) -> Result<()> {
+        for ((variable, (store, own_name)), source) in chosen.variables.iter().zip(&chosen.origins).zip(sources) {
+            let Some(Source { weight, updates, moments }) = source else { continue };
+            let local = overwrite(variable, |local| weight.read_into(local).map(|()| local.shallow_clone()))?;
+            let Some(optimizer) = &mut self.stores[*store].optimizer else { continue };
+            // The old state goes first, so that both are never held.
+            optimizer.states().remove(own_name);
+            if let Some(updates) = *updates {
+                let state = State::new(variable, &local, moments.len(), updates)?;
+                moments.iter().zip(&state.moments).try_for_each(|(slices, moment)| slices.read_into(moment))?;
+                optimizer.states().insert(own_name.clone(), state);
+            }
+        }
+        Ok(())
+    }
+
+    fn unmatched(&self, chosen: &Chosen, sources: &[Option<Source>], index: &Index) -> Unmatched {
+        let asked = BTreeSet::from_iter(chosen.variables.iter().flat_map(|it| &it.names).map(String::as_str));
+        let unexpected = index.names(WEIGHT).filter(|name| self.subset.contains(name) && !asked.contains(name));
+        let missing = chosen.variables.iter().zip(sources).filter(|(_, source)| source.is_none());
+        let missing = BTreeSet::from_iter(missing.map(|(variable, _)| variable.name().to_owned()));
+        Unmatched { missing: missing.into_iter().collect(), unexpected: unexpected.map(String::from).collect() }
+    }
+}
+
+/// `name` is the one of the variable's names that the checkpoint uses.
+fn source(finder: &mut Finder, folder: &Path, variable: &Variable, name: &str, moments: &[&str]) -> Result<Source> {
+    let (updates, held) = (finder.index.updates_of(name), Footprint::held(&variable.tensor));
+    let moments = if updates.is_some() { moments } else { &[] };
+    let mut slices = |role: &&str| {
+        let key = key(role, name);
+        expect_shape(variable, &variable.tensor.size(), &Index::path(folder), &key, &finder.record(&key)?.shape)?;
+        finder.slices(&key, &held)
+    };
+    Ok(Source { weight: slices(&WEIGHT)?, updates, moments: moments.iter().map(slices).collect::<Result<_>>()? })
+}
+
+/// The bytes of each of the program's values.
+fn values(finder: &mut Finder) -> Result<BTreeMap<String, Vec<u8>>> {
+    let index = finder.index;
+    let read = |name: &str| {
+        let key = key(VALUE, name);
+        let shape = &finder.record(&key)?.shape;
+        let slices = finder.slices(&key, &Footprint::full(shape))?;
+        let bytes = Tensor::f_empty(shape, (Kind::Uint8, Device::Cpu))?;
+        slices.read_into(&bytes)?;
+        Ok((name.into(), bytes.try_into()?))
+    };
+    eagerly(|| index.names(VALUE).map(read).collect())
+}

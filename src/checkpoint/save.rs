@@ -1,0 +1,191 @@
+//! Saving a run's state, shard by shard.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use tch::nn::VarStore;
+use tch::{Device, Tensor};
+
+use super::background::Saving;
+use super::draft::{Draft, Piece, write_pieces};
+use super::error::problem;
+use super::file::Form;
+use super::footprint::Footprint;
+use super::index::{Index, TensorRecord, VALUE, WEIGHT, key, shard_file};
+use super::lock::Lock;
+use super::ranks::Ranks;
+use super::stores::{Chosen, Store, Subset};
+use super::value::{Encoded, encode};
+use crate::Result;
+use crate::ffi::eagerly;
+use crate::optim::{AdamW, State};
+use crate::variable;
+
+/// Saves the variables, the optimizer's state, `step` and the world's random stream into `folder`.
+///
+/// Every rank calls this, with a folder that all of them see, and writes its share of the shards. The checkpoint that
+/// the folder held stays intact until the new one is complete, even if the job is killed or the disk is full. Other
+/// files in the folder are left alone. [`Save`] has the options.
+pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, step: u64) -> Result<()> {
+    Save::new(step).store("", vs, optimizer).write(folder)
+}
+
+/// [`save`] for several stores, some of their variables or the program's own values, at once or in the background.
+///
+/// ```
+/// use tch::{Device, nn};
+/// use tch_dtensor::checkpoint::{Load, Save};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let mut vs = nn::VarStore::new(Device::Cpu);
+/// let (_base, _adapter) = (vs.root().ones("base", &[4]), vs.root().zeros("lora", &[4]));
+/// let saving = Save::new(7).store("", &vs, None).only(|name| name == "lora").value("epoch", &3).start(&folder)?;
+/// // Training goes on here.
+/// saving.finish()?;
+///
+/// let loaded = Load::new().store("", &mut vs, None).allow_missing().read(&folder)?;
+/// assert_eq!((loaded.step, loaded.value("epoch")?), (7, Some(3)));
+/// assert_eq!(loaded.unmatched.missing, ["base"]);
+/// # Ok::<(), tch_dtensor::Error>(())
+/// ```
+#[must_use]
+pub struct Save<'a> {
+    step: u64,
+    stores: Vec<Store<'a, &'a AdamW>>,
+    subset: Subset<'a>,
+    values: BTreeMap<String, Result<Encoded, ciborium::value::Error>>,
+}
+
+/// A save on which the ranks have agreed, and of which nothing is written yet.
+struct Begun {
+    ranks: Ranks,
+    /// This rank's file.
+    file: PathBuf,
+    pieces: Vec<Piece>,
+    /// On rank 0.
+    draft: Option<Draft>,
+}
+
+impl<'a> Save<'a> {
+    /// A checkpoint of this step, with nothing in it yet.
+    pub fn new(step: u64) -> Self {
+        Self { step, stores: Vec::new(), subset: Subset::default(), values: BTreeMap::new() }
+    }
+
+    /// Adds a store, and the state of its optimizer. In the checkpoint a variable's name is `<name>/<variable>`, or
+    /// stays as it is if `name` is empty.
+    pub fn store(mut self, name: &'a str, vs: &'a VarStore, optimizer: Option<&'a AdamW>) -> Self {
+        self.stores.push(Store { name, vs, optimizer });
+        self
+    }
+
+    /// Leaves out the variables, of all stores, whose names in the checkpoint are not chosen.
+    pub fn only(self, is_chosen: impl Fn(&str) -> bool + 'a) -> Self {
+        Self { subset: Subset(Some(Box::new(is_chosen))), ..self }
+    }
+
+    /// Sets a value of the program's own, such as a schedule or a position in the data. It must be equal on all ranks.
+    pub fn value(mut self, name: &str, value: &impl Serialize) -> Self {
+        self.values.insert(name.into(), encode(value));
+        self
+    }
+
+    /// Returns when the checkpoint is on the disk.
+    pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        let Begun { ranks, file, pieces, draft } = self.begin(folder)?;
+        let receipts = ranks.exchange(ranks.agree(folder, write_pieces(&file, ranks.rank(), pieces))?)?;
+        ranks.agree(folder, draft.map_or(Ok(()), |draft| draft.commit(receipts)))
+    }
+
+    /// Returns when each rank has copied its share into the host's memory. Threads write the copies meanwhile, and the
+    /// checkpoint counts as soon as all have. A save into the same folder that is still under way is waited for first.
+    pub fn start(self, folder: impl AsRef<Path>) -> Result<Saving> {
+        let folder = folder.as_ref();
+        let Begun { ranks, file, mut pieces, draft } = self.begin(folder)?;
+        let copy = |Piece { form, values, .. }: &mut Piece| {
+            *values = values.f_to_device_(Device::Cpu, form.kind, false, true)?;
+            Ok(())
+        };
+        ranks.agree(folder, eagerly(|| pieces.iter_mut().try_for_each(copy)))?;
+        Saving::start(ranks, folder, file, pieces, draft)
+    }
+
+    fn begin(&self, folder: &Path) -> Result<Begun> {
+        let chosen = Chosen::of(&self.stores, &self.subset, folder)?;
+        let ranks = &chosen.ranks;
+        ranks.compare(&chosen.variables, folder, ("save", Some(self.step)))?;
+        self.compare_values(ranks, folder)?;
+        let (index, pieces) = ranks.agree(folder, self.contents(&chosen, folder))?;
+        let lock = Lock::to_write(ranks, folder)?;
+        let draft = ranks.agree(folder, lock.map(|lock| Draft::begin(folder, lock, index)).transpose())?;
+        let generation = ranks.exchange(draft.as_ref().map_or(0, Draft::generation))?[0];
+        Ok(Begun { file: shard_file(folder, generation, ranks.rank()), ranks: chosen.ranks, pieces, draft })
+    }
+
+    /// Only rank 0's values are stored, so any other would be lost.
+    fn compare_values(&self, ranks: &Ranks, folder: &Path) -> Result<()> {
+        let digests = self.values.iter().map(|(name, value)| (name.clone(), value.as_ref().ok().map(|it| it.digest)));
+        let all = ranks.exchange(BTreeMap::from_iter(digests))?;
+        for (rank, theirs) in all.iter().enumerate() {
+            if let Some(name) = theirs.keys().chain(all[0].keys()).find(|name| theirs.get(*name) != all[0].get(*name)) {
+                let remedy = "a checkpoint keeps one for all ranks, so gather theirs into it, and sort a HashSet";
+                return Err(problem(
+                    folder,
+                    format!("the value {name:?} differs between ranks 0 and {rank}; {remedy}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The index without its shards, and the shards that this rank stores.
+    fn contents(&self, Chosen { ranks, variables, origins }: &Chosen, folder: &Path) -> Result<(Index, Vec<Piece>)> {
+        let (mut tensors, mut updates, mut pieces) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+        let mut add = |key: String, shape: Vec<i64>, ranges: Footprint, values: Tensor, is_mine: bool| -> Result<()> {
+            if is_mine && values.numel() > 0 {
+                pieces.push(Piece { form: Form::of(&key, &values)?, ranges, values });
+            }
+            tensors.insert(key, TensorRecord { shape, shards: Vec::new() });
+            Ok(())
+        };
+        // This may communicate, so it comes before anything that can fail on one rank.
+        let locals = variables.iter().map(|it| variable::local(&it.tensor)).collect::<Result<Vec<_>>>()?;
+        for (turn, ((variable, local), (store, own_name))) in variables.iter().zip(locals).zip(origins).enumerate() {
+            let name = variable.name();
+            let mut parts = vec![(WEIGHT, local)];
+            if let Some(state) = self.stores[*store].optimizer.and_then(|optimizer| optimizer.state(own_name)) {
+                if !state.fits(variable, &parts[0].1) {
+                    let remedy = "apply plans before the optimizer's first step or load";
+                    return Err(problem(
+                        folder,
+                        format!("the optimizer's state does not fit the variable {name:?}; {remedy}"),
+                    ));
+                }
+                updates.insert(name.to_owned(), state.updates);
+                parts.extend(State::MOMENTS.into_iter().zip(state.moments.iter().map(Tensor::shallow_clone)));
+            }
+            let (ranges, is_mine) = (Footprint::held(&variable.tensor), variable.is_mine(turn, ranks.0.as_ref()));
+            for (role, values) in parts {
+                add(key(role, name), variable.tensor.size(), ranges.clone(), values, is_mine)?;
+            }
+        }
+        for (name, value) in &self.values {
+            let refused = |error| problem(folder, format!("the value {name:?} cannot be stored: {error}"));
+            let bytes = &value.as_ref().map_err(refused)?.bytes;
+            let bytes = eagerly(|| Tensor::f_from_slice(bytes))?;
+            add(key(VALUE, name), bytes.size(), Footprint::full(&bytes.size()), bytes, ranks.rank() == 0)?;
+        }
+        let optimized = self.stores.iter().filter(|store| store.optimizer.is_some()).map(|store| store.name.into());
+        let mut index = Index {
+            step: self.step,
+            random: ranks.random(),
+            optimized: optimized.collect(),
+            tensors,
+            ..Index::default()
+        };
+        index.updates = (!index.optimized.is_empty()).then_some(updates);
+        Ok((index, pieces))
+    }
+}

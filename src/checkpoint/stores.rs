@@ -1,0 +1,95 @@
+//! The stores of a save or a load, and the variables that are chosen from them.
+
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::path::Path;
+
+use tch::nn::VarStore;
+
+use super::error::problem;
+use super::ranks::Ranks;
+use crate::Result;
+use crate::optim::AdamW;
+use crate::variable::Variable;
+
+type IsChosen<'a> = dyn Fn(&str) -> bool + 'a;
+
+/// Chooses variables by name. `None` chooses all.
+#[derive(Default)]
+pub(super) struct Subset<'a>(pub Option<Box<IsChosen<'a>>>);
+
+impl Subset<'_> {
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.as_ref().is_none_or(|is_chosen| is_chosen(name))
+    }
+
+    /// A subset of nothing is a slip, by which a save would replace a checkpoint with an empty one.
+    pub fn expect_some(&self, chosen: usize, folder: &Path) -> Result<()> {
+        match self.0.is_some() && chosen == 0 {
+            true => Err(problem(folder, "the function that was given to `only` chooses no variable")),
+            false => Ok(()),
+        }
+    }
+}
+
+/// `O` is a reference to an optimizer: shared in a save, and exclusive in a load.
+pub(super) struct Store<'a, O> {
+    pub name: &'a str,
+    pub vs: &'a VarStore,
+    pub optimizer: Option<O>,
+}
+
+impl<O> Store<'_, O> {
+    /// What a checkpoint calls this store's variable: `critic/up.weight`, or `up.weight` if the store has no name.
+    fn qualified(&self, variable: &str) -> String {
+        if self.name.is_empty() { variable.into() } else { format!("{}/{variable}", self.name) }
+    }
+}
+
+/// The chosen variables of all stores.
+pub(super) struct Chosen {
+    pub ranks: Ranks,
+    /// Under their names in the checkpoint.
+    pub variables: Vec<Variable>,
+    /// For each of them, the number of its store and the name by which that store's optimizer knows it.
+    pub origins: Vec<(usize, String)>,
+}
+
+impl Chosen {
+    pub fn of<O: Deref<Target = AdamW>>(stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<Self> {
+        let mut chosen = Self { ranks: Ranks(None), variables: Vec::new(), origins: Vec::new() };
+        for (number, store) in stores.iter().enumerate() {
+            for variable in Variable::all(&store.vs.variables_) {
+                // A variable that is left out still shows which job this is.
+                chosen.ranks.0 = chosen.ranks.0.or_else(|| variable.world());
+                let names = Vec::from_iter(variable.names.iter().map(|name| store.qualified(name)));
+                if names.iter().any(|name| subset.contains(name)) {
+                    chosen.origins.push((number, variable.name().into()));
+                    chosen.variables.push(Variable { names, ..variable });
+                }
+            }
+        }
+        let checked = subset.expect_some(chosen.variables.len(), folder).and_then(|()| chosen.check(stores, folder));
+        chosen.ranks.agree(folder, checked).map(|()| chosen)
+    }
+
+    fn check<O: Deref<Target = AdamW>>(&self, stores: &[Store<O>], folder: &Path) -> Result<()> {
+        // Another store's optimizer has its own variables' state under the same names.
+        if stores.iter().any(|store| store.optimizer.as_ref().is_some_and(|it| !it.optimizes(store.vs))) {
+            let remedy = "pass the one that was made of this one, or None";
+            return Err(problem(folder, format!("the optimizer belongs to another VarStore; {remedy}")));
+        }
+        let variables = self.variables.iter().flat_map(|variable| &variable.names).map(String::as_str);
+        match repeated(stores.iter().map(|store| store.name)).or(repeated(variables)) {
+            Some(name) => {
+                Err(problem(folder, format!("the name {name:?} is given twice; name each store differently")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn repeated<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let mut seen = BTreeSet::new();
+    names.find(|name| !seen.insert(*name))
+}

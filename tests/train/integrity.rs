@@ -1,0 +1,166 @@
+//! A checkpoint that has been altered, or that another job holds.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tch::nn::VarStore;
+use tch::{Device, Kind, Tensor};
+use tch_dtensor::Placement::{Replicate, Shard};
+use tch_dtensor::checkpoint::{Weights, export, load, save};
+use tch_dtensor::{Launcher, simulate};
+use tempfile::{TempDir, tempdir};
+
+use crate::checkpoints::{ROWS, SHAPES, resume, train_and_save};
+use crate::common::*;
+
+fn flip(path: &Path, byte: usize, bit: usize) {
+    let mut bytes = fs::read(path).unwrap();
+    bytes[byte] ^= 1 << bit;
+    fs::write(path, bytes).unwrap();
+}
+
+#[test]
+fn no_flipped_bit_in_any_file_changes_what_is_loaded() -> Result<()> {
+    let folder = tempdir()?;
+    train_and_save(folder.path(), ([1, 2], [Replicate, Shard(0)]))?;
+    let expected = resume(folder.path(), &mut zeros(&SHAPES))?;
+    let mut random = fastrand::Rng::with_seed(1);
+    for file in ["checkpoint.json", "dtensor-shards-1/rank-1.safetensors"] {
+        let path = folder.path().join(file);
+        let (length, mut refusals) = (fs::metadata(&path)?.len() as usize, 0);
+        for byte in (0..length).step_by(3) {
+            let bit = random.usize(..8);
+            flip(&path, byte, bit);
+            match resume(folder.path(), &mut zeros(&SHAPES)) {
+                Ok(found) => assert_eq!(found, expected, "bit {bit} of byte {byte} of {file}"),
+                Err(_) => refusals += 1,
+            }
+            flip(&path, byte, bit);
+        }
+        // Only the header's note for transformers means nothing to a load.
+        assert!(refusals + 4 >= length / 3, "{refusals} refusals in the {length} bytes of {file}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_flipped_bit_in_any_block_is_named_on_every_rank_and_changes_nothing() -> Result<()> {
+    let (folder, shapes): (_, [(&str, &[i64]); 1]) = (tempdir()?, [("large", &[2500, 1000])]);
+    let stored = zeros(&shapes);
+    fill(&stored);
+    save(folder.path(), &stored, None, 0)?;
+    let path = folder.path().join("dtensor-shards-1/rank-0.safetensors");
+    let length = fs::metadata(&path)?.len() as usize;
+    for (from_end, dim) in [(None, 0), (None, 1), (Some(10_000_000), 0), (Some(5_000_000), 1), (Some(1), 0)] {
+        from_end.inspect(|from_end| flip(&path, length - from_end, 0));
+        simulate(3, |world| {
+            let mut vs = zeros(&shapes);
+            place(&mut vs, &world, "*", ([1, 3], [Replicate, Shard(dim)]))?;
+            let loaded = load(folder.path(), &mut vs, None);
+            match from_end {
+                Some(_) => assert_names(loaded, &["rank-0.safetensors", "weight/large", "checksum"]),
+                None => assert_eq!(loaded?, 0),
+            }
+            let expected = if from_end.is_some() { zeros(&shapes).variables() } else { stored.variables() };
+            assert!(variable(&vs, "large").equal(&expected["large"]));
+            Ok(())
+        })?;
+        from_end.inspect(|from_end| flip(&path, length - from_end, 0));
+    }
+    Ok(())
+}
+
+fn copy_of(fixture_name: &str) -> Result<TempDir> {
+    let (from, to) = (fixture(fixture_name), tempdir()?);
+    fs::create_dir(to.path().join("dtensor-shards-1"))?;
+    let shards = listing(&from.join("dtensor-shards-1")).into_iter().map(|name| format!("dtensor-shards-1/{name}"));
+    for file in shards.chain(["checkpoint.json".into()]) {
+        fs::copy(from.join(&file), to.path().join(&file))?;
+    }
+    Ok(to)
+}
+
+#[test]
+fn an_impossible_index_is_refused_in_every_version() -> Result<()> {
+    type Case<'a> = (&'a dyn Fn(&mut Value), &'a [&'a str]);
+    let cases: [Case; 4] = [
+        (
+            &|index| drop(index["tensors"]["weight/wide"]["shards"].as_array_mut().unwrap().pop()),
+            &["weight/wide", "once"],
+        ),
+        (&|index| index["updates"]["wide"] = json!(u64::MAX), &["updates", "\"wide\"", "18446744073709551615"]),
+        (&|index| drop(index["updates"].as_object_mut().unwrap().remove("bias")), &["updates", "\"bias\""]),
+        (&|index| index["random"]["offset"] = json!(u64::MAX), &["random", "offset"]),
+    ];
+    for version in ["version-1", "version-2"] {
+        for (edit, parts) in cases {
+            let folder = copy_of(version)?;
+            let path = folder.path().join("checkpoint.json");
+            let mut index: Value = serde_json::from_slice(&fs::read(&path)?)?;
+            // As an editor on Windows would leave it.
+            fs::write(&path, format!("\u{feff}{index:#}\n").replace('\n', "\r\n"))?;
+            resume(folder.path(), &mut zeros(&SHAPES))?;
+            edit(&mut index);
+            fs::write(&path, index.to_string())?;
+            let message = resume(folder.path(), &mut zeros(&SHAPES)).unwrap_err().to_string();
+            assert!(parts.iter().all(|part| message.contains(part)), "{version}: {message}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_version_1_checkpoint_is_replaced_by_the_next_save() -> Result<()> {
+    let folder = copy_of("version-1")?;
+    let saved = train_and_save(folder.path(), ROWS)?;
+    assert_eq!(listing(folder.path()), ["checkpoint.json", "dtensor-shards-2"]);
+    assert_eq!(resume(folder.path(), &mut zeros(&SHAPES))?[0], saved);
+    Ok(())
+}
+
+#[test]
+fn a_folder_that_another_job_holds_is_named_at_the_timeout() -> Result<()> {
+    let folder = tempdir()?;
+    save(folder.path(), &zeros(&SHAPES), None, 0)?;
+    let holder = File::open(folder.path())?;
+    holder.lock()?;
+    Launcher::new().timeout(Duration::from_secs(2)).simulate(1, |world| {
+        let mut vs = zeros(&SHAPES);
+        place(&mut vs, &world, "w", ([1, 1], [Replicate, Shard(0)]))?;
+        let parts = [folder.path().to_str().unwrap(), "still locked"];
+        assert_names(load(folder.path(), &mut vs, None), &parts);
+        assert_names(save(folder.path(), &zeros(&SHAPES), None, 1), &parts);
+        Ok(())
+    })?;
+    holder.unlock()?;
+    assert_eq!(load(folder.path(), &mut zeros(&SHAPES), None)?, 0);
+    Ok(())
+}
+
+#[test]
+fn every_f8_dtype_is_read_and_written() -> Result<()> {
+    // The byte 0x40 has the exponent 8 of 4 bits or 16 of 5, and the FNUZ forms have a bias that is greater by 1.
+    for (dtype, kind, value) in [
+        ("F8_E4M3", Kind::Float8e4m3fn, 2.0),
+        ("F8_E5M2", Kind::Float8e5m2, 2.0),
+        ("F8_E4M3FNUZ", Kind::Float8e4m3fnuz, 1.0),
+        ("F8_E5M2FNUZ", Kind::Float8e5m2fnuz, 1.0),
+    ] {
+        let folder = tempdir()?;
+        let path = folder.path().join("model.safetensors");
+        let header = json!({"w": {"dtype": dtype, "shape": [2], "data_offsets": [0, 2]}}).to_string();
+        fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0x40, 0xc0]].concat())?;
+        let mut narrow = VarStore::new(Device::Cpu);
+        drop(narrow.root().add("w", Tensor::zeros([2], (Kind::Float, Device::Cpu)).to_kind(kind), false));
+        Weights::open(&path)?.load(&mut narrow)?;
+        export(folder.path(), &narrow)?;
+        assert!(String::from_utf8_lossy(&fs::read(&path)?).contains(&format!("\"{dtype}\"")));
+        let mut wide = zeros(&[("w", &[2])]);
+        Weights::open(&path)?.load(&mut wide)?;
+        assert_eq!(Vec::<f32>::try_from(variable(&wide, "w"))?, [value, -value], "{dtype}");
+    }
+    Ok(())
+}
