@@ -1,13 +1,13 @@
 //! GPT-2 as ordinary tch code, with the variable names of transformers.
 
-use serde::Deserialize;
+use anyhow::{Result, ensure};
 use tch::{Tensor, nn};
 
+use super::model::options::Options;
 use super::model::{Activation, Model, linear};
 
 /// The fields of `config.json` that shape the model.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub vocab_size: i64,
     pub n_positions: i64,
@@ -20,23 +20,27 @@ pub struct Config {
     pub scale_attn_weights: bool,
     pub scale_attn_by_inverse_layer_idx: bool,
     pub tie_word_embeddings: bool,
+    pub ignored_keys: Vec<String>,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            vocab_size: 50257,
-            n_positions: 1024,
-            n_embd: 768,
-            n_layer: 12,
-            n_head: 12,
-            n_inner: None,
-            activation_function: Activation::GeluNew,
-            layer_norm_epsilon: 1e-5,
-            scale_attn_weights: true,
-            scale_attn_by_inverse_layer_idx: false,
-            tie_word_embeddings: true,
-        }
+impl Config {
+    pub fn read(mut options: Options) -> Result<Self> {
+        let config = Self {
+            vocab_size: options.positive("vocab_size", 50257)?,
+            n_positions: options.aliased("n_positions", "max_position_embeddings", 1024)?,
+            n_embd: options.aliased("n_embd", "hidden_size", 768)?,
+            n_layer: options.aliased("n_layer", "num_hidden_layers", 12)?,
+            n_head: options.aliased("n_head", "num_attention_heads", 12)?,
+            n_inner: options.positive_or_null("n_inner", None)?,
+            activation_function: options.take("activation_function", Activation::GeluNew)?,
+            layer_norm_epsilon: options.take("layer_norm_epsilon", 1e-5)?,
+            scale_attn_weights: options.take("scale_attn_weights", true)?,
+            scale_attn_by_inverse_layer_idx: options.take("scale_attn_by_inverse_layer_idx", false)?,
+            tie_word_embeddings: options.take("tie_word_embeddings", true)?,
+            ignored_keys: options.finish()?,
+        };
+        ensure!(config.n_embd % config.n_head == 0, "n_head, {}, must divide n_embd, {}", config.n_head, config.n_embd);
+        Ok(config)
     }
 }
 

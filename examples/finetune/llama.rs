@@ -1,111 +1,16 @@
-//! The Llama family as ordinary tch code, with the variable names of transformers. Qwen3's mixtures of experts are of its kind.
+//! Llama as ordinary tch code, with the variable names of transformers. Mistral and the Qwens differ only in their `Config`.
 
+#[path = "llama_config.rs"]
+mod config;
 #[path = "qwen3_moe.rs"]
-pub mod qwen3_moe;
+mod qwen3_moe;
+#[path = "rope.rs"]
+mod rope;
 
-use serde::Deserialize;
-use tch::{Kind, Tensor, nn};
+use tch::{Device, Kind, Tensor, nn};
 
 use super::model::{Activation, Model, linear};
-
-/// The fields of `config.json` that shape the model.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default)]
-pub struct Config {
-    pub vocab_size: i64,
-    pub max_position_embeddings: i64,
-    pub hidden_size: i64,
-    pub intermediate_size: i64,
-    pub num_hidden_layers: i64,
-    pub num_attention_heads: i64,
-    pub num_key_value_heads: Option<i64>,
-    pub head_dim: Option<i64>,
-    pub hidden_act: Activation,
-    pub rms_norm_eps: f64,
-    pub rope_theta: f64,
-    pub rope_parameters: Option<Rope>,
-    /// What transformers 4 calls `rope_parameters`.
-    pub rope_scaling: Option<Rope>,
-    pub attention_bias: bool,
-    pub mlp_bias: bool,
-    pub tie_word_embeddings: bool,
-    /// With this, each head's queries and keys are normed too.
-    #[serde(skip)]
-    pub qwen3_moe: Option<Box<qwen3_moe::Config>>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            vocab_size: 32000,
-            max_position_embeddings: 2048,
-            hidden_size: 4096,
-            intermediate_size: 11008,
-            num_hidden_layers: 32,
-            num_attention_heads: 32,
-            num_key_value_heads: None,
-            head_dim: None,
-            hidden_act: Activation::Silu,
-            rms_norm_eps: 1e-6,
-            rope_theta: 10000.0,
-            rope_parameters: None,
-            rope_scaling: None,
-            attention_bias: false,
-            mlp_bias: false,
-            tie_word_embeddings: false,
-            qwen3_moe: None,
-        }
-    }
-}
-
-/// The settings of the rotary position embedding.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Rope {
-    rope_theta: Option<f64>,
-    #[serde(flatten)]
-    scaling: Scaling,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(tag = "rope_type", rename_all = "snake_case")]
-enum Scaling {
-    Default,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_max_position_embeddings: f64 },
-}
-
-impl Config {
-    /// The number of key/value heads, each of which serves a group of query heads.
-    pub fn groups(&self) -> i64 {
-        self.num_key_value_heads.unwrap_or(self.num_attention_heads)
-    }
-
-    pub fn head_width(&self) -> i64 {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
-    }
-
-    /// The settings of this layer's experts, if it has any.
-    pub fn experts(&self, layer: i64) -> Option<&qwen3_moe::Config> {
-        self.qwen3_moe.as_deref().filter(|it| it.is_sparse(layer))
-    }
-
-    /// The angle by which each pair of a head's features turns from one position to the next.
-    fn frequencies(&self) -> Vec<f32> {
-        let rope = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
-        let theta = rope.and_then(|rope| rope.rope_theta).unwrap_or(self.rope_theta);
-        let scale = |frequency: f64| match rope.map_or(Scaling::Default, |rope| rope.scaling) {
-            Scaling::Default => frequency,
-            Scaling::Linear { factor } => frequency / factor,
-            Scaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_max_position_embeddings } => {
-                let turns = original_max_position_embeddings * frequency / std::f64::consts::TAU;
-                let kept = ((turns - low_freq_factor) / (high_freq_factor - low_freq_factor)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            }
-        };
-        let pairs = self.head_width() / 2;
-        (0..pairs).map(|pair| scale(theta.powf(-pair as f64 / pairs as f64)) as f32).collect()
-    }
-}
+pub use config::Config;
 
 #[derive(Debug)]
 struct RmsNorm {
@@ -133,6 +38,11 @@ impl Rotation {
         let halves = x.chunk(2, -1);
         x * &self.0 + Tensor::cat(&[&-&halves[1], &halves[0]], -1) * &self.1
     }
+}
+
+/// Which keys each query sees, `[seq, seq]`: its own and the `window - 1` before it.
+fn window_mask(seq: i64, window: i64, device: Device) -> Tensor {
+    Tensor::ones([seq, seq], (Kind::Bool, device)).tril(0).triu(1 - window)
 }
 
 #[derive(Debug)]
@@ -167,42 +77,44 @@ struct Block {
     mlp_norm: RmsNorm,
     mlp: Box<dyn nn::Module>,
     head_width: i64,
+    /// Whether attention keeps to the sliding window.
+    slides: bool,
 }
 
 impl Block {
     fn new(path: nn::Path, config: &Config, layer: i64) -> Self {
-        let (width, head_width) = (config.hidden_size, config.head_width());
-        let (queries, keys) = (config.num_attention_heads * head_width, config.groups() * head_width);
-        let attention =
-            |name, inputs, outputs| linear(&path / "self_attn" / name, inputs, outputs, config.attention_bias);
-        let head_norm =
-            |name| config.qwen3_moe.as_ref().map(|_| RmsNorm::new(&path / "self_attn" / name, head_width, config));
+        let (width, head_width) = (config.hidden_size, config.head_dim);
+        let (queries, keys) = (config.num_attention_heads * head_width, config.num_key_value_heads * head_width);
+        let attention = &path / "self_attn";
+        let head_norm = |name| config.norms_heads.then(|| RmsNorm::new(&attention / name, head_width, config));
         Self {
             attention_norm: RmsNorm::new(&path / "input_layernorm", width, config),
-            qkv: [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)].map(|(name, n)| attention(name, width, n)),
+            qkv: [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
+                .map(|(name, outputs)| linear(&attention / name, width, outputs, config.qkv_bias)),
             head_norms: ["q_norm", "k_norm"].map(head_norm),
-            out: attention("o_proj", queries, width),
+            out: linear(&attention / "o_proj", queries, width, config.out_bias),
             mlp_norm: RmsNorm::new(&path / "post_attention_layernorm", width, config),
             mlp: match config.experts(layer) {
                 Some(experts) => Box::new(qwen3_moe::Experts::new(&path / "mlp", experts, width, config.hidden_act)),
                 None => Box::new(Mlp::new(&path / "mlp", config)),
             },
             head_width,
+            slides: config.window(layer).is_some(),
         }
     }
 
-    fn attention(&self, x: &Tensor, rotation: &Rotation) -> Tensor {
+    fn attention(&self, x: &Tensor, rotation: &Rotation, mask: Option<&Tensor>) -> Tensor {
         let (batch, seq, _) = x.size3().expect("hidden states have three dims");
         let heads = |layer: &nn::Linear| x.apply(layer).view([batch, seq, -1, self.head_width]).transpose(1, 2);
         let [q, k, v] = self.qkv.each_ref().map(heads);
         let [q, k] =
             [(q, &self.head_norms[0]), (k, &self.head_norms[1])].map(|(x, norm)| rotation.apply(&x.apply_opt(norm)));
-        let mixed = Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, None, true);
+        let mixed = Tensor::scaled_dot_product_attention(&q, &k, &v, mask, 0.0, mask.is_none(), None, true);
         mixed.transpose(1, 2).reshape([batch, seq, -1]).apply(&self.out)
     }
 
-    fn forward(&self, x: &Tensor, rotation: &Rotation) -> Tensor {
-        let x = x + self.attention(&x.apply(&self.attention_norm), rotation);
+    fn forward(&self, x: &Tensor, rotation: &Rotation, window_mask: Option<&Tensor>) -> Tensor {
+        let x = x + self.attention(&x.apply(&self.attention_norm), rotation, window_mask.filter(|_| self.slides));
         let mixed = self.mlp.forward(&x.apply(&self.mlp_norm));
         x + mixed
     }
@@ -215,30 +127,37 @@ pub struct Llama {
     lm_head: Option<nn::Linear>,
     /// One for each feature of a head.
     frequencies: Tensor,
+    window: Option<i64>,
 }
 
 impl Llama {
     pub fn new(root: &nn::Path, config: &Config) -> Self {
         let path = root / "model";
         let (vocab, width) = (config.vocab_size, config.hidden_size);
+        let lookup = nn::EmbeddingConfig { padding_idx: config.pad_token_id.unwrap_or(-1), ..Default::default() };
         Self {
-            embed_tokens: nn::embedding(&path / "embed_tokens", vocab, width, Default::default()),
+            embed_tokens: nn::embedding(&path / "embed_tokens", vocab, width, lookup),
             blocks: (0..config.num_hidden_layers)
                 .map(|layer| Block::new(&path / "layers" / layer, config, layer))
                 .collect(),
             norm: RmsNorm::new(&path / "norm", width, config),
             lm_head: (!config.tie_word_embeddings).then(|| linear(root / "lm_head", width, vocab, false)),
-            frequencies: Tensor::from_slice(&config.frequencies().repeat(2)).to_device(root.device()),
+            frequencies: Tensor::from_slice(&config.rope.frequencies(config.head_dim).repeat(2))
+                .to_device(root.device()),
+            window: (0..config.num_hidden_layers).find_map(|layer| config.window(layer)),
         }
     }
 }
 
 impl Model for Llama {
     fn hidden(&self, tokens: &Tensor) -> Tensor {
-        let angles = Tensor::arange(tokens.size()[1], (Kind::Float, tokens.device())).outer(&self.frequencies);
+        let (seq, device) = (tokens.size()[1], tokens.device());
+        let angles = Tensor::arange(seq, (Kind::Float, device)).outer(&self.frequencies);
         let rotation = Rotation(angles.cos(), angles.sin());
+        // A window that holds the whole sequence needs no mask, and attention is faster without one.
+        let mask = self.window.filter(|&window| window < seq).map(|window| window_mask(seq, window, device));
         let x = tokens.apply(&self.embed_tokens);
-        self.blocks.iter().fold(x, |x, block| block.forward(&x, &rotation)).apply(&self.norm)
+        self.blocks.iter().fold(x, |x, block| block.forward(&x, &rotation, mask.as_ref())).apply(&self.norm)
     }
 
     fn head(&self) -> &Tensor {

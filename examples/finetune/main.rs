@@ -169,7 +169,7 @@ impl Job {
         ensure!(args.device == Hardware::Cuda || !args.share_gpu, "--share-gpu needs --device cuda");
         let text = text::load(args.text.as_deref())?;
 
-        let pretrained = open_model(&args)?;
+        let mut pretrained = open_model(&args)?;
         let vocabulary = pretrained.config.vocabulary();
         let tokenizer = pretrained.tokenizer()?;
         let needed = [batch as usize, seq as usize].into_iter().try_fold(steps.max(1) as usize, usize::checked_mul);
@@ -178,9 +178,7 @@ impl Job {
         let tokens = Tokens::encode(&tokenizer, &text, needed)?;
         let known = tokens.0.iter().all(|&token| token < vocabulary);
         ensure!(known, "the tokenizer of {} gives tokens beyond the model's {vocabulary}", args.model);
-        if args.resume.is_none() {
-            pretrained.weights()?;
-        }
+        pretrained.follow_stored_head(args.resume.as_deref())?;
         let settings = args.export.as_ref().map(|_| pretrained.settings()).transpose()?;
         // Found out now, this costs no training.
         for folder in args.save.iter().chain(&args.export) {
@@ -219,7 +217,9 @@ fn run(args: Args) -> Result<()> {
     );
     if args.estimate {
         ensure!(args.memory.is_none_or(|gib| gib > 0.0), "--memory must be a positive number of GiB");
-        return planning::estimate(&args, &open_model(&args)?.config, ranks);
+        let pretrained = open_model(&args)?;
+        pretrained.warn_of_ignored_keys();
+        return planning::estimate(&args, &pretrained.config, ranks);
     }
     // Bad input is refused, and files are downloaded, before the ranks start.
     let job = Job::new(args)?;

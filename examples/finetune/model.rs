@@ -1,10 +1,14 @@
 //! What the model families have in common. Nothing here or in them knows of sharding.
 
-use anyhow::{Result, ensure};
+#[path = "options.rs"]
+pub mod options;
+
+use anyhow::Result;
 use serde::Deserialize;
 use tch::{Tensor, nn};
 
 use super::{gpt2, llama};
+use options::Options;
 
 /// A causal language model.
 pub trait Model {
@@ -24,46 +28,58 @@ pub trait Model {
     }
 }
 
-/// A model's `config.json`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(tag = "model_type", rename_all = "lowercase")]
+/// The `model_type` of a `config.json`.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Family {
+    Gpt2,
+    Llama,
+    /// transformers saves a Mistral that has `layer_types` as a Ministral.
+    #[serde(alias = "ministral")]
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+}
+
+/// A model's `config.json`. Every family but GPT-2 is a Llama with other settings.
+#[derive(Clone, Debug, PartialEq)]
 pub enum Config {
     Gpt2(gpt2::Config),
-    #[serde(alias = "qwen3_moe")]
     Llama(llama::Config),
 }
 
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
-        let mut json: serde_json::Value = serde_json::from_str(json)?;
-        ensure!(json["quantization_config"].is_null(), "the model is quantized; use its floating-point original");
-        // Older files call `rope_type` `type`, and some have both.
-        if let Some(rope) = json.get_mut("rope_scaling").and_then(|rope| rope.as_object_mut())
-            && let Some(kind) = rope.remove("type")
-        {
-            rope.entry("rope_type").or_insert(kind);
+        let mut options = Options::new(serde_json::from_str(json)?, "");
+        Ok(match options.require("model_type")? {
+            Family::Gpt2 => Self::Gpt2(gpt2::Config::read(options)?),
+            family => Self::Llama(llama::Config::read(family, options)?),
+        })
+    }
+
+    /// The keys that had no effect, as in transformers, though they are not known to be harmless.
+    pub fn ignored_keys(&self) -> &[String] {
+        match self {
+            Self::Gpt2(config) => &config.ignored_keys,
+            Self::Llama(config) => &config.ignored_keys,
         }
-        let qwen3_moe =
-            (json["model_type"] == "qwen3_moe").then(|| llama::qwen3_moe::Config::parse(&mut json)).transpose()?;
-        let config = match serde_json::from_value(json)? {
-            Self::Llama(config) => Self::Llama(llama::Config { qwen3_moe: qwen3_moe.map(Box::new), ..config }),
-            config => config,
-        };
-        let sizes = match &config {
-            Self::Gpt2(c) => vec![c.n_embd, c.n_head, c.n_layer, c.n_inner.unwrap_or(1)],
-            Self::Llama(c) => {
-                vec![c.hidden_size, c.intermediate_size, c.num_hidden_layers, c.num_attention_heads, c.groups()]
-            }
-        };
-        ensure!(sizes.iter().all(|&size| size > 0), "widths, layers and heads must be positive, but are {sizes:?}");
-        match &config {
-            Self::Gpt2(c) => ensure!(c.n_embd % c.n_head == 0, "n_head must divide n_embd"),
-            Self::Llama(c) => {
-                ensure!(c.num_attention_heads % c.groups() == 0, "num_key_value_heads must divide num_attention_heads");
-                ensure!(c.head_width() > 0 && c.head_width() % 2 == 0, "a head must have an even number of features");
-            }
+    }
+
+    /// Whether the embedding serves as the head too.
+    pub fn is_tied(&self) -> bool {
+        match self {
+            Self::Gpt2(config) => config.tie_word_embeddings,
+            Self::Llama(config) => config.tie_word_embeddings,
         }
-        Ok(config)
+    }
+
+    /// Gives the head a weight of its own.
+    pub fn untie(&mut self) {
+        match self {
+            Self::Gpt2(config) => config.tie_word_embeddings = false,
+            Self::Llama(config) => config.tie_word_embeddings = false,
+        }
     }
 
     pub fn build(&self, root: &nn::Path) -> Box<dyn Model> {
@@ -100,7 +116,7 @@ impl Config {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     Gelu,

@@ -16,6 +16,7 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     load(job, &vs)?;
     let mut optimizer = nn::AdamW::default().build(&vs, args.lr)?;
 
+    job.pretrained.warn_of_ignored_keys();
     let mut progress = report::Progress::new(args, 0, true)?;
     for step in 0..args.steps {
         optimizer.zero_grad();

@@ -10,22 +10,21 @@ const EXPERTS: &str = "*.mlp.experts.*";
 
 #[rustfmt::skip]
 pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
-    let (plan, tied) = match config {
+    let plan = match config {
         // GPT-2 stores its weights transposed, so `place` names the dims.
         Config::Gpt2(config) => {
             let heads = config.n_head;
-            let plan = Plan::new("tp")
+            Plan::new("tp")
                 .vocab("transformer.wte")
                 .place("*.attn.c_attn.*", Shard(-1)).heads(heads).fused(3)
                 .place("*.attn.c_proj.weight", Shard(0)).heads(heads)
                 .place("*.mlp.c_fc.*", Shard(-1))
-                .place("*.mlp.c_proj.weight", Shard(0));
-            (plan, config.tie_word_embeddings)
+                .place("*.mlp.c_proj.weight", Shard(0))
         }
         Config::Llama(config) => {
             // A rank gets whole groups: a key/value head with all the query heads that read it. Where that leaves the busiest
             // rank more query heads than it need have, only those are split, and each rank computes all keys and values.
-            let (queries, groups) = (config.num_attention_heads, config.groups());
+            let (queries, groups) = (config.num_attention_heads, config.num_key_value_heads);
             let most = |count: i64| (count + ranks - 1) / ranks;
             let (split, heads) = match most(queries) < most(groups) * (queries / groups) {
                 true => ("*.self_attn.q_proj", queries),
@@ -38,11 +37,11 @@ pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
             if (0..config.num_hidden_layers).any(|layer| config.experts(layer).is_none()) {
                 plan = plan.colwise("*.mlp.{gate,up}_proj").rowwise("*.mlp.down_proj");
             }
-            (plan, config.tie_word_embeddings)
+            plan
         }
     };
     let plan = if config.has_experts() { plan.place(EXPERTS, Shard(0)) } else { plan };
-    if tied { plan } else { plan.colwise("lm_head") }
+    if config.is_tied() { plan } else { plan.colwise("lm_head") }
 }
 
 pub fn recomputed(config: &Config) -> Plan {
@@ -80,7 +79,7 @@ fn costs(config: &Config, seq: i64) -> Vec<i64> {
             (c.n_embd, vec![block; c.n_layer as usize])
         }
         Config::Llama(c) => {
-            let (queries, keys) = (c.num_attention_heads * c.head_width(), c.groups() * c.head_width());
+            let (queries, keys) = (c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim);
             let inner = |layer| {
                 c.experts(layer).map_or(c.intermediate_size, |it| it.num_experts_per_tok * it.moe_intermediate_size)
             };

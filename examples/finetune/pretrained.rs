@@ -1,10 +1,14 @@
 //! A pretrained model's files, from a folder or the Hugging Face hub.
 
+#[path = "head.rs"]
+mod head;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokenizers::Tokenizer;
 
 use crate::model::Config;
@@ -12,8 +16,13 @@ use crate::{hub, text};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// Weights as Python's pickles, which only Python reads.
+const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+/// How the small file begins that git leaves in place of a large one.
+const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 /// What transformers reads besides, where a model has it.
-const EXTRAS: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
+const EXTRAS: [&str; 4] =
+    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"];
 
 pub struct Pretrained {
     name: String,
@@ -31,6 +40,28 @@ impl Pretrained {
         Ok(Self { name: name.into(), config })
     }
 
+    pub fn warn_of_ignored_keys(&self) {
+        if let keys @ [_, ..] = self.config.ignored_keys() {
+            eprintln!("warning: these keys of config.json have no effect, as in transformers: {}", keys.join(", "));
+        }
+    }
+
+    /// Unties the config if the run starts from a head of its own. That is in the checkpoint, if there is one to resume,
+    /// and otherwise in the weights, which this fetches.
+    pub fn follow_stored_head(&mut self, checkpoint: Option<&Path>) -> Result<()> {
+        let has_own_head = match checkpoint {
+            Some(folder) => head::is_in_checkpoint(folder),
+            None => {
+                let (path, files) = self.weights()?;
+                head::is_separate(&path, &files, self.config.is_tied())?
+            }
+        };
+        if has_own_head {
+            self.config.untie();
+        }
+        Ok(())
+    }
+
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let path = require(&self.name, "tokenizer.json")?;
         let named = |error| anyhow!("{}: {error}", path.display());
@@ -45,42 +76,59 @@ impl Pretrained {
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-        let missing = match require(&self.name, WEIGHTS) {
-            Ok(path) => return Ok((path.clone(), vec![path])),
-            Err(error) => error,
+        let single = find(&self.name, WEIGHTS);
+        if let Ok(Some(path)) = single {
+            return Ok((path.clone(), vec![path]));
+        }
+        // Without a network the single file is an error, and yet the index may be in the cache.
+        let path = match (single, find(&self.name, INDEX)) {
+            (_, Ok(Some(path))) => path,
+            (Err(error), _) | (_, Err(error)) => return Err(error),
+            _ => return Err(self.lacks_weights()),
         };
-        let Ok(Some(path)) = find(&self.name, INDEX) else { return Err(missing) };
         let index: Index = serde_json::from_str(&text::read(&path)?).with_context(|| path.display().to_string())?;
         let files = BTreeSet::from_iter(index.weight_map.into_values());
         ensure!(files.iter().all(|file| !file.contains('/')), "{} names a file in another folder", path.display());
         Ok((path, files.iter().map(|file| require(&self.name, file)).collect::<Result<_>>()?))
     }
 
+    fn lacks_weights(&self) -> anyhow::Error {
+        let name = &self.name;
+        let remedy = "load it with transformers and write it again with save_pretrained";
+        // The hub is not asked, since that would download them.
+        match PICKLES.into_iter().find(|file| Path::new(name).join(file).exists()) {
+            Some(file) => anyhow!("the model {name} has {file} but no {WEIGHTS}; {remedy}"),
+            None => anyhow!("the model {name} has no readable {WEIGHTS}; if its weights are .bin files, {remedy}"),
+        }
+    }
+
     /// Fetches all that transformers needs but the weights.
     pub fn settings(&self) -> Result<Settings> {
         let found = |file| Some(find(&self.name, file).transpose()?.map(|path| (file, path)));
-        ["config.json", "tokenizer.json"]
-            .into_iter()
-            .chain(EXTRAS)
-            .filter_map(found)
-            .collect::<Result<_>>()
-            .map(Settings)
+        let files = ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS).filter_map(found);
+        Ok(Settings { files: files.collect::<Result<_>>()?, is_tied: self.config.is_tied() })
     }
 }
 
-/// Files by the names that an export gives them.
-pub struct Settings(Vec<(&'static str, PathBuf)>);
+/// What an export holds besides the weights.
+pub struct Settings {
+    /// By the names that an export gives them.
+    files: Vec<(&'static str, PathBuf)>,
+    is_tied: bool,
+}
 
 impl Settings {
-    pub fn copy_to(&self, folder: &Path) -> Result<()> {
+    /// `dtype` is that of the exported weights: "float32" or "bfloat16".
+    pub fn copy_to(&self, folder: &Path, dtype: &str) -> Result<()> {
         fs::create_dir_all(folder)?;
-        for (file, path) in &self.0 {
+        for (file, path) in &self.files {
             let mut content = text::read(path)?;
             if *file == "config.json" {
                 // transformers would otherwise round the trained weights to the pretrained ones' dtype.
                 let mut config: serde_json::Value = serde_json::from_str(&content)?;
-                config["dtype"] = "float32".into();
-                config["torch_dtype"] = "float32".into();
+                config["dtype"] = dtype.into();
+                config["torch_dtype"] = dtype.into();
+                config["tie_word_embeddings"] = self.is_tied.into();
                 content = format!("{config:#}\n");
             }
             // The folder may be the model's own, so a file is never left half written.
@@ -92,12 +140,14 @@ impl Settings {
     }
 }
 
-/// A variable's name in a file of weights. Files of a model without its head lack the names' first part.
+/// A variable's name in a file of weights. Files of a model without its head lack the names' first part, and those of a
+/// tied model may have the embedding only as the head.
 pub fn stored_name(variable: &str, is_stored: impl Fn(&str) -> bool) -> String {
     let full = by_expert(variable);
-    let is_stored = |name: &str| is_stored(&name.replace('*', "0"));
     let bare = full.split_once('.').map(|(_, rest)| rest);
-    bare.filter(|bare| !is_stored(&full) && is_stored(bare)).unwrap_or(&full).into()
+    let as_head = head::EMBEDDINGS.contains(&variable).then_some(head::HEAD);
+    let mut names = [Some(full.as_str()), bare, as_head].into_iter().flatten();
+    names.find(|name| is_stored(&name.replace('*', "0"))).unwrap_or(&full).into()
 }
 
 /// transformers stores each expert of a stack by itself, with its number where this has a `*`.
@@ -110,8 +160,14 @@ fn require(model: &str, file: &str) -> Result<PathBuf> {
 }
 
 fn find(model: &str, file: &str) -> Result<Option<PathBuf>> {
-    if Path::new(model).is_dir() {
-        return Ok(Some(Path::new(model).join(file)).filter(|path| path.exists()));
+    if !Path::new(model).is_dir() {
+        return hub::fetch(model, file)
+            .with_context(|| format!("cannot fetch {file} of {model} from the Hugging Face hub"));
     }
-    hub::fetch(model, file).with_context(|| format!("cannot fetch {file} of {model} from the Hugging Face hub"))
+    let path = Path::new(model).join(file);
+    let mut start = [0; LFS_POINTER.len()];
+    if fs::File::open(&path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == LFS_POINTER {
+        bail!("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in {model}", path.display());
+    }
+    Ok(path.exists().then_some(path))
 }

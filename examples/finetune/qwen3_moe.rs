@@ -1,59 +1,48 @@
 //! What Qwen3's mixtures of experts have in place of Llama's MLP.
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tch::{Kind, Tensor, nn};
 use tch_dtensor::mixture_of_experts;
 
+use crate::model::options::Options;
 use crate::model::{Activation, linear};
 
 /// The fields of `config.json` that a Llama lacks.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub num_experts: i64,
     pub num_experts_per_tok: i64,
     pub moe_intermediate_size: i64,
     norm_topk_prob: bool,
     decoder_sparse_step: i64,
-    mlp_only_layers: Option<Vec<i64>>,
+    mlp_only_layers: Vec<i64>,
 }
 
 impl Config {
-    /// Also gives `json` this family's defaults for the fields that it shares with Llama.
-    pub fn parse(json: &mut Value) -> Result<Self> {
-        for option in ["use_sliding_window", "output_router_logits"] {
-            ensure!(json[option] != true, "{option} is not implemented");
-        }
-        // transformers 5 saves the number under this name.
-        if let Some(count) = json.get("num_local_experts").cloned() {
-            json["num_experts"] = count;
-        }
-        let defaults = json!({
-            "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
-            "num_key_value_heads": 4, "max_position_embeddings": 32768, "num_experts": 128, "num_experts_per_tok": 8,
-            "moe_intermediate_size": 768, "norm_topk_prob": false, "decoder_sparse_step": 1,
-        });
-        for (name, default) in defaults.as_object().into_iter().flatten() {
-            if json.get(name).is_none() {
-                json[name] = default.clone();
-            }
-        }
-        json["mlp_bias"] = false.into();
-        let config = Self::deserialize(&*json)?;
+    pub fn read(options: &mut Options) -> Result<Self> {
+        // It weighs a loss that only `output_router_logits` adds, and that is refused.
+        options.take("router_aux_loss_coef", Some(0.0))?;
+        let num_experts = options.take("num_experts", 128)?;
+        let config = Self {
+            // transformers 5 saves the number under this name.
+            num_experts: options.take("num_local_experts", num_experts)?,
+            num_experts_per_tok: options.take("num_experts_per_tok", 8)?,
+            moe_intermediate_size: options.positive("moe_intermediate_size", 768)?,
+            norm_topk_prob: options.take("norm_topk_prob", false)?,
+            decoder_sparse_step: options.positive("decoder_sparse_step", 1)?,
+            mlp_only_layers: options.take("mlp_only_layers", None)?.unwrap_or_default(),
+        };
         let Self { num_experts: experts, num_experts_per_tok: chosen, .. } = config;
         ensure!(
             experts == 0 || (1..=experts).contains(&chosen),
             "num_experts_per_tok must be from 1 to num_experts, {experts}"
         );
-        ensure!(config.moe_intermediate_size > 0, "moe_intermediate_size must be positive");
-        ensure!(config.decoder_sparse_step > 0, "decoder_sparse_step must be positive");
         Ok(config)
     }
 
     /// Whether this layer has experts. The others have Llama's MLP.
     pub fn is_sparse(&self, layer: i64) -> bool {
-        let is_dense = self.mlp_only_layers.iter().flatten().any(|&dense| dense == layer);
+        let is_dense = self.mlp_only_layers.contains(&layer);
         self.num_experts > 0 && (layer + 1) % self.decoder_sparse_step == 0 && !is_dense
     }
 }

@@ -42,6 +42,9 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
         }
     };
 
+    if prints {
+        job.pretrained.warn_of_ignored_keys();
+    }
     let mut progress = report::Progress::new(args, first, prints)?;
     let mut timeline = None;
     for step in first..args.steps {
@@ -64,7 +67,7 @@ pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Resu
     if let Some(folder) = &args.export {
         checkpoint::Export::new(&vs).rename(by_expert).write(folder)?;
         if let Some(settings) = job.settings.as_ref().filter(|_| prints) {
-            settings.copy_to(folder).with_context(|| format!("cannot export to {}", folder.display()))?;
+            settings.copy_to(folder, "float32").with_context(|| format!("cannot export to {}", folder.display()))?;
         }
     }
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {

@@ -17,7 +17,7 @@ use crate::model::Config;
 const TEXT: &str = "shall i compare thee\nto a summer's day?\n\nthou art more lovely.\n";
 
 /// A folder with `text.txt`, and with `model`, whose tokens are single characters.
-fn workspace(name: &str) -> Result<TempDir> {
+pub fn workspace(name: &str) -> Result<TempDir> {
     let folder = tempdir()?;
     let model = folder.path().join("model");
     fs::create_dir(&model)?;
@@ -45,7 +45,7 @@ fn workspace(name: &str) -> Result<TempDir> {
     Ok(folder)
 }
 
-fn run(folder: &TempDir, flags: &str) -> Output {
+pub fn run(folder: &TempDir, flags: &str) -> Output {
     let example = env::current_exe().unwrap().with_file_name("../examples/finetune");
     assert!(example.exists(), "run all of `cargo test`, or `cargo build --example finetune` first");
     let mut command = Command::new(example);
@@ -64,7 +64,7 @@ fn run(folder: &TempDir, flags: &str) -> Output {
 }
 
 /// The losses, which must be of consecutive steps from `first` on.
-fn losses(folder: &TempDir, first: usize, flags: &str) -> Vec<f64> {
+pub fn losses(folder: &TempDir, first: usize, flags: &str) -> Vec<f64> {
     let output = run(folder, &format!("--json {flags}"));
     assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
     let parse = |(line, step): (&str, usize)| {

@@ -14,9 +14,11 @@ mod plans;
 mod checkpoints;
 mod command;
 mod common;
+mod configs;
 mod contents;
 #[path = "../support/device.rs"]
 mod device;
+mod families;
 mod integrity;
 mod interruptions;
 mod models;

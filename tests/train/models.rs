@@ -1,22 +1,39 @@
 //! The example's models and plans: their losses, and what they communicate.
 
 use anyhow::Result;
+use serde_json::{Value, json};
 use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{Kind, Reduction, Tensor};
 use tch_dtensor::CollectiveKind::{self, AllGather, AllReduce, ReduceScatter};
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Collective, LossOptions, Trace, linear_cross_entropy, no_gather, simulate, trace, variables};
 
-use crate::common::{assert_close, config_json, device, fill, mesh, whole};
+use crate::common::{assert_close, config_json, device, fill, fixture, mesh, whole};
 use crate::model::{Config, Model};
 use crate::plans;
 
-const MODELS: [&str; 4] = ["gpt2", "gpt2-untied", "llama", "llama3"];
+const MODELS: [&str; 7] = ["gpt2", "gpt2-untied", "llama", "llama3", "mistral", "qwen2", "qwen3"];
 const BLOCKS: usize = 2;
 const TOKENS: usize = 32;
 
+/// What `scripts/reference-losses` recorded of transformers.
+pub fn transformers() -> Value {
+    serde_json::from_slice(&std::fs::read(fixture("transformers.json")).unwrap()).unwrap()
+}
+
+/// A tiny model's `config.json` with these keys set.
+pub fn edited(name: &str, changes: &Value) -> String {
+    let mut config: Value = serde_json::from_str(&config_json(name)).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config.to_string()
+}
+
 fn build(name: &str) -> (Config, VarStore, Box<dyn Model>) {
-    let (config, vs) = (Config::parse(&config_json(name)).unwrap(), VarStore::new(device()));
+    build_from(&config_json(name))
+}
+
+fn build_from(json: &str) -> (Config, VarStore, Box<dyn Model>) {
+    let (config, vs) = (Config::parse(json).unwrap(), VarStore::new(device()));
     let model = config.build(&vs.root());
     fill(&vs);
     (config, vs, model)
@@ -36,8 +53,8 @@ fn flat(tensor: &Tensor) -> Vec<f64> {
     Vec::try_from(whole(tensor).flatten(0, -1)).unwrap()
 }
 
-fn plain_losses(name: &str) -> Result<Vec<f64>> {
-    let (_, vs, model) = build(name);
+fn plain_losses(json: &str) -> Result<Vec<f64>> {
+    let (_, vs, model) = build_from(json);
     let mut optimizer = nn::AdamW::default().build(&vs, 1e-2)?;
     let step = |_| {
         let loss = loss(&*model, &batch());
@@ -49,7 +66,7 @@ fn plain_losses(name: &str) -> Result<Vec<f64>> {
 
 /// Checks three steps against plain tch, and returns rank 0's traces of the last one's passes and of its update.
 fn train(name: &str, sizes: [usize; 2], fsdp: bool, micro_batches: i64) -> Result<(Trace, Trace)> {
-    let expected = plain_losses(name)?;
+    let expected = plain_losses(&config_json(name))?;
     let mut traces = simulate(sizes[0] * sizes[1], |world| {
         let (mesh, (config, mut vs, model)) = (mesh(&world, sizes)?, build(name));
         plans::tensor_parallel(&config, mesh.size("tp")? as i64).apply(&mut vs, &mesh)?;
@@ -95,10 +112,12 @@ fn axes(trace: &Trace) -> Vec<(CollectiveKind, &str)> {
 
 /// The bytes of a block's keys for this many tokens, if the plan replicates them on `tp` ranks.
 fn replicated_keys(name: &str, tp: usize, tokens: usize) -> Option<usize> {
-    // 6 heads in 3 groups split 3 and 3 on two ranks, and 4 in 2 groups one each on five.
+    // Only the query heads are split where that is more even: 6 in 3 groups on two ranks, 6 in 2 on three or five, and 4 in
+    // 2 on five.
     match (name, tp) {
-        ("llama", 2) => Some(tokens * 12 * 4),
-        ("llama3", 5) => Some(tokens * 16 * 4),
+        ("llama" | "qwen2", 2) => Some(tokens * 12 * 4),
+        ("mistral", 3 | 5) => Some(tokens * 8 * 4),
+        ("llama3" | "qwen3", 5) => Some(tokens * 16 * 4),
         _ => None,
     }
 }
@@ -116,20 +135,46 @@ fn assert_tensor_parallel(passes: &Trace, hidden: usize, keys: Option<usize>) {
 }
 
 #[test]
-fn the_models_give_the_losses_of_transformers() {
-    // From transformers 5.27 with the same configurations, values and tokens.
-    let expected = [5.262342, 4.819686, 4.680285, 4.101129];
-    assert_close(&MODELS.map(|name| f64::try_from(loss(&*build(name).2, &batch())).unwrap()), &expected);
+fn the_models_give_the_losses_of_transformers() -> Result<()> {
+    let (models, reference): (Value, _) =
+        (serde_json::from_slice(&std::fs::read(fixture("models.json"))?)?, transformers());
+    for (name, config) in models.as_object().unwrap() {
+        println!("{name}");
+        let expected: Vec<f64> = serde_json::from_value(reference["losses"][name].clone())?;
+        assert_close(&plain_losses(&config.to_string())?, &expected);
+    }
+    Ok(())
 }
 
 #[test]
-fn qwen3s_mixtures_of_experts_give_the_losses_of_transformers() -> Result<()> {
-    // Three steps of transformers 5.27 with the same configurations, values and tokens.
-    assert_close(&plain_losses("qwen3_moe")?, &[4.054025, 3.556942, 3.254904]);
-    assert_close(&plain_losses("qwen3_moe-tied")?, &[4.103559, 3.811191, 3.58759]);
-    for option in ["use_sliding_window", "output_router_logits"] {
-        let json = config_json("qwen3_moe").replacen('{', &format!("{{\"{option}\":true,"), 1);
-        assert!(Config::parse(&json).unwrap_err().to_string().contains(option));
+fn each_option_shows_in_the_losses_of_transformers() -> Result<()> {
+    let reference = transformers();
+    for (name, changes) in [
+        ("gpt2-aliases", json!({"num_attention_heads": 2})),
+        ("llama-padded", json!({"pad_token_id": null})),
+        ("llama-padded", json!({"original_max_position_embeddings": 8})),
+        ("mistral", json!({"pad_token_id": null})),
+        ("mistral", json!({"sliding_window": 6})),
+        ("mistral-alternating", json!({"layer_types": null})),
+        ("qwen2", json!({"max_window_layers": 0})),
+        ("qwen2", json!({"max_window_layers": 2})),
+        ("qwen2", json!({"pad_token_id": null})),
+        ("qwen2-full", json!({"use_sliding_window": true})),
+        // Without the biases.
+        ("qwen2-full", json!({"model_type": "llama", "sliding_window": null, "max_window_layers": null})),
+        // Without the norms of the heads.
+        ("qwen3", json!({"model_type": "qwen2"})),
+        ("qwen3", json!({"attention_bias": false})),
+        ("qwen3", json!({"layer_types": null})),
+        ("qwen3", json!({"pad_token_id": null})),
+        ("qwen3", json!({"rope_parameters": null})),
+        ("qwen3_moe-sliding", json!({"pad_token_id": null})),
+        ("qwen3_moe-sliding", json!({"use_sliding_window": false})),
+    ] {
+        let expected: Vec<f64> = serde_json::from_value(reference["losses"][name].clone())?;
+        let found = plain_losses(&edited(name, &changes))?;
+        let differs = found.iter().zip(&expected).any(|(found, expected)| (found / expected - 1.0).abs() > 2e-4);
+        assert!(differs, "{name} with {changes}: {found:?} beside {expected:?}");
     }
     Ok(())
 }
@@ -143,7 +188,7 @@ fn stages_are_balanced_by_their_cost() {
 
 #[test]
 fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_nothing() -> Result<()> {
-    for (name, width) in MODELS.into_iter().zip([12, 12, 24, 12]) {
+    for (name, width) in MODELS.into_iter().zip([12, 12, 24, 12, 24, 24, 12]) {
         // With 3 heads or groups, 2 ranks get uneven shards and 5 leave some empty.
         for ranks in [2, 3, 5] {
             let (passes, update) = train(name, [1, ranks], false, 1)?;
@@ -151,7 +196,9 @@ fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_n
             assert_tensor_parallel(&passes, TOKENS * width * 4, keys);
             let of_keys = keys.map_or(0, |_| 2 * BLOCKS);
             assert_eq!(passes.collectives().len(), 2 * (2 * BLOCKS + 1) + 1 + of_keys, "{name}:\n{passes}");
-            assert_eq!(axes(&update), [(AllReduce, "world")], "{name} on {ranks}");
+            // All heads share a norm, so each rank has a part of its gradient.
+            let of_norms = (name == "qwen3").then_some((AllReduce, "tp"));
+            assert_eq!(axes(&update), [of_norms.as_slice(), &[(AllReduce, "world")]].concat(), "{name} on {ranks}");
         }
     }
     Ok(())
@@ -181,7 +228,13 @@ fn a_sharded_sequence_is_gathered_only_as_keys_and_values_and_recomputing_moves_
                         .zip(&expected)
                         .for_each(|((_, it), expected)| assert_close(&flat(&it.grad()), expected));
                     let gathers = sizes(&record, AllGather, "cp").map(|calls| calls.len());
-                    assert!(gathers == [0; 2] || gathers == [2 * BLOCKS; 2], "{name}:\n{record}");
+                    // A block with a sliding window gathers them even where the others trade the sequence for heads.
+                    let sliding = match name {
+                        "mistral" => BLOCKS,
+                        "qwen2" | "qwen3" => 1,
+                        _ => 0,
+                    };
+                    assert!(gathers == [2 * sliding; 2] || gathers == [2 * BLOCKS; 2], "{name}:\n{record}");
                     Ok(record.collectives().len())
                 };
                 assert_eq!(pass(true)?, pass(false)?, "{name}");
@@ -235,7 +288,7 @@ fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() 
 
 #[test]
 fn the_loss_and_optimizer_of_tch_train_the_sharded_gpt2_within_the_same_budget() -> Result<()> {
-    let expected = plain_losses("gpt2")?;
+    let expected = plain_losses(&config_json("gpt2"))?;
     simulate(2, |world| {
         let (mesh, (config, mut vs, model)) = (mesh(&world, [1, 2])?, build("gpt2"));
         plans::tensor_parallel(&config, mesh.size("tp")? as i64).apply(&mut vs, &mesh)?;
