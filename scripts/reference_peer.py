@@ -1,4 +1,4 @@
-"""Prints transformers' losses for a JSON file of configs, and each family's default config as transformers saves it.
+"""Prints transformers' losses for a JSON file of configs, its schedules, and each family's default config as it saves it.
 
 The weights, the tokens and the steps are those of `plain_losses` in tests/train/models.rs.
 """
@@ -55,6 +55,13 @@ def losses(config: dict[str, Any]) -> list[float]:
     return found
 
 
+def schedule(name: str) -> list[float]:
+    """The share of the full rate at each of ten steps, of which three warm up."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = transformers.get_scheduler("constant_with_warmup" if name == "constant" else name, optimizer, 3, 10)
+    return [round(scheduler.lr_lambdas[0](step), 6) for step in range(10)]
+
+
 def section(entries: dict[str, Any]) -> str:
     """A JSON object with an entry on each line."""
     return "{\n" + ",\n".join(f'    "{name}": {json.dumps(entry)}' for name, entry in entries.items()) + "\n  }"
@@ -65,7 +72,9 @@ def main() -> None:
     families = sorted({config["model_type"] for config in configs.values()} | {"ministral"})
     by_model = section({name: losses(config) for name, config in configs.items()})
     defaults = section({family: AutoConfig.for_model(family).to_dict() for family in families})
-    print(f'{{\n  "version": "{transformers.__version__}",\n  "losses": {by_model},\n  "defaults": {defaults}\n}}')
+    schedules = section({name: schedule(name) for name in ("constant", "linear", "cosine")})
+    print(f'{{\n  "version": "{transformers.__version__}",\n  "losses": {by_model},\n  "schedules": {schedules},')
+    print(f'  "defaults": {defaults}\n}}')
 
 
 if __name__ == "__main__":

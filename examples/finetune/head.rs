@@ -1,7 +1,6 @@
 //! Whether a model's files hold a head of its own. As in transformers, that counts for more than `tie_word_embeddings`.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
@@ -9,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde::de::IgnoredAny;
 use tch_dtensor::checkpoint::Weights;
 
 use super::stored_name;
@@ -19,16 +17,6 @@ pub const HEAD: &str = "lm_head.weight";
 pub const EMBEDDINGS: [&str; 2] = ["transformer.wte.weight", "model.embed_tokens.weight"];
 /// So many values of each matrix are in memory at once.
 const BAND: usize = 1 << 16;
-
-/// A folder that is no checkpoint has none; loading it will say what is wrong.
-pub fn is_in_checkpoint(folder: &Path) -> bool {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        tensors: BTreeMap<String, IgnoredAny>,
-    }
-    let index = fs::read(folder.join("checkpoint.json")).ok().and_then(|it| serde_json::from_slice::<Index>(&it).ok());
-    index.is_some_and(|index| index.tensors.contains_key(&format!("weight/{HEAD}")))
-}
 
 /// Whether the head is to be loaded beside the embedding. `path` is the one file of weights, or the index of `files`.
 pub fn is_separate(path: &Path, files: &[PathBuf], is_tied: bool) -> Result<bool> {

@@ -1,16 +1,20 @@
-//! Files of the Hugging Face hub, through its cache.
+//! Files of the Hugging Face hub, through its cache and with the variables of huggingface_hub.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::path::PathBuf;
-use std::{env, fs};
+use std::time::Duration;
+use std::{env, fs, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hf_hub::api::sync::{ApiBuilder, ApiError};
 use hf_hub::{Cache, Repo};
 use indicatif::{ProgressBar, ProgressStyle};
-use ureq::Error::Status;
+use ureq::Error::{Status, Transport};
 
-/// `None` if the hub shows us no such model or file.
+/// The seconds before each new try of a download that has broken off.
+const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
+
+/// A file from the cache, or else from the hub. `None` if the hub has no such model or file.
 pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
     let is_word = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
@@ -19,42 +23,125 @@ pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
     if !model.splitn(2, '/').all(is_word) {
         return Ok(None);
     }
-    let token = env::var("HF_TOKEN").ok().or_else(|| Cache::from_env().token());
-    let hub = ApiBuilder::from_env().with_progress(io::stderr().is_terminal()).with_token(token.clone()).build()?;
-    let repository = hub.model(model.into());
-    // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
-    let mut tries = (0..720).map(|_| repository.get(file));
-    match tries.find(|tried| !matches!(tried, Err(ApiError::LockAcquisition(_)))) {
-        Some(Ok(path)) => Ok(Some(path)),
-        Some(Err(ApiError::RequestError(error))) if matches!(*error, Status(401 | 403 | 404, _)) => Ok(None),
-        Some(Err(ApiError::MissingHeader(_))) => from_mirror(&repository.url(file), token, model, file).map(Some),
-        Some(Err(error)) => bail!("{error}"),
-        None => bail!("another process has kept it locked in the cache for an hour"),
+    let cache = cache()?;
+    if let Some(path) = cache.model(model.into()).get(file) {
+        return Ok(Some(path));
+    }
+    // As in transformers, a file that not every model has counts as absent if it is out of reach.
+    let is_needed = matches!(file, "config.json" | "tokenizer.json") || file.ends_with(".safetensors");
+    let offline = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default().to_uppercase();
+    if ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()) {
+        ensure!(!is_needed, "it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.path().display());
+        return Ok(None);
+    }
+    let mut pauses = PAUSES.into_iter();
+    let error = loop {
+        match download(&cache, model, file) {
+            Ok(path) => return Ok(Some(path)),
+            // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
+            Err(ApiError::LockAcquisition(_)) => {}
+            Err(error) => match pauses.next().filter(|_| may_pass(&error)) {
+                Some(seconds) => thread::sleep(Duration::from_secs(seconds)),
+                None => break error,
+            },
+        }
+    };
+    match &error {
+        ApiError::RequestError(error) => match &**error {
+            Status(401 | 403, answer) if is_needed => bail!("{}", refusal(answer)),
+            Status(401 | 403 | 404, _) => Ok(None),
+            Transport(_) => bail!("{error}; HF_HUB_OFFLINE=1 runs with the files in the cache"),
+            Status(..) => bail!("{error}"),
+        },
+        ApiError::MissingHeader(_) => bail!("the server is not the hub: {error}; check HF_ENDPOINT and any proxy"),
+        _ => bail!("{error}"),
+    }
+}
+
+fn refusal(answer: &ureq::Response) -> String {
+    let cause = match answer.header("x-error-code") {
+        Some("GatedRepo") => "the model is gated; accept its terms on its page, and",
+        _ => "unknown model, or one that is private or gated; check its name, or",
+    };
+    format!("{cause} set HF_TOKEN to a token that may read it")
+}
+
+/// Whether a connection broke or the server is busy. Without a network, another try would only delay the message.
+fn may_pass(error: &ApiError) -> bool {
+    use ErrorKind::{ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    match error {
+        ApiError::IoError(error) => {
+            matches!(error.kind(), ConnectionAborted | ConnectionReset | TimedOut | UnexpectedEof)
+        }
+        ApiError::RequestError(error) => match &**error {
+            Status(status, _) => matches!(status, 408 | 429 | 500..),
+            Transport(transport) => transport.kind() == ureq::ErrorKind::Io,
+        },
+        _ => false,
+    }
+}
+
+/// One try, which carries on where the last has broken off.
+fn download(cache: &Cache, model: &str, file: &str) -> Result<PathBuf, ApiError> {
+    let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
+    let hub = ApiBuilder::from_cache(cache.clone()).with_endpoint(endpoint.trim_end_matches('/').into());
+    let repository = hub.with_progress(io::stderr().is_terminal()).with_token(token()).build()?.model(model.into());
+    match repository.get(file) {
+        Err(ApiError::MissingHeader(_)) => from_mirror(cache, &repository.url(file), model, file),
+        result => result,
     }
 }
 
 /// hf-hub looks for a file's revision in the answer to a ranged GET. Mirrors that were made for the Python client
-/// give it only for HEAD.
-fn from_mirror(url: &str, token: Option<String>, model: &str, file: &str) -> Result<PathBuf> {
+/// give it only for HEAD. A download from them starts over with each try.
+fn from_mirror(cache: &Cache, url: &str, model: &str, file: &str) -> Result<PathBuf, ApiError> {
     let agent = ureq::builder().try_proxy_from_env(true).build();
     let call = |method| {
-        let request = agent.request(method, url);
-        let request =
-            token.iter().fold(request, |request, token| request.set("Authorization", &format!("Bearer {token}")));
-        request.call().map_err(|error| anyhow::anyhow!("{error}"))
+        let authorize = |request: ureq::Request, token| request.set("Authorization", &format!("Bearer {token}"));
+        token().into_iter().fold(agent.request(method, url), authorize).call().map_err(Box::new)
     };
     let head = call("HEAD")?;
     let commit = head.header("x-repo-commit").filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
-    let commit = commit.context("the server names no revision")?;
-    let (cache, repository) = (Cache::from_env(), Repo::model(model.into()));
+    let commit = commit.ok_or(ApiError::MissingHeader("x-repo-commit"))?;
+    let repository = Repo::model(model.into());
     let folder = cache.path().join(repository.folder_name()).join("snapshots").join(commit);
     fs::create_dir_all(&folder)?;
 
     let bar = ProgressBar::new(head.header("content-length").and_then(|bytes| bytes.parse().ok()).unwrap_or(0));
-    let bar = bar.with_style(ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}")?);
+    let bar =
+        bar.with_style(ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}").expect("it is valid"));
     let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
     io::copy(&mut bar.with_message(file.to_owned()).wrap_read(call("GET")?.into_reader()), &mut draft)?;
-    draft.persist(folder.join(file))?;
+    draft.persist(folder.join(file)).map_err(io::Error::from)?;
     cache.repo(repository).create_ref(commit)?;
     Ok(folder.join(file))
+}
+
+/// The first of these variables that is set and not blank.
+fn variable(names: &[&str]) -> Option<String> {
+    names.iter().filter_map(|name| Some(env::var(name).ok()?.trim().to_owned())).find(|value| !value.is_empty())
+}
+
+/// As `variable`, with `~` for the user's home.
+fn path_variable(names: &[&str]) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(names)?);
+    path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest))).or(Some(path))
+}
+
+fn hf_home() -> Option<PathBuf> {
+    let caches = || path_variable(&["XDG_CACHE_HOME"]).or_else(|| Some(env::home_dir()?.join(".cache")));
+    path_variable(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
+}
+
+fn cache() -> Result<Cache> {
+    let folder = path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(hf_home()?.join("hub")));
+    folder.map(Cache::new).context("there is no home folder for the cache; set HF_HOME")
+}
+
+/// The token in the environment, or else the one that `hf auth login` saved.
+fn token() -> Option<String> {
+    variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(|| {
+        let path = path_variable(&["HF_TOKEN_PATH"]).or_else(|| Some(hf_home()?.join("token")))?;
+        Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
+    })
 }

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Reduction, Tensor};
 
+use crate::job::{Job, MicroBatch};
 use crate::pretrained::stored_name;
-use crate::{Job, report};
+use crate::report;
 
 pub fn run(job: &Job, device: Device) -> Result<()> {
     let args = &job.args;
@@ -16,16 +17,21 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     load(job, &vs)?;
     let mut optimizer = nn::AdamW::default().build(&vs, args.lr)?;
 
+    let loss = |(inputs, targets, share): MicroBatch| {
+        let (inputs, targets) = (inputs.to_device(device), targets.to_device(device));
+        let logits = args.precision.apply(|| model.logits(&inputs)).to_kind(Kind::Float);
+        let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
+        logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0) * share
+    };
+
     job.pretrained.warn_of_ignored_keys();
     let mut progress = report::Progress::new(args, 0, true)?;
     for step in 0..args.steps {
         optimizer.zero_grad();
+        optimizer.set_lr(args.lr_at(step));
         let mut total = 0.0;
-        for (inputs, targets, share) in job.micro_batches(step) {
-            let (inputs, targets) = (inputs.to_device(device), targets.to_device(device));
-            let logits = args.precision.apply(|| model.logits(&inputs)).to_kind(Kind::Float);
-            let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
-            let loss = logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0) * share;
+        for batch in job.micro_batches(step)? {
+            let loss = loss(batch);
             loss.backward();
             total += f64::try_from(loss)?;
         }
@@ -33,6 +39,10 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
         optimizer.clip_grad_norm(1.0);
         optimizer.step();
         progress.step(step, total)?;
+        if let Some(batches) = job.held_out_after(step) {
+            let losses = batches.map(|batch| Ok(f64::try_from(tch::no_grad(|| batch.map(loss))?)?));
+            progress.held_out(step, losses.sum::<Result<f64>>()?)?;
+        }
     }
     progress.finish();
     report::sample(job, true, |tokens| Ok(model.last_logits(&tokens.to_device(device))))

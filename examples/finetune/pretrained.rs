@@ -46,11 +46,11 @@ impl Pretrained {
         }
     }
 
-    /// Unties the config if the run starts from a head of its own. That is in the checkpoint, if there is one to resume,
-    /// and otherwise in the weights, which this fetches.
-    pub fn follow_stored_head(&mut self, checkpoint: Option<&Path>) -> Result<()> {
+    /// Unties the config if the run starts from a head of its own. That is among the variables of the checkpoint, if there
+    /// is one to resume, and otherwise in the weights, which this fetches.
+    pub fn follow_stored_head(&mut self, checkpoint: Option<Vec<String>>) -> Result<()> {
         let has_own_head = match checkpoint {
-            Some(folder) => head::is_in_checkpoint(folder),
+            Some(variables) => variables.iter().any(|name| name == head::HEAD),
             None => {
                 let (path, files) = self.weights()?;
                 head::is_separate(&path, &files, self.config.is_tied())?

@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use tch::{Device, Kind, Tensor};
 
-use crate::{Args, Job};
+use crate::args::Args;
+use crate::job::Job;
 
 const PROMPT_TOKENS: usize = 8;
 const SAMPLE_TOKENS: usize = 40;
@@ -34,10 +35,7 @@ impl Progress {
     pub fn step(&mut self, step: u64, loss: f64) -> Result<()> {
         match self {
             Self::Silent => {}
-            Self::Json => {
-                let loss = serde_json::Value::from((loss * 1e6).round() / 1e6);
-                writeln!(stdout(), r#"{{"step": {step}, "loss": {loss}}}"#)?;
-            }
+            Self::Json => json_line(step, "loss", loss)?,
             Self::Bar { bar, tokens_per_step, since } => {
                 let seconds = std::mem::replace(since, Instant::now()).elapsed().as_secs_f64();
                 let message = format!("loss {loss:.4}  {:.0} tokens/s", *tokens_per_step as f64 / seconds);
@@ -52,11 +50,31 @@ impl Progress {
         Ok(())
     }
 
+    /// The held-out text's loss after this step.
+    pub fn held_out(&mut self, step: u64, loss: f64) -> Result<()> {
+        match self {
+            Self::Silent => {}
+            Self::Json => json_line(step, "held_out_loss", loss)?,
+            Self::Bar { bar, since, .. } => {
+                bar.suspend(|| {
+                    eprintln!("step {}/{}  held-out loss {loss:.4}", step + 1, bar.length().unwrap_or_default())
+                });
+                *since = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
     pub fn finish(self) {
         if let Self::Bar { bar, .. } = self {
             bar.abandon();
         }
     }
+}
+
+fn json_line(step: u64, name: &str, loss: f64) -> Result<()> {
+    let loss = serde_json::Value::from((loss * 1e6).round() / 1e6);
+    Ok(writeln!(stdout(), r#"{{"step": {step}, "{name}": {loss}}}"#)?)
 }
 
 /// Continues the text's first tokens. `last_logits` gives plain logits, so with one seed all ranks draw alike.
@@ -66,7 +84,7 @@ pub fn sample(job: &Job, prints: bool, last_logits: impl Fn(&Tensor) -> Result<T
     }
     let _guard = tch::no_grad_guard();
     tch::manual_seed(0);
-    let mut tokens: Vec<i64> = job.tokens.0.iter().copied().take(PROMPT_TOKENS).collect();
+    let mut tokens = job.tokens.first(PROMPT_TOKENS)?;
     for _ in 0..SAMPLE_TOKENS {
         let window = &tokens[tokens.len().saturating_sub(job.pretrained.config.positions() as usize)..];
         let logits = last_logits(&Tensor::from_slice(window).unsqueeze(0))?.to_device(Device::Cpu).squeeze_dim(0);

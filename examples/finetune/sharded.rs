@@ -1,125 +1,169 @@
 //! One rank's part of the run.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use tch::{Device, Kind, Tensor, nn};
-use tch_dtensor::checkpoint::{self, Weights};
+use anyhow::{Context, Result, bail};
+use tch::{Kind, Tensor, nn};
+use tch_dtensor::checkpoint::{Export, Weights};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Mesh, Plan, deferred, trace};
+use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
 
+use crate::args::{Planner, Precision};
+use crate::job::{Job, MicroBatch};
 use crate::model::Model;
 use crate::pretrained::{by_expert, stored_name};
-use crate::{Job, Planner, planning, plans, report, text};
+use crate::saves::{self, Saver};
+use crate::{planning, plans, report};
 
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
-pub fn run(job: &Job, device: Device, mesh: Option<&Mesh>, prints: bool) -> Result<()> {
-    let (args, config) = (&job.args, &job.pretrained.config);
-    let mut vs = nn::VarStore::new(device);
-    let model = match mesh {
-        Some(mesh) => {
-            let model = deferred(|| config.build(&vs.root()));
-            let tensor_parallel = match args.plan {
-                Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
-                Planner::Auto => {
-                    let tokens = Tensor::f_zeros([1, args.seq], (Kind::Int64, device))?;
-                    Plan::auto("tp", &vs, mesh, || planning::loss(args, &*model, &tokens, &tokens).unwrap())?
-                }
-            };
-            planning::with_others(args, config, tensor_parallel).iter().try_for_each(|it| it.apply(&mut vs, mesh))?;
-            model
-        }
-        None => config.build(&vs.root()),
-    };
+pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
+    let (args, prints) = (&job.args, world.rank() == 0);
+    // Signals are caught from the first question on. A run that has nowhere to save just dies of them.
+    let should_stop = || anyhow::Ok(args.save.is_some() && world.should_stop()?);
+    should_stop()?;
+    // Only rank 0 writes the timeline, and another host need not have its folder.
+    if let Some(path) = args.trace.as_ref().filter(|_| prints) {
+        let probe = Path::new(".").join(path).with_file_name("").read_dir();
+        probe.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let mut vs = nn::VarStore::new(world.device());
+    let trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
     let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
-    let first = match &args.resume {
-        Some(folder) => resume(folder, &mut vs, &mut optimizer)?,
+    let first = match &job.start {
+        Some(folder) => saves::resume(folder, &mut vs, &mut optimizer)?,
         None => {
             let weights = Weights::open(job.pretrained.weights()?.0)?;
             weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
             0
         }
     };
-
     if prints {
         job.pretrained.warn_of_ignored_keys();
-    }
-    let mut progress = report::Progress::new(args, first, prints)?;
-    let mut timeline = None;
-    for step in first..args.steps {
-        let mut train = || train(job, &*model, &mut optimizer, mesh, step);
-        let loss = if args.trace.is_some() && step + 1 == args.steps {
-            let (loss, trace) = trace(train);
-            timeline = Some(trace);
-            loss
-        } else {
-            train()
-        };
-        progress.step(step, loss?)?;
-    }
-    progress.finish();
-
-    if let Some(folder) = &args.save {
-        checkpoint::save(folder, &vs, Some(&optimizer), first.max(args.steps))?;
-    }
-    drop(optimizer);
-    if let Some(folder) = &args.export {
-        checkpoint::Export::new(&vs).rename(by_expert).write(folder)?;
-        if let Some(settings) = job.settings.as_ref().filter(|_| prints) {
-            settings.copy_to(folder, "float32").with_context(|| format!("cannot export to {}", folder.display()))?;
+        if let Some(folder) = job.start.as_ref().filter(|_| job.start != args.resume) {
+            eprintln!("carrying on from step {first} in {}", folder.display());
         }
     }
+
+    let mut progress = report::Progress::new(args, first, prints)?;
+    let (mut saver, mut timeline, mut step) = (Saver::new(args, &job.recipe), None, first);
+    while step < args.steps && !should_stop()? {
+        if step > first && args.save_every.is_some_and(|every| step.is_multiple_of(every)) {
+            saver.start(&vs, &optimizer, step)?;
+        }
+        let mut train = || trainer.step(&mut optimizer, step);
+        let (loss, norm) = if args.trace.is_some() && step + 1 == args.steps {
+            let (result, trace) = trace(train);
+            timeline = Some(trace);
+            result?
+        } else {
+            train()?
+        };
+        if !norm.is_finite() {
+            saver.finish()?;
+            bail!("the gradients of step {step} are not finite; lower --lr");
+        }
+        progress.step(step, loss)?;
+        if let Some(loss) = trainer.held_out_loss(step, should_stop)? {
+            progress.held_out(step, loss)?;
+        }
+        step += 1;
+    }
+    progress.finish();
+    saver.write(&vs, &optimizer, step)?;
+    if step < args.steps {
+        if prints {
+            eprintln!("stopped and saved after {step} of {} steps; the same command carries on", args.steps);
+        }
+        return Ok(());
+    }
+
+    drop(optimizer);
+    export(job, &vs, prints)?;
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         let timeline = timeline.context("--trace: no step was left to run")?;
         timeline.save_timeline(path)?;
         eprintln!("{timeline}");
     }
-    report::sample(job, prints, |tokens| Ok(model.last_logits(&tokens.to_device(device)).full_tensor()?))
+    report::sample(job, prints, |tokens| Ok(trainer.model.last_logits(&tokens.to_device(vs.device())).full_tensor()?))
 }
 
-/// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
-fn resume(folder: &Path, vs: &mut nn::VarStore, optimizer: &mut AdamW) -> Result<u64> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        updates: BTreeMap<String, u64>,
-    }
-    let step = checkpoint::load(folder, vs, Some(optimizer))?;
-    let Index { updates } = serde_json::from_str(&text::read(&folder.join("checkpoint.json"))?)?;
-    let variables = vs.variables();
-    match updates.keys().find(|name| !variables.contains_key(*name)) {
-        Some(name) => bail!("{} holds {name:?}, which this model lacks; give the same --model", folder.display()),
-        None => Ok(step),
-    }
-}
-
-/// Takes one step and returns its loss. Without stages, the host waits for a GPU only once, to read that.
-fn train(job: &Job, model: &dyn Model, optimizer: &mut AdamW, mesh: Option<&Mesh>, step: u64) -> Result<f64> {
-    // Sharded while it is on the CPU, where the ranks can compare it. Each then uploads only its rows.
-    let feed = |tokens: &Tensor| -> Result<Tensor> {
-        let shard = |mesh: &Mesh| mesh.shard(&mesh.shard_batch(tokens, "dp")?, "cp", 1);
-        let tokens = mesh.map_or(Ok(tokens.shallow_clone()), shard)?;
-        Ok(tokens.f_to_device_(model.head().device(), Kind::Int64, true, false)?)
-    };
-    let batches = Vec::from_iter(job.micro_batches(step));
-    let loss = |index: usize| -> Result<Tensor> {
-        let (inputs, targets, share) = &batches[index];
-        Ok(planning::loss(&job.args, model, &feed(inputs)?, &feed(targets)?)? * *share)
-    };
-    let total = match mesh.filter(|_| job.args.pp > 1) {
-        Some(mesh) => {
-            let losses = mesh.pipeline("pp", batches.len(), |index| loss(index).unwrap())?;
-            Tensor::from(losses.iter().sum::<f64>()).f_to_device(mesh.device())?
+fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dyn Model>> {
+    let (args, config) = (&job.args, &job.pretrained.config);
+    let Some(mesh) = mesh else { return Ok(config.build(&vs.root())) };
+    let model = deferred(|| config.build(&vs.root()));
+    let tensor_parallel = match args.plan {
+        Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
+        Planner::Auto => {
+            let tokens = Tensor::f_zeros([1, args.seq], (Kind::Int64, mesh.device()))?;
+            Plan::auto("tp", vs, mesh, || planning::loss(args, &*model, &tokens, &tokens).unwrap())?
         }
-        None => (0..batches.len()).try_fold(Tensor::from(0.0), |total, index| {
-            let loss = loss(index)?;
-            loss.f_backward()?;
-            anyhow::Ok(total.f_add(&loss.detach().full_tensor()?)?)
-        })?,
     };
-    let norm = optimizer.clip_and_step(1.0)?;
-    optimizer.zero_grad();
-    let both = Vec::<f64>::try_from(Tensor::f_stack(&[total, norm], 0)?)?;
-    ensure!(both[1].is_finite(), "the gradients of step {step} are not finite; lower --lr");
-    Ok(both[0])
+    planning::with_others(args, config, tensor_parallel).iter().try_for_each(|plan| plan.apply(vs, mesh))?;
+    Ok(model)
+}
+
+fn export(job: &Job, vs: &nn::VarStore, is_first_rank: bool) -> Result<()> {
+    let Some((folder, settings)) = job.args.export.as_ref().zip(job.settings.as_ref()) else { return Ok(()) };
+    let (kind, dtype) = match job.args.export_dtype {
+        Precision::F32 => (Kind::Float, "float32"),
+        Precision::Bf16 => (Kind::BFloat16, "bfloat16"),
+    };
+    Export::new(vs).rename(by_expert).kind(kind).max_file_size(job.args.export_file_size).write(folder)?;
+    if is_first_rank {
+        settings.copy_to(folder, dtype).with_context(|| format!("cannot export to {}", folder.display()))?;
+    }
+    Ok(())
+}
+
+struct Trainer<'a> {
+    job: &'a Job,
+    model: Box<dyn Model>,
+    mesh: Option<&'a Mesh>,
+}
+
+impl Trainer<'_> {
+    fn loss(&self, (inputs, targets, share): &MicroBatch) -> Result<Tensor> {
+        // Sharded while it is on the CPU, where the ranks can compare it. Each then uploads only its rows.
+        let feed = |tokens: &Tensor| -> Result<Tensor> {
+            let shard = |mesh: &Mesh| mesh.shard(&mesh.shard_batch(tokens, "dp")?, "cp", 1);
+            let tokens = self.mesh.map_or(Ok(tokens.shallow_clone()), shard)?;
+            Ok(tokens.f_to_device_(self.model.head().device(), Kind::Int64, true, false)?)
+        };
+        Ok(planning::loss(&self.job.args, &*self.model, &feed(inputs)?, &feed(targets)?)? * *share)
+    }
+
+    /// Returns the loss and the gradients' norm. Without stages, the host waits for a GPU only once, to read those.
+    fn step(&self, optimizer: &mut AdamW, step: u64) -> Result<(f64, f64)> {
+        let batches = self.job.micro_batches(step)?;
+        let total = match self.mesh.filter(|_| self.job.args.pp > 1) {
+            Some(mesh) => {
+                let losses = mesh.pipeline("pp", batches.len(), |index| self.loss(&batches[index]).unwrap())?;
+                Tensor::from(losses.iter().sum::<f64>()).f_to_device(mesh.device())?
+            }
+            None => batches.iter().try_fold(Tensor::from(0.0), |total, batch| {
+                let loss = self.loss(batch)?;
+                loss.f_backward()?;
+                anyhow::Ok(total.f_add(&loss.detach().full_tensor()?)?)
+            })?,
+        };
+        optimizer.set_lr(self.job.args.lr_at(step));
+        let norm = optimizer.clip_and_step(1.0)?;
+        optimizer.zero_grad();
+        let both = Vec::<f64>::try_from(Tensor::f_stack(&[total, norm], 0)?)?;
+        Ok((both[0], both[1]))
+    }
+
+    /// `None` if it is not due after this step, or if the job is told to stop meanwhile.
+    fn held_out_loss(&self, step: u64, should_stop: impl Fn() -> Result<bool>) -> Result<Option<f64>> {
+        let Some(batches) = self.job.held_out_after(step) else { return Ok(None) };
+        let (_guard, mut total) = (tch::no_grad_guard(), 0.0);
+        for batch in batches {
+            // After the last step nothing would be left to carry on with.
+            if step + 1 < self.job.args.steps && should_stop()? {
+                return Ok(None);
+            }
+            total += f64::try_from(self.loss(&batch?)?.full_tensor()?)?;
+        }
+        Ok(Some(total))
+    }
 }

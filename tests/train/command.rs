@@ -45,14 +45,15 @@ pub fn workspace(name: &str) -> Result<TempDir> {
     Ok(folder)
 }
 
-pub fn run(folder: &TempDir, flags: &str) -> Output {
+/// The example in this workspace, with small defaults for the flags that are not given.
+pub fn command(folder: &TempDir, flags: &str) -> Command {
     let example = env::current_exe().unwrap().with_file_name("../examples/finetune");
     assert!(example.exists(), "run all of `cargo test`, or `cargo build --example finetune` first");
     let mut command = Command::new(example);
     for (flag, value) in
         [("--model", "model"), ("--text", "text.txt"), ("--seq", "8"), ("--batch", "3"), ("--lr", "0.01")]
     {
-        if !flags.contains(flag) {
+        if !flags.split_whitespace().any(|given| given == flag) {
             command.args([flag, value]);
         }
     }
@@ -60,7 +61,20 @@ pub fn run(folder: &TempDir, flags: &str) -> Output {
     if device().is_cuda() && !flags.contains("--plain") {
         command.args(["--device", "cuda", "--share-gpu"]);
     }
-    command.args(flags.split_whitespace()).current_dir(folder).output().unwrap()
+    command.args(flags.split_whitespace()).current_dir(folder).env("XDG_CACHE_HOME", folder.path().join("cache"));
+    command
+}
+
+pub fn run(folder: &TempDir, flags: &str) -> Output {
+    command(folder, flags).output().unwrap()
+}
+
+#[track_caller]
+pub fn assert_refused(folder: &TempDir, flags: &str, parts: &[&str]) {
+    let output = run(folder, flags);
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{flags}: {message}");
+    assert!(message.lines().count() == 1 && parts.iter().all(|part| message.contains(part)), "{flags}: {message}");
 }
 
 /// The losses, which must be of consecutive steps from `first` on.
@@ -251,14 +265,11 @@ fn bad_input_gets_one_clear_line() -> Result<()> {
     write("latin1.txt", b"caf\xe9")?;
     fs::create_dir(folder.path().join("bert"))?;
     write("bert/config.json", br#"{"model_type": "bert"}"#)?;
-    let refused = |flags: &str, parts: &[&str]| {
-        let output = run(&folder, flags);
-        let message = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{flags}: {message}");
-        assert!(message.lines().count() == 1 && parts.iter().all(|part| message.contains(part)), "{flags}: {message}");
-    };
+    let refused = |flags: &str, parts: &[&str]| assert_refused(&folder, flags, parts);
     refused("--text gone.txt", &["gone.txt", "No such file"]);
     refused("--text empty.txt", &["empty.txt", "is empty"]);
+    write("utf16.txt", b"\xff\xfea\0")?;
+    refused("--text utf16.txt", &["utf16.txt", "is UTF-16", "save it as UTF-8"]);
     refused("--text latin1.txt", &["latin1.txt", "UTF-8"]);
     refused("--model ./gone", &["unknown model", "./gone"]);
     refused("--model bert", &["bert", "gpt2", "llama"]);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 use tempfile::TempDir;
 
-use crate::command::{losses, run, workspace};
+use crate::command::{assert_refused, losses, run, workspace};
 use crate::common::assert_close;
 use crate::models::edited;
 
@@ -29,14 +29,6 @@ fn edit_weights(folder: &TempDir, edit: impl FnOnce(&mut BTreeMap<String, Tensor
 
 fn exported_config(folder: &TempDir) -> Result<Value> {
     Ok(serde_json::from_slice(&fs::read(folder.path().join("tuned/config.json"))?)?)
-}
-
-#[track_caller]
-fn assert_refused(folder: &TempDir, flags: &str, parts: &[&str]) {
-    let output = run(folder, flags);
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(1) && message.lines().count() == 1, "{flags}: {message}");
-    assert!(parts.iter().all(|part| message.contains(part)), "{flags}: {message}");
 }
 
 #[test]

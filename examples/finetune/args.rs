@@ -1,0 +1,151 @@
+//! The command's flags.
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum, value_parser};
+use tch::Kind;
+use tch_dtensor::autocast;
+
+use crate::schedule::{self, Decay};
+
+/// Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen, sharded over several processes.
+#[derive(Parser)]
+#[command(name = "finetune", allow_negative_numbers = true)]
+pub struct Args {
+    /// A model on the Hugging Face hub, or a folder with its files
+    #[arg(long, value_name = "NAME_OR_FOLDER", default_value = "distilbert/distilgpt2")]
+    pub model: String,
+    /// The UTF-8 text to train on [default: the Apache licence]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Processes to start; under torchrun, srun or mpirun, the job's size counts instead
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
+    pub ranks: u16,
+    /// The step to stop before
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    pub steps: u64,
+    /// Windows of text in each step
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(i64).range(1..=1 << 20))]
+    pub batch: i64,
+    /// Tokens in each window
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(i64).range(1..))]
+    pub seq: i64,
+    /// The learning rate
+    #[arg(long, value_name = "X", default_value_t = 1e-4)]
+    pub lr: f64,
+    /// Steps during which the learning rate rises from 0 to --lr
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub warmup: u64,
+    /// How the learning rate then falls, to 0 at --steps
+    #[arg(long, value_enum, default_value_t = Decay::None)]
+    pub decay: Decay,
+    /// A UTF-8 text whose loss is measured after the last step, and not trained on
+    #[arg(long, value_name = "FILE")]
+    pub held_out: Option<PathBuf>,
+    /// Measure that loss after every N steps too
+    #[arg(long, value_name = "N", requires = "held_out", value_parser = value_parser!(u64).range(1..))]
+    pub held_out_every: Option<u64>,
+    /// Groups of ranks that each take a part of the batch; must divide --ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub dp: u16,
+    /// Groups of ranks that each take a part of every window; times --dp, it must divide --ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub cp: u16,
+    /// Pipeline stages, through which the --accumulate micro-batches run; times --dp and --cp, it must divide --ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub pp: u16,
+    /// Give each of the --dp groups its own experts
+    #[arg(long)]
+    pub ep: bool,
+    /// Shard the parameters and the optimizer's state over the --dp and --cp groups too
+    #[arg(long)]
+    pub fsdp: bool,
+    /// Drop each block's activations, and compute them again in backward
+    #[arg(long)]
+    pub recompute: bool,
+    /// Where the tensor-parallel plan comes from
+    #[arg(long, value_enum, default_value_t = Planner::Written)]
+    pub plan: Planner,
+    /// Print the plans, and the memory and traffic of a step; train nothing, and read only the model's config.json
+    #[arg(long, conflicts_with_all = ["plain", "json"])]
+    pub estimate: bool,
+    /// With --estimate, recommend a mesh and plans for --ranks that have this much memory each
+    #[arg(long, value_name = "GIB", requires = "estimate")]
+    #[arg(conflicts_with_all = ["dp", "cp", "pp", "ep", "fsdp", "recompute", "plan", "accumulate"])]
+    pub memory: Option<f64>,
+    /// Micro-batches to split each batch into
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(i64).range(1..))]
+    pub accumulate: i64,
+    /// Save a checkpoint here after the last step, or on SIGTERM or Ctrl-C; the same command then carries on
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+    /// Also save after every N steps, in the background; the same command carries on after a kill
+    #[arg(long, value_name = "N", requires = "save", value_parser = value_parser!(u64).range(1..))]
+    pub save_every: Option<u64>,
+    /// Carry on from this checkpoint, on any number of ranks
+    #[arg(long, value_name = "DIR")]
+    pub resume: Option<PathBuf>,
+    /// Write the trained model here, as a folder that transformers loads
+    #[arg(long, value_name = "DIR")]
+    pub export: Option<PathBuf>,
+    /// The dtype of the exported weights
+    #[arg(long, value_enum, default_value_t = Precision::F32, requires = "export")]
+    pub export_dtype: Precision,
+    /// Split the exported weights into files of at most this size
+    #[arg(long, value_name = "BYTES", default_value_t = 5_000_000_000, requires = "export")]
+    pub export_file_size: u64,
+    /// Write rank 0's timeline of the last step here, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// The dtype of the matrix products; variables, gradients and the loss are f32 in either case
+    #[arg(long, value_enum, default_value_t = Precision::F32)]
+    pub precision: Precision,
+    /// Where to compute; with cuda, each rank takes a GPU of its own
+    #[arg(long, value_enum, default_value_t = Hardware::Cpu)]
+    pub device: Hardware,
+    /// With --device cuda, let ranks share GPUs and talk through the host; slow, but one card can try any mesh
+    #[arg(long)]
+    pub share_gpu: bool,
+    /// Train in one process with tch alone
+    #[arg(long, conflicts_with_all = ["ranks", "dp", "cp", "pp", "ep", "fsdp", "recompute", "plan", "trace", "share_gpu"])]
+    pub plain: bool,
+    /// Print only a {"step", "loss"} line for each step, and a {"step", "held_out_loss"} line for each such loss
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Args {
+    pub fn lr_at(&self, step: u64) -> f64 {
+        self.lr * schedule::share(step, self.warmup, self.decay, self.steps)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Planner {
+    /// The model's family has one in plans.rs
+    Written,
+    /// It is found by watching a step
+    Auto,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Hardware {
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    F32,
+    Bf16,
+}
+
+impl Precision {
+    /// Runs a forward pass in this precision.
+    pub fn apply<T>(self, forward: impl FnOnce() -> T) -> T {
+        match self {
+            Self::F32 => forward(),
+            Self::Bf16 => autocast(Kind::BFloat16, forward),
+        }
+    }
+}

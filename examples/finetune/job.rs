@@ -1,0 +1,110 @@
+//! A run's inputs, fetched and checked before the ranks start.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use tch::Tensor;
+use tokenizers::Tokenizer;
+
+use crate::args::{Args, Hardware};
+use crate::pretrained::{Pretrained, Settings};
+use crate::saves::{self, Recipe};
+use crate::text::Text;
+use crate::tokens::Tokens;
+
+/// Inputs and targets on the CPU, with their share of a loss.
+pub type MicroBatch = (Tensor, Tensor, f64);
+
+pub struct Job {
+    pub args: Args,
+    pub pretrained: Pretrained,
+    /// For `--export`, fetched now so that the end of a long run needs no network.
+    pub settings: Option<Settings>,
+    pub tokenizer: Tokenizer,
+    pub tokens: Tokens,
+    held_out: Option<Tokens>,
+    pub recipe: Recipe,
+    /// The checkpoint to carry on from.
+    pub start: Option<PathBuf>,
+}
+
+/// Reads the model's config, and checks that the step which the flags describe suits it.
+pub fn open_model(args: &Args) -> Result<Pretrained> {
+    let Args { batch, seq, accumulate, pp, ref model, .. } = *args;
+    ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} windows of --batch");
+    let pretrained = Pretrained::open(model)?;
+    let (positions, layers) = (pretrained.config.positions(), pretrained.config.layers());
+    ensure!(seq <= positions, "--seq {seq} is too long: {model} takes at most {positions} tokens");
+    ensure!(i64::from(pp) <= layers + 1, "--pp {pp} is more than the {layers} blocks and the head of {model}");
+    ensure!(!args.ep || pretrained.config.has_experts(), "--ep: {model} has no experts");
+    Ok(pretrained)
+}
+
+impl Job {
+    pub fn new(args: Args) -> Result<Self> {
+        let Args { steps, batch, seq, lr, .. } = args;
+        ensure!(lr.is_finite() && lr >= 0.0, "--lr {lr} is not a finite number of at least 0");
+        ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
+        ensure!(args.device == Hardware::Cuda || !args.share_gpu, "--share-gpu needs --device cuda");
+        let needed = [batch as usize, seq as usize].into_iter().try_fold(steps.max(1) as usize, usize::checked_mul);
+        let needed =
+            needed.and_then(|count| count.checked_add(1)).with_context(|| format!("--steps {steps} is too many"))?;
+        let (text, held_out) = (
+            Text::open(args.text.as_deref())?,
+            args.held_out.as_deref().map(|path| Text::open(Some(path))).transpose()?,
+        );
+
+        let mut pretrained = open_model(&args)?;
+        // Found out now, this costs no training.
+        for folder in args.save.iter().chain(&args.export) {
+            let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+            probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
+        }
+        let recipe = saves::recipe(&args, &text.hash);
+        let start = saves::start(&args, &recipe)?;
+
+        let tokenizer = pretrained.tokenizer()?;
+        let encode = |text, needed| {
+            let (tokens, vocabulary) = (Tokens::of(&tokenizer, text, needed)?, pretrained.config.vocabulary());
+            let model = &args.model;
+            ensure!(
+                tokens.greatest() < vocabulary,
+                "the tokenizer of {model} gives tokens beyond the model's {vocabulary}"
+            );
+            Ok(tokens)
+        };
+        let (tokens, held_out) =
+            (encode(&text, needed)?, held_out.as_ref().map(|it| encode(it, usize::MAX)).transpose()?);
+        if let Some(count) = held_out.as_ref().map(Tokens::len) {
+            ensure!(count > seq as usize, "--held-out has only {count} tokens; it needs more than the {seq} of --seq");
+        }
+        pretrained.follow_stored_head(start.as_deref().map(saves::variables_in).transpose()?)?;
+        let settings = args.export.as_ref().map(|_| pretrained.settings()).transpose()?;
+        Ok(Self { args, pretrained, settings, tokenizer, tokens, held_out, recipe, start })
+    }
+
+    /// A step's batch in `--accumulate` parts.
+    pub fn micro_batches(&self, step: u64) -> Result<Vec<MicroBatch>> {
+        let Args { batch, seq, accumulate, .. } = self.args;
+        let split = |tokens: Tensor| tokens.tensor_split(accumulate, 0);
+        let [inputs, targets] = self.tokens.windows(step * batch as u64, batch, seq)?.map(split);
+        let with_share = |(inputs, targets): (Tensor, Tensor)| {
+            let share = inputs.size()[0] as f64 / batch as f64;
+            (inputs, targets, share)
+        };
+        Ok(inputs.into_iter().zip(targets).map(with_share).collect())
+    }
+
+    /// All whole windows of the held-out text, if its loss is due after `step`.
+    pub fn held_out_after(&self, step: u64) -> Option<impl Iterator<Item = Result<MicroBatch>>> {
+        let Args { batch, seq, accumulate, steps, held_out_every, .. } = self.args;
+        let is_due = step + 1 == steps || held_out_every.is_some_and(|every| (step + 1).is_multiple_of(every));
+        let tokens = self.held_out.as_ref().filter(|_| is_due)?;
+        let (windows, at_once) = ((tokens.len() as i64 - 1) / seq, (batch as u64).div_ceil(accumulate as u64) as i64);
+        Some((0..windows).step_by(at_once as usize).map(move |first| {
+            let count = at_once.min(windows - first);
+            let [inputs, targets] = tokens.windows(first as u64, count, seq)?;
+            Ok((inputs, targets, count as f64 / windows as f64))
+        }))
+    }
+}

@@ -1,0 +1,123 @@
+//! The example's downloads, from a hub on this machine.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Output;
+use std::sync::Arc;
+use std::{fs, thread};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use crate::command::{command, run, workspace};
+
+/// Serves the workspace's model as "a/open", as "a/gated" to the token "secret", as "a/flaky" with a fault in the first
+/// requests for its weights, and as "a/mirrored" with the revision only for HEAD.
+struct Hub {
+    folder: TempDir,
+    endpoint: String,
+    /// The head of each request, in lower case.
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl Hub {
+    fn start() -> Result<Self> {
+        let (folder, listener, requests) = (workspace("gpt2")?, TcpListener::bind("127.0.0.1:0")?, Arc::default());
+        let hub = Self { endpoint: format!("http://{}", listener.local_addr()?), folder, requests };
+        let (model, requests) = (hub.folder.path().join("model"), hub.requests.clone());
+        thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(serve(stream, &model, &requests))));
+        Ok(hub)
+    }
+
+    fn run(&self, model: &str, variables: &[(&str, &str)]) -> Output {
+        let mut command = command(&self.folder, &format!("--json --plain --steps 1 --model a/{model} --export tuned"));
+        let is_foreign =
+            |name: &str| ["HF_", "HUGGING", "TRANSFORMERS", "PROXY"].iter().any(|it| name.to_uppercase().contains(it));
+        std::env::vars().filter(|(name, _)| is_foreign(name)).for_each(|(name, _)| _ = command.env_remove(name));
+        command
+            .env("HF_HOME", "home")
+            .env("HF_ENDPOINT", &self.endpoint)
+            .envs(variables.iter().copied())
+            .output()
+            .unwrap()
+    }
+
+    #[track_caller]
+    fn trains(&self, model: &str, variables: &[(&str, &str)]) {
+        let output = self.run(model, variables);
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(output.stdout, run(&self.folder, "--json --plain --steps 1").stdout);
+    }
+
+    #[track_caller]
+    fn refuses(&self, model: &str, variables: &[(&str, &str)], parts: &[&str]) {
+        let message = String::from_utf8(self.run(model, variables).stderr).unwrap();
+        assert!(message.lines().count() == 1 && parts.iter().all(|part| message.contains(part)), "{message}");
+    }
+}
+
+fn serve(mut stream: TcpStream, model: &Path, requests: &Mutex<Vec<String>>) -> std::io::Result<()> {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let request = Vec::from_iter(lines).join("\n").to_lowercase();
+    let (path, is_head) = (request.split(' ').nth(1).unwrap_or_default(), request.starts_with("head"));
+    let earlier = requests.lock().iter().filter(|it| it.contains(path)).count();
+    requests.lock().push(request.clone());
+    let file = path.rsplit('/').next().unwrap_or_default();
+    let fault = (path.contains("/flaky/") && file == "model.safetensors").then_some(earlier);
+    let mut answer = |status: &str, length: usize, body: &[u8]| {
+        write!(stream, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n")?;
+        stream.write_all(if is_head { &[] } else { body })
+    };
+    if path.contains("/gated/") && !request.contains("authorization: bearer secret") {
+        return answer("401 No\r\nx-error-code: GatedRepo", 0, &[]);
+    }
+    let Ok(content) = fs::read(model.join(file)) else { return answer("404 No", 0, &[]) };
+    let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
+    let (first, last) = range.map_or((0, None), |(first, last)| (first.parse().unwrap(), last.parse().ok()));
+    let (size, last) = (content.len(), last.unwrap_or(content.len() - 1));
+    let commit = if is_head || !path.contains("/mirrored/") { "\r\nx-repo-commit: c0ffee" } else { "" };
+    let status = format!("206 Part\r\netag: \"{file}\"\r\ncontent-range: bytes {first}-{last}/{size}{commit}");
+    match (fault, &content[first..=last]) {
+        (Some(0), _) => answer("503 Busy", 0, &[]),
+        (Some(2), body) => answer(&status, body.len(), &body[..1000]),
+        (_, body) => answer(&status, body.len(), body),
+    }
+}
+
+#[test]
+fn the_cache_is_where_the_variables_say_and_serves_offline() -> Result<()> {
+    let hub = Hub::start()?;
+    let [cache, offline] = [("HF_HUB_CACHE", "my cache"), ("HF_HUB_OFFLINE", "true")];
+    hub.refuses("open", &[cache, offline], &["config.json", "my cache", "HF_HUB_OFFLINE"]);
+    assert!(hub.requests.lock().is_empty());
+    for model in ["open", "mirrored"] {
+        hub.trains(model, &[cache, ("HF_HUB_OFFLINE", "0")]);
+        assert!(hub.folder.path().join(format!("my cache/models--a--{model}/snapshots/c0ffee/config.json")).exists());
+        hub.requests.lock().clear();
+        hub.trains(model, &[cache, offline]);
+        assert!(hub.requests.lock().is_empty() && !hub.folder.path().join("home").exists());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gated_model_needs_a_token_and_an_empty_one_is_none() -> Result<()> {
+    let hub = Hub::start()?;
+    hub.refuses("gated", &[("HF_TOKEN", "")], &["a/gated", "is gated", "HF_TOKEN"]);
+    assert!(hub.requests.lock().iter().all(|request| !request.contains("authorization")));
+    hub.trains("gated", &[("HF_TOKEN", "secret"), ("HF_HUB_CACHE", "first")]);
+    fs::create_dir(hub.folder.path().join("home"))?;
+    fs::write(hub.folder.path().join("home/token"), "secret\r\n")?;
+    hub.trains("gated", &[("HF_TOKEN", ""), ("HF_HUB_CACHE", "second")]);
+    Ok(())
+}
+
+#[test]
+fn a_download_outlasts_a_busy_server_and_goes_on_after_a_dropped_connection() -> Result<()> {
+    let hub = Hub::start()?;
+    hub.trains("flaky", &[]);
+    assert!(hub.requests.lock().iter().any(|request| request.contains("range: bytes=1000-")));
+    Ok(())
+}
