@@ -1,11 +1,9 @@
 //! Compiles the C++ seam against the libtorch that `torch-sys` found.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const SOURCES: &str = "src/ffi/cpp";
-const SHIM: [&str; 8] = ["unboxed", "views", "devices", "shim", "keys", "wrapper", "saved", "runtime"];
 /// libtorch includes these and does not ship them.
 const GLOO_HEADERS: [&str; 5] =
     ["gloo/algorithm.h", "gloo/common/error.h", "gloo/context.h", "gloo/rendezvous/store.h", "gloo/transport/device.h"];
@@ -33,29 +31,21 @@ fn build() -> Result<(), String> {
         let cxx = cxx.path().display();
         return Err(format!("the C++ compiler `{cxx}` was not found. Install g++ or clang, or name one in CXX."));
     }
-    let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
-    // Two at a time: each takes up to a gigabyte.
-    let compile_all = |names: &[&str]| names.iter().try_for_each(|name| compile(compiler(&lib).flag("-fopenmp"), name));
-    std::thread::scope(|scope| {
-        let other = scope.spawn(|| compile_all(&SHIM[..3]));
-        compile_all(&SHIM[3..]).and(other.join().expect("compiling does not panic"))
-    })
-    .map_err(advice)?;
-
-    let mut c10d = compiler(&lib);
-    c10d.include(stand_in("gloo.h", &GLOO_HEADERS));
-    let mut libraries: Vec<_> = SHIM.iter().chain(&["c10d"]).map(|name| format!("static=dtensor_{name}")).collect();
+    let mut shim = compiler(&lib);
+    shim.flag("-fopenmp").include(stand_in("gloo.h", &GLOO_HEADERS));
+    let mut libraries = vec!["static=dtensor_all"];
     if has_cuda(&lib) && compile_nccl(&lib) {
-        c10d.define("DTENSOR_NCCL", None);
-        libraries.push("static=dtensor_nccl".into());
+        shim.define("DTENSOR_NCCL", None);
+        libraries.push("static=dtensor_nccl");
     }
     if has_cuda(&lib) {
-        libraries.extend(["torch_cuda", "c10_cuda"].map(String::from));
+        libraries.extend(["torch_cuda", "c10_cuda"]);
     }
-    compile(&mut c10d, "c10d").map_err(advice)?;
+    let advice = |error| format!("{error}. This needs a C++20 compiler and the libtorch version that your tch names.");
+    compile(&mut shim, "all").map_err(advice)?;
 
     println!("cargo:rustc-link-search=native={}", out_dir().display());
-    for library in libraries.into_iter().chain(["stdc++".into()]) {
+    for library in libraries.into_iter().chain(["stdc++"]) {
         println!("cargo:rustc-link-lib={library}");
     }
     expose(&lib);
@@ -70,24 +60,10 @@ fn out_dir() -> PathBuf {
     env::var_os("OUT_DIR").expect("cargo sets OUT_DIR").into()
 }
 
-/// Compiles one file into an archive. libtorch's headers are slow to parse, so an unchanged file is not compiled again.
+/// Compiles one file into an archive.
 fn compile(build: &mut cc::Build, name: &str) -> Result<(), cc::Error> {
     let source = Path::new(SOURCES).join(name).with_extension("cpp");
-    let mut inputs: Vec<_> = entries(SOURCES).filter(|path| path.extension() != source.extension()).collect();
-    inputs.push(source.clone());
-    let mut hasher = DefaultHasher::new();
-    inputs.iter().for_each(|path| fs::read(path).ok().hash(&mut hasher));
-    // The date stands for libtorch's version.
-    let torch = env::var_os("DEP_TCH_LIBTORCH_LIB").map(|lib| Path::new(&lib).join("libtorch_cpu.so"));
-    torch.and_then(|path| path.metadata().ok()?.modified().ok()).hash(&mut hasher);
-    format!("{:?}", build.try_get_compiler()?.to_command()).hash(&mut hasher);
-    let (stamp, inputs) = (out_dir().join(name).with_extension("stamp"), hasher.finish().to_string());
-    if fs::read_to_string(&stamp).ok().as_ref() != Some(&inputs) {
-        let _ = fs::remove_file(&stamp);
-        build.cargo_metadata(false).file(source).try_compile(&format!("dtensor_{name}"))?;
-        fs::write(stamp, inputs)?;
-    }
-    Ok(())
+    build.cargo_metadata(false).file(source).try_compile(&format!("dtensor_{name}"))
 }
 
 fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {

@@ -34,8 +34,8 @@ struct UnboxedCall {
   void (*box)(const void* arguments, IValue* out);
 };
 
-using Handler = Outcome (*)(const void* op, UnboxedCall*, IValue* results);
-Handler handler;
+using UnboxedHandler = Outcome (*)(const void* op, UnboxedCall*, IValue* results);
+UnboxedHandler handler;
 
 void give_up(UnboxedCall& call) { call.word_count = kWords + 1; }
 
@@ -177,7 +177,7 @@ void install(const void* (*intern)(const OperatorHandle*)) {
 }  // namespace
 
 // `intern` gives the value by which `handle` is told the op.
-extern "C" bool dt_install_unboxed(Handler handle, const void* (*intern)(const OperatorHandle*)) {
+extern "C" bool dt_install_unboxed(UnboxedHandler handle, const void* (*intern)(const OperatorHandle*)) {
   using namespace at::_ops;
   handler = handle;
   return guarded([&] {

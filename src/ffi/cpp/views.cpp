@@ -110,7 +110,7 @@ struct Unboxed<Op, Tensor(const Tensor&, Rest...)> {
 
 // The kernel for a view, which is unboxed if it is one of `Ops`.
 template <class... Ops>
-torch::CppFunction kernel_for(const c10::OperatorName& op) {
+torch::CppFunction replaying_kernel_for(const c10::OperatorName& op) {
   auto kernel = torch::CppFunction::makeFromBoxedFunction<&boxed>();
   ((op.name == Ops::name && op.overload_name == Ops::overload_name ? void(kernel = torch::CppFunction(TORCH_FN(Unboxed<Ops>::call))) : void()), ...);
   return kernel;
@@ -127,7 +127,7 @@ bool dt_install_views(const OperatorHandle* const* views, size_t count) {
     auto* library = new torch::Library(torch::Library::IMPL, "aten", kHigh, __FILE__, __LINE__);
     for (size_t i = 0; i < count; ++i) {
       const auto& name = views[i]->operator_name();
-      library->impl(c10::toString(name).c_str(), kernel_for<view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(name));
+      library->impl(c10::toString(name).c_str(), replaying_kernel_for<view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(name));
     }
   });
 }

@@ -1,0 +1,12 @@
+// The shim as one unit, since parsing libtorch's headers takes longer than compiling any of these files. So a name in an
+// anonymous namespace must be unique among them.
+
+#include "c10d.cpp"
+#include "devices.cpp"
+#include "keys.cpp"
+#include "runtime.cpp"
+#include "saved.cpp"
+#include "shim.cpp"
+#include "unboxed.cpp"
+#include "views.cpp"
+#include "wrapper.cpp"
