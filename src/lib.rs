@@ -11,7 +11,8 @@
 //! | put layers on different ranks | [`Plan::stages`], [`Mesh::pipeline`] |
 //! | send tokens to their experts | [`mixture_of_experts`] |
 //! | compute in bf16 | [`autocast`] |
-//! | load, save and export | [`checkpoint`], [`optim::AdamW`] |
+//! | find a plan, its cost or a mesh | [`Plan::auto`], [`Workload`] |
+//! | load, save and export | [`checkpoint`], [`optim::AdamW`]; [`World::should_stop`] to save before a kill |
 //! | see or forbid communication | [`trace()`], [`strict`], [`no_gather`], [`no_fallback`], [`loss_parallel`] |
 //! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
 //!
