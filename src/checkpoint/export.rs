@@ -111,19 +111,17 @@ impl<'a> Export<'a> {
         let folder = folder.as_ref();
         let variables = Variable::all(&self.vs.variables_);
         let ranks = Ranks::of(&variables);
-        ranks.compare(&variables, folder, ("export", None))?;
+        ranks.compare(&variables, 0, folder, ("export", None))?;
         let files = self.split(ranks.agree(folder, self.items(folder))?);
         let lock = Lock::to_write(&ranks, folder)?;
         let written = files.iter().try_for_each(|(name, items)| write_file(&ranks, &partial(folder, name), items));
-        let published = written.and_then(|()| ranks.on_first(folder, || publish(folder, &files, self.removes_others)));
-        if published.is_err() && lock.is_some() {
-            files
-                .keys()
-                .map(String::as_str)
-                .chain([INDEX])
-                .for_each(|name| drop(fs::remove_file(partial(folder, name))));
+        let written = written.and_then(|()| ranks.on_first(folder, || write_index(folder, &files)));
+        if written.is_err() && lock.is_some() {
+            let names = files.keys().map(String::as_str).chain([INDEX]);
+            names.for_each(|name| drop(fs::remove_file(partial(folder, name))));
         }
-        published.map(drop)
+        written?;
+        ranks.on_first(folder, || publish(folder, &files, self.removes_others)).map(drop)
     }
 
     fn items(&self, folder: &Path) -> Result<Vec<Item>> {
@@ -196,19 +194,27 @@ fn converted(whole: &Tensor, Form { name, kind, .. }: &Form) -> Result<Tensor> {
     Ok(result)
 }
 
-/// Renames the partial files into place. A reader finds the old weights or the new ones, and never a mix: it prefers
-/// the single file, and an index appears only after all that it names.
+/// A single file needs none.
+fn write_index(folder: &Path, files: &Files) -> Result<()> {
+    if files.len() == 1 {
+        return Ok(());
+    }
+    let homes =
+        files.iter().flat_map(|(file, items)| items.iter().flat_map(Item::entries).map(move |it| (it.name, file)));
+    let total: u64 = files.values().flatten().map(|item| item.form.bytes()).sum();
+    let index = json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(homes)});
+    write_json(&partial(folder, INDEX), &index)
+}
+
+/// Renames the partial files into place. A reader never finds a mix of old and new weights: it prefers the single file, and
+/// an index appears only after all that it names. If this is cut short, the files that are still partial are complete.
 fn publish(folder: &Path, files: &Files, removes_others: bool) -> Result<()> {
     let mut names = Vec::from_iter(files.keys().map(String::as_str));
     if files.len() > 1 {
-        let homes =
-            files.iter().flat_map(|(file, items)| items.iter().flat_map(Item::entries).map(move |it| (it.name, file)));
-        let total: u64 = files.values().flatten().map(|item| item.form.bytes()).sum();
-        let index = json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(homes)});
-        write_json(&partial(folder, INDEX), &index)?;
         // The old index may name files that are about to be replaced.
         if names.iter().any(|name| folder.join(name).exists()) && folder.join(INDEX).exists() {
             fs::remove_file(folder.join(INDEX)).at(&folder.join(INDEX))?;
+            sync(folder)?;
         }
         names.push(INDEX);
     }

@@ -47,8 +47,14 @@ impl Ranks {
     }
 
     /// Ends the job if ranks that have parted ways are about to write `folder`, where only one's values would be kept.
-    /// `call` is the function's name, and the step if it has one.
-    pub fn compare(&self, variables: &[Variable], folder: &Path, call: (&'static str, Option<u64>)) -> Result<()> {
+    /// `call` is the function's name, and the step if it has one. `values` is a hash of the program's own values.
+    pub fn compare(
+        &self,
+        variables: &[Variable],
+        values: u64,
+        folder: &Path,
+        call: (&'static str, Option<u64>),
+    ) -> Result<()> {
         let doing = format!("called {} on {folder:?}", call.0);
         if let Some((mesh, ..)) = variables.iter().find_map(|variable| placed(&variable.tensor)) {
             return mesh.world().group().compare_variables(&doing, variable::fingerprints(variables, &mesh, call.0)?);
@@ -58,7 +64,7 @@ impl Ranks {
         // Without a step, ranks that take turns cannot be told from rivals by their values.
         let sample = |it: &Variable| Ok(Sample::of(call.0, &variable::local(&it.tensor)?, Reach::Bounded));
         let samples = variables.iter().filter(|_| call.1.is_some()).map(sample).collect::<Result<Vec<_>>>()?;
-        let names = hash(Vec::from_iter(variables.iter().map(|it| (&it.names, it.tensor.size()))));
+        let names = hash((values, Vec::from_iter(variables.iter().map(|it| (&it.names, it.tensor.size())))));
         let fingerprint = Fingerprint::of(names).with_data(hash(Vec::from_iter(samples.iter().map(|it| it.bits))));
         let rounds_alike = |rival: &Notice| {
             let is_near = |(a, b): (&Sample, &Sample)| a.bits == b.bits || a.is_near(b);
@@ -71,8 +77,9 @@ impl Ranks {
         let rival = world.rival(hash((call, found.ino(), found.created().ok())), fingerprint, account)?;
         let Some(Notice { rank: rival, .. }) = rival.filter(|rival| !rounds_alike(rival)) else { return Ok(()) };
         let remedy = "Save on one rank, give each rank a folder of its own, or apply a Plan first";
-        let cause =
-            format!("{doing} with other plain variables than rank {rival}, and only one's would be kept.\n{remedy}");
+        let cause = format!(
+            "{doing} with other plain variables or values than rank {rival}, and only one's would be kept.\n{remedy}"
+        );
         Err(world.fail(Error::Rank { rank: world.rank(), cause }))
     }
 

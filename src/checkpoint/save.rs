@@ -19,6 +19,7 @@ use super::stores::{Chosen, Store, Subset};
 use super::value::{Encoded, encode};
 use crate::Result;
 use crate::ffi::eagerly;
+use crate::lineage::hash;
 use crate::optim::{AdamW, State};
 use crate::variable;
 
@@ -113,9 +114,12 @@ impl<'a> Save<'a> {
     }
 
     fn begin(&self, folder: &Path) -> Result<Begun> {
+        if self.stores.is_empty() {
+            return Err(problem(folder, "a save replaces all of the last checkpoint, so it needs a store"));
+        }
         let chosen = Chosen::of(&self.stores, &self.subset, folder)?;
         let ranks = &chosen.ranks;
-        ranks.compare(&chosen.variables, folder, ("save", Some(self.step)))?;
+        ranks.compare(&chosen.variables, hash(self.digests()), folder, ("save", Some(self.step)))?;
         self.compare_values(ranks, folder)?;
         let (index, pieces) = ranks.agree(folder, self.contents(&chosen, folder))?;
         let lock = Lock::to_write(ranks, folder)?;
@@ -124,10 +128,13 @@ impl<'a> Save<'a> {
         Ok(Begun { file: shard_file(folder, generation, ranks.rank()), ranks: chosen.ranks, pieces, draft })
     }
 
+    fn digests(&self) -> BTreeMap<String, Option<u64>> {
+        self.values.iter().map(|(name, value)| (name.clone(), value.as_ref().ok().map(|it| it.digest))).collect()
+    }
+
     /// Only rank 0's values are stored, so any other would be lost.
     fn compare_values(&self, ranks: &Ranks, folder: &Path) -> Result<()> {
-        let digests = self.values.iter().map(|(name, value)| (name.clone(), value.as_ref().ok().map(|it| it.digest)));
-        let all = ranks.exchange(BTreeMap::from_iter(digests))?;
+        let all = ranks.exchange(self.digests())?;
         for (rank, theirs) in all.iter().enumerate() {
             if let Some(name) = theirs.keys().chain(all[0].keys()).find(|name| theirs.get(*name) != all[0].get(*name)) {
                 let remedy = "a checkpoint keeps one for all ranks, so gather theirs into it, and sort a HashSet";

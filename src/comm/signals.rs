@@ -27,11 +27,13 @@ static REQUESTED_AT: AtomicU64 = AtomicU64::new(0);
 /// The number of the second signal, or 0.
 static SECOND_SIGNAL: AtomicI32 = AtomicI32::new(0);
 
-static INSTALLED: Mutex<Installed> = Mutex::new(Installed { catchers: 0, earlier: Vec::new() });
+static INSTALLED: Mutex<Installed> = Mutex::new(Installed { catchers: 0, is_answered: false, earlier: Vec::new() });
 
 /// The jobs and simulated ranks of a process share one handler.
 struct Installed {
     catchers: usize,
+    /// Whether the program has been told of the request. Until then it stays, for the next job.
+    is_answered: bool,
     /// The dispositions that the handler has replaced.
     earlier: Vec<(c_int, libc::sigaction)>,
 }
@@ -60,7 +62,9 @@ impl Catcher {
 
         let mut installed = INSTALLED.lock();
         if installed.catchers == 0 {
-            REQUESTED_AT.store(0, SeqCst);
+            if mem::take(&mut installed.is_answered) {
+                REQUESTED_AT.store(0, SeqCst);
+            }
             installed.earlier = SIGNALS.into_iter().filter_map(|signal| Some((signal, install(signal)?))).collect();
         }
         installed.catchers += 1;
@@ -70,6 +74,11 @@ impl Catcher {
     /// Whether this process has been asked to stop.
     pub(crate) fn has_request(&self) -> bool {
         REQUESTED_AT.load(SeqCst) != 0
+    }
+
+    /// Notes that the program has been told to stop.
+    pub(crate) fn note_answer(&self) {
+        INSTALLED.lock().is_answered = true;
     }
 
     /// Counts a request that another process got as this one's too, so that its next signal is a second one.

@@ -39,6 +39,10 @@ impl RankStop {
         };
         let relay = links.host.relay();
         self.agreed = world.any("should_stop", catcher.has_request() || relay.requested.load(SeqCst))?;
+        if self.agreed {
+            catcher.note_answer();
+            relay.answered.store(true, SeqCst);
+        }
         // A joined job's hosts may get one request seconds apart, so there each process counts only its own signals.
         if self.agreed && relay.has_launcher.load(SeqCst) {
             relay.requested.store(true, SeqCst);
@@ -52,7 +56,9 @@ impl RankStop {
         self.ended = true;
         let catcher = self.catcher.take();
         // A launched rank only exits from here on. To die of a signal meanwhile would fail the ranks that still work.
-        if links.host.relay().has_launcher.load(SeqCst) {
+        let relay = links.host.relay();
+        if relay.has_launcher.load(SeqCst) {
+            relay.requested.fetch_or(catcher.as_ref().is_some_and(Catcher::has_request), SeqCst);
             mem::forget(catcher);
         }
     }
@@ -103,5 +109,16 @@ impl<'a> LauncherStop<'a> {
             _ => {}
         }
         Ok(())
+    }
+}
+
+impl Drop for LauncherStop<'_> {
+    /// A request that came after the ranks' last question stays with the launcher, for its next job.
+    fn drop(&mut self) {
+        match &self.catcher {
+            Some(catcher) if self.relay.answered.load(SeqCst) => catcher.note_answer(),
+            Some(catcher) if self.relay.requested.load(SeqCst) => catcher.adopt_request(),
+            _ => {}
+        }
     }
 }

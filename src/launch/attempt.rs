@@ -11,33 +11,50 @@ use std::time::Duration;
 use crate::comm::{Board, Stopwatch, TICK};
 use crate::{Error, Result};
 
-/// The same on all ranks, and new with each start of their processes.
-pub(super) fn name(board: &Board, rank: usize, size: usize, limit: Duration) -> Result<u64> {
-    let (own, began) = (RandomState::new().hash_one(rank), Stopwatch::start());
-    let pause = |awaited: usize| {
-        thread::sleep((began.elapsed() / 4).min(TICK));
-        if began.elapsed() > limit { Err(Error::did_not_join(awaited, limit)) } else { Ok(()) }
-    };
-    if rank > 0 {
-        board.set(&format!("question/{rank}"), &own)?;
+pub(super) struct Attempt {
+    /// The same on all ranks, and new with each start of their processes.
+    pub name: u64,
+    /// A rank that rank 0 has waited for in vain. It tells the others so under the name.
+    pub absent: Option<usize>,
+}
+
+impl Attempt {
+    pub fn agree(board: &Board, rank: usize, size: usize, limit: Duration) -> Result<Self> {
+        let (own, began) = (RandomState::new().hash_one(rank), Stopwatch::start());
+        let has_time_after_a_pause = || {
+            thread::sleep((began.elapsed() / 4).min(TICK));
+            began.elapsed() < limit
+        };
+        if rank > 0 {
+            board.set(&format!("question/{rank}"), &own)?;
+            while has_time_after_a_pause() {
+                if let Some(name) = board.get::<u64>(&format!("answer/{own}"))? {
+                    return board.set(&format!("heard/{own}"), &name).map(|()| Self { name, absent: None });
+                }
+            }
+            return Err(Error::did_not_join(0, limit));
+        }
         loop {
-            match board.get::<u64>(&format!("answer/{own}"))? {
-                Some(name) => return board.set(&format!("heard/{name}/{rank}"), &()).map(|()| name),
-                None => pause(0)?,
+            // A rank that has heard may be restarted meanwhile, so each round goes through all.
+            let mut absent = None;
+            for other in 1..size {
+                if !answer(board, other, own)? {
+                    absent = absent.or(Some(other));
+                }
+            }
+            if absent.is_none() || !has_time_after_a_pause() {
+                return Ok(Self { name: own, absent });
             }
         }
     }
-    // The questions that earlier attempts have left get an answer too, which nobody hears.
-    let mut awaited = Vec::from_iter(1..size);
-    while let Some(&first) = awaited.first() {
-        pause(first)?;
-        for other in std::mem::take(&mut awaited) {
-            if board.get::<()>(&format!("heard/{own}/{other}"))?.is_none() {
-                let question = board.get::<u64>(&format!("question/{other}"))?;
-                question.map_or(Ok(()), |question| board.set(&format!("answer/{question}"), &own))?;
-                awaited.push(other);
-            }
-        }
+}
+
+/// Answers a rank's latest question, which an earlier attempt may have left. Returns whether the rank has heard.
+fn answer(board: &Board, rank: usize, name: u64) -> Result<bool> {
+    let Some(question) = board.get::<u64>(&format!("question/{rank}"))? else { return Ok(false) };
+    let has_heard = board.get::<u64>(&format!("heard/{question}"))? == Some(name);
+    if !has_heard {
+        board.set(&format!("answer/{question}"), &name)?;
     }
-    Ok(own)
+    Ok(has_heard)
 }

@@ -11,7 +11,7 @@ use once_cell::sync::OnceCell;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::attempt;
+use super::attempt::Attempt;
 use super::invitation::Invitation;
 use super::options::{Options, variable};
 use super::rank::GRACE;
@@ -36,7 +36,7 @@ struct Hello {
 impl Invitation {
     pub fn join(&self, options: &Options, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
         // The store lasts as long as the process, so that a second job need not wait for its port to be free.
-        static STORE: OnceCell<(Arc<Store>, IpAddr, u64)> = OnceCell::new();
+        static STORE: OnceCell<(Arc<Store>, IpAddr, Attempt)> = OnceCell::new();
         static JOBS: AtomicUsize = AtomicUsize::new(0);
         // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
         let timeout = Options { cuda: Some(false), ..options.clone() }.settings(0)?.timeout;
@@ -45,10 +45,10 @@ impl Invitation {
             let (store, address) = self.connect(timeout)?;
             // A store that a rank serves ends with its attempt.
             let attempt = match self.server {
-                Some(_) => 0,
+                Some(_) => Attempt { name: 0, absent: None },
                 None => {
                     let board = Board::new(store.clone(), "tch-dtensor/attempts".into(), None, timeout);
-                    attempt::name(&board, self.rank, self.size, timeout)?
+                    Attempt::agree(&board, self.rank, self.size, timeout)?
                 }
             };
             Ok((store, address, attempt))
@@ -57,9 +57,10 @@ impl Invitation {
             Ok(connected) => connected,
             Err(error) => return settings.and(Err(error)),
         };
-        let prefix = format!("tch-dtensor/{}/{attempt}/{}", self.job, JOBS.fetch_add(1, Relaxed));
+        let prefix = format!("tch-dtensor/{}/{}/{}", self.job, attempt.name, JOBS.fetch_add(1, Relaxed));
         let board = Board::new(store.clone(), prefix, self.server, timeout);
         let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
+        let settings = attempt.absent.map_or(settings, |rank| Err(Error::did_not_join(rank, timeout)));
         let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
         let result = all.and_then(|all| self.run(options, &board, &all, f));
         self.leave(&board, result)
@@ -81,19 +82,22 @@ impl Invitation {
         let served = served.map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
         // Wait here until the name resolves and the store accepts connections. c10d would wait too, but it prints a
         // page of warnings for each attempt.
-        let began = Instant::now();
+        let (mut waited, longest_try) = (Duration::ZERO, timeout.min(10 * GRACE));
         let probe = loop {
+            let began = Instant::now();
             let attempt = (&*self.address, self.port).to_socket_addrs().and_then(|addresses| {
-                let mut attempts =
-                    addresses.map(|address| TcpStream::connect_timeout(&address, timeout.min(10 * GRACE)));
+                let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, longest_try));
                 let first = attempts.next().unwrap_or(Err(std::io::ErrorKind::NotFound.into()));
                 first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
             });
             match attempt.and_then(|stream| stream.local_addr()) {
                 Ok(local) => break local.ip(),
-                Err(_) if began.elapsed() < timeout => thread::sleep(TICK),
+                Err(_) if waited < timeout => thread::sleep(TICK),
                 Err(error) => return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"))),
             }
+            // A try that took much longer was suspended, which does not count.
+            let took = began.elapsed();
+            waited += if took < 2 * (longest_try + TICK) { took } else { TICK };
         };
         Ok((Arc::new(served.map_or_else(|| open(false, None), Ok)?), probe))
     }

@@ -1,6 +1,8 @@
 //! What `srun` and `mpirun` tell the processes that they start.
 
-use super::options::{number, text};
+use std::io::{self, IsTerminal};
+
+use super::options::{number, text, variable};
 use crate::Result;
 use crate::lineage::hash;
 
@@ -20,8 +22,11 @@ pub(super) struct Task {
 }
 
 impl Task {
-    /// `None` for a process that was started alone, which then starts its own ranks.
+    /// `None` for a process that was started alone or is to stay so, which then starts its own ranks.
     pub fn of_this_process() -> Result<Option<Self>> {
+        if variable("TCH_DTENSOR_JOIN", "0 or 1", |text| text.parse::<u8>().ok().filter(|&it| it < 2))? == Some(0) {
+            return Ok(None);
+        }
         // In an allocation, mpirun starts its daemons with srun, and their tasks inherit the variables of that.
         let task = match mpirun()? {
             Some(task) => Some(task),
@@ -55,9 +60,11 @@ fn mpirun() -> Result<Option<Task>> {
 fn srun() -> Result<Option<Task>> {
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs once. Only srun's tasks are in a step.
     let (Some(rank), Some(size)) = (number("SLURM_PROCID")?, number("SLURM_STEP_NUM_TASKS")?) else { return Ok(None) };
-    // `srun -n 8 --pty bash` gives the first task a terminal, and what the user starts there has no other tasks.
+    // `srun -n 8 --pty bash` gives the first task a terminal, and what the user starts there has no other tasks. The tasks of
+    // an srun in that shell inherit its variable, but not its terminal.
     let is_the_task = number("SLURM_TASK_PID")? == Some(std::process::id() as usize);
-    if rank == 0 && text("SLURM_PTY_PORT")?.is_some() && !is_the_task {
+    let has_terminal = io::stdin().is_terminal() || io::stderr().is_terminal();
+    if rank == 0 && text("SLURM_PTY_PORT")?.is_some() && has_terminal && !is_the_task {
         return Ok(None);
     }
     let address = match number("SLURM_STEP_NUM_NODES")? {

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use libtest_mimic::Trial;
 
-use crate::job::{Job, Mode, Variables, environments, send, variables};
+use crate::job::{Job, Mode, TERMINAL, Variables, environments, send, variables};
 use crate::scenarios::RANKS;
 use crate::trial;
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
-    for mode in Mode::ALL {
+    for mode in [Mode::Launched, Mode::TwoHosts] {
         trials.push(trial(format!("a_job_outlasts_being_suspended::{mode:?}"), move || outlasts_being_suspended(mode)));
         trials.push(trial(format!("running_out_of_memory_is_one_line::{mode:?}"), move || {
             Job::start(mode, "out of memory", &[]).fails(None, &["rank 2 panicked", "allocate"]);
@@ -60,7 +60,8 @@ fn is_one_job(environments: Vec<Variables>, more: &[(&'static str, &str)]) {
 }
 
 fn the_tasks_of_srun_or_mpirun_are_one_job() {
-    is_one_job((0..RANKS).map(srun).collect(), &[]);
+    // Through a wrapper, from an interactive shell.
+    is_one_job((0..RANKS).map(srun).collect(), &[("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", "1")]);
     is_one_job((0..RANKS).map(open_mpi).collect(), &[]);
     is_one_job((0..RANKS).map(mpich).collect(), &[("MASTER_PORT", &free_port())]);
     // As batch scripts for PyTorch set them.
@@ -76,10 +77,16 @@ fn the_innermost_starter_counts() {
 
 fn a_process_that_a_scheduler_starts_alone_starts_its_ranks() {
     let in_a_batch_script = [("SLURM_STEP_NUM_TASKS", "")];
-    let in_a_shell = [("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", "1")];
+    let in_a_shell = [("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", "1"), TERMINAL];
     let under_mpirun =
         [("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "1")];
-    for alone in [&in_a_batch_script[..], &[("SLURM_STEP_NUM_TASKS", "1")], &in_a_shell, &under_mpirun] {
+    for alone in [
+        &in_a_batch_script[..],
+        &[("SLURM_STEP_NUM_TASKS", "1")],
+        &in_a_shell,
+        &under_mpirun,
+        &[("TCH_DTENSOR_JOIN", "0")],
+    ] {
         is_one_job(vec![srun(0)], alone);
     }
 }
@@ -110,6 +117,8 @@ fn ranks_meet_again_in_a_store_that_outlives_them() {
     attempt("error", [0, 0]).fails(None, &["rank 2 failed"]);
     assert_eq!(attempt("works", [0, 1]).succeeds().printed("rank").len(), RANKS);
     assert_eq!(attempt("twice", [0, 1]).succeeds().stdout().lines().count(), RANKS);
+    let three = [("TORCHELASTIC_USE_AGENT_STORE", "True"), ("TCH_DTENSOR_TIMEOUT", "4")];
+    Job::start_each(ranks[..3].to_vec(), "works", &three).fails(None, &["rank 3 did not join"]);
 }
 
 fn outlasts_being_suspended(mode: Mode) {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -63,6 +63,9 @@ pub fn send(signal: &str, targets: &[String]) {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
+/// Among a job's further variables, this gives it a terminal as its input.
+pub const TERMINAL: (&str, &str) = ("TERMINAL", "1");
+
 pub type Variables = Vec<(&'static str, String)>;
 
 pub fn variables(pairs: &[(&'static str, &str)]) -> Variables {
@@ -103,9 +106,10 @@ impl Job {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.env_clear().envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
             command.env("SCENARIO", scenario).env("VICTIM", "2").envs(environment).envs(variables(more));
+            let input = if more.contains(&TERMINAL) { "/dev/ptmx" } else { "/dev/null" };
             command
                 .process_group(0)
-                .stdin(Stdio::null())
+                .stdin(File::open(input).unwrap())
                 .stdout(log("out"))
                 .stderr(log(&i.to_string()))
                 .spawn()

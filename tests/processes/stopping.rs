@@ -28,6 +28,16 @@ pub fn main(scenario: &str) -> tch_dtensor::Result<()> {
         Some(_) => simulate(RANKS, |world| f(&world)).map(drop),
         None => launch(RANKS, |world| f(&world)),
     };
+    if scenario == "stopping in the next job" {
+        job(&|world| {
+            ensure!(!world.should_stop()?);
+            if world.rank() == 2 {
+                send("TERM", &[process::id().to_string()]);
+                thread::sleep(Duration::from_millis(200));
+            }
+            Ok(())
+        })?;
+    }
     job(&|world| train(scenario, world))?;
     if scenario == "stopping, and another job" {
         job(&|world| {
@@ -42,7 +52,7 @@ pub fn main(scenario: &str) -> tch_dtensor::Result<()> {
 
 fn train(scenario: &str, world: &World) -> Result<()> {
     let asks = scenario != "stopping unasked";
-    ensure!(!(asks && world.should_stop()?));
+    ensure!(scenario == "stopping in the next job" || !(asks && world.should_stop()?));
     println!("pid={0} pid{1}={0}", process::id(), world.rank());
     let mut step = 0;
     while !(asks && world.should_stop()?) {
@@ -111,6 +121,9 @@ pub fn trials() -> Vec<Trial> {
             let mut job = running(Launched, "stopping unasked", more);
             Launcher.send("TERM", &job);
             assert_eq!(job.wait(0).status.signal(), Some(libc::SIGTERM));
+        }));
+        trials.push(trial(format!("a_signal_after_the_last_question_stops_the_next_job::{name}"), move || {
+            stops(Job::start(Launched, "stopping in the next job", more));
         }));
         trials.push(trial(format!("a_request_to_stop_and_its_catching_end_with_the_job::{name}"), move || {
             let mut job = running(Launched, "stopping, and another job", more);

@@ -132,6 +132,12 @@ fn a_programs_values_come_back_exactly_and_must_be_equal_on_all_ranks() -> Resul
         assert_names(own.write(&folder), &["\"position\"", "ranks 0 and 3"]);
         Ok(())
     })?;
+    assert_names(Save::new(2).value("position", &0).write(&folder), &["needs a store"]);
+    let other = tempdir()?;
+    let plain = simulate(2, |world| {
+        Ok(Save::new(2).store("", &filled(), None).value("position", &world.rank()).write(&other)?)
+    });
+    assert_names(plain, &["other plain variables or values"]);
     let loaded = Load::new().read(&folder)?;
     assert_eq!((loaded.step, loaded.value("state")?, loaded.value::<u8>("position")?), (1, Some(state()), None));
     assert_names(loaded.value::<String>("state"), &["\"state\"", "another type"]);
