@@ -32,7 +32,7 @@ SUITES = (
     Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",)),
     Suite("rules", "tch_dtensor", ("validator::",)),
     Suite("loss", "loss"),
-    Suite("optimizer, checkpoints, example", "train"),
+    Suite("optimizer, checkpoints, example", "train", ("--skip=hub::", "--skip=tokenizing::")),
 )
 
 

@@ -25,6 +25,8 @@ pub struct Config {
 
 impl Config {
     pub fn read(mut options: Options) -> Result<Self> {
+        // Other families name their activation so.
+        options.ignore("hidden_act");
         let config = Self {
             vocab_size: options.positive("vocab_size", 50257)?,
             n_positions: options.aliased("n_positions", "max_position_embeddings", 1024)?,

@@ -34,22 +34,28 @@ pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
         ensure!(!is_needed, "it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.path().display());
         return Ok(None);
     }
-    let mut pauses = PAUSES.into_iter();
+    let (mut failures, mut waits) = (0, 0);
     let error = loop {
         match download(&cache, model, file) {
             Ok(path) => return Ok(Some(path)),
             // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
-            Err(ApiError::LockAcquisition(_)) => {}
-            Err(error) => match pauses.next().filter(|_| may_pass(&error)) {
-                Some(seconds) => thread::sleep(Duration::from_secs(seconds)),
-                None => break error,
-            },
+            Err(ApiError::LockAcquisition(_)) if waits < 720 => waits += 1,
+            Err(ApiError::LockAcquisition(_)) => bail!("another process has kept it locked in the cache for an hour"),
+            Err(error) if failures < PAUSES.len() && may_pass(&error, failures > 0) => {
+                thread::sleep(Duration::from_secs(PAUSES[failures]));
+                failures += 1;
+            }
+            Err(error) => break error,
         }
     };
     match &error {
         ApiError::RequestError(error) => match &**error {
             Status(401 | 403, answer) if is_needed => bail!("{}", refusal(answer)),
             Status(401 | 403 | 404, _) => Ok(None),
+            Transport(_) if !is_needed => {
+                eprintln!("warning: going on without {file}, which {model} may have: {error}");
+                Ok(None)
+            }
             Transport(_) => bail!("{error}; HF_HUB_OFFLINE=1 runs with the files in the cache"),
             Status(..) => bail!("{error}"),
         },
@@ -66,8 +72,9 @@ fn refusal(answer: &ureq::Response) -> String {
     format!("{cause} set HF_TOKEN to a token that may read it")
 }
 
-/// Whether a connection broke or the server is busy. Without a network, another try would only delay the message.
-fn may_pass(error: &ApiError) -> bool {
+/// Whether a connection broke or the server is busy. One that was never reached is not tried again, since that would only delay
+/// the message.
+fn may_pass(error: &ApiError, was_reached: bool) -> bool {
     use ErrorKind::{ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
     match error {
         ApiError::IoError(error) => {
@@ -75,7 +82,7 @@ fn may_pass(error: &ApiError) -> bool {
         }
         ApiError::RequestError(error) => match &**error {
             Status(status, _) => matches!(status, 408 | 429 | 500..),
-            Transport(transport) => transport.kind() == ureq::ErrorKind::Io,
+            Transport(transport) => was_reached || transport.kind() == ureq::ErrorKind::Io,
         },
         _ => false,
     }

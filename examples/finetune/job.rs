@@ -1,14 +1,12 @@
 //! A run's inputs, fetched and checked before the ranks start.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 use tokenizers::Tokenizer;
 
 use crate::args::{Args, Hardware};
 use crate::pretrained::{Pretrained, Settings};
-use crate::saves::{self, Recipe};
+use crate::saves::Start;
 use crate::text::Text;
 use crate::tokens::Tokens;
 
@@ -23,9 +21,8 @@ pub struct Job {
     pub tokenizer: Tokenizer,
     pub tokens: Tokens,
     held_out: Option<Tokens>,
-    pub recipe: Recipe,
-    /// The checkpoint to carry on from.
-    pub start: Option<PathBuf>,
+    pub text_hash: String,
+    pub start: Start,
 }
 
 /// Reads the model's config, and checks that the step which the flags describe suits it.
@@ -60,9 +57,6 @@ impl Job {
             let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
         }
-        let recipe = saves::recipe(&args, &text.hash);
-        let start = saves::start(&args, &recipe)?;
-
         let tokenizer = pretrained.tokenizer()?;
         let encode = |text, needed| {
             let (tokens, vocabulary) = (Tokens::of(&tokenizer, text, needed)?, pretrained.config.vocabulary());
@@ -78,9 +72,10 @@ impl Job {
         if let Some(count) = held_out.as_ref().map(Tokens::len) {
             ensure!(count > seq as usize, "--held-out has only {count} tokens; it needs more than the {seq} of --seq");
         }
-        pretrained.follow_stored_head(start.as_deref().map(saves::variables_in).transpose()?)?;
+        let start = Start::of(&args);
+        pretrained.follow_stored_head(start.variables()?)?;
         let settings = args.export.as_ref().map(|_| pretrained.settings()).transpose()?;
-        Ok(Self { args, pretrained, settings, tokenizer, tokens, held_out, recipe, start })
+        Ok(Self { args, pretrained, settings, tokenizer, tokens, held_out, text_hash: text.hash, start })
     }
 
     /// A step's batch in `--accumulate` parts.
@@ -95,11 +90,15 @@ impl Job {
         Ok(inputs.into_iter().zip(targets).map(with_share).collect())
     }
 
-    /// All whole windows of the held-out text, if its loss is due after `step`.
-    pub fn held_out_after(&self, step: u64) -> Option<impl Iterator<Item = Result<MicroBatch>>> {
-        let Args { batch, seq, accumulate, steps, held_out_every, .. } = self.args;
-        let is_due = step + 1 == steps || held_out_every.is_some_and(|every| (step + 1).is_multiple_of(every));
-        let tokens = self.held_out.as_ref().filter(|_| is_due)?;
+    /// Whether the held-out loss is measured after so many steps, while more are to come.
+    pub fn is_held_out_due(&self, steps: u64) -> bool {
+        steps < self.args.steps && self.args.held_out_every.is_some_and(|every| steps.is_multiple_of(every))
+    }
+
+    /// All whole windows of the held-out text, if there is one.
+    pub fn held_out(&self) -> Option<impl Iterator<Item = Result<MicroBatch>>> {
+        let Args { batch, seq, accumulate, .. } = self.args;
+        let tokens = self.held_out.as_ref()?;
         let (windows, at_once) = ((tokens.len() as i64 - 1) / seq, (batch as u64).div_ceil(accumulate as u64) as i64);
         Some((0..windows).step_by(at_once as usize).map(move |first| {
             let count = at_once.min(windows - first);

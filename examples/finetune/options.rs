@@ -13,9 +13,9 @@ const HARMLESS: [&str; 7] = [
     // Tokens. The recipe adds no special ones.
     "*_token_id tokenizer_class prefix",
     // The recipe has no dropout, and draws no weights.
-    "*_dropout *_pdrop initializer_range",
+    "*_dropout *_dropout_prob *_pdrop initializer_range",
     // How transformers runs a model, and what it returns.
-    "attn_implementation experts_implementation base_model_* pretraining_tp gradient_checkpointing use_cache \
+    "attn_implementation use_flash_att* experts_implementation base_model_* pretraining_tp gradient_checkpointing use_cache \
      chunk_size_feed_forward reorder_and_upcast_attn return_dict output_attentions output_hidden_states output_past \
      is_decoder torchscript use_bfloat16 tf_legacy_loss",
     // Heads for other tasks.

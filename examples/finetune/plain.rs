@@ -23,6 +23,11 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
         let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
         logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0) * share
     };
+    let measure = |progress: &mut report::Progress, steps| {
+        let Some(batches) = job.held_out() else { return Ok(()) };
+        let losses = batches.map(|batch| Ok(f64::try_from(tch::no_grad(|| batch.map(loss))?)?));
+        progress.held_out(steps, losses.sum::<Result<f64>>()?)
+    };
 
     job.pretrained.warn_of_ignored_keys();
     let mut progress = report::Progress::new(args, 0, true)?;
@@ -39,11 +44,11 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
         optimizer.clip_grad_norm(1.0);
         optimizer.step();
         progress.step(step, total)?;
-        if let Some(batches) = job.held_out_after(step) {
-            let losses = batches.map(|batch| Ok(f64::try_from(tch::no_grad(|| batch.map(loss))?)?));
-            progress.held_out(step, losses.sum::<Result<f64>>()?)?;
+        if job.is_held_out_due(step + 1) {
+            measure(&mut progress, step + 1)?;
         }
     }
+    measure(&mut progress, args.steps)?;
     progress.finish();
     report::sample(job, true, |tokens| Ok(model.last_logits(&tokens.to_device(device))))
 }

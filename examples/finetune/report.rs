@@ -35,7 +35,7 @@ impl Progress {
     pub fn step(&mut self, step: u64, loss: f64) -> Result<()> {
         match self {
             Self::Silent => {}
-            Self::Json => json_line(step, "loss", loss)?,
+            Self::Json => json_line(step.into(), "loss", loss)?,
             Self::Bar { bar, tokens_per_step, since } => {
                 let seconds = std::mem::replace(since, Instant::now()).elapsed().as_secs_f64();
                 let message = format!("loss {loss:.4}  {:.0} tokens/s", *tokens_per_step as f64 / seconds);
@@ -50,15 +50,14 @@ impl Progress {
         Ok(())
     }
 
-    /// The held-out text's loss after this step.
-    pub fn held_out(&mut self, step: u64, loss: f64) -> Result<()> {
+    /// The held-out text's loss after so many steps.
+    pub fn held_out(&mut self, steps: u64, loss: f64) -> Result<()> {
         match self {
             Self::Silent => {}
-            Self::Json => json_line(step, "held_out_loss", loss)?,
+            Self::Json => json_line(i128::from(steps) - 1, "held_out_loss", loss)?,
             Self::Bar { bar, since, .. } => {
-                bar.suspend(|| {
-                    eprintln!("step {}/{}  held-out loss {loss:.4}", step + 1, bar.length().unwrap_or_default())
-                });
+                let all = bar.length().unwrap_or_default();
+                bar.suspend(|| eprintln!("step {steps}/{all}  held-out loss {loss:.4}"));
                 *since = Instant::now();
             }
         }
@@ -72,7 +71,7 @@ impl Progress {
     }
 }
 
-fn json_line(step: u64, name: &str, loss: f64) -> Result<()> {
+fn json_line(step: i128, name: &str, loss: f64) -> Result<()> {
     let loss = serde_json::Value::from((loss * 1e6).round() / 1e6);
     Ok(writeln!(stdout(), r#"{{"step": {step}, "{name}": {loss}}}"#)?)
 }

@@ -12,15 +12,14 @@ use crate::args::{Planner, Precision};
 use crate::job::{Job, MicroBatch};
 use crate::model::Model;
 use crate::pretrained::{by_expert, stored_name};
+use crate::report::Progress;
 use crate::saves::{self, Saver};
 use crate::{planning, plans, report};
 
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     let (args, prints) = (&job.args, world.rank() == 0);
-    // Signals are caught from the first question on. A run that has nowhere to save just dies of them.
-    let should_stop = || anyhow::Ok(args.save.is_some() && world.should_stop()?);
-    should_stop()?;
+    let mut saver = Saver::new(args, &job.start, &job.text_hash, world)?;
     // Only rank 0 writes the timeline, and another host need not have its folder.
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         let probe = Path::new(".").join(path).with_file_name("").read_dir();
@@ -29,7 +28,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     let mut vs = nn::VarStore::new(world.device());
     let trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
     let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
-    let first = match &job.start {
+    let first = match &job.start.checkpoint {
         Some(folder) => saves::resume(folder, &mut vs, &mut optimizer)?,
         None => {
             let weights = Weights::open(job.pretrained.weights()?.0)?;
@@ -39,14 +38,11 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     };
     if prints {
         job.pretrained.warn_of_ignored_keys();
-        if let Some(folder) = job.start.as_ref().filter(|_| job.start != args.resume) {
-            eprintln!("carrying on from step {first} in {}", folder.display());
-        }
     }
 
-    let mut progress = report::Progress::new(args, first, prints)?;
-    let (mut saver, mut timeline, mut step) = (Saver::new(args, &job.recipe), None, first);
-    while step < args.steps && !should_stop()? {
+    let mut progress = Progress::new(args, first, prints)?;
+    let (mut timeline, mut step) = (None, first);
+    while step < args.steps && !saver.should_stop()? {
         if step > first && args.save_every.is_some_and(|every| step.is_multiple_of(every)) {
             saver.start(&vs, &optimizer, step)?;
         }
@@ -59,18 +55,19 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
             train()?
         };
         if !norm.is_finite() {
-            saver.finish()?;
+            saver.wait()?;
             bail!("the gradients of step {step} are not finite; lower --lr");
         }
         progress.step(step, loss)?;
-        if let Some(loss) = trainer.held_out_loss(step, should_stop)? {
-            progress.held_out(step, loss)?;
-        }
         step += 1;
+        if job.is_held_out_due(step) {
+            trainer.measure_held_out(step, &saver, &mut progress)?;
+        }
     }
-    progress.finish();
     saver.write(&vs, &optimizer, step)?;
-    if step < args.steps {
+    trainer.measure_held_out(step, &saver, &mut progress)?;
+    progress.finish();
+    if saver.should_stop()? {
         if prints {
             eprintln!("stopped and saved after {step} of {} steps; the same command carries on", args.steps);
         }
@@ -79,6 +76,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
 
     drop(optimizer);
     export(job, &vs, prints)?;
+    saver.mark_finished()?;
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         let timeline = timeline.context("--trace: no step was left to run")?;
         timeline.save_timeline(path)?;
@@ -153,17 +151,16 @@ impl Trainer<'_> {
         Ok((both[0], both[1]))
     }
 
-    /// `None` if it is not due after this step, or if the job is told to stop meanwhile.
-    fn held_out_loss(&self, step: u64, should_stop: impl Fn() -> Result<bool>) -> Result<Option<f64>> {
-        let Some(batches) = self.job.held_out_after(step) else { return Ok(None) };
+    /// Reports the held-out loss after so many steps, unless the job is told to stop.
+    fn measure_held_out(&self, steps: u64, saver: &Saver, progress: &mut Progress) -> Result<()> {
+        let Some(batches) = self.job.held_out() else { return Ok(()) };
         let (_guard, mut total) = (tch::no_grad_guard(), 0.0);
         for batch in batches {
-            // After the last step nothing would be left to carry on with.
-            if step + 1 < self.job.args.steps && should_stop()? {
-                return Ok(None);
+            if saver.should_stop()? {
+                return Ok(());
             }
             total += f64::try_from(self.loss(&batch?)?.full_tensor()?)?;
         }
-        Ok(Some(total))
+        progress.held_out(steps, total)
     }
 }

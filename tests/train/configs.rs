@@ -121,6 +121,7 @@ fn an_impossible_value_is_refused_by_name() {
 #[test]
 fn keys_that_change_nothing_are_accepted_in_silence() -> Result<()> {
     let harmless = json!({
+        "attention_probs_dropout_prob": 0.1, "use_flash_attn": true,
         "_name_or_path": "a/b", "_attn_implementation_autoset": true, "architectures": ["A"], "attention_dropout": 0.1,
         "add_cross_attention": false, "eos_token_id": [1, 2], "is_llama_config": true, "max_length": 20, "n_ctx": 8,
         "mlp_bias": false, "no_repeat_ngram_size": 3, "partial_rotary_factor": 1.0, "pretraining_tp": 2, "pruned_heads": {},
@@ -138,6 +139,7 @@ fn keys_that_change_nothing_are_accepted_in_silence() -> Result<()> {
 #[test]
 fn other_keys_that_transformers_ignores_are_listed() -> Result<()> {
     for (name, changes, expected) in [
+        ("gpt2", json!({"hidden_act": "gelu"}), "hidden_act"),
         ("gpt2", json!({"trained_by": "me"}), "trained_by"),
         ("llama", json!({"rope_parameters": {"factor": 2.0}}), "rope_parameters.factor"),
         ("llama3", json!({"rope_scaling": {"type": "default"}}), "rope_parameters"),

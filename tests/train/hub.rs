@@ -99,6 +99,9 @@ fn the_cache_is_where_the_variables_say_and_serves_offline() -> Result<()> {
         hub.trains(model, &[cache, offline]);
         assert!(hub.requests.lock().is_empty() && !hub.folder.path().join("home").exists());
     }
+    // Without a network, the files that not every model has are done without.
+    let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    hub.trains("open", &[cache, ("HF_ENDPOINT", &closed)]);
     Ok(())
 }
 

@@ -122,8 +122,44 @@ fn only_the_same_run_carries_on_from_a_folder_by_itself() -> Result<()> {
         assert_refused(&folder, &format!("--save run --save-every 5 {flags}"), &[&format!("another {cause}")]);
     }
     assert_refused(&folder, "--save new --resume new", &["not a checkpoint"]);
-    // A finished run is started over.
+    // A finished run is started over, and stays if the new one is stopped.
+    let mut again = Endless::start(&folder, "--save run")?;
+    assert_eq!((again.read(1), again.signal("TERM", "").signal()), (1, Some(libc::SIGTERM)));
+    assert_eq!(Load::new().read(folder.path().join("run"))?.step, 3);
     assert_close(&losses(&folder, 0, "--steps 2 --save run"), &expected[..2]);
+    Ok(())
+}
+
+#[test]
+fn a_run_that_ends_in_its_export_is_not_trained_again() -> Result<()> {
+    let (folder, flags) = (workspace("gpt2")?, "--json --steps 2 --save run --export tuned");
+    let obstacle = folder.path().join("tuned/model.safetensors.partial");
+    fs::create_dir_all(&obstacle)?;
+    assert!(!run(&folder, flags).status.success());
+    fs::remove_dir(obstacle)?;
+    let output = run(&folder, flags);
+    assert!(output.status.success() && output.stdout.is_empty(), "{output:?}");
+    assert!(folder.path().join("tuned/model.safetensors").exists());
+    assert_eq!(listing(&folder.path().join("run")), ["checkpoint.json", "dtensor-shards-2"]);
+    Ok(())
+}
+
+#[test]
+fn hosts_may_have_the_model_under_different_paths() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    for steps in [1, 2] {
+        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+        let start = |(rank, model)| {
+            let mut command =
+                command(&folder, &format!("--json --steps {steps} --model {model} --save run --save-every 9"));
+            let place = [("RANK", rank), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
+            command.envs(place).stdout(Stdio::null()).spawn()
+        };
+        for rank in [("0", "model"), ("1", "./model")].map(start) {
+            assert!(rank?.wait()?.success());
+        }
+        assert_eq!(Load::new().read(folder.path().join("run"))?.step, steps);
+    }
     Ok(())
 }
 
