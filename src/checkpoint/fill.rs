@@ -13,7 +13,7 @@ use crate::tensor::descent;
 use crate::variable::{self, Variable};
 
 /// The names that a load found on one side only, each list sorted.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unmatched {
     /// The variables that were not stored. They keep their values.

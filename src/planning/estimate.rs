@@ -45,7 +45,7 @@ impl fmt::Display for Setup {
 ///
 /// Memory is the bytes of tensors on the rank with the highest peak. The parts are at their largest at different moments, and
 /// kernels have results that soon go, so the peak is not their sum.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Estimate {
     /// This rank's part of the variables.

@@ -120,7 +120,7 @@ impl<'a> Workload<'a> {
                 .max_by_key(|it| (it.bytes, it.collectives))
         };
         let traffic = axes.iter().map(|&(name, _)| name).chain(["world"]).filter_map(busiest).cloned().collect();
-        Ok(Estimate { traffic, ..all.into_iter().max_by_key(|it| it.peak).unwrap_or_default() })
+        Ok(Estimate { traffic, ..all.into_iter().max_by_key(|it| it.peak).expect("a mesh has a stage") })
     }
 }
 

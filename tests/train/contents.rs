@@ -50,7 +50,7 @@ fn adapters_alone_are_saved_and_resume_beside_their_base() -> Result<()> {
         let mut optimizer = optimizer(&vs)?;
         assert_names(load(&folder, &mut vs, None), &["weight/base"]);
         let loaded = Load::new().store("", &mut vs, Some(&mut optimizer)).only(is_adapter).read(&folder)?;
-        assert_eq!((loaded.step, loaded.unmatched), (2, Default::default()));
+        assert!(loaded.step == 2 && loaded.unmatched.missing.is_empty() && loaded.unmatched.unexpected.is_empty());
         (0..2).try_for_each(|_| optimizer.backward_step(&loss(&vs)))?;
         assert!(variables(&plain).iter().all(|(name, it)| variable(&vs, name).allclose(it, 1e-4, 1e-5, false)));
         Ok(())
