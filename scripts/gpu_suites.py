@@ -12,6 +12,11 @@ import environment
 TARGETS = ("--lib", "--test=loss", "--test=train", "--test=gpu")
 # A real GPU that meets a bad index can no longer be used by that process.
 BAD_INDICES = "what_one_device_refuses"
+# Tests that start the example many times to see what it makes of files and flags, which no device changes.
+OF_FILES_ALONE = (
+    *("hub::", "tokenizing::", "bad_input", "files_as_others", "an_estimate_needs", "git_lfs", "an_ignored_key"),
+    *("another_head", "stays_tied", "only_the_same_run", "a_schedule_sets", "ends_in_its_export", "different_paths"),
+)
 # Seconds after which a suite counts as hung.
 LIMIT = 600
 
@@ -32,7 +37,7 @@ SUITES = (
     Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",)),
     Suite("rules", "tch_dtensor", ("validator::",)),
     Suite("loss", "loss"),
-    Suite("optimizer, checkpoints, example", "train", ("--skip=hub::", "--skip=tokenizing::")),
+    Suite("optimizer, checkpoints, example", "train", tuple(f"--skip={name}" for name in OF_FILES_ALONE)),
 )
 
 
