@@ -121,7 +121,9 @@ impl Invitation {
             let cause = || format!("has {}, but rank {} has {}", theirs.terms, self.rank, hello.terms);
             if theirs.terms != hello.terms { Err(Error::Rank { rank, cause: cause() }) } else { Ok(theirs) }
         };
-        (0..self.size).map(greet).collect()
+        // Rank 0 is awaited last, since it may itself be waiting for a rank that is missing.
+        let others = (1..self.size).map(greet).collect::<Result<Vec<_>>>()?;
+        Ok([greet(0)?].into_iter().chain(others).collect())
     }
 
     fn run(
