@@ -14,6 +14,7 @@ use super::error::{At, problem};
 use super::index::shard_file;
 use super::ranks::Ranks;
 use crate::Result;
+use crate::comm::Stopwatch;
 
 const PENDING: &str = "pending";
 const RECEIPT: &str = "receipt";
@@ -50,7 +51,11 @@ impl Saving {
             let written = write_pieces(&file, rank, pieces).and_then(|receipt| pending.post(&receipt));
             let commit = |draft: Draft| {
                 let files = Vec::from_iter((0..size).map(|rank| shard_file(&own_folder, draft.generation(), rank)));
-                draft.commit(collect_receipts(&files, timeout)?)
+                if let Err(error) = wait_for_writers(&files, timeout) {
+                    draft.abandon();
+                    return Err(error);
+                }
+                draft.commit(files.iter().map(|file| take_receipt(file)).collect::<Result<_>>()?)
             };
             Outcome { written, committed: draft.map_or(Ok(()), commit) }
         };
@@ -101,24 +106,24 @@ impl Drop for Pending {
     }
 }
 
-/// Waits for the ranks that write these files, and takes their receipts out of the folder.
-fn collect_receipts(files: &[PathBuf], timeout: Duration) -> Result<Vec<Receipt>> {
-    let mut waited = Duration::ZERO;
+fn wait_for_writers(files: &[PathBuf], timeout: Duration) -> Result<()> {
+    let began = Stopwatch::start();
     for file in files {
         while file.with_extension(PENDING).exists() {
-            if waited > timeout {
+            if began.elapsed() > timeout {
                 return Err(problem(file, format!("was still being written {timeout:?} after rank 0's file")));
             }
             thread::sleep(PAUSE);
-            waited += PAUSE;
         }
     }
-    let take = |file: &PathBuf| {
-        let path = file.with_extension(RECEIPT);
-        if !path.exists() {
-            return Err(problem(file, "was not written: its rank failed, or sees another folder of this name"));
-        }
-        read_json(&path).and_then(|receipt| fs::remove_file(&path).at(&path).map(|()| receipt))
-    };
-    files.iter().map(take).collect()
+    Ok(())
+}
+
+/// Takes the receipt for a rank's file out of the folder.
+fn take_receipt(file: &Path) -> Result<Receipt> {
+    let path = file.with_extension(RECEIPT);
+    if !path.exists() {
+        return Err(problem(file, "was not written: its rank failed, or sees another folder of this name"));
+    }
+    read_json(&path).and_then(|receipt| fs::remove_file(&path).at(&path).map(|()| receipt))
 }

@@ -41,22 +41,32 @@ pub(super) struct Draft {
     folder: PathBuf,
     /// It lacks the shards, which the ranks' receipts add.
     index: Index,
-    committed: bool,
+    /// Whether the subfolder with the shards outlives this.
+    stays: bool,
     _lock: Lock,
 }
 
 impl Draft {
     pub fn begin(folder: &Path, lock: Lock, index: Index) -> Result<Self> {
         // An index that cannot be read may be someone else's file, so it stops the save.
-        let last = match fs::metadata(Index::path(folder)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => 0,
-            _ => Index::read(folder)?.generation,
+        let (last, is_sound) = match fs::metadata(Index::path(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => (0, true),
+            _ => Index::read(folder).map(|mut last| (last.generation, last.verify(folder).is_ok()))?,
         };
-        remove_shards_except(folder, last);
-        let index = Index { generation: last.wrapping_add(1), ..index };
-        let draft = Self { folder: folder.into(), index, committed: false, _lock: lock };
-        fs::create_dir(draft.shards()).at(&draft.shards())?;
-        Ok(draft)
+        // A rank of an abandoned save may still write into its subfolder, so that number is not used again.
+        let generation = generations(folder).fold(last, u64::max).wrapping_add(1);
+        // A damaged index may name the wrong shards, and the right ones are all that is left of the run.
+        if is_sound {
+            remove_shards_except(folder, last);
+        }
+        let shards = shard_folder(folder, generation);
+        fs::create_dir(&shards).at(&shards)?;
+        Ok(Self { folder: folder.into(), index: Index { generation, ..index }, stays: false, _lock: lock })
+    }
+
+    /// Gives up while a rank is still writing. The subfolder is left for the next save to remove.
+    pub fn abandon(mut self) {
+        self.stays = true;
     }
 
     pub fn generation(&self) -> u64 {
@@ -75,7 +85,7 @@ impl Draft {
         sync(&self.shards())?;
         sync(&self.folder)?;
         fs::rename(&path, Index::path(&self.folder)).at(&path)?;
-        self.committed = true;
+        self.stays = true;
         sync(&self.folder)?;
         remove_shards_except(&self.folder, self.generation());
         Ok(())
@@ -105,18 +115,21 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if !self.committed {
+        if !self.stays {
             let _ = fs::remove_dir_all(self.shards());
         }
     }
 }
 
+/// The numbers of the subfolders with shards.
+fn generations(folder: &Path) -> impl Iterator<Item = u64> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix(SHARDS)?.parse().ok())
+}
+
 /// Frees the space of older and of interrupted saves. What cannot be removed harms no checkpoint.
 fn remove_shards_except(folder: &Path, kept: u64) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let generation = entry.file_name().to_str().and_then(|name| name.strip_prefix(SHARDS)?.parse::<u64>().ok());
-        if generation.is_some_and(|generation| generation != kept) {
-            let _ = fs::remove_dir_all(entry.path());
-        }
+    for generation in generations(folder).filter(|&generation| generation != kept) {
+        let _ = fs::remove_dir_all(shard_folder(folder, generation));
     }
 }

@@ -141,7 +141,7 @@ impl<'a> Export<'a> {
         };
         let chosen = variables(self.vs).into_iter().filter(|(name, _)| self.subset.contains(name));
         let items = chosen.map(item).collect::<Result<Vec<_>>>()?;
-        self.subset.expect_some(items.len(), folder)?;
+        self.subset.expect_some(items.len(), "", folder)?;
         let entries = Vec::from_iter(items.iter().flat_map(Item::entries));
         match repeated(entries.iter().map(|form| form.name.as_str())) {
             Some(name) => Err(problem(folder, format!("two variables would be stored as {name:?}"))),

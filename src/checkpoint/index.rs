@@ -33,7 +33,7 @@ pub(super) fn key(role: &str, name: &str) -> String {
 pub(super) struct Index {
     #[serde(flatten)]
     pub stamp: Stamp,
-    /// Counts the saves into this folder, and names the subfolder with the shards.
+    /// Grows with each save into this folder, and names the subfolder with the shards.
     pub generation: u64,
     pub step: u64,
     pub random: Option<Random>,
@@ -123,10 +123,15 @@ impl Index {
         self.updates.as_ref()?.get(variable).copied()
     }
 
+    /// Equal for copies of one checkpoint, and for nothing else but by chance.
+    pub fn identity(&self) -> u32 {
+        crc(&(self.step, self.random, &self.updates, &self.tensors))
+    }
+
     /// Sets the checksum. It is that of the fields and not of the file, so an editor may reformat the file.
     pub fn seal(&mut self) {
         self.checksum = None;
-        self.checksum = Some(crc32fast::hash(&serde_json::to_vec(self).expect("plain data serializes")));
+        self.checksum = Some(crc(self));
     }
 
     /// Fails if the index contradicts itself or its checksum.
@@ -150,4 +155,8 @@ impl Index {
         }
         Ok(())
     }
+}
+
+fn crc(fields: &impl Serialize) -> u32 {
+    crc32fast::hash(&serde_json::to_vec(fields).expect("plain data serializes"))
 }

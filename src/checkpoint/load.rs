@@ -12,17 +12,18 @@ use super::fill::{Unmatched, expect_shape, overwrite};
 use super::footprint::Footprint;
 use super::index::{Index, VALUE, WEIGHT, key};
 use super::lock::Lock;
+use super::ranks::Ranks;
 use super::slices::{Finder, Slices};
 use super::stores::{Chosen, Store, Subset};
 use super::value::decode;
-use crate::Result;
 use crate::ffi::eagerly;
 use crate::optim::{AdamW, State};
 use crate::variable::Variable;
+use crate::{Error, Result};
 
 /// Restores what [`save`](super::save()) wrote, on any mesh and layout or into plain variables, and returns the step.
 ///
-/// Every rank calls this, and reads only its own slices. Variables keep their dtype, device and layout, and the
+/// Every rank calls this, and holds only its own slices. Variables keep their dtype, device and layout, and the
 /// optimizer its settings. A missing name, a wrong shape or a damaged file fails on every rank before anything changes.
 /// [`Load`] has the options.
 pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut AdamW>) -> Result<u64> {
@@ -95,12 +96,19 @@ impl<'a> Load<'a> {
         let _lock = Lock::to_read(&chosen.ranks, folder)?;
         let prepare = || {
             let mut index = Index::read(folder)?;
+            let soundness = index.verify(folder);
             let mut finder = Finder::new(folder, &index);
-            let (sources, values) = (self.sources(&chosen, &mut finder, folder)?, values(&mut finder)?);
-            // This comes last, since the checks above can say more of what is wrong.
-            index.verify(folder).map(|()| (index, sources, values))
+            let found = self.sources(&chosen, &mut finder, folder).and_then(|it| Ok((it, values(&mut finder)?)));
+            match (soundness, found) {
+                // The damage is the cause, and the other error shows where it lies.
+                (Err(Error::File { path, problem: damage }), Err(sign)) => {
+                    Err(problem(&path, format!("{damage} ({sign})")))
+                }
+                (soundness, found) => soundness.and(found).map(|(sources, values)| (index, sources, values)),
+            }
         };
         let (index, sources, values) = chosen.ranks.agree(folder, prepare())?;
+        expect_one_checkpoint(&chosen.ranks, &index, folder)?;
         chosen.ranks.agree(folder, self.fill(&chosen, &sources))?;
         chosen.ranks.set_random(index.random);
         Ok(Loaded {
@@ -164,6 +172,15 @@ impl<'a> Load<'a> {
         let missing = BTreeSet::from_iter(missing.map(|(variable, _)| variable.name().to_owned()));
         Unmatched { missing: missing.into_iter().collect(), unexpected: unexpected.map(String::from).collect() }
     }
+}
+
+/// Hosts can have different folders of one name, whose slices would make up a model that never was.
+fn expect_one_checkpoint(ranks: &Ranks, index: &Index, folder: &Path) -> Result<()> {
+    let all = ranks.exchange((index.step, index.identity()))?;
+    let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
+    let (first, other) = (all[0].0, all[rank].0);
+    let cause = format!("rank {rank} sees another checkpoint (step {other}) than rank 0 (step {first})");
+    Err(problem(folder, format!("{cause}; all ranks must see one folder, or copies of it")))
 }
 
 /// `name` is the one of the variable's names that the checkpoint uses.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::error::{At, problem};
 use super::ranks::Ranks;
 use crate::Result;
+use crate::comm::Stopwatch;
 
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -35,18 +36,17 @@ impl Lock {
         handle: Option<File>,
         try_lock: fn(&File) -> Result<(), TryLockError>,
     ) -> Result<Option<Self>> {
-        let (timeout, mut waited) = (ranks.timeout()?, Duration::ZERO);
+        let (timeout, began) = (ranks.timeout()?, Stopwatch::start());
         loop {
             let is_taken = handle.as_ref().is_some_and(|it| matches!(try_lock(it), Err(TryLockError::WouldBlock)));
             if !ranks.exchange(is_taken)?.contains(&true) {
                 return Ok(handle.map(|handle| Self { _folder: handle }));
             }
-            if ranks.exchange(waited >= timeout)?.contains(&true) {
+            if ranks.exchange(began.elapsed() >= timeout)?.contains(&true) {
                 let remedy = "resume or end the job that is saving or loading it";
-                return Err(problem(folder, format!("is still locked after {waited:.0?}; {remedy}")));
+                return Err(problem(folder, format!("is still locked after {timeout:?}; {remedy}")));
             }
             thread::sleep(PAUSE);
-            waited += PAUSE;
         }
     }
 }

@@ -56,8 +56,13 @@ impl Ranks {
         call: (&'static str, Option<u64>),
     ) -> Result<()> {
         let doing = format!("called {} on {folder:?}", call.0);
-        if let Some((mesh, ..)) = variables.iter().find_map(|variable| placed(&variable.tensor)) {
-            return mesh.world().group().compare_variables(&doing, variable::fingerprints(variables, &mesh, call.0)?);
+        if let Some(world) = &self.0 {
+            // The variables that were chosen may all be plain, in a store that has DTensors too.
+            let mesh = match variables.iter().find_map(|variable| placed(&variable.tensor)) {
+                Some((mesh, ..)) => mesh,
+                None => world.mesh(&[("world", world.size())])?,
+            };
+            return world.group().compare_variables(&doing, variable::fingerprints(variables, &mesh, call.0)?);
         }
         // One rank may save plain variables alone, so no rank waits for another.
         let Some(world) = World::of_this_thread().filter(|world| world.size() > 1) else { return Ok(()) };

@@ -23,12 +23,13 @@ impl Subset<'_> {
         self.0.as_ref().is_none_or(|is_chosen| is_chosen(name))
     }
 
-    /// A subset of nothing is a slip, by which a save would replace a checkpoint with an empty one.
-    pub fn expect_some(&self, chosen: usize, folder: &Path) -> Result<()> {
-        match self.0.is_some() && chosen == 0 {
-            true => Err(problem(folder, "the function that was given to `only` chooses no variable")),
-            false => Ok(()),
+    /// To choose nothing of a store is a slip, by which a save would lose that store or a load would skip it.
+    pub fn expect_some(&self, chosen: usize, store: &str, folder: &Path) -> Result<()> {
+        if self.0.is_none() || chosen > 0 {
+            return Ok(());
         }
+        let of_store = if store.is_empty() { String::new() } else { format!(" of the store {store:?}") };
+        Err(problem(folder, format!("the function that was given to `only` chooses no variable{of_store}")))
     }
 }
 
@@ -69,11 +70,15 @@ impl Chosen {
                 }
             }
         }
-        let checked = subset.expect_some(chosen.variables.len(), folder).and_then(|()| chosen.check(stores, folder));
+        let checked = chosen.check(stores, subset, folder);
         chosen.ranks.agree(folder, checked).map(|()| chosen)
     }
 
-    fn check<O: Deref<Target = AdamW>>(&self, stores: &[Store<O>], folder: &Path) -> Result<()> {
+    fn check<O: Deref<Target = AdamW>>(&self, stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<()> {
+        for (number, store) in stores.iter().enumerate() {
+            let chosen = self.origins.iter().filter(|(origin, _)| *origin == number);
+            subset.expect_some(chosen.count(), store.name, folder)?;
+        }
         // Another store's optimizer has its own variables' state under the same names.
         if stores.iter().any(|store| store.optimizer.as_ref().is_some_and(|it| !it.optimizes(store.vs))) {
             let remedy = "pass the one that was made of this one, or None";

@@ -90,6 +90,8 @@ fn stores_with_equal_names_keep_their_own_variables_and_optimizers() -> Result<(
             Save::new(0).store("a", &actor, None).store("a", &critic, None).write(&folder),
             &["\"a\"", "twice"],
         );
+        let both = Save::new(0).store("actor", &actor, None).store("critic", &critic, None);
+        assert_names(both.only(|name| name == "actor/w").write(&folder), &["no variable of the store \"critic\""]);
         assert_names(Save::new(0).store("a", &actor, Some(&second)).write(&folder), &["another VarStore"]);
         let save = Save::new(3).store("actor", &actor, Some(&first)).store("critic", &critic, Some(&second));
         Ok(save.store("frozen", &frozen, None).write(&folder)?)
@@ -165,6 +167,46 @@ fn a_save_in_the_background_holds_the_state_at_its_start() -> Result<()> {
     let [loaded, trained] = resume(folder.path(), &mut zeros(&SHAPES))?;
     assert_close(&loaded, &unbroken(2)?);
     assert_close(&trained, &unbroken(4)?);
+    Ok(())
+}
+
+#[test]
+fn a_rank_whose_disk_is_slow_writes_the_state_at_the_start() -> Result<()> {
+    let (folder, other) = (tempdir()?, tempdir()?);
+    // Rank 1's file is a pipe, so nothing of it is written before it is read.
+    let pipe = other.path().join("dtensor-shards-1/rank-1.safetensors");
+    fs::create_dir(pipe.parent().unwrap())?;
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status()?.success());
+    simulate(2, |world| {
+        let mut vs = zeros(&[("w", &[4, 3])]);
+        fill(&vs);
+        place(&mut vs, &world, "w", ([1, 2], [Replicate, Shard(0)]))?;
+        let saving = Save::new(1).store("", &vs, None).start(if world.rank() == 1 { &other } else { &folder })?;
+        drop(tch::no_grad(|| vs.variables()["w"].shallow_clone().zero_()));
+        if world.rank() == 1 {
+            let expected = Vec::<f32>::try_from(values("w", &[4, 3]).narrow(0, 2, 2).flatten(0, 1))?;
+            assert!(fs::read(&pipe)?.ends_with(&Vec::from_iter(expected.iter().flat_map(|it| it.to_le_bytes()))));
+        }
+        assert_names(saving.finish(), &["rank-1.safetensors"]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn plain_variables_that_are_chosen_beside_dtensors_must_agree() -> Result<()> {
+    let folder = tempdir()?;
+    let job = |bias_of: fn(usize) -> f64| {
+        simulate(2, |world| {
+            let mut vs = filled();
+            place(&mut vs, &world, "w", COLUMNS)?;
+            let bias = Tensor::full([3], bias_of(world.rank()), (tch::Kind::Float, tch::Device::Cpu));
+            drop(vs.root().add("late", bias, false));
+            Ok(Save::new(0).store("", &vs, None).only(|name| name == "late").write(&folder)?)
+        })
+    };
+    job(|_| 1.0)?;
+    assert_names(job(|rank| rank as f64), &["late"]);
     Ok(())
 }
 

@@ -36,7 +36,10 @@ fn no_flipped_bit_in_any_file_changes_what_is_loaded() -> Result<()> {
             flip(&path, byte, bit);
             match resume(folder.path(), &mut zeros(&SHAPES)) {
                 Ok(found) => assert_eq!(found, expected, "bit {bit} of byte {byte} of {file}"),
-                Err(_) => refusals += 1,
+                Err(error) => {
+                    assert!(error.to_string().contains(file), "bit {bit} of byte {byte} of {file}: {error}");
+                    refusals += 1;
+                }
             }
             flip(&path, byte, bit);
         }
@@ -122,16 +125,56 @@ fn a_version_1_checkpoint_is_replaced_by_the_next_save() -> Result<()> {
 }
 
 #[test]
+fn a_save_that_fails_keeps_the_shards_of_a_damaged_index() -> Result<()> {
+    let folder = copy_of("version-2")?;
+    let path = folder.path().join("checkpoint.json");
+    let mut index: Value = serde_json::from_slice(&fs::read(&path)?)?;
+    index["generation"] = json!(0);
+    fs::write(&path, index.to_string())?;
+    let unstorable = VarStore::new(Device::Cpu);
+    drop(unstorable.root().add("w", Tensor::zeros([2], (Kind::ComplexDouble, Device::Cpu)), false));
+    assert_names(save(folder.path(), &unstorable, None, 0), &["ComplexDouble"]);
+    assert_eq!(listing(&folder.path().join("dtensor-shards-1")), listing(&fixture("version-2/dtensor-shards-1")));
+    Ok(())
+}
+
+#[test]
+fn the_subfolder_of_an_abandoned_save_is_removed_and_not_used_again() -> Result<()> {
+    let folder = copy_of("version-2")?;
+    fs::create_dir(folder.path().join("dtensor-shards-2"))?;
+    save(folder.path(), &zeros(&SHAPES), None, 0)?;
+    assert_eq!(listing(folder.path()), ["checkpoint.json", "dtensor-shards-3"]);
+    Ok(())
+}
+
+#[test]
+fn ranks_load_copies_of_one_checkpoint_but_not_different_ones() -> Result<()> {
+    let (first, copy, other) = (copy_of("version-2")?, copy_of("version-2")?, tempdir()?);
+    let step = load(&first, &mut zeros(&SHAPES), None)?;
+    save(&other, &zeros(&SHAPES), None, step)?;
+    simulate(2, |world| {
+        let mut vs = zeros(&SHAPES);
+        place(&mut vs, &world, "w", ([1, 2], [Replicate, Shard(0)]))?;
+        assert_names(load([&first, &other][world.rank()], &mut vs, None), &["rank 1 sees another checkpoint"]);
+        assert_eq!(variable(&vs, "w").count_nonzero(None).int64_value(&[]), 0);
+        assert_eq!(load([&first, &copy][world.rank()], &mut vs, None)?, step);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
 fn a_folder_that_another_job_holds_is_named_at_the_timeout() -> Result<()> {
     let folder = tempdir()?;
     save(folder.path(), &zeros(&SHAPES), None, 0)?;
     let holder = File::open(folder.path())?;
     holder.lock()?;
-    Launcher::new().timeout(Duration::from_secs(2)).simulate(1, |world| {
+    Launcher::new().timeout(Duration::from_secs(2)).simulate(2, |world| {
         let mut vs = zeros(&SHAPES);
-        place(&mut vs, &world, "w", ([1, 1], [Replicate, Shard(0)]))?;
+        place(&mut vs, &world, "w", ([1, 2], [Replicate, Shard(0)]))?;
         let parts = [folder.path().to_str().unwrap(), "still locked"];
         assert_names(load(folder.path(), &mut vs, None), &parts);
+        assert_names(save(folder.path(), &vs, None, 1), &parts);
         assert_names(save(folder.path(), &zeros(&SHAPES), None, 1), &parts);
         Ok(())
     })?;
