@@ -16,9 +16,9 @@
 //! | see or forbid communication | [`trace()`], [`strict`], [`no_gather`], [`no_fallback`], [`loss_parallel`] |
 //! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
 //!
-//! A program gets one device's numbers, up to the rounding of a reordered sum and random values aside, or an error that
-//! says what to mend. That includes ranks that part ways; loop over [`variables`] so that they do not. The package's `docs`
-//! folder holds the manual, and `agreement.md` there says how far that check sees.
+//! Within the README's limits, a program gets one device's numbers, up to the rounding of a reordered sum and random values
+//! aside, or an error that says what to mend. That includes ranks that part ways; loop over [`variables`] so that they do
+//! not. The package's `docs` folder holds the manual, and `agreement.md` there says how far that check sees.
 
 mod aliases;
 pub mod by_name;

@@ -104,8 +104,9 @@ impl World {
 
     /// Whether SIGTERM or SIGINT has reached any process of the job. Every rank must call it, usually once per step.
     ///
-    /// All ranks get `true` at the same call, and from then on. The job catches these signals from the first call until it
-    /// ends, except one that the process ignores. Another signal, more than a second after the first, ends the job at once.
+    /// All ranks get `true` at the same call, and from then on, in the program's later jobs too. The job catches these
+    /// signals from the first call until it ends, except one that the process ignores. Another signal, more than a second
+    /// after the first, ends the job at once.
     ///
     /// ```
     /// tch_dtensor::simulate(2, |world| {

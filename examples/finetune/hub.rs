@@ -1,7 +1,8 @@
 //! Files of the Hugging Face hub, through its cache and with the variables of huggingface_hub.
 
-use std::io::{self, ErrorKind, IsTerminal};
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -13,6 +14,11 @@ use ureq::Error::{Status, Transport};
 
 /// The seconds before each new try of a download that has broken off.
 const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
+
+/// The seconds for which a server may be silent, unless a variable says otherwise, and the fewest that it can say. A try that
+/// waits for another process's download is silent for five.
+const SILENCE: u64 = 60;
+const SHORTEST_SILENCE: u64 = 6;
 
 /// A file from the cache, or else from the hub. `None` if the hub has no such model or file.
 pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
@@ -36,7 +42,7 @@ pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
     }
     let (mut failures, mut waits) = (0, 0);
     let error = loop {
-        match download(&cache, model, file) {
+        match download_unless_silent(&cache, model, file)? {
             Ok(path) => return Ok(Some(path)),
             // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
             Err(ApiError::LockAcquisition(_)) if waits < 720 => waits += 1,
@@ -88,20 +94,42 @@ fn may_pass(error: &ApiError, was_reached: bool) -> bool {
     }
 }
 
+/// hf-hub sets no time limit, so the try has a thread of its own. A silent one keeps the file locked, and so ends the run.
+fn download_unless_silent(cache: &Cache, model: &str, file: &str) -> Result<Result<PathBuf, ApiError>> {
+    let limit = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(SILENCE), |seconds| seconds.parse());
+    let limit = limit.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?.max(SHORTEST_SILENCE);
+    let (bar, (reply, outcome)) = (ProgressBar::new(0), mpsc::channel());
+    let (cache, model, file, its_bar) = (cache.clone(), model.to_owned(), file.to_owned(), bar.clone());
+    thread::spawn(move || reply.send(download(&cache, &model, &file, its_bar)).is_ok());
+    let (mut received, mut silent_for) = (0, 0);
+    while silent_for < limit {
+        match outcome.recv_timeout(Duration::from_secs(1)) {
+            Err(RecvTimeoutError::Timeout) if bar.position() == received => silent_for += 1,
+            Err(RecvTimeoutError::Timeout) => (received, silent_for) = (bar.position(), 0),
+            outcome => return outcome.context("the download has panicked"),
+        }
+    }
+    bail!("the server has been silent for {limit} s; run the command again, or raise HF_HUB_DOWNLOAD_TIMEOUT")
+}
+
 /// One try, which carries on where the last has broken off.
-fn download(cache: &Cache, model: &str, file: &str) -> Result<PathBuf, ApiError> {
+fn download(cache: &Cache, model: &str, file: &str, bar: ProgressBar) -> Result<PathBuf, ApiError> {
+    // Another process may have fetched it since the last try.
+    if let Some(path) = cache.model(model.into()).get(file) {
+        return Ok(path);
+    }
     let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
     let hub = ApiBuilder::from_cache(cache.clone()).with_endpoint(endpoint.trim_end_matches('/').into());
-    let repository = hub.with_progress(io::stderr().is_terminal()).with_token(token()).build()?.model(model.into());
-    match repository.get(file) {
-        Err(ApiError::MissingHeader(_)) => from_mirror(cache, &repository.url(file), model, file),
+    let repository = hub.with_token(token()).build()?.model(model.into());
+    match repository.download_with_progress(file, bar.clone()) {
+        Err(ApiError::MissingHeader(_)) => from_mirror(cache, &repository.url(file), model, file, bar),
         result => result,
     }
 }
 
 /// hf-hub looks for a file's revision in the answer to a ranged GET. Mirrors that were made for the Python client
 /// give it only for HEAD. A download from them starts over with each try.
-fn from_mirror(cache: &Cache, url: &str, model: &str, file: &str) -> Result<PathBuf, ApiError> {
+fn from_mirror(cache: &Cache, url: &str, model: &str, file: &str, bar: ProgressBar) -> Result<PathBuf, ApiError> {
     let agent = ureq::builder().try_proxy_from_env(true).build();
     let call = |method| {
         let authorize = |request: ureq::Request, token| request.set("Authorization", &format!("Bearer {token}"));
@@ -114,9 +142,8 @@ fn from_mirror(cache: &Cache, url: &str, model: &str, file: &str) -> Result<Path
     let folder = cache.path().join(repository.folder_name()).join("snapshots").join(commit);
     fs::create_dir_all(&folder)?;
 
-    let bar = ProgressBar::new(head.header("content-length").and_then(|bytes| bytes.parse().ok()).unwrap_or(0));
-    let bar =
-        bar.with_style(ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}").expect("it is valid"));
+    bar.set_length(head.header("content-length").and_then(|bytes| bytes.parse().ok()).unwrap_or(0));
+    bar.set_style(ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}").expect("it is valid"));
     let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
     io::copy(&mut bar.with_message(file.to_owned()).wrap_read(call("GET")?.into_reader()), &mut draft)?;
     draft.persist(folder.join(file)).map_err(io::Error::from)?;

@@ -37,7 +37,10 @@ fn recipe(args: &Args, text: &str, world: &World) -> Result<Recipe> {
         ("--steps", json!((args.decay != Decay::None).then_some(args.steps))),
         ("--resume", json!(args.resume.as_ref().filter(|_| !resumes_in_place(args)).map(|it| it.to_string_lossy()))),
     ];
-    let hash = |value: &Value| i64::from_le_bytes(std::array::from_fn(|i| Sha256::digest(value.to_string())[i]));
+    let hash = |value: &Value| {
+        let digest = Sha256::digest(value.to_string());
+        i64::from_le_bytes(std::array::from_fn(|i| digest[i]))
+    };
     let hashes = flags.each_ref().map(|(_, value)| if world.rank() == 0 { hash(value) } else { 0 });
     let hashes = Tensor::f_from_slice(&hashes)?.f_to_device(world.device())?;
     world.mesh(&[("all", world.size())])?.all_reduce(&hashes, "all", Reduce::Sum)?;

@@ -28,5 +28,5 @@ pub(crate) use several::Underway;
 pub(crate) use shared::{Anonymous, Endpoint, Phase, Segment};
 pub(crate) use stalls::watch_stalls;
 pub(crate) use stop::{LauncherStop, RankStop};
-pub(crate) use stopwatch::{Stopwatch, TICK};
+pub(crate) use stopwatch::{MARGIN, Stopwatch, TICK};
 pub(crate) use tally::{note_communication, tally, untallied};

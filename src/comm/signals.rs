@@ -6,6 +6,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
@@ -22,26 +23,24 @@ const ECHO_MILLIS: u64 = 1000;
 /// How often a catcher looks for a second signal.
 const POLL: Duration = Duration::from_millis(50);
 
-/// When the request came, in milliseconds of the monotonic clock, or 0.
+/// When the request came, in milliseconds of the monotonic clock, or 0. It holds for all later jobs too.
 static REQUESTED_AT: AtomicU64 = AtomicU64::new(0);
 /// The number of the second signal, or 0.
 static SECOND_SIGNAL: AtomicI32 = AtomicI32::new(0);
 
-static INSTALLED: Mutex<Installed> = Mutex::new(Installed { catchers: 0, is_answered: false, earlier: Vec::new() });
+static INSTALLED: Mutex<Installed> = Mutex::new(Installed { catchers: 0, earlier: Vec::new() });
 
 /// The jobs and simulated ranks of a process share one handler.
 struct Installed {
     catchers: usize,
-    /// Whether the program has been told of the request. Until then it stays, for the next job.
-    is_answered: bool,
     /// The dispositions that the handler has replaced.
     earlier: Vec<(c_int, libc::sigaction)>,
 }
 
 /// The process catches the signals for as long as one of these exists. A signal that it ignores stays ignored.
 pub(crate) struct Catcher {
-    /// Dropping it ends the thread that looks for a second signal.
-    _alive: mpsc::Sender<()>,
+    /// The thread that looks for a second signal, and the sender that ends it by being dropped.
+    watcher: Option<(JoinHandle<()>, mpsc::Sender<()>)>,
 }
 
 impl Catcher {
@@ -58,27 +57,19 @@ impl Catcher {
             die_of_second_signal();
         };
         let watcher = thread::Builder::new().name("signals".into()).spawn(watch);
-        watcher.map_err(|error| Error::Job(format!("cannot watch for signals: {error}")))?;
+        let watcher = watcher.map_err(|error| Error::Job(format!("cannot watch for signals: {error}")))?;
 
         let mut installed = INSTALLED.lock();
         if installed.catchers == 0 {
-            if mem::take(&mut installed.is_answered) {
-                REQUESTED_AT.store(0, SeqCst);
-            }
             installed.earlier = SIGNALS.into_iter().filter_map(|signal| Some((signal, install(signal)?))).collect();
         }
         installed.catchers += 1;
-        Ok(Self { _alive: alive })
+        Ok(Self { watcher: Some((watcher, alive)) })
     }
 
     /// Whether this process has been asked to stop.
     pub(crate) fn has_request(&self) -> bool {
         REQUESTED_AT.load(SeqCst) != 0
-    }
-
-    /// Notes that the program has been told to stop.
-    pub(crate) fn note_answer(&self) {
-        INSTALLED.lock().is_answered = true;
     }
 
     /// Counts a request that another process got as this one's too, so that its next signal is a second one.
@@ -89,6 +80,11 @@ impl Catcher {
 
 impl Drop for Catcher {
     fn drop(&mut self) {
+        // A watcher that has seen a second signal gets the time for its `before_dying`.
+        if let Some((watcher, alive)) = self.watcher.take() {
+            drop(alive);
+            let _ = watcher.join();
+        }
         let mut installed = INSTALLED.lock();
         installed.catchers -= 1;
         if installed.catchers == 0 {

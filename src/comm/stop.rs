@@ -39,10 +39,6 @@ impl RankStop {
         };
         let relay = links.host.relay();
         self.agreed = world.any("should_stop", catcher.has_request() || relay.requested.load(SeqCst))?;
-        if self.agreed {
-            catcher.note_answer();
-            relay.answered.store(true, SeqCst);
-        }
         // A joined job's hosts may get one request seconds apart, so there each process counts only its own signals.
         if self.agreed && relay.has_launcher.load(SeqCst) {
             relay.requested.store(true, SeqCst);
@@ -101,7 +97,9 @@ impl<'a> LauncherStop<'a> {
         match &self.catcher {
             None if self.relay.ranks_catch.load(SeqCst) => {
                 // The kernel kills the ranks when their launcher dies.
-                self.catcher = Some(Catcher::start(|| {})?);
+                let catcher = self.catcher.insert(Catcher::start(|| {})?);
+                // The ranks' first answer already tells of a request from an earlier job.
+                self.relay.requested.fetch_or(catcher.has_request(), SeqCst);
                 self.relay.launcher_catches.store(true, SeqCst);
             }
             Some(catcher) if catcher.has_request() => self.relay.requested.store(true, SeqCst),
@@ -113,12 +111,10 @@ impl<'a> LauncherStop<'a> {
 }
 
 impl Drop for LauncherStop<'_> {
-    /// A request that came after the ranks' last question stays with the launcher, for its next job.
+    /// A rank's request stays with the launcher, for its later jobs.
     fn drop(&mut self) {
-        match &self.catcher {
-            Some(catcher) if self.relay.answered.load(SeqCst) => catcher.note_answer(),
-            Some(catcher) if self.relay.requested.load(SeqCst) => catcher.adopt_request(),
-            _ => {}
+        if let Some(catcher) = self.catcher.as_ref().filter(|_| self.relay.requested.load(SeqCst)) {
+            catcher.adopt_request();
         }
     }
 }

@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 /// How often a waiting rank, and its watchdog, look for failures and at the clock.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
+/// c10d's own timeouts come this much after ours. They name no culprit, and their clock runs on while the job is suspended.
+pub(crate) const MARGIN: Duration = Duration::from_secs(14 * 24 * 3600);
+
 /// The most that the time between two looks counts for.
 const LONGEST_GAP: Duration = TICK.saturating_mul(5);
 

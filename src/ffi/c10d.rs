@@ -18,7 +18,9 @@ type Status = *mut c_char;
 
 #[rustfmt::skip]
 unsafe extern "C" {
-    fn dtensor_tcp_store(host: Text, port: u16, serve: bool, listener: c_int, timeout: i64, out: *mut Handle) -> Status;
+    fn dtensor_tcp_store(
+        host: Text, port: u16, serve: bool, listener: c_int, to_connect: i64, timeout: i64, out: *mut Handle,
+    ) -> Status;
     fn dtensor_file_store(path: Text, timeout: i64, out: *mut Handle) -> Status;
     fn dtensor_store_set(store: Handle, key: Text, value: Text, replace: bool) -> Status;
     fn dtensor_store_get(store: Handle, key: Text, out: *mut *mut c_char) -> Status;
@@ -123,18 +125,21 @@ pub(crate) fn require_nccl() -> Result<()> {
 }
 
 impl Store {
-    /// A server listens on all interfaces, unless it is given a listener.
+    /// A server listens on all interfaces, unless it is given a listener. `timeout` limits the waits for keys.
     pub(crate) fn tcp(
         host: &str,
         port: u16,
         serve: bool,
         listener: Option<TcpListener>,
+        to_connect: Duration,
         timeout: Duration,
     ) -> Result<Self> {
         let (host, listener) = (text(host)?, listener.map_or(-1, IntoRawFd::into_raw_fd));
         // SAFETY: the string outlives the call, and the store takes over the descriptor.
-        call(null_mut(), |out| unsafe { dtensor_tcp_store(host.as_ptr(), port, serve, listener, millis(timeout), out) })
-            .map(Self)
+        call(null_mut(), |out| unsafe {
+            dtensor_tcp_store(host.as_ptr(), port, serve, listener, millis(to_connect), millis(timeout), out)
+        })
+        .map(Self)
     }
 
     pub(crate) fn file(path: &str, timeout: Duration) -> Result<Self> {

@@ -1,5 +1,7 @@
 //! This process's place in a job that another program has started, from the environment.
 
+use std::time::Duration;
+
 use super::options::{number, variable};
 use super::starters::Task;
 use crate::{Error, Result};
@@ -14,6 +16,8 @@ pub(super) struct Invitation {
     pub server: Option<usize>,
     /// Keeps a job out of the keys of another that has the same port.
     pub job: String,
+    /// The program whose variables made these processes one job, unless that is torchrun or the user.
+    starter: Option<&'static str>,
 }
 
 impl Invitation {
@@ -25,25 +29,25 @@ impl Invitation {
         let mut address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
         let mut port =
             variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
-        let (mut local_rank, mut job) = (number("LOCAL_RANK")?, String::new());
+        let (mut local_rank, mut job, mut starter) = (None, String::new(), None);
         let is_complete = rank.is_some() && size.is_some() && address.is_some() && port.is_some();
         if !is_complete && let Some(task) = Task::of_this_process()? {
-            let Task { starter, size: tasks, .. } = task;
+            let Task { starter: program, size: tasks, .. } = task;
             if let Some(size) = size.filter(|&size| size != tasks) {
                 let remedy = "start one for each rank, or unset it";
                 return Err(Error::Job(format!(
-                    "WORLD_SIZE is {size}, but {starter} started {tasks} processes; {remedy}"
+                    "WORLD_SIZE is {size}, but {program} started {tasks} processes; {remedy}"
                 )));
             }
             let unknown = |what, name| {
                 Error::Job(format!(
-                    "{starter} started {tasks} processes, and does not say {what}; set {name} for all of them"
+                    "{program} started {tasks} processes, and does not say {what}; set {name} for all of them"
                 ))
             };
             port = Some(port.or(task.port()).ok_or_else(|| unknown("which job they are", "MASTER_PORT"))?);
             address = Some(address.or(task.address).ok_or_else(|| unknown("which host has rank 0", "MASTER_ADDR"))?);
             (rank, size) = (rank.or(Some(task.rank)), Some(tasks));
-            (local_rank, job) = (local_rank.or(task.local_rank), task.job.unwrap_or_default());
+            (local_rank, job, starter) = (task.local_rank, task.job.unwrap_or_default(), Some(program));
         }
         let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
         let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
@@ -58,6 +62,19 @@ impl Invitation {
             return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
         }
         let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
-        Ok(Some(Self { rank, size, local_rank, address, port, server: (agent != Some(true)).then_some(0), job }))
+        let (local_rank, server) = (number("LOCAL_RANK")?.or(local_rank), (agent != Some(true)).then_some(0));
+        Ok(Some(Self { rank, size, local_rank, address, port, server, job, starter }))
+    }
+
+    /// The error for a rank that has not come. Tasks that run different programs end here, so it says how to part them.
+    pub fn missing(&self, rank: usize, limit: Duration) -> Error {
+        match (Error::did_not_join(rank, limit), self.starter) {
+            (Error::Rank { rank, cause }, Some(starter)) => {
+                let remedy = "with TCH_DTENSOR_JOIN=0 each starts its own";
+                let cause = format!("{cause}; {starter} started {} processes as one job, and {remedy}", self.size);
+                Error::Rank { rank, cause }
+            }
+            (error, _) => error,
+        }
     }
 }

@@ -16,7 +16,7 @@ use super::invitation::Invitation;
 use super::options::{Options, variable};
 use super::rank::GRACE;
 use super::watchdog::{self, Neighbours};
-use crate::comm::{Board, Endpoint, Links, Monitor, Segment, Settings, Stopwatch, TICK};
+use crate::comm::{Board, Endpoint, Links, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
@@ -39,7 +39,7 @@ impl Invitation {
         static STORE: OnceCell<(Arc<Store>, IpAddr, Attempt)> = OnceCell::new();
         static JOBS: AtomicUsize = AtomicUsize::new(0);
         // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
-        let timeout = Options { cuda: Some(false), ..options.clone() }.settings(0)?.timeout;
+        let timeout = options.timeout()?;
         let settings = options.process_settings(self.local_rank.unwrap_or(0), self.size);
         let arrive = || {
             let (store, address) = self.connect(timeout)?;
@@ -60,7 +60,7 @@ impl Invitation {
         let prefix = format!("tch-dtensor/{}/{}/{}", self.job, attempt.name, JOBS.fetch_add(1, Relaxed));
         let board = Board::new(store.clone(), prefix, self.server, timeout);
         let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
-        let settings = attempt.absent.map_or(settings, |rank| Err(Error::did_not_join(rank, timeout)));
+        let settings = attempt.absent.map_or(settings, |rank| Err(self.missing(rank, timeout)));
         let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
         let result = all.and_then(|all| self.run(options, &board, &all, f));
         self.leave(&board, result)
@@ -69,8 +69,9 @@ impl Invitation {
     /// The store, and this machine's address on the way to it.
     fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
         let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
-        let patience = Board::patience(timeout);
-        let open = |serve, listener| Store::tcp(&self.address, self.port, serve, listener, patience);
+        let to_connect = Board::patience(timeout);
+        let open =
+            |serve, listener| Store::tcp(&self.address, self.port, serve, listener, to_connect, timeout + MARGIN);
         let serve = || -> anyhow::Result<Store> {
             let addresses: Vec<_> = (&*self.address, self.port).to_socket_addrs()?.collect();
             // Only these addresses keep the store on loopback. Any other name that resolves to a loopback address may
@@ -95,9 +96,8 @@ impl Invitation {
                 Err(_) if waited < timeout => thread::sleep(TICK),
                 Err(error) => return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"))),
             }
-            // A try that took much longer was suspended, which does not count.
-            let took = began.elapsed();
-            waited += if took < 2 * (longest_try + TICK) { took } else { TICK };
+            // A try that took longer was suspended, which does not count.
+            waited += began.elapsed().min(longest_try + TICK);
         };
         Ok((Arc::new(served.map_or_else(|| open(false, None), Ok)?), probe))
     }
@@ -117,7 +117,7 @@ impl Invitation {
         board.set(&format!("hello/{}", self.rank), &hello)?;
         let began = Stopwatch::start();
         let greet = |rank| {
-            let theirs: Hello = wait_for(board, rank, "hello", began, *timeout)?;
+            let theirs: Hello = self.wait_for(board, rank, "hello", began, *timeout)?;
             let cause = || format!("has {}, but rank {} has {}", theirs.terms, self.rank, hello.terms);
             if theirs.terms != hello.terms { Err(Error::Rank { rank, cause: cause() }) } else { Ok(theirs) }
         };
@@ -142,12 +142,14 @@ impl Invitation {
             board.set(&format!("segment/{rank}"), &segment.path())?;
             segment
         } else {
-            let path: String = wait_for(board, local[0], "segment", Stopwatch::start(), settings.timeout)?;
+            let path: String = self.wait_for(board, local[0], "segment", Stopwatch::start(), settings.timeout)?;
             Segment::open(&path, local.len())?
         };
         // The segment can be opened only while its maker lives, and a rank that fails must not go before that.
         board.set(&format!("ready/{rank}"), &())?;
-        local.iter().try_for_each(|&other| wait_for(board, other, "ready", Stopwatch::start(), settings.timeout))?;
+        local
+            .iter()
+            .try_for_each(|&other| self.wait_for(board, other, "ready", Stopwatch::start(), settings.timeout))?;
 
         let neighbours: Neighbours = local.iter().map(|&other| (other, all[other].pid)).collect();
         let host = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
@@ -171,25 +173,26 @@ impl Invitation {
         }
         result
     }
-}
 
-/// What another rank posts under `topic` while the job starts.
-fn wait_for<T: DeserializeOwned>(
-    board: &Board,
-    rank: usize,
-    topic: &str,
-    began: Stopwatch,
-    limit: Duration,
-) -> Result<T> {
-    loop {
-        if let Some(value) = board.get(&format!("{topic}/{rank}"))? {
-            return Ok(value);
+    /// What another rank posts under `topic` while the job starts.
+    fn wait_for<T: DeserializeOwned>(
+        &self,
+        board: &Board,
+        rank: usize,
+        topic: &str,
+        began: Stopwatch,
+        limit: Duration,
+    ) -> Result<T> {
+        loop {
+            if let Some(value) = board.get(&format!("{topic}/{rank}"))? {
+                return Ok(value);
+            }
+            board.failure()?.map_or(Ok(()), Err)?;
+            if began.elapsed() > limit {
+                return Err(self.missing(rank, limit));
+            }
+            thread::sleep((began.elapsed() / 4).min(TICK));
         }
-        board.failure()?.map_or(Ok(()), Err)?;
-        if began.elapsed() > limit {
-            return Err(Error::did_not_join(rank, limit));
-        }
-        thread::sleep((began.elapsed() / 4).min(TICK));
     }
 }
 

@@ -64,6 +64,7 @@ impl Launcher {
     }
 
     /// Whether each rank computes on the GPU of its local rank, and not on the CPU. Without such a GPU the job fails.
+    /// This has run only on an emulated GPU.
     ///
     /// The variable is `TCH_DTENSOR_DEVICE`: `cpu`, the default, or `cuda`.
     pub fn cuda(self, cuda: bool) -> Self {
@@ -108,6 +109,10 @@ impl Launcher {
 
     /// How many ranks `launch(n, ..)` will have: those of the job that this process would join, or else `n`.
     pub fn ranks(&self, n: usize) -> Result<usize> {
+        // A copy follows its launcher, which has found no job to join.
+        if Ticket::of_this_process().is_some() {
+            return Ok(n);
+        }
         Ok(Invitation::of_this_process()?.map_or(n, |invitation| invitation.size))
     }
 

@@ -36,20 +36,13 @@ impl Options {
             None => variable(name, &format!("{off} or {on}"), |text| (text == on || text == off).then_some(text == on))
                 .map(|value| value.unwrap_or(default)),
         };
-        let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero());
-        let timeout = match self.timeout {
-            Some(Duration::ZERO) => return Err(Error::invalid("launch", "the timeout must be positive")),
-            Some(timeout) => timeout,
-            None => variable("TCH_DTENSOR_TIMEOUT", "a positive number of seconds", seconds)?
-                .unwrap_or(Duration::from_secs(600)),
-        };
+        let timeout = self.timeout()?;
         let cuda = switch(self.cuda, "TCH_DTENSOR_DEVICE", ["cpu", "cuda"], false)?;
         let share_gpu = switch(self.share_gpu, "TCH_DTENSOR_SHARE_GPU", ["0", "1"], false)? && cuda;
         Ok(Settings {
             device: if cuda { gpu(local_rank, share_gpu)? } else { Device::Cpu },
             share_gpu,
-            // Deadlines are computed from it, here and in libtorch, and must not overflow.
-            timeout: timeout.min(Duration::from_secs(365 * 24 * 3600)),
+            timeout,
             force_c10d: switch(self.force_c10d, "TCH_DTENSOR_FORCE_C10D", ["0", "1"], false)?,
             check: switch(self.check, "TCH_DTENSOR_CHECK", ["0", "1"], false)?,
             compare: switch(self.compare, "TCH_DTENSOR_COMPARE", ["0", "1"], true)?,
@@ -57,11 +50,23 @@ impl Options {
             in_threads: false,
         })
     }
+
+    pub(super) fn timeout(&self) -> Result<Duration> {
+        let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero());
+        let timeout = match self.timeout {
+            Some(Duration::ZERO) => return Err(Error::invalid("launch", "the timeout must be positive")),
+            Some(timeout) => timeout,
+            None => variable("TCH_DTENSOR_TIMEOUT", "a positive number of seconds", seconds)?
+                .unwrap_or(Duration::from_secs(600)),
+        };
+        // Deadlines are computed from it, here and in libtorch, and must not overflow.
+        Ok(timeout.min(Duration::from_secs(365 * 24 * 3600)))
+    }
 }
 
 /// The timeout of a process that is in no job.
 pub(crate) fn default_timeout() -> Result<Duration> {
-    Ok(Options { cuda: Some(false), ..Options::default() }.settings(0)?.timeout)
+    Options::default().timeout()
 }
 
 fn gpu(local_rank: usize, shared: bool) -> Result<Device> {

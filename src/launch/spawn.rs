@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::options::Options;
 use super::rank::{self, GRACE};
 use super::{os, watchdog};
-use crate::comm::{Anonymous, Board, Endpoint, LauncherStop, Links, Monitor, Phase, Segment};
+use crate::comm::{Anonymous, Board, Endpoint, LauncherStop, Links, MARGIN, Monitor, Phase, Segment};
 use crate::error::Blame;
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
@@ -83,7 +83,7 @@ impl Ticket {
         if !settings.force_c10d && !settings.uses_nccl() {
             return rank::run_process(links, size, self.seed, f);
         }
-        let store = Arc::new(Store::file(&self.store, settings.timeout + 20 * GRACE)?);
+        let store = Arc::new(Store::file(&self.store, settings.timeout + MARGIN)?);
         let (board, gloo) = (
             Board::new(store, String::new(), None, settings.timeout),
             Transport::GlooAddress(Ipv4Addr::LOCALHOST.into()),

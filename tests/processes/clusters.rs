@@ -16,6 +16,7 @@ pub fn trials() -> Vec<Trial> {
         trials.push(trial(format!("a_job_outlasts_being_suspended::{mode:?}"), move || outlasts_being_suspended(mode)));
         trials.push(trial(format!("running_out_of_memory_is_one_line::{mode:?}"), move || {
             Job::start(mode, "out of memory", &[]).fails(None, &["rank 2 panicked", "allocate"]);
+            Job::start(mode, "out of memory, as an error", &[]).fails(None, &["rank 2 failed", "allocate"]);
         }));
     }
     macro_rules! add {
@@ -89,6 +90,9 @@ fn a_process_that_a_scheduler_starts_alone_starts_its_ranks() {
     ] {
         is_one_job(vec![srun(0)], alone);
     }
+    Job::start_each(vec![srun(0)], "counts its ranks", &in_a_shell).succeeds();
+    // As scripts for PyTorch say that there is no job.
+    is_one_job(vec![Vec::new()], &[("LOCAL_RANK", "-1")]);
 }
 
 fn what_a_starter_does_not_say_is_asked_for() {
@@ -100,6 +104,9 @@ fn what_a_starter_does_not_say_is_asked_for() {
     ] {
         Job::start_each(vec![task], "works", &[more]).fails(None, &[message]);
     }
+    let port = free_port();
+    let alone = [("MASTER_PORT", &*port), ("TCH_DTENSOR_TIMEOUT", "1")];
+    Job::start_each(vec![srun(0)], "works", &alone).fails(None, &["rank 1 did not join", "TCH_DTENSOR_JOIN=0"]);
 }
 
 /// A lone rank that stays alive serves the store, as torchrun's agent does.

@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::{Error, Reduce, World, launch};
+use tch_dtensor::{Error, Launcher, Reduce, World, launch};
 
 pub const RANKS: usize = 4;
 
@@ -36,6 +36,12 @@ pub fn main(scenario: &str) -> ExitCode {
         "serve" => launch(1, |_| {
             println!("pid={}", std::process::id());
             sleep_for_ever()
+        }),
+        "counts its ranks" => Launcher::new().ranks(2).and_then(|counted| {
+            launch(2, |world| {
+                ensure!(counted == world.size(), "counted {counted}");
+                Ok(())
+            })
         }),
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| match scenario.split_once(": ") {
@@ -130,6 +136,7 @@ fn run(scenario: &str, world: &World) -> Result<()> {
             // In short naps, since a long one would end while the job is suspended.
             "late" => (0..15).for_each(|_| thread::sleep(Duration::from_millis(100))),
             "out of memory" => drop(ones(1 << 50, Kind::Float)),
+            "out of memory, as an error" => drop(Tensor::f_ones([1 << 50], (Kind::Float, Device::Cpu))?),
             "nest" => launch(2, |_| Ok(()))?,
             "collective" => world.barrier()?,
             "size" => mesh.all_reduce(&ones(5, Kind::Float), "tp", Reduce::Sum)?,

@@ -41,7 +41,7 @@ pub fn main(scenario: &str) -> tch_dtensor::Result<()> {
     job(&|world| train(scenario, world))?;
     if scenario == "stopping, and another job" {
         job(&|world| {
-            ensure!(!world.should_stop()?, "the request has outlived its job");
+            ensure!(world.should_stop()?, "the request has ended with its job");
             Ok(())
         })?;
         println!("after={}", process::id());
@@ -123,15 +123,19 @@ pub fn trials() -> Vec<Trial> {
             assert_eq!(job.wait(0).status.signal(), Some(libc::SIGTERM));
         }));
         trials.push(trial(format!("a_signal_after_the_last_question_stops_the_next_job::{name}"), move || {
-            stops(Job::start(Launched, "stopping in the next job", more));
+            let job = Job::start(Launched, "stopping in the next job", more);
+            assert_eq!(job.succeeds().printed("stopped"), ["0"; RANKS]);
         }));
-        trials.push(trial(format!("a_request_to_stop_and_its_catching_end_with_the_job::{name}"), move || {
-            let mut job = running(Launched, "stopping, and another job", more);
-            Launcher.send("TERM", &job);
-            job.await_printed("after", 1);
-            Launcher.send("INT", &job);
-            assert_eq!(job.wait(0).status.signal(), Some(libc::SIGINT));
-        }));
+        trials.push(trial(
+            format!("a_request_to_stop_outlives_the_job_and_its_catching_does_not::{name}"),
+            move || {
+                let mut job = running(Launched, "stopping, and another job", more);
+                Launcher.send("TERM", &job);
+                job.await_printed("after", 1);
+                Launcher.send("INT", &job);
+                assert_eq!(job.wait(0).status.signal(), Some(libc::SIGINT));
+            },
+        ));
     }
     macro_rules! add {
         ($($test:ident),*) => { trials.extend([$(trial(stringify!($test), $test)),*]) };
@@ -184,6 +188,7 @@ fn a_request_to_stop_that_is_passed_on_again_counts_once() {
         // SAFETY: the call takes no pointers.
         let sent = unsafe { libc::kill(group, signal) };
         assert_eq!(sent, 0);
+        thread::sleep(Duration::from_millis(100));
     }
     stops(job);
 }

@@ -1,6 +1,6 @@
 //! The example's downloads, from a hub on this machine.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Output;
@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::command::{command, run, workspace};
 
 /// Serves the workspace's model as "a/open", as "a/gated" to the token "secret", as "a/flaky" with a fault in the first
-/// requests for its weights, and as "a/mirrored" with the revision only for HEAD.
+/// requests for its weights, as "a/mirrored" with the revision only for HEAD, and as "a/silent" with weights that stop coming.
 struct Hub {
     folder: TempDir,
     endpoint: String,
@@ -80,6 +80,11 @@ fn serve(mut stream: TcpStream, model: &Path, requests: &Mutex<Vec<String>>) -> 
     let commit = if is_head || !path.contains("/mirrored/") { "\r\nx-repo-commit: c0ffee" } else { "" };
     let status = format!("206 Part\r\netag: \"{file}\"\r\ncontent-range: bytes {first}-{last}/{size}{commit}");
     match (fault, &content[first..=last]) {
+        (_, body) if path.contains("/silent/") && file == "model.safetensors" && body.len() > 1000 => {
+            answer(&status, body.len(), &body[..1000])?;
+            // Returns when the client hangs up.
+            stream.read(&mut [0]).map(drop)
+        }
         (Some(0), _) => answer("503 Busy", 0, &[]),
         (Some(2), body) => answer(&status, body.len(), &body[..1000]),
         (_, body) => answer(&status, body.len(), body),
@@ -122,5 +127,13 @@ fn a_download_outlasts_a_busy_server_and_goes_on_after_a_dropped_connection() ->
     let hub = Hub::start()?;
     hub.trains("flaky", &[]);
     assert!(hub.requests.lock().iter().any(|request| request.contains("range: bytes=1000-")));
+    Ok(())
+}
+
+#[test]
+fn a_server_that_falls_silent_ends_the_run() -> Result<()> {
+    let hub = Hub::start()?;
+    hub.refuses("silent", &[("HF_HUB_DOWNLOAD_TIMEOUT", "6")], &["model.safetensors", "silent for 6 s"]);
+    hub.refuses("open", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1m")], &["HF_HUB_DOWNLOAD_TIMEOUT must be"]);
     Ok(())
 }

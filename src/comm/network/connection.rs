@@ -13,13 +13,10 @@ use crate::comm::backend::Lane;
 use crate::comm::call::CollectiveCall;
 use crate::comm::settings::Settings;
 use crate::comm::signals;
-use crate::comm::stopwatch::TICK;
+use crate::comm::stopwatch::{MARGIN, TICK};
 use crate::ffi::c10d::{ProcessGroup, Transport, Work};
 use crate::ffi::devices::Event;
 use crate::{Error, Result};
-
-/// c10d's own timeouts come this much after ours. They name no culprit, and their clock runs on while the job is suspended.
-const MARGIN: Duration = Duration::from_secs(14 * 24 * 3600);
 
 /// A Gloo or NCCL group.
 pub(super) struct C10d {

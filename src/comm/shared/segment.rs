@@ -88,8 +88,6 @@ pub(crate) struct Relay {
     pub launcher_catches: AtomicBool,
     /// Whether the job has been asked to stop.
     pub requested: AtomicBool,
-    /// Whether the ranks have been told so.
-    pub answered: AtomicBool,
 }
 
 #[repr(C, align(128))]
