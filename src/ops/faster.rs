@@ -146,6 +146,12 @@ pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<V
     by_way_of_f32(op, arguments, is_slow)
 }
 
+/// As [`in_f32`], and always for f16. Autocast narrows an LSTM's operands on any CPU, and oneDNN may have no f16 kernel for it even
+/// where it multiplies in that.
+pub(super) fn lstm_layer(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    by_way_of_f32(op, arguments, |kind| kind == Kind::Half || lacks_instructions(kind, Device::Cpu))
+}
+
 fn by_way_of_f32(op: &'static Op, arguments: &[Value], is_slow: impl Fn(Kind) -> bool) -> Result<Option<Values>> {
     // Beside narrow operands, attention's statistics and its mask are f32, and an LSTM's workspace is bytes.
     let is_narrowed = |parameter: &Parameter| !["logsumexp", "attn_mask", "workspace"].contains(&&*parameter.name);

@@ -4,7 +4,7 @@
 use tch::Tensor;
 
 use super::entry::Table;
-use super::faster::in_f32;
+use super::faster::lstm_layer;
 use crate::ffi::devices::autocast_kind;
 use crate::ffi::{Op, Value, Values, View};
 use crate::layout::{Cut, Layout, Part, Reduce};
@@ -26,8 +26,7 @@ const BATCH_FIRST: usize = 8;
 
 pub(super) fn register(table: &mut Table) {
     table.ops("lstm.input gru.input").above_autograd(on_local_rows);
-    // Autocast narrows their operands on any CPU, and without AVX-512 oneDNN has no kernel for those.
-    table.ops("mkldnn_rnn_layer mkldnn_rnn_layer_backward").faster(in_f32);
+    table.ops("mkldnn_rnn_layer mkldnn_rnn_layer_backward").faster(lstm_layer);
     // On CUDA a single step takes these. Their workspaces do have a row for each of the batch's.
     table.ops("_thnn_fused_lstm_cell _thnn_fused_gru_cell").rule(|_| sig("b _ -> b _"));
     table.ops("_thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward").rule(|_| sig("b _ -> b _"));
