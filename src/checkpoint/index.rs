@@ -123,7 +123,7 @@ impl Index {
         self.updates.as_ref()?.get(variable).copied()
     }
 
-    /// Equal for copies of one checkpoint, and for nothing else but by chance.
+    /// Equal for copies of one checkpoint. It covers the values through their checksums, which version 1 lacks.
     pub fn identity(&self) -> u32 {
         crc(&(self.step, self.random, &self.updates, &self.tensors))
     }
