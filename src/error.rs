@@ -71,8 +71,9 @@ impl Error {
         Self::Rank { rank, cause: format!("did not start: {why}") }
     }
 
-    pub(crate) fn did_not_join(rank: usize, limit: std::time::Duration) -> Self {
-        Self::Rank { rank, cause: format!("did not join the job within {limit:?}") }
+    pub(crate) fn did_not_join(rank: usize, limit: std::time::Duration, hint: Option<String>) -> Self {
+        let hint = hint.map(|hint| format!("; {hint}")).unwrap_or_default();
+        Self::Rank { rank, cause: format!("did not join the job within {limit:?}{hint}") }
     }
 
     /// The message without the stack that libtorch appends.

@@ -32,7 +32,7 @@ impl Attempt {
         loop {
             let attempt = if rank == 0 { Some(lead(board, size, own)?) } else { follow(board, own)? };
             if attempt.as_ref().is_some_and(|attempt| attempt.absent.is_none()) || began.elapsed() >= limit {
-                return attempt.ok_or_else(|| Error::did_not_join(0, limit));
+                return attempt.ok_or_else(|| Error::did_not_join(0, limit, None));
             }
             thread::sleep((began.elapsed() / 4).min(TICK));
         }

@@ -68,13 +68,8 @@ impl Invitation {
 
     /// The error for a rank that has not come. Tasks that run different programs end here, so it says how to part them.
     pub fn missing(&self, rank: usize, limit: Duration) -> Error {
-        match (Error::did_not_join(rank, limit), self.starter) {
-            (Error::Rank { rank, cause }, Some(starter)) => {
-                let remedy = "with TCH_DTENSOR_JOIN=0 each starts its own";
-                let cause = format!("{cause}; {starter} started {} processes as one job, and {remedy}", self.size);
-                Error::Rank { rank, cause }
-            }
-            (error, _) => error,
-        }
+        let remedy = "with TCH_DTENSOR_JOIN=0 each starts its own";
+        let hint = |starter| format!("{starter} started {} processes as one job, and {remedy}", self.size);
+        Error::did_not_join(rank, limit, self.starter.map(hint))
     }
 }
