@@ -6,7 +6,6 @@
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 using namespace dtensor;
-using torch::autograd::edge_list;
 using torch::autograd::Engine;
 using torch::autograd::variable_list;
 
@@ -34,16 +33,20 @@ struct Saved final : torch::autograd::SavedVariableHooks {
   void* state = nullptr;
 };
 
+// Only the first engine of a process to run a backward pass gets threads for the GPUs, so libtorch's own runs them all. The
+// parameters of `execute` differ between versions of libtorch, and are taken from its declaration.
+template <class Execute>
+struct DelegatingEngine;
+
+template <class... Parameters>
+struct DelegatingEngine<variable_list (Engine::*)(Parameters...)> : Engine {
+  variable_list execute(Parameters... arguments) override { return get_base_engine().execute(arguments...); }
+};
+
 // Autograd asks its engine for the hooks of each tensor that it saves. That is how Python supplies them too.
-struct SavingEngine final : Engine {
+struct SavingEngine final : DelegatingEngine<decltype(&Engine::execute)> {
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
     return saver.is_active() ? std::make_unique<Saved>() : nullptr;
-  }
-
-  // Only the first engine of a process to run a backward pass gets threads for the GPUs, so libtorch's own runs them all.
-  variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph, bool create_graph,
-                        bool accumulate_grad, const edge_list& outputs) override {
-    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
   }
 };
 
