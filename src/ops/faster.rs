@@ -5,15 +5,14 @@
 //!
 //! The choice follows from the CPU and the shapes, and never from a timing, so replicas get the same bits.
 
-use once_cell::sync::Lazy;
 use tch::{Device, Kind, Tensor};
 
+use super::cpu::{CPU, OneDnn};
 use super::entry::one;
-use crate::ffi::devices::{cpu_is_amd, is_narrow, onednn_linear, onednn_product};
+use crate::ffi::devices::{is_narrow, onednn_linear, onednn_product};
 use crate::ffi::{Info, Op, Parameter, Value, Values, is_dry, on_local_tensors};
 use crate::{Error, Result};
 
-const SWITCH: &str = "TCH_DTENSOR_ONEDNN";
 /// With fewer elements in all operands, looking at a product costs more than a faster kernel could save.
 const FEWEST_ELEMENTS: i64 = 2048;
 /// oneDNN compiles a kernel for each shape, and takes some microseconds to find it again. That pays from this many
@@ -21,47 +20,10 @@ const FEWEST_ELEMENTS: i64 = 2048;
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 22;
 const SHORTEST_SIDE: i64 = 16;
 
-/// Which f32 products go to oneDNN.
-#[derive(Clone, Copy, PartialEq)]
-enum OneDnn {
-    None,
-    Large,
-    All,
-}
-
-struct Cpu {
-    /// `Err` holds a bad value of the switch.
-    onednn: Result<OneDnn, String>,
-    /// Whether oneDNN uses AVX-512 or better. Its own variable `ONEDNN_MAX_CPU_ISA` can say otherwise than the CPU.
-    wide_vectors: bool,
-    has_bf16: bool,
-    has_f16: bool,
-}
-
-static CPU: Lazy<Cpu> = Lazy::new(|| {
-    let says = |name| Op::call_named(name, []).is_ok_and(|answer| answer[0].int() == Some(1));
-    // oneDNN also says yes where it would only emulate bf16 with AVX-512.
-    let wide_vectors = says("mkldnn::_is_mkldnn_bf16_supported");
-    #[cfg(target_arch = "x86_64")]
-    let [avx512, bf16] = [is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx512bf16")];
-    #[cfg(not(target_arch = "x86_64"))]
-    let [avx512, bf16] = [false, true];
-    let onednn = match std::env::var(SWITCH).unwrap_or_default().trim() {
-        "" if cpu_is_amd() && avx512 && wide_vectors => Ok(OneDnn::Large),
-        "" | "0" => Ok(OneDnn::None),
-        "1" => Ok(OneDnn::All),
-        other => Err(other.to_owned()),
-    };
-    Cpu { onednn, wide_vectors, has_bf16: wide_vectors && bf16, has_f16: says("mkldnn::_is_mkldnn_fp16_supported") }
-});
-
 /// The size of the smallest product that is worth a look.
 pub(crate) fn fewest_elements() -> Result<i64> {
-    match &CPU.onednn {
-        Ok(OneDnn::All) => Ok(0),
-        Ok(_) => Ok(FEWEST_ELEMENTS),
-        Err(value) => Err(Error::Job(format!("{SWITCH} is {value:?}, but must be 0 or 1"))),
-    }
+    CPU.check()?;
+    Ok(if CPU.onednn == OneDnn::All { 0 } else { FEWEST_ELEMENTS })
 }
 
 /// Whether products in this dtype are faster by way of f32.
@@ -74,11 +36,11 @@ pub(super) fn prefers_onednn(kind: Kind, device: Device, sides: [i64; 3]) -> boo
     let reach = |shortest: i64| kind == Kind::Float && device == Device::Cpu && sides.iter().all(|&it| it >= shortest);
     match CPU.onednn {
         _ if is_dry() => false,
-        Ok(OneDnn::Large) => {
+        OneDnn::Large => {
             reach(SHORTEST_SIDE) && sides.into_iter().fold(1, i64::saturating_mul) >= FEWEST_MULTIPLICATIONS
         }
-        Ok(OneDnn::All) => reach(1),
-        _ => false,
+        OneDnn::All => reach(1),
+        OneDnn::None => false,
     }
 }
 
@@ -142,7 +104,7 @@ pub(super) fn in_f32(op: &'static Op, arguments: &[Value]) -> Result<Option<Valu
 /// As [`in_f32`], and always for local tensors on AMD's CPUs. Attention multiplies small blocks, which MKL emulates there
 /// and oneDNN takes longer to set up than to multiply.
 pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let is_slow = |kind| lacks_instructions(kind, Device::Cpu) || is_narrow(kind) && cpu_is_amd() && on_local_tensors();
+    let is_slow = |kind| lacks_instructions(kind, Device::Cpu) || is_narrow(kind) && CPU.is_amd && on_local_tensors();
     by_way_of_f32(op, arguments, is_slow)
 }
 

@@ -5,6 +5,7 @@
 mod attention;
 mod backward;
 mod convolution;
+mod cpu;
 mod elementwise;
 mod embedding;
 mod entry;

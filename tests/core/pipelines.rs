@@ -246,13 +246,17 @@ fn dropout_and_autocast_do_not_depend_on_the_stages() {
         "dropout",
     );
     on_axes(&[("pp", 3)], |mesh| {
-        let (ours, plain) =
-            (Model::new(Kind::Float, Some(mesh), &[staged(&THREE)]), Model::new(Kind::Float, None, &[]));
+        let [ours, unstaged] =
+            [staged(&THREE), Plan::new("pp")].map(|plan| Model::new(Kind::Float, Some(mesh), &[plan]));
+        let plain = Model::new(Kind::Float, None, &[]);
         let narrow = |model: &Model, index| autocast(Kind::BFloat16, || model.loss(index));
         let losses = mesh.pipeline("pp", 2, |index| narrow(&ours, index)).unwrap();
         for (index, loss) in losses.into_iter().enumerate() {
             let [expected, wide] = [narrow(&plain, index), plain.loss(index)].map(|it| it.double_value(&[]));
-            assert!((loss - expected).abs() < 1e-5 && loss != wide, "{loss} for {expected}");
+            // On some CPUs, attention on DTensors takes another kernel than on plain tensors, which rounds elsewhere.
+            assert!((loss / expected - 1.0).abs() < 2f64.powi(-9) && loss != wide, "{loss} for {expected}");
+            let on_one_stage = narrow(&unstaged, index).double_value(&[]);
+            assert!((loss - on_one_stage).abs() < 1e-5, "{loss} for {on_one_stage}");
             narrow(&plain, index).backward();
         }
         for ((name, ours), (_, expected)) in variables(&ours.vs).into_iter().zip(variables(&plain.vs)) {

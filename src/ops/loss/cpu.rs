@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Simd, WithSimd};
 use tch::{Device, Kind, Tensor};
 
 use super::simd::{Real, Scan, Slope};
 use crate::Result;
 use crate::ffi::{is_dry, parallel_for};
+use crate::ops::cpu::CPU;
 
 /// Logits handled at once: few enough to be scanned again from the first-level cache.
 const BLOCK: usize = 1024;
@@ -49,7 +50,7 @@ fn statistics_of<E: Element>(logits: &Tensor, q: Option<&Tensor>) -> Result<Tens
     shape.push(3);
     let result = Tensor::f_empty(&shape, (Kind::Double, Device::Cpu))?;
     let out = Rows::new(&result)?;
-    logits.in_parallel(&|rows| Arch::new().dispatch(Forward { logits: &logits, q: q.as_ref(), out: &out, rows }));
+    logits.in_parallel(&|rows| CPU.simd.dispatch(Forward { logits: &logits, q: q.as_ref(), out: &out, rows }));
     Ok(result)
 }
 
@@ -59,7 +60,7 @@ fn gradient_of<E: Element>(logits: &Tensor, q: Option<&Tensor>, terms: &Tensor, 
     let (logits, q) = (Rows::<E>::new(logits)?, q.map(|q| Rows::like(q, &shape)).transpose()?);
     let (terms, out) = (Rows::like(terms, &[&shape[..shape.len() - 1], &[5]].concat())?, Rows::new(out)?);
     logits.in_parallel(&|rows| {
-        Arch::new().dispatch(Backward { logits: &logits, q: q.as_ref(), terms: &terms, out: &out, rows });
+        CPU.simd.dispatch(Backward { logits: &logits, q: q.as_ref(), terms: &terms, out: &out, rows });
     });
     Ok(())
 }

@@ -12,10 +12,11 @@ use super::fused::by_ops;
 use super::labels::{Labels, LossOptions, width};
 use super::rows::wide;
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::devices::{autocast_operand, cpu_is_amd, gpu_memory};
+use crate::ffi::devices::{autocast_operand, gpu_memory};
 use crate::ffi::eagerly;
 use crate::layout::{Axes, Cut, Layout, Part};
 use crate::lineage::{hash, subject};
+use crate::ops::cpu::CPU;
 use crate::ops::faster::{lacks_instructions, multiply_into, prefers_onednn};
 use crate::scopes::Move;
 use crate::tensor::{Sharded, attach, descent};
@@ -220,7 +221,7 @@ impl Pass {
         let mut of_bias = wanted[2].then(|| zeros(&[classes], wide(kind))).transpose()?;
         let chunk = empty(&[step.min(rows), classes], kind)?;
         let tiled =
-            device == Device::Cpu && cpu_is_amd() && !prefers_onednn(kind, device, [step.min(rows), features, classes]);
+            device == Device::Cpu && CPU.is_amd && !prefers_onednn(kind, device, [step.min(rows), features, classes]);
         let tile = if tiled { TILE } else { classes.max(1) };
 
         for (start, count) in pieces(rows, step) {

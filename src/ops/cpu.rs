@@ -1,0 +1,93 @@
+//! All that the choice of a kernel may ask about this CPU. Environment variables can give other answers, so that one machine
+//! tests the choices of others.
+
+use once_cell::sync::Lazy;
+use pulp::Arch;
+
+use crate::ffi::Op;
+use crate::ffi::devices::cpu_is_amd;
+use crate::{Error, Result};
+
+/// Which f32 products go to oneDNN.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OneDnn {
+    None,
+    Large,
+    All,
+}
+
+pub(super) struct Cpu {
+    pub is_amd: bool,
+    pub onednn: OneDnn,
+    /// Whether oneDNN uses AVX-512 or better. Its own variable `ONEDNN_MAX_CPU_ISA` can say otherwise than the CPU.
+    pub wide_vectors: bool,
+    pub has_bf16: bool,
+    pub has_f16: bool,
+    /// The instructions of the loss's kernels.
+    pub simd: Arch,
+    /// The message for a variable with a bad value.
+    bad_variable: Option<String>,
+}
+
+pub(super) static CPU: Lazy<Cpu> = Lazy::new(Cpu::detect);
+
+impl Cpu {
+    fn detect() -> Self {
+        let says = |name| Op::call_named(name, []).is_ok_and(|answer| answer[0].int() == Some(1));
+        // oneDNN also says yes where it would only emulate bf16 with AVX-512.
+        let wide_vectors = says("mkldnn::_is_mkldnn_bf16_supported");
+        #[cfg(target_arch = "x86_64")]
+        let [avx512, bf16] = [is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx512bf16")];
+        #[cfg(not(target_arch = "x86_64"))]
+        let [avx512, bf16] = [false, true];
+        let mut cpu = Self {
+            is_amd: cpu_is_amd(),
+            onednn: OneDnn::None,
+            wide_vectors,
+            has_bf16: wide_vectors && bf16,
+            has_f16: says("mkldnn::_is_mkldnn_fp16_supported"),
+            simd: simd(&variable("ATEN_CPU_CAPABILITY")),
+            bad_variable: None,
+        };
+        for word in variable("TCH_DTENSOR_CPU").split(',') {
+            match word.trim() {
+                "" => {}
+                "amd" => cpu.is_amd = true,
+                "intel" => cpu.is_amd = false,
+                "narrow" => (cpu.has_bf16, cpu.has_f16) = (true, true),
+                "no-narrow" => (cpu.has_bf16, cpu.has_f16) = (false, false),
+                other => cpu.refuse("TCH_DTENSOR_CPU", other, "amd, intel, narrow or no-narrow"),
+            }
+        }
+        match &*variable("TCH_DTENSOR_ONEDNN") {
+            "" if cpu.is_amd && avx512 && wide_vectors => cpu.onednn = OneDnn::Large,
+            "" | "0" => {}
+            "1" => cpu.onednn = OneDnn::All,
+            other => cpu.refuse("TCH_DTENSOR_ONEDNN", other, "0 or 1"),
+        }
+        cpu
+    }
+
+    fn refuse(&mut self, name: &str, value: &str, expected: &str) {
+        self.bad_variable = Some(format!("{name} is {value:?}, but must be {expected}"));
+    }
+
+    /// Fails if a variable has a bad value.
+    pub fn check(&self) -> Result<()> {
+        self.bad_variable.clone().map_or(Ok(()), |message| Err(Error::Job(message)))
+    }
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_default().trim().to_owned()
+}
+
+/// The widest instructions within the limit that libtorch's kernels keep to.
+fn simd(limit: &str) -> Arch {
+    match limit {
+        "default" => Arch::Scalar,
+        #[cfg(target_arch = "x86_64")]
+        "avx2" => pulp::x86::V3::try_new().map_or(Arch::Scalar, Arch::V3),
+        _ => Arch::new(),
+    }
+}
