@@ -271,7 +271,9 @@ fn operands_on_different_meshes_are_an_error() {
 fn one_devices_errors_arrive_on_every_rank_even_an_empty_one() {
     on_mesh(&[3], |mesh| {
         let x = place(&arange(&[2, 4]), mesh, &[S(0)]);
-        assert_fails(x.f_add(&arange(&[3, 4])), &["must match"]);
+        // From libtorch 2.16 on, the meta kernel has words of its own for this.
+        let mismatch = x.f_add(&arange(&[3, 4])).unwrap_err().to_string();
+        assert!(mismatch.contains("must match") || mismatch.contains("should be broadcastable"), "{mismatch}");
         assert_fails(x.f_view([3, 3]), &["invalid for input of size 8"]);
         assert_fails(x.f_mm(&arange(&[4, 4]).to_kind(Kind::Float)), &["dtype"]);
         assert_fails(x.f_index_select(0, &Tensor::from_slice(&[2i64])), &["index 2 is out of range"]);
