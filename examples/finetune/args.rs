@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::{Parser, ValueEnum, value_parser};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum, value_parser};
 use tch::Kind;
 use tch_dtensor::autocast;
 
@@ -82,7 +83,7 @@ pub struct Args {
     /// Also save after every N steps, in the background; the same command carries on after a kill
     #[arg(long, value_name = "N", requires = "save", value_parser = value_parser!(u64).range(1..))]
     pub save_every: Option<u64>,
-    /// Carry on from this checkpoint, on any number of ranks
+    /// Carry on from this checkpoint, on any number of ranks; its model, text, sizes and rates are the defaults
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
     /// Write the trained model here, as a folder that transformers loads
@@ -94,6 +95,9 @@ pub struct Args {
     /// Split the exported weights into files of at most this size
     #[arg(long, value_name = "BYTES", default_value_t = 5_000_000_000, requires = "export")]
     pub export_file_size: u64,
+    /// Let --save, --export and --trace replace another run, a model, or files that this run did not write
+    #[arg(long)]
+    pub overwrite: bool,
     /// Write rank 0's timeline of the last step here, for Perfetto
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -112,9 +116,28 @@ pub struct Args {
     /// Print only a {"step", "loss"} line for each step, and a {"step", "held_out_loss"} line for each such loss
     #[arg(long)]
     pub json: bool,
+    #[arg(skip)]
+    matches: ArgMatches,
 }
 
 impl Args {
+    pub fn of_this_process() -> Self {
+        let matches = Self::command().get_matches();
+        let args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        Self { matches, ..args }
+    }
+
+    /// Whether the command line has the flag of this field.
+    pub fn is_given(&self, field: &str) -> bool {
+        self.matches.value_source(field) == Some(ValueSource::CommandLine)
+    }
+
+    /// Whether `--resume` and `--save` name one folder, which need not exist yet.
+    pub fn resumes_in_place(&self) -> bool {
+        let resolved = |folder: &PathBuf| folder.canonicalize().or_else(|_| std::path::absolute(folder)).ok();
+        self.resume.as_ref().zip(self.save.as_ref()).is_some_and(|(resume, save)| resolved(resume) == resolved(save))
+    }
+
     pub fn lr_at(&self, step: u64) -> f64 {
         self.lr * schedule::share(step, self.warmup, self.decay, self.steps)
     }

@@ -1,24 +1,23 @@
 //! Files of the Hugging Face hub, through its cache and with the variables of huggingface_hub.
+//!
+//! The requests are made here because the hf-hub crate sends the token along to the host that a file is redirected to.
 
-use std::io::{self, ErrorKind};
-use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiError};
-use hf_hub::{Cache, Repo};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::Error::{Status, Transport};
+use ureq::{Agent, Response};
 
 /// The seconds before each new try of a download that has broken off.
 const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
-
-/// The seconds for which a server may be silent, unless a variable says otherwise, and the fewest that it can say. A try that
-/// waits for another process's download is silent for five.
+/// The seconds for which a server may be silent, unless a variable says otherwise.
 const SILENCE: u64 = 60;
-const SHORTEST_SILENCE: u64 = 6;
+const MOST_REDIRECTS: usize = 10;
 
 /// A file from the cache, or else from the hub. `None` if the hub has no such model or file.
 pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
@@ -29,48 +28,165 @@ pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
     if !model.splitn(2, '/').all(is_word) {
         return Ok(None);
     }
-    let cache = cache()?;
-    if let Some(path) = cache.model(model.into()).get(file) {
-        return Ok(Some(path));
+    let cache = Cache(cache_folder()?.join(format!("models--{}", model.replace('/', "--"))));
+    if let Some(known) = cache.find(file) {
+        return Ok(known);
     }
-    // As in transformers, a file that not every model has counts as absent if it is out of reach.
-    let is_needed = matches!(file, "config.json" | "tokenizer.json") || file.ends_with(".safetensors");
     let offline = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default().to_uppercase();
     if ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()) {
-        ensure!(!is_needed, "it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.path().display());
-        return Ok(None);
+        bail!("it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.0.display());
     }
-    let (mut failures, mut waits) = (0, 0);
-    let error = loop {
-        match download_unless_silent(&cache, model, file)? {
+    let hub = Hub::new()?;
+    let mut failures = 0;
+    loop {
+        match hub.download(&cache, model, file) {
             Ok(path) => return Ok(Some(path)),
-            // Under torchrun another rank may be downloading the file; each try waits five seconds for it.
-            Err(ApiError::LockAcquisition(_)) if waits < 720 => waits += 1,
-            Err(ApiError::LockAcquisition(_)) => bail!("another process has kept it locked in the cache for an hour"),
+            Err(error) if is_absence(&error) => break,
             Err(error) if failures < PAUSES.len() && may_pass(&error, failures > 0) => {
                 thread::sleep(Duration::from_secs(PAUSES[failures]));
                 failures += 1;
             }
-            Err(error) => break error,
+            Err(error) => return Err(hub.explain(error)),
         }
-    };
-    match &error {
-        ApiError::RequestError(error) => match &**error {
-            Status(401 | 403, answer) if is_needed => bail!("{}", refusal(answer)),
-            Status(401 | 403 | 404, _) => Ok(None),
-            Transport(_) if !is_needed => {
-                eprintln!("warning: going on without {file}, which {model} may have: {error}");
-                Ok(None)
-            }
-            Transport(_) => bail!("{error}; HF_HUB_OFFLINE=1 runs with the files in the cache"),
-            Status(..) => bail!("{error}"),
-        },
-        ApiError::MissingHeader(_) => bail!("the server is not the hub: {error}; check HF_ENDPOINT and any proxy"),
-        _ => bail!("{error}"),
+    }
+    // A cache that cannot be written only costs the request again.
+    let _ = cache.note_absence(file);
+    Ok(None)
+}
+
+/// A model's folder in the cache, laid out as huggingface_hub does.
+struct Cache(PathBuf);
+
+impl Cache {
+    fn commit(&self) -> io::Result<String> {
+        Ok(fs::read_to_string(self.0.join("refs/main"))?.trim().into())
+    }
+
+    /// `Some(None)` if the model is known to lack the file.
+    fn find(&self, file: &str) -> Option<Option<PathBuf>> {
+        let commit = self.commit().ok()?;
+        let [present, absent] = ["snapshots", ".no_exist"].map(|kind| self.0.join(kind).join(&commit).join(file));
+        if present.exists() { Some(Some(present)) } else { absent.exists().then_some(None) }
+    }
+
+    fn note_absence(&self, file: &str) -> io::Result<()> {
+        fs::write(self.folder(Path::new(".no_exist").join(self.commit()?))?.join(file), "")
+    }
+
+    /// Makes a subfolder.
+    fn folder(&self, name: impl AsRef<Path>) -> io::Result<PathBuf> {
+        let folder = self.0.join(name);
+        fs::create_dir_all(&folder).map(|()| folder)
     }
 }
 
-fn refusal(answer: &ureq::Response) -> String {
+struct Hub {
+    agent: Agent,
+    endpoint: String,
+    silence: u64,
+}
+
+impl Hub {
+    fn new() -> Result<Self> {
+        let silence = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(SILENCE), |seconds| seconds.parse());
+        let silence = silence.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?.max(1);
+        let limit = Duration::from_secs(silence);
+        let agent = ureq::builder().try_proxy_from_env(true).redirects(0).timeout_read(limit).build();
+        let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
+        Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), silence })
+    }
+
+    /// One try, which carries on where the last has broken off.
+    fn download(&self, cache: &Cache, model: &str, file: &str) -> Result<PathBuf> {
+        let url = format!("{}/{model}/resolve/main/{file}", self.endpoint);
+        // Mirrors give the commit only for HEAD.
+        let answers = self.follow("HEAD", &url, 0)?;
+        let commit = answers.iter().find_map(|answer| answer.header("x-repo-commit"));
+        let commit = commit.filter(|commit| !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit()));
+        let commit =
+            commit.context("the server is not the hub: it names no commit; check HF_ENDPOINT and any proxy")?;
+        let path = cache.folder(Path::new("snapshots").join(commit))?.join(file);
+        // Under torchrun the other ranks want the file too, and wait here.
+        let lock = File::create(cache.folder(".locks")?.join(file))?;
+        lock.lock()?;
+        if !path.exists() {
+            let partial = cache.folder("blobs")?.join(format!("{commit}-{file}.incomplete"));
+            self.complete(&url, file, &mut File::options().append(true).create(true).open(&partial)?)?;
+            fs::rename(partial, &path)?;
+        }
+        if cache.commit().ok().as_deref() != Some(commit) {
+            fs::write(cache.folder("refs")?.join("main"), commit)?;
+        }
+        Ok(path)
+    }
+
+    /// Appends what a partial download lacks.
+    fn complete(&self, url: &str, name: &str, partial: &mut File) -> Result<()> {
+        // Asking from the end of a complete file would be an error, so the last byte comes again.
+        let mut start = partial.seek(io::SeekFrom::End(0))?.saturating_sub(1);
+        let answer = self.follow("GET", url, start)?.pop().context("the server gave no answer")?;
+        if answer.status() != 206 {
+            start = 0;
+        }
+        partial.set_len(start)?;
+        let rest = answer.header("content-length").and_then(|bytes| bytes.parse().ok()).unwrap_or(0);
+        let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}")?;
+        let bar = ProgressBar::new(start + rest).with_style(style).with_position(start).with_message(name.to_owned());
+        io::copy(&mut bar.wrap_read(answer.into_reader()), partial)?;
+        Ok(partial.sync_all()?)
+    }
+
+    /// The answers to a request and its redirects. The token goes only to the scheme, host and port of the endpoint.
+    fn follow(&self, method: &str, url: &str, start: u64) -> Result<Vec<Response>> {
+        let mut url = self.agent.get(url).request_url()?.as_url().clone();
+        let (own_origin, mut answers) = (url.origin(), Vec::new());
+        while answers.len() <= MOST_REDIRECTS {
+            let mut request = self.agent.request_url(method, &url).set("Accept-Encoding", "identity");
+            if start > 0 {
+                request = request.set("Range", &format!("bytes={start}-"));
+            }
+            if let Some(token) = token().filter(|_| url.origin() == own_origin) {
+                request = request.set("Authorization", &format!("Bearer {token}"));
+            }
+            let answer = request.call()?;
+            if answer.status() < 300 {
+                answers.push(answer);
+                return Ok(answers);
+            }
+            url = url.join(answer.header("location").context("the server redirects to nowhere")?)?;
+            // The store that holds large files may refuse a HEAD, and the hub has said all.
+            let is_enough = method == "HEAD" && answer.has("x-repo-commit");
+            answers.push(answer);
+            if is_enough {
+                return Ok(answers);
+            }
+        }
+        bail!("the server redirects more than {MOST_REDIRECTS} times")
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        if is_silence(&error) {
+            let remedy = "run the command again, or raise HF_HUB_DOWNLOAD_TIMEOUT";
+            return anyhow!("the server has been silent for {} s; {remedy}", self.silence);
+        }
+        match error.downcast_ref() {
+            Some(Status(401 | 403 | 404, answer)) => anyhow!("{}", refusal(answer)),
+            Some(Transport(_)) => anyhow!("{error}; HF_HUB_OFFLINE=1 runs with the files in the cache"),
+            _ => error,
+        }
+    }
+}
+
+/// A 404 for the whole model may only mean that the token cannot read it.
+fn is_absence(error: &Error) -> bool {
+    matches!(error.downcast_ref(), Some(Status(404, answer)) if answer.header("x-error-code") != Some("RepoNotFound"))
+}
+
+fn is_silence(error: &Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|it| it.kind() == ErrorKind::TimedOut)
+}
+
+fn refusal(answer: &Response) -> String {
     let cause = match answer.header("x-error-code") {
         Some("GatedRepo") => "the model is gated; accept its terms on its page, and",
         _ => "unknown model, or one that is private or gated; check its name, or",
@@ -80,75 +196,15 @@ fn refusal(answer: &ureq::Response) -> String {
 
 /// Whether a connection broke or the server is busy. One that was never reached is not tried again, since that would only delay
 /// the message.
-fn may_pass(error: &ApiError, was_reached: bool) -> bool {
-    use ErrorKind::{ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
-    match error {
-        ApiError::IoError(error) => {
-            matches!(error.kind(), ConnectionAborted | ConnectionReset | TimedOut | UnexpectedEof)
-        }
-        ApiError::RequestError(error) => match &**error {
-            Status(status, _) => matches!(status, 408 | 429 | 500..),
-            Transport(transport) => was_reached || transport.kind() == ureq::ErrorKind::Io,
-        },
-        _ => false,
+fn may_pass(error: &Error, was_reached: bool) -> bool {
+    use ErrorKind::{ConnectionAborted, ConnectionReset, UnexpectedEof};
+    match (error.downcast_ref(), error.downcast_ref::<io::Error>()) {
+        _ if is_silence(error) => false,
+        (Some(Status(status, _)), _) => matches!(status, 408 | 429 | 500..),
+        (Some(Transport(transport)), _) => was_reached || transport.kind() == ureq::ErrorKind::Io,
+        (None, Some(error)) => matches!(error.kind(), ConnectionAborted | ConnectionReset | UnexpectedEof),
+        (None, None) => false,
     }
-}
-
-/// hf-hub sets no time limit, so the try has a thread of its own. A silent one keeps the file locked, and so ends the run.
-fn download_unless_silent(cache: &Cache, model: &str, file: &str) -> Result<Result<PathBuf, ApiError>> {
-    let limit = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(SILENCE), |seconds| seconds.parse());
-    let limit = limit.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?.max(SHORTEST_SILENCE);
-    let (bar, (reply, outcome)) = (ProgressBar::new(0), mpsc::channel());
-    let (cache, model, file, its_bar) = (cache.clone(), model.to_owned(), file.to_owned(), bar.clone());
-    thread::spawn(move || reply.send(download(&cache, &model, &file, its_bar)).is_ok());
-    let (mut received, mut silent_for) = (0, 0);
-    while silent_for < limit {
-        match outcome.recv_timeout(Duration::from_secs(1)) {
-            Err(RecvTimeoutError::Timeout) if bar.position() == received => silent_for += 1,
-            Err(RecvTimeoutError::Timeout) => (received, silent_for) = (bar.position(), 0),
-            outcome => return outcome.context("the download has panicked"),
-        }
-    }
-    bail!("the server has been silent for {limit} s; run the command again, or raise HF_HUB_DOWNLOAD_TIMEOUT")
-}
-
-/// One try, which carries on where the last has broken off.
-fn download(cache: &Cache, model: &str, file: &str, bar: ProgressBar) -> Result<PathBuf, ApiError> {
-    // Another process may have fetched it since the last try.
-    if let Some(path) = cache.model(model.into()).get(file) {
-        return Ok(path);
-    }
-    let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
-    let hub = ApiBuilder::from_cache(cache.clone()).with_endpoint(endpoint.trim_end_matches('/').into());
-    let repository = hub.with_token(token()).build()?.model(model.into());
-    match repository.download_with_progress(file, bar.clone()) {
-        Err(ApiError::MissingHeader(_)) => from_mirror(cache, &repository.url(file), model, file, bar),
-        result => result,
-    }
-}
-
-/// hf-hub looks for a file's revision in the answer to a ranged GET. Mirrors that were made for the Python client
-/// give it only for HEAD. A download from them starts over with each try.
-fn from_mirror(cache: &Cache, url: &str, model: &str, file: &str, bar: ProgressBar) -> Result<PathBuf, ApiError> {
-    let agent = ureq::builder().try_proxy_from_env(true).build();
-    let call = |method| {
-        let authorize = |request: ureq::Request, token| request.set("Authorization", &format!("Bearer {token}"));
-        token().into_iter().fold(agent.request(method, url), authorize).call().map_err(Box::new)
-    };
-    let head = call("HEAD")?;
-    let commit = head.header("x-repo-commit").filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
-    let commit = commit.ok_or(ApiError::MissingHeader("x-repo-commit"))?;
-    let repository = Repo::model(model.into());
-    let folder = cache.path().join(repository.folder_name()).join("snapshots").join(commit);
-    fs::create_dir_all(&folder)?;
-
-    bar.set_length(head.header("content-length").and_then(|bytes| bytes.parse().ok()).unwrap_or(0));
-    bar.set_style(ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}").expect("it is valid"));
-    let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-    io::copy(&mut bar.with_message(file.to_owned()).wrap_read(call("GET")?.into_reader()), &mut draft)?;
-    draft.persist(folder.join(file)).map_err(io::Error::from)?;
-    cache.repo(repository).create_ref(commit)?;
-    Ok(folder.join(file))
 }
 
 /// The first of these variables that is set and not blank.
@@ -167,9 +223,9 @@ fn hf_home() -> Option<PathBuf> {
     path_variable(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
 }
 
-fn cache() -> Result<Cache> {
+fn cache_folder() -> Result<PathBuf> {
     let folder = path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(hf_home()?.join("hub")));
-    folder.map(Cache::new).context("there is no home folder for the cache; set HF_HOME")
+    folder.context("there is no home folder for the cache; set HF_HOME")
 }
 
 /// The token in the environment, or else the one that `hf auth login` saved.

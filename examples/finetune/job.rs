@@ -5,8 +5,10 @@ use tch::Tensor;
 use tokenizers::Tokenizer;
 
 use crate::args::{Args, Hardware};
-use crate::pretrained::{Pretrained, Settings};
-use crate::saves::Start;
+use crate::export::Exporter;
+use crate::pretrained::Pretrained;
+use crate::recipe::Recipe;
+use crate::start::{Saved, Start};
 use crate::text::Text;
 use crate::tokens::Tokens;
 
@@ -16,12 +18,10 @@ pub type MicroBatch = (Tensor, Tensor, f64);
 pub struct Job {
     pub args: Args,
     pub pretrained: Pretrained,
-    /// For `--export`, fetched now so that the end of a long run needs no network.
-    pub settings: Option<Settings>,
+    pub exporter: Option<Exporter>,
     pub tokenizer: Tokenizer,
     pub tokens: Tokens,
     held_out: Option<Tokens>,
-    pub text_hash: String,
     pub start: Start,
 }
 
@@ -38,7 +38,8 @@ pub fn open_model(args: &Args) -> Result<Pretrained> {
 }
 
 impl Job {
-    pub fn new(args: Args) -> Result<Self> {
+    pub fn new(mut args: Args) -> Result<Self> {
+        let saved = Saved::find(&mut args)?;
         let Args { steps, batch, seq, lr, .. } = args;
         ensure!(lr.is_finite() && lr >= 0.0, "--lr {lr} is not a finite number of at least 0");
         ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
@@ -58,6 +59,7 @@ impl Job {
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
         }
         let tokenizer = pretrained.tokenizer()?;
+        let start = saved.start(&args, Recipe::new(&args, &pretrained, &text)?)?;
         let encode = |text, needed| {
             let (tokens, vocabulary) = (Tokens::of(&tokenizer, text, needed)?, pretrained.config.vocabulary());
             let model = &args.model;
@@ -72,10 +74,9 @@ impl Job {
         if let Some(count) = held_out.as_ref().map(Tokens::len) {
             ensure!(count > seq as usize, "--held-out has only {count} tokens; it needs more than the {seq} of --seq");
         }
-        let start = Start::of(&args);
-        pretrained.follow_stored_head(start.variables()?)?;
-        let settings = args.export.as_ref().map(|_| pretrained.settings()).transpose()?;
-        Ok(Self { args, pretrained, settings, tokenizer, tokens, held_out, text_hash: text.hash, start })
+        pretrained.follow_stored_head(start.checkpoint.as_ref().map(|run| &run.variables[..]))?;
+        let exporter = Exporter::new(&args, &pretrained, &start)?;
+        Ok(Self { args, pretrained, exporter, tokenizer, tokens, held_out, start })
     }
 
     /// A step's batch in `--accumulate` parts.

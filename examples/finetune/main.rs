@@ -2,6 +2,7 @@
 
 mod args;
 mod chunks;
+mod export;
 mod gpt2;
 mod hub;
 mod job;
@@ -11,10 +12,12 @@ mod plain;
 mod planning;
 mod plans;
 mod pretrained;
+mod recipe;
 mod report;
 mod saves;
 mod schedule;
 mod sharded;
+mod start;
 mod text;
 mod token_cache;
 mod tokens;
@@ -22,7 +25,6 @@ mod tokens;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
 use tch::Device;
 use tch_dtensor::Launcher;
 
@@ -65,7 +67,7 @@ fn run(args: Args) -> Result<()> {
 
 fn main() -> ExitCode {
     env_logger::init_from_env(env_logger::Env::new().default_filter_or("error,tch_dtensor=warn"));
-    match run(Args::parse()) {
+    match run(Args::of_this_process()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -6,9 +6,12 @@ mod head;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
 use tokenizers::Tokenizer;
 
 use crate::model::Config;
@@ -20,9 +23,15 @@ const INDEX: &str = "model.safetensors.index.json";
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
 /// How the small file begins that git leaves in place of a large one.
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
-/// What transformers reads besides, where a model has it.
-const EXTRAS: [&str; 4] =
-    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"];
+/// What transformers reads besides the weights. Not every model has the last four.
+pub const SETTINGS: [&str; 6] = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+];
 
 pub struct Pretrained {
     name: String,
@@ -48,7 +57,7 @@ impl Pretrained {
 
     /// Unties the config if the run starts from a head of its own. That is among the variables of the checkpoint, if there
     /// is one to resume, and otherwise in the weights, which this fetches.
-    pub fn follow_stored_head(&mut self, checkpoint: Option<Vec<String>>) -> Result<()> {
+    pub fn follow_stored_head(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
         let has_own_head = match checkpoint {
             Some(variables) => variables.iter().any(|name| name == head::HEAD),
             None => {
@@ -102,42 +111,62 @@ impl Pretrained {
         }
     }
 
-    /// Fetches all that transformers needs but the weights.
-    pub fn settings(&self) -> Result<Settings> {
-        let found = |file| Some(find(&self.name, file).transpose()?.map(|path| (file, path)));
-        let files = ["config.json", "tokenizer.json"].into_iter().chain(EXTRAS).filter_map(found);
-        Ok(Settings { files: files.collect::<Result<_>>()?, is_tied: self.config.is_tied() })
-    }
-}
-
-/// What an export holds besides the weights.
-pub struct Settings {
-    /// By the names that an export gives them.
-    files: Vec<(&'static str, PathBuf)>,
-    is_tied: bool,
-}
-
-impl Settings {
-    /// `dtype` is that of the exported weights: "float32" or "bfloat16".
-    pub fn copy_to(&self, folder: &Path, dtype: &str) -> Result<()> {
-        fs::create_dir_all(folder)?;
-        for (file, path) in &self.files {
-            let mut content = text::read(path)?;
-            if *file == "config.json" {
-                // transformers would otherwise round the trained weights to the pretrained ones' dtype.
-                let mut config: serde_json::Value = serde_json::from_str(&content)?;
-                config["dtype"] = dtype.into();
-                config["torch_dtype"] = dtype.into();
-                config["tie_word_embeddings"] = self.is_tied.into();
-                content = format!("{config:#}\n");
+    /// Fetches the [`SETTINGS`] that the model has, for an export whose weights have this `dtype`.
+    pub fn settings(&self, dtype: &str) -> Result<BTreeMap<&'static str, String>> {
+        let mut config = self.json("config.json")?;
+        // transformers would otherwise round the trained weights to the pretrained ones' dtype.
+        config["dtype"] = dtype.into();
+        config["torch_dtype"] = dtype.into();
+        config["tie_word_embeddings"] = self.config.is_tied().into();
+        let mut settings = BTreeMap::from([("config.json", format!("{config:#}\n"))]);
+        for &file in &SETTINGS[1..] {
+            if let Some(path) = find(&self.name, file).context("--export needs all of the model's files")? {
+                settings.insert(file, text::read(&path)?);
             }
-            // The folder may be the model's own, so a file is never left half written.
-            let draft = folder.join(format!("{file}.partial"));
-            fs::write(&draft, content)?;
-            fs::rename(draft, folder.join(file))?;
         }
-        Ok(())
+        Ok(settings)
     }
+
+    /// A hash of the config and the tokenizer, which is all that a resumed run takes from the model. An export has the same.
+    pub fn hash(&self) -> Result<String> {
+        let mut config = self.json("config.json")?;
+        for key in ["dtype", "torch_dtype", "tie_word_embeddings", "transformers_version", "_name_or_path"] {
+            config[key] = Value::Null;
+        }
+        let tokenizer = text::read(&require(&self.name, "tokenizer.json")?)?;
+        Ok(text::hex(Sha256::new_with_prefix(config.to_string()).chain_update(tokenizer)))
+    }
+
+    /// Tells the weights from those of other models: their name on the hub, or a hash that does not change with a folder's path.
+    pub fn name_of_weights(&self) -> Result<String> {
+        let Ok(entries) = fs::read_dir(&self.name) else { return Ok(self.name.clone()) };
+        let is_weights = |name: &str| name.starts_with("model") && name.ends_with(".safetensors");
+        let files = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_weights));
+        let hashes: BTreeSet<String> = files.map(|entry| sampled_hash(&entry.path())).collect::<Result<_>>()?;
+        Ok(text::hex(Sha256::new_with_prefix(String::from_iter(hashes))))
+    }
+
+    fn json(&self, file: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&text::read(&require(&self.name, file)?)?)?)
+    }
+}
+
+/// A hash of a file's length and of 4 MiB in blocks that are spread over it. That tells any two trained models apart.
+pub fn sampled_hash(path: &Path) -> Result<String> {
+    const BLOCKS: u64 = 64;
+    const BLOCK: u64 = 1 << 16;
+    let read = || {
+        let file = fs::File::open(path)?;
+        let length = file.metadata()?.len();
+        let mut hash = Sha256::new_with_prefix(length.to_le_bytes());
+        for start in (0..length).step_by(length.div_ceil(BLOCKS).max(BLOCK) as usize) {
+            let mut block = vec![0; BLOCK.min(length - start) as usize];
+            file.read_exact_at(&mut block, start)?;
+            hash.update(block);
+        }
+        anyhow::Ok(text::hex(hash))
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// A variable's name in a file of weights. Files of a model without its head lack the names' first part, and those of a

@@ -1,12 +1,9 @@
-//! A run's checkpoints: which one it carries on from, and when it writes the next.
+//! Reads and writes a run's checkpoints.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use anyhow::{Context, Result, bail, ensure};
 use tch::Tensor;
 use tch::nn::VarStore;
 use tch_dtensor::checkpoint::{Load, Save, Saving};
@@ -14,73 +11,22 @@ use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Reduce, World};
 
 use crate::args::Args;
-use crate::schedule::Decay;
+use crate::recipe::{RECIPE, Recipe};
+use crate::start::{Start, UNFINISHED, has_checkpoint};
 
-/// The name under which a checkpoint holds its `Recipe`.
-const RECIPE: &str = "recipe";
-/// This file lies beside a checkpoint until the command that wrote it has done everything, the export included.
-const UNFINISHED: &str = "unfinished";
-
-/// The flags that decide the losses, each with a hash of its value. Commands that agree on them are one run, on any mesh.
-type Recipe = BTreeMap<String, i64>;
-
-/// Rank 0's recipe, since hosts may have the model under different paths. `text` is a hash of the text.
-fn recipe(args: &Args, text: &str, world: &World) -> Result<Recipe> {
-    let flags = [
-        ("--model", json!(args.model)),
-        ("--text", json!(text)),
-        ("--batch", json!(args.batch)),
-        ("--seq", json!(args.seq)),
-        ("--lr", json!(args.lr)),
-        ("--warmup", json!(args.warmup)),
-        ("--decay", json!(args.decay)),
-        ("--steps", json!((args.decay != Decay::None).then_some(args.steps))),
-        ("--resume", json!(args.resume.as_ref().filter(|_| !resumes_in_place(args)).map(|it| it.to_string_lossy()))),
-    ];
-    let hash = |value: &Value| {
-        let digest = Sha256::digest(value.to_string());
-        i64::from_le_bytes(std::array::from_fn(|i| digest[i]))
-    };
-    let hashes = flags.each_ref().map(|(_, value)| if world.rank() == 0 { hash(value) } else { 0 });
-    let hashes = Tensor::f_from_slice(&hashes)?.f_to_device(world.device())?;
-    world.mesh(&[("all", world.size())])?.all_reduce(&hashes, "all", Reduce::Sum)?;
-    Ok(flags.into_iter().map(|(flag, _)| flag.into()).zip(Vec::<i64>::try_from(hashes)?).collect())
-}
-
-fn resumes_in_place(args: &Args) -> bool {
-    let resolved = |folder: &Option<PathBuf>| folder.as_ref()?.canonicalize().ok();
-    resolved(&args.resume).is_some_and(|resume| Some(resume) == resolved(&args.save))
-}
-
-/// Where a run begins, by the flags and by what the `--save` folder holds.
-pub struct Start {
-    /// `None` for the pretrained weights.
-    pub checkpoint: Option<PathBuf>,
-    /// Whether that was found in `--save`, and so has to be this run's own.
-    is_found: bool,
-    /// Whether `--save` holds a finished run, which only another finished one may replace.
-    replaces: bool,
-}
-
-impl Start {
-    pub fn of(args: &Args) -> Self {
-        let given = Self { checkpoint: args.resume.clone(), is_found: false, replaces: false };
-        match args.save.as_ref().filter(|folder| folder.join("checkpoint.json").exists()) {
-            // A command that a scheduler repeats has nothing to resume the first time.
-            None if resumes_in_place(args) && args.save_every.is_some() => Self { checkpoint: None, ..given },
-            None => given,
-            Some(_) if resumes_in_place(args) => given,
-            Some(folder) if args.save_every.is_some() || folder.join(UNFINISHED).exists() => {
-                Self { checkpoint: Some(folder.clone()), is_found: true, ..given }
-            }
-            Some(_) => Self { replaces: true, ..given },
-        }
+/// Rank 0's recipe, since hosts may have the model and the text under different paths.
+fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {
+    let mesh = world.mesh(&[("all", world.size())])?;
+    let mut bytes = Vec::new();
+    if world.rank() == 0 {
+        ciborium::into_writer(recipe, &mut bytes)?;
     }
-
-    /// The names of the checkpoint's variables.
-    pub fn variables(&self) -> Result<Option<Vec<String>>> {
-        self.checkpoint.as_ref().map(|folder| Ok(Load::new().read(folder)?.unmatched.unexpected)).transpose()
-    }
+    let length = Tensor::from(bytes.len() as i64).f_to_device(world.device())?;
+    mesh.all_reduce(&length, "all", Reduce::Sum)?;
+    bytes.resize(i64::try_from(length)? as usize, 0);
+    let bytes = Tensor::f_from_slice(&bytes)?.f_to_device(world.device())?;
+    mesh.all_reduce(&bytes, "all", Reduce::Sum)?;
+    Ok(ciborium::from_reader(&Vec::<u8>::try_from(bytes)?[..])?)
 }
 
 /// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
@@ -97,39 +43,29 @@ pub struct Saver<'a> {
     folder: Option<&'a Path>,
     world: &'a World,
     recipe: Recipe,
-    /// Whether a signal makes the run save. Otherwise it kills it.
-    listens: bool,
+    /// Whether a checkpoint in the folder is this run's, or may be replaced anyway.
+    owns_folder: bool,
     underway: Option<Saving>,
 }
 
 impl<'a> Saver<'a> {
-    /// Fails if the checkpoint that was found is another run's. `text` is a hash of the text.
-    pub fn new(args: &'a Args, start: &Start, text: &str, world: &'a World) -> Result<Self> {
+    pub fn new(args: &'a Args, start: &Start, world: &'a World) -> Result<Self> {
         let folder = args.save.as_deref();
-        let recipe = folder.map(|_| recipe(args, text, world)).transpose()?.unwrap_or_default();
-        let saver = Self { folder, world, recipe, listens: folder.is_some() && !start.replaces, underway: None };
+        let recipe = if folder.is_some() { broadcast(&start.recipe, world)? } else { start.recipe.clone() };
+        let found = start.checkpoint.as_ref().filter(|run| Some(&*run.folder) == folder && !args.resumes_in_place());
+        let owns_folder = args.overwrite || found.is_some() || start.checkpoint.is_some() && args.resumes_in_place();
+        let saver = Self { folder, world, recipe, owns_folder, underway: None };
         // Signals are caught from the first question on.
         saver.should_stop()?;
-        let tell = |message: String| (world.rank() == 0).then(|| eprintln!("{message}"));
-        if let Some(folder) = folder.filter(|_| start.is_found) {
-            let (loaded, name) = (Load::new().read(folder)?, folder.display());
-            let remedy = "give it to --resume to carry on from it, or --save elsewhere";
-            let stored = loaded.value::<Recipe>(RECIPE)?;
-            let stored = stored.with_context(|| format!("{name} holds a checkpoint of unknown flags; {remedy}"))?;
-            if let Some((flag, _)) = saver.recipe.iter().find(|(flag, hash)| stored.get(*flag) != Some(hash)) {
-                bail!("{name} holds a run with another {flag}; {remedy}");
-            }
-            tell(format!("carrying on from step {} in {name}", loaded.step));
-        } else if let Some(name) = folder.filter(|_| start.replaces).map(Path::display) {
-            tell(format!(
-                "warning: {name} holds a finished run, which stays until this one ends; a signal saves nothing"
-            ));
+        if let Some(run) = found.filter(|_| world.rank() == 0) {
+            eprintln!("carrying on from step {} in {}", run.step, run.folder.display());
         }
         Ok(saver)
     }
 
+    /// Without a folder to save into, a signal kills the run.
     pub fn should_stop(&self) -> Result<bool> {
-        Ok(self.listens && self.world.should_stop()?)
+        Ok(self.folder.is_some() && self.world.should_stop()?)
     }
 
     /// Saves the state before `step`, and returns as soon as that is copied.
@@ -162,6 +98,10 @@ impl<'a> Saver<'a> {
         step: u64,
     ) -> Result<Option<(&'a Path, Save<'b>)>> {
         self.wait()?;
+        if let Some(folder) = self.folder.filter(|_| !self.owns_folder && self.world.rank() == 0) {
+            ensure!(!has_checkpoint(folder), "another run has saved into {} since this one began", folder.display());
+        }
+        self.owns_folder = true;
         self.with_mark(|path| fs::write(path, ""))?;
         let save = Save::new(step).store("", vs, Some(optimizer)).value(RECIPE, &self.recipe);
         Ok(self.folder.map(|folder| (folder, save)))

@@ -3,9 +3,9 @@
 use std::f64::consts::PI;
 
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Decay {
     /// The rate stays at --lr

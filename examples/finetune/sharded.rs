@@ -1,17 +1,20 @@
 //! One rank's part of the run.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 use tch::{Kind, Tensor, nn};
-use tch_dtensor::checkpoint::{Export, Weights};
+use tch_dtensor::checkpoint::Weights;
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
 
-use crate::args::{Planner, Precision};
+use crate::args::Planner;
 use crate::job::{Job, MicroBatch};
 use crate::model::Model;
-use crate::pretrained::{by_expert, stored_name};
+use crate::pretrained::stored_name;
 use crate::report::Progress;
 use crate::saves::{self, Saver};
 use crate::{planning, plans, report};
@@ -19,17 +22,16 @@ use crate::{planning, plans, report};
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     let (args, prints) = (&job.args, world.rank() == 0);
-    let mut saver = Saver::new(args, &job.start, &job.text_hash, world)?;
+    let mut saver = Saver::new(args, &job.start, world)?;
     // Only rank 0 writes the timeline, and another host need not have its folder.
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
-        let probe = Path::new(".").join(path).with_file_name("").read_dir();
-        probe.with_context(|| format!("cannot write {}", path.display()))?;
+        check_timeline(path, args.overwrite)?;
     }
     let mut vs = nn::VarStore::new(world.device());
     let trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
     let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
     let first = match &job.start.checkpoint {
-        Some(folder) => saves::resume(folder, &mut vs, &mut optimizer)?,
+        Some(run) => saves::resume(&run.folder, &mut vs, &mut optimizer)?,
         None => {
             let weights = Weights::open(job.pretrained.weights()?.0)?;
             weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
@@ -75,7 +77,9 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     }
 
     drop(optimizer);
-    export(job, &vs, prints)?;
+    if let Some(exporter) = &job.exporter {
+        exporter.write(&vs, prints)?;
+    }
     saver.mark_finished()?;
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         let timeline = timeline.context("--trace: no step was left to run")?;
@@ -100,15 +104,18 @@ fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dy
     Ok(model)
 }
 
-fn export(job: &Job, vs: &nn::VarStore, is_first_rank: bool) -> Result<()> {
-    let Some((folder, settings)) = job.args.export.as_ref().zip(job.settings.as_ref()) else { return Ok(()) };
-    let (kind, dtype) = match job.args.export_dtype {
-        Precision::F32 => (Kind::Float, "float32"),
-        Precision::Bf16 => (Kind::BFloat16, "bfloat16"),
-    };
-    Export::new(vs).rename(by_expert).kind(kind).max_file_size(job.args.export_file_size).write(folder)?;
-    if is_first_rank {
-        settings.copy_to(folder, dtype).with_context(|| format!("cannot export to {}", folder.display()))?;
+/// Fails unless the timeline can be written, and replaces at most an earlier one.
+fn check_timeline(path: &Path, overwrites: bool) -> Result<()> {
+    let name = path.display();
+    Path::new(".").join(path).with_file_name("").read_dir().with_context(|| format!("cannot write {name}"))?;
+    if path.is_file() && !overwrites {
+        let old: Value = serde_json::from_reader(BufReader::new(File::open(path)?)).unwrap_or_default();
+        let events = &old["traceEvents"];
+        let is_timeline = events[0]["args"]["name"] == "rank 0" && events[1]["name"] == "trace";
+        ensure!(
+            is_timeline,
+            "{name} is no timeline of this program's; --trace elsewhere, or replace it with --overwrite"
+        );
     }
     Ok(())
 }

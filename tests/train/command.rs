@@ -45,11 +45,22 @@ pub fn workspace(name: &str) -> Result<TempDir> {
     Ok(folder)
 }
 
-/// The example in this workspace, with small defaults for the flags that are not given.
-pub fn command(folder: &TempDir, flags: &str) -> Command {
+/// The example in this workspace.
+pub fn bare_command(folder: &TempDir, flags: &str) -> Command {
     let example = env::current_exe().unwrap().with_file_name("../examples/finetune");
     assert!(example.exists(), "run all of `cargo test`, or `cargo build --example finetune` first");
     let mut command = Command::new(example);
+    // The plain runs give the right answers, and stay on the CPU.
+    if device().is_cuda() && !flags.contains("--plain") {
+        command.args(["--device", "cuda", "--share-gpu"]);
+    }
+    command.args(flags.split_whitespace()).current_dir(folder).env("XDG_CACHE_HOME", folder.path().join("cache"));
+    command
+}
+
+/// As [`bare_command`], with small defaults for the flags that are not given.
+pub fn command(folder: &TempDir, flags: &str) -> Command {
+    let mut command = bare_command(folder, flags);
     for (flag, value) in
         [("--model", "model"), ("--text", "text.txt"), ("--seq", "8"), ("--batch", "3"), ("--lr", "0.01")]
     {
@@ -57,11 +68,6 @@ pub fn command(folder: &TempDir, flags: &str) -> Command {
             command.args([flag, value]);
         }
     }
-    // The plain runs give the right answers, and stay on the CPU.
-    if device().is_cuda() && !flags.contains("--plain") {
-        command.args(["--device", "cuda", "--share-gpu"]);
-    }
-    command.args(flags.split_whitespace()).current_dir(folder).env("XDG_CACHE_HOME", folder.path().join("cache"));
     command
 }
 
@@ -79,8 +85,12 @@ pub fn assert_refused(folder: &TempDir, flags: &str, parts: &[&str]) {
 
 /// The losses, which must be of consecutive steps from `first` on.
 pub fn losses(folder: &TempDir, first: usize, flags: &str) -> Vec<f64> {
-    let output = run(folder, &format!("--json {flags}"));
-    assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
+    losses_of(command(folder, &format!("--json {flags}")), first)
+}
+
+pub fn losses_of(mut command: Command, first: usize) -> Vec<f64> {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     let parse = |(line, step): (&str, usize)| {
         let line: Value = serde_json::from_str(line).unwrap();
         assert_eq!(line, json!({"step": step, "loss": line["loss"]}));
@@ -188,19 +198,21 @@ fn a_run_resumed_on_another_mesh_gives_the_losses_of_an_unbroken_one() -> Result
 fn a_run_that_diverges_or_drops_layers_leaves_its_checkpoint() -> Result<()> {
     let folder = workspace("gpt2")?;
     losses(&folder, 0, "--steps 1 --save run");
+    losses(&folder, 0, "--steps 1 --save wild --lr 1e30");
     let refused = |flags: &str, part: &str| {
-        let output = run(&folder, &format!("--json --resume run --save run {flags}"));
+        let output = run(&folder, &format!("--json --steps 5 {flags}"));
         let message = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.code() == Some(1) && message.contains(part), "{flags}: {message}");
     };
-    refused("--lr 1e30", "not finite");
+    refused("--resume wild --save wild --lr 1e30", "not finite");
+    assert_eq!(tch_dtensor::checkpoint::Load::new().read(folder.path().join("wild"))?.step, 1);
     let (config, original) = (folder.path().join("model/config.json"), config_json("gpt2"));
     let mut shorter: Value = serde_json::from_str(&original)?;
     shorter["n_layer"] = 1.into();
     fs::write(&config, shorter.to_string())?;
-    refused("", "transformer.h.1.");
+    refused("--resume run --save run", "another --model");
     fs::write(&config, original)?;
-    assert_close(&losses(&folder, 1, "--resume run"), &losses(&folder, 0, "--plain")[1..]);
+    assert_close(&losses(&folder, 1, "--steps 5 --resume run"), &losses(&folder, 0, "--plain")[1..]);
     Ok(())
 }
 

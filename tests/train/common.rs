@@ -84,6 +84,16 @@ pub fn assert_names<T>(result: tch_dtensor::Result<T>, parts: &[&str]) {
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
 }
 
+pub fn copy_checkpoint(fixture_name: &str, to: &Path) -> Result<()> {
+    let from = fixture(fixture_name);
+    std::fs::create_dir_all(to.join("dtensor-shards-1"))?;
+    let shards = listing(&from.join("dtensor-shards-1")).into_iter().map(|name| format!("dtensor-shards-1/{name}"));
+    for file in shards.chain(["checkpoint.json".into()]) {
+        std::fs::copy(from.join(&file), to.join(&file))?;
+    }
+    Ok(())
+}
+
 pub fn cut_off(path: &Path, bytes: u64) {
     let file = std::fs::File::options().write(true).open(path).unwrap();
     file.set_len(file.metadata().unwrap().len() - bytes).unwrap();

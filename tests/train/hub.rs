@@ -11,10 +11,15 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::command::{command, run, workspace};
+use crate::command::{command, losses, workspace};
+use crate::common::assert_close;
+
+/// Among a run's variables, this leaves out its export.
+const NO_EXPORT: (&str, &str) = ("NO_EXPORT", "1");
 
 /// Serves the workspace's model as "a/open", as "a/gated" to the token "secret", as "a/flaky" with a fault in the first
 /// requests for its weights, as "a/mirrored" with the revision only for HEAD, and as "a/silent" with weights that stop coming.
+/// "a/moved" is gated too, and redirects its weights to `elsewhere` and its other files to "a/gated".
 struct Hub {
     folder: TempDir,
     endpoint: String,
@@ -24,15 +29,23 @@ struct Hub {
 
 impl Hub {
     fn start() -> Result<Self> {
+        Self::redirecting_to("")
+    }
+
+    fn redirecting_to(elsewhere: &str) -> Result<Self> {
         let (folder, listener, requests) = (workspace("gpt2")?, TcpListener::bind("127.0.0.1:0")?, Arc::default());
         let hub = Self { endpoint: format!("http://{}", listener.local_addr()?), folder, requests };
         let (model, requests) = (hub.folder.path().join("model"), hub.requests.clone());
-        thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(serve(stream, &model, &requests))));
+        let elsewhere = elsewhere.to_owned();
+        thread::spawn(move || {
+            listener.incoming().flatten().for_each(|stream| drop(serve(stream, &model, &elsewhere, &requests)));
+        });
         Ok(hub)
     }
 
     fn run(&self, model: &str, variables: &[(&str, &str)]) -> Output {
-        let mut command = command(&self.folder, &format!("--json --plain --steps 1 --model a/{model} --export tuned"));
+        let export = if variables.contains(&NO_EXPORT) { "" } else { "--export tuned --overwrite" };
+        let mut command = command(&self.folder, &format!("--json --plain --steps 1 --model a/{model} {export}"));
         let is_foreign =
             |name: &str| ["HF_", "HUGGING", "TRANSFORMERS", "PROXY"].iter().any(|it| name.to_uppercase().contains(it));
         std::env::vars().filter(|(name, _)| is_foreign(name)).for_each(|(name, _)| _ = command.env_remove(name));
@@ -48,7 +61,8 @@ impl Hub {
     fn trains(&self, model: &str, variables: &[(&str, &str)]) {
         let output = self.run(model, variables);
         assert!(output.status.success(), "{output:?}");
-        assert_eq!(output.stdout, run(&self.folder, "--json --plain --steps 1").stdout);
+        let line: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_close(&[line["loss"].as_f64().unwrap()], &losses(&self.folder, 0, "--plain --steps 1"));
     }
 
     #[track_caller]
@@ -58,7 +72,7 @@ impl Hub {
     }
 }
 
-fn serve(mut stream: TcpStream, model: &Path, requests: &Mutex<Vec<String>>) -> std::io::Result<()> {
+fn serve(mut stream: TcpStream, model: &Path, elsewhere: &str, requests: &Mutex<Vec<String>>) -> std::io::Result<()> {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let request = Vec::from_iter(lines).join("\n").to_lowercase();
     let (path, is_head) = (request.split(' ').nth(1).unwrap_or_default(), request.starts_with("head"));
@@ -70,8 +84,12 @@ fn serve(mut stream: TcpStream, model: &Path, requests: &Mutex<Vec<String>>) -> 
         write!(stream, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n")?;
         stream.write_all(if is_head { &[] } else { body })
     };
-    if path.contains("/gated/") && !request.contains("authorization: bearer secret") {
+    if (path.contains("/gated/") || path.contains("/moved/")) && !request.contains("authorization: bearer secret") {
         return answer("401 No\r\nx-error-code: GatedRepo", 0, &[]);
+    }
+    if path.contains("/moved/") {
+        let (host, model) = if file == "model.safetensors" { (elsewhere, "open") } else { ("", "gated") };
+        return answer(&format!("302 Found\r\nlocation: {host}/a/{model}/resolve/main/{file}"), 0, &[]);
     }
     let Ok(content) = fs::read(model.join(file)) else { return answer("404 No", 0, &[]) };
     let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
@@ -104,7 +122,7 @@ fn the_cache_is_where_the_variables_say_and_serves_offline() -> Result<()> {
         hub.trains(model, &[cache, offline]);
         assert!(hub.requests.lock().is_empty() && !hub.folder.path().join("home").exists());
     }
-    // Without a network, the files that not every model has are done without.
+    // The cache also knows which files the model lacks.
     let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
     hub.trains("open", &[cache, ("HF_ENDPOINT", &closed)]);
     Ok(())
@@ -123,10 +141,38 @@ fn a_gated_model_needs_a_token_and_an_empty_one_is_none() -> Result<()> {
 }
 
 #[test]
+fn the_token_follows_no_redirect_to_another_server() -> Result<()> {
+    let store = Hub::start()?;
+    let hub = Hub::redirecting_to(&store.endpoint)?;
+    hub.trains("moved", &[("HF_TOKEN", "secret")]);
+    let requests = store.requests.lock();
+    assert!(!requests.is_empty() && requests.iter().all(|request| !request.contains("secret")), "{requests:?}");
+    Ok(())
+}
+
+#[test]
+fn an_export_without_the_hub_has_all_of_the_models_files_or_is_refused() -> Result<()> {
+    let (hub, offline) = (Hub::start()?, ("HF_HUB_OFFLINE", "1"));
+    let [template, exported] = ["model", "tuned"].map(|name| hub.folder.path().join(name).join("chat_template.jinja"));
+    fs::write(template, "{{ messages }}")?;
+    hub.trains("open", &[NO_EXPORT]);
+    hub.trains("open", &[NO_EXPORT, offline]);
+    let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    for without in [offline, ("HF_ENDPOINT", &closed)] {
+        hub.refuses("open", &[without], &["--export needs all of the model's files", "tokenizer_config.json"]);
+    }
+    hub.trains("open", &[]);
+    fs::remove_file(&exported)?;
+    hub.trains("open", &[offline]);
+    assert_eq!(fs::read_to_string(exported)?, "{{ messages }}");
+    Ok(())
+}
+
+#[test]
 fn a_download_outlasts_a_busy_server_and_goes_on_after_a_dropped_connection() -> Result<()> {
     let hub = Hub::start()?;
     hub.trains("flaky", &[]);
-    assert!(hub.requests.lock().iter().any(|request| request.contains("range: bytes=1000-")));
+    assert!(hub.requests.lock().iter().any(|request| request.contains("range: bytes=999-")));
     Ok(())
 }
 

@@ -9,12 +9,14 @@ use std::{fs, thread};
 
 use anyhow::Result;
 use serde_json::Value;
+use tch::nn::{self, OptimizerConfig};
 use tch::{Kind, Tensor};
 use tch_dtensor::checkpoint::Load;
 use tempfile::TempDir;
 
 use crate::command::{assert_refused, command, losses, run, workspace};
-use crate::common::{assert_close, device, listing};
+use crate::common::{assert_close, config_json, device, fill, listing};
+use crate::model::Config;
 use crate::models::transformers;
 use crate::schedule::{Decay, share};
 
@@ -122,11 +124,11 @@ fn only_the_same_run_carries_on_from_a_folder_by_itself() -> Result<()> {
         assert_refused(&folder, &format!("--save run --save-every 5 {flags}"), &[&format!("another {cause}")]);
     }
     assert_refused(&folder, "--save new --resume new", &["not a checkpoint"]);
-    // A finished run is started over, and stays if the new one is stopped.
-    let mut again = Endless::start(&folder, "--save run")?;
-    assert_eq!((again.read(1), again.signal("TERM", "").signal()), (1, Some(libc::SIGTERM)));
-    assert_eq!(Load::new().read(folder.path().join("run"))?.step, 3);
-    assert_close(&losses(&folder, 0, "--steps 2 --save run"), &expected[..2]);
+    // Even with --overwrite, the same command carries on from a run that it has not finished.
+    let mut again = Endless::start(&folder, "--save run --overwrite")?;
+    assert!(again.read(1) == 1 && again.losses[0].0 == 0 && again.signal("TERM", "").success());
+    let reached = again.losses.len();
+    assert_eq!(losses(&folder, reached, &format!("--steps {} --save run --overwrite", reached + 1)).len(), 1);
     Ok(())
 }
 
@@ -195,12 +197,21 @@ fn the_schedules_are_those_of_transformers() -> Result<()> {
 #[test]
 fn a_schedule_sets_each_steps_rate() -> Result<()> {
     let folder = workspace("gpt2")?;
-    let rates = ["0", "0.005", "0.01", "0.005"].into_iter().enumerate();
-    let by_hand = rates.flat_map(|(step, lr)| {
-        let resume = if step > 0 { "--resume run" } else { "" };
-        losses(&folder, step, &format!("--plain --lr {lr} --steps {} --save run {resume}", step + 1))
+    // A batch holds the text once, so every step reads the same tokens.
+    let text = "abcdefghijklmnopqrstuvwx";
+    fs::write(folder.path().join("text.txt"), text)?;
+    let inputs =
+        Tensor::from_slice(&Vec::from_iter(text.bytes().map(|letter| i64::from(letter - b'a') + 6))).to(device());
+    let vs = nn::VarStore::new(device());
+    let model = Config::parse(&config_json("gpt2"))?.build(&vs.root());
+    fill(&vs);
+    let mut optimizer = nn::AdamW::default().build(&vs, 0.0)?;
+    let expected = [0.0, 0.005, 0.01, 0.005].map(|lr| {
+        let loss = model.logits(&inputs.view([3, 8])).flatten(0, 1).cross_entropy_for_logits(&inputs.roll(-1, 0));
+        optimizer.set_lr(lr);
+        optimizer.backward_step_clip_norm(&loss, 1.0);
+        loss.double_value(&[])
     });
-    let expected = Vec::from_iter(by_hand);
     for flags in ["--plain", "--dp 2 --fsdp"] {
         assert_close(&losses(&folder, 0, &format!("--warmup 2 --decay linear --steps 4 {flags}")), &expected);
     }

@@ -36,6 +36,7 @@ mod interruptions;
 mod long_runs;
 mod models;
 mod optimizer;
+mod overwriting;
 mod planning;
 mod tokenizing;
 mod weights;

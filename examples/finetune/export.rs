@@ -1,0 +1,172 @@
+//! The exported model's folder: whether it may be written, and all that goes into it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tch::Kind;
+use tch::nn::VarStore;
+use tch_dtensor::checkpoint::Export;
+
+use crate::args::{Args, Precision};
+use crate::pretrained::{Pretrained, SETTINGS, by_expert, sampled_hash};
+use crate::start::Start;
+
+const MANIFEST: &str = "finetune_export.json";
+/// An export has none of these, but transformers would read those of another model as a part of it.
+const STALE: [&str; 7] = [
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.json",
+    "additional_chat_templates",
+    "adapter_config.json",
+];
+
+/// Tells a run's own export from any other folder.
+#[derive(Default, Serialize, Deserialize)]
+struct Manifest {
+    /// The hash of the run's recipe.
+    run: String,
+    step: u64,
+    /// The hash of each file, as of the last export that was completed.
+    files: BTreeMap<String, String>,
+    /// Whether a later export has begun to replace the weights.
+    is_pending: bool,
+}
+
+pub struct Exporter {
+    folder: PathBuf,
+    /// All but the weights, by name. They are fetched first, so that the end of a long run needs no network.
+    settings: BTreeMap<&'static str, String>,
+    kind: Kind,
+    file_size: u64,
+    run: String,
+    step: u64,
+    overwrites: bool,
+    is_own_model: bool,
+}
+
+impl Exporter {
+    /// `None` without `--export`. Fails if the export would replace what is not this run's.
+    pub fn new(args: &Args, pretrained: &Pretrained, start: &Start) -> Result<Option<Self>> {
+        let Some(folder) = args.export.clone() else { return Ok(None) };
+        let (kind, dtype) = match args.export_dtype {
+            Precision::F32 => (Kind::Float, "float32"),
+            Precision::Bf16 => (Kind::BFloat16, "bfloat16"),
+        };
+        let exporter = Self {
+            is_own_model: Path::new(&args.model).canonicalize().ok() == Some(folder.canonicalize()?),
+            folder,
+            settings: pretrained.settings(dtype)?,
+            kind,
+            file_size: args.export_file_size,
+            run: start.recipe.hash(),
+            step: start.checkpoint.as_ref().map_or(0, |run| run.step).max(args.steps),
+            overwrites: args.overwrite,
+        };
+        exporter.check_folder()?;
+        Ok(Some(exporter))
+    }
+
+    /// Every rank calls it, and the first writes.
+    pub fn write(&self, vs: &VarStore, is_first_rank: bool) -> Result<()> {
+        let failed = || format!("cannot export to {}", self.folder.display());
+        if is_first_rank {
+            // The folder may have changed during the run.
+            self.check_folder()?;
+            self.write_manifest(self.manifest().files, true).with_context(failed)?;
+        }
+        Export::new(vs).rename(by_expert).kind(self.kind).max_file_size(self.file_size).write(&self.folder)?;
+        if is_first_rank {
+            self.write_settings().with_context(failed)?;
+        }
+        Ok(())
+    }
+
+    fn check_folder(&self) -> Result<()> {
+        if self.overwrites {
+            return Ok(());
+        }
+        let (name, remedy) = (self.folder.display(), "--export elsewhere, or replace it with --overwrite");
+        ensure!(!self.is_own_model, "{name} is the --model; {remedy}");
+        let manifest = self.manifest();
+        for file in self.model_files()? {
+            let path = self.folder.join(&file);
+            let is_ours = manifest.is_pending && is_weights(&file)
+                || manifest.files.get(&file).is_some_and(|hash| sampled_hash(&path).is_ok_and(|it| it == *hash))
+                || self.settings.get(&*file).is_some_and(|ours| fs::read(&path).is_ok_and(|it| it == ours.as_bytes()));
+            ensure!(is_ours, "{name} holds a {file} that this run did not write; {remedy}");
+            if is_weights(&file) && (manifest.run != self.run || manifest.step > self.step) {
+                bail!("{name} holds the export of another run, or of a later step; {remedy}");
+            }
+        }
+        let is_foreign = manifest.run.is_empty() && self.folder.join(MANIFEST).exists();
+        ensure!(!is_foreign, "{name} holds a {MANIFEST} that this run did not write; {remedy}");
+        Ok(())
+    }
+
+    /// The names of the files in the folder that an export replaces or removes, sorted.
+    fn model_files(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if is_weights(&name) || SETTINGS.contains(&&*name) || STALE.contains(&&*name) && !self.is_own_model {
+                names.push(name);
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
+
+    fn write_settings(&self) -> Result<()> {
+        for (file, content) in &self.settings {
+            self.replace(file, content)?;
+        }
+        let mut files = BTreeMap::new();
+        for file in self.model_files()? {
+            let path = self.folder.join(&file);
+            if is_weights(&file) || self.settings.contains_key(&*file) {
+                files.insert(file, sampled_hash(&path)?);
+            } else if path.is_dir() {
+                fs::remove_dir_all(path)?;
+            } else {
+                fs::remove_file(path)?;
+            }
+        }
+        self.write_manifest(files, false)
+    }
+
+    fn manifest(&self) -> Manifest {
+        let stored = fs::read(self.folder.join(MANIFEST)).unwrap_or_default();
+        serde_json::from_slice(&stored).unwrap_or_default()
+    }
+
+    fn write_manifest(&self, files: BTreeMap<String, String>, is_pending: bool) -> Result<()> {
+        let manifest = Manifest { run: self.run.clone(), step: self.step, files, is_pending };
+        self.replace(MANIFEST, &serde_json::to_string_pretty(&manifest)?)
+    }
+
+    /// The file is never half written, and keeps its permissions.
+    fn replace(&self, file: &str, content: &str) -> Result<()> {
+        let path = self.folder.join(file);
+        let usual = fs::Permissions::from_mode(0o666);
+        let mut new = tempfile::Builder::new().permissions(usual).tempfile_in(&self.folder)?;
+        if let Ok(old) = path.metadata() {
+            new.as_file().set_permissions(old.permissions())?;
+        }
+        new.write_all(content.as_bytes())?;
+        new.persist(path)?;
+        Ok(())
+    }
+}
+
+fn is_weights(name: &str) -> bool {
+    let is_part = name.starts_with("model-") && name.contains("-of-") && name.ends_with(".safetensors");
+    is_part || name == "model.safetensors" || name == "model.safetensors.index.json"
+}

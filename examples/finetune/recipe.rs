@@ -1,0 +1,182 @@
+//! What decides a run's losses. A checkpoint holds it, so that a resumed run is the same run on any mesh.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tch_dtensor::checkpoint::Load;
+
+use crate::args::Args;
+use crate::pretrained::Pretrained;
+use crate::schedule::Decay;
+use crate::text::{Text, hex};
+
+/// The name under which a checkpoint holds its [`Recipe`].
+pub const RECIPE: &str = "flags";
+/// Older checkpoints hold only a hash of each flag's value, under this name.
+const HASHES: &str = "recipe";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Recipe {
+    /// Where the model and the text were found. They may move, so runs are compared by the two hashes.
+    model: String,
+    text: Option<String>,
+    model_hash: String,
+    text_hash: String,
+    batch: i64,
+    seq: i64,
+    lr: f64,
+    warmup: u64,
+    decay: Decay,
+    steps: u64,
+    /// The pretrained weights that the run began with, if they are known.
+    weights: Option<String>,
+    /// The `--resume` of the command that began to save into this folder.
+    resume: Option<String>,
+}
+
+impl Recipe {
+    /// The recipe of a run that begins with the pretrained weights.
+    pub fn new(args: &Args, pretrained: &Pretrained, text: &Text) -> Result<Self> {
+        let absolute = |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
+        let model = Path::new(&args.model);
+        Ok(Self {
+            model: if model.is_dir() { absolute(model)? } else { args.model.clone() },
+            text: args.text.as_deref().map(absolute).transpose()?,
+            model_hash: pretrained.hash()?,
+            text_hash: text.hash.clone(),
+            batch: args.batch,
+            seq: args.seq,
+            lr: args.lr,
+            warmup: args.warmup,
+            decay: args.decay,
+            steps: args.steps,
+            weights: Some(pretrained.name_of_weights()?),
+            resume: resume_flag(args),
+        })
+    }
+
+    /// Equal for the commands of one run, however far each trains.
+    pub fn hash(&self) -> String {
+        hex(Sha256::new_with_prefix(json!([self.flags(), self.weights]).to_string()))
+    }
+
+    fn flags(&self) -> [(&'static str, Value); 7] {
+        [
+            ("--model", json!(self.model_hash)),
+            ("--text", json!(self.text_hash)),
+            ("--batch", json!(self.batch)),
+            ("--seq", json!(self.seq)),
+            ("--lr", json!(self.lr)),
+            ("--warmup", json!(self.warmup)),
+            ("--decay", json!(self.decay)),
+        ]
+    }
+}
+
+/// `--resume`, unless it names the `--save` folder.
+fn resume_flag(args: &Args) -> Option<String> {
+    args.resume.as_ref().filter(|_| !args.resumes_in_place()).map(|folder| folder.to_string_lossy().into_owned())
+}
+
+/// What a folder's checkpoint says of its run.
+pub struct StoredRun {
+    pub folder: PathBuf,
+    pub step: u64,
+    pub variables: Vec<String>,
+    recipe: Option<Recipe>,
+    hashes: Option<BTreeMap<String, i64>>,
+}
+
+impl StoredRun {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let loaded = Load::new().read(folder)?;
+        let (recipe, hashes) = (loaded.value(RECIPE)?, loaded.value(HASHES)?);
+        Ok(Self { folder: folder.into(), step: loaded.step, variables: loaded.unmatched.unexpected, recipe, hashes })
+    }
+
+    pub fn has_recipe(&self) -> bool {
+        self.recipe.is_some() || self.hashes.is_some()
+    }
+
+    /// Whether a command with this `--resume` wrote it.
+    pub fn was_resumed_as(&self, args: &Args) -> bool {
+        self.recipe.as_ref().is_some_and(|recipe| recipe.resume == resume_flag(args))
+    }
+
+    /// Gives the flags that the command leaves out their stored values.
+    pub fn complete(&self, args: &mut Args) -> Result<()> {
+        let Some(stored) = self.recipe.clone() else { return Ok(()) };
+        macro_rules! unless_given {
+            ($($flag:ident),*) => {
+                $(if !args.is_given(stringify!($flag)) {
+                    args.$flag = stored.$flag;
+                })*
+            };
+        }
+        unless_given!(model, batch, seq, lr, warmup, decay, steps);
+        if let Some(text) = stored.text.filter(|_| args.text.is_none()) {
+            if !Path::new(&text).exists() {
+                bail!("{} was trained on {text}, which is gone; give its new place to --text", self.folder.display());
+            }
+            args.text = Some(text.into());
+        }
+        Ok(())
+    }
+
+    /// A flag in which the command contradicts this run. A decay may be stretched over more steps, and not cut short.
+    pub fn contradiction(&self, args: &Args, recipe: &Recipe) -> Option<&'static str> {
+        if let Some(stored) = &self.recipe {
+            let differing = recipe.flags().into_iter().zip(stored.flags()).find(|(ours, theirs)| ours != theirs);
+            let cuts_decay = stored.decay != Decay::None && (self.step + 1..stored.steps).contains(&recipe.steps);
+            return differing.map(|((flag, _), _)| flag).or(cuts_decay.then_some("--steps"));
+        }
+        // The hash of a model is that of its name, which a folder loses when it moves.
+        let model = (!args.is_given("model")).then(|| ("--model", json!(args.model)));
+        let steps = (!args.is_given("steps")).then(|| Self::steps_for_hash(args));
+        self.differing_hash(model.into_iter().chain(recipe.flags().into_iter().skip(1)).chain(steps))
+    }
+
+    /// As [`Self::contradiction`], and the command must also begin where this run began.
+    pub fn difference(&self, args: &Args, recipe: &Recipe) -> Option<&'static str> {
+        let of_start = match &self.recipe {
+            Some(stored) if stored.resume != recipe.resume => Some("--resume"),
+            Some(stored) if stored.resume.is_none() && stored.weights.is_some() && stored.weights != recipe.weights => {
+                Some("--model")
+            }
+            Some(_) => None,
+            None => self.differing_hash([("--model", json!(args.model)), ("--resume", json!(recipe.resume))]),
+        };
+        self.contradiction(args, recipe).or(of_start)
+    }
+
+    /// The recipe with which the command carries this run on.
+    pub fn carried_on(&self, args: &Args, mut recipe: Recipe) -> Recipe {
+        recipe.weights = self.recipe.as_ref().and_then(|stored| stored.weights.clone());
+        if let Some(stored) = &self.recipe {
+            if args.resumes_in_place() {
+                recipe.resume = stored.resume.clone();
+            }
+            if recipe.steps <= self.step {
+                recipe.steps = stored.steps;
+            }
+        }
+        recipe
+    }
+
+    fn steps_for_hash(args: &Args) -> (&'static str, Value) {
+        ("--steps", json!((args.decay != Decay::None).then_some(args.steps)))
+    }
+
+    fn differing_hash(&self, flags: impl IntoIterator<Item = (&'static str, Value)>) -> Option<&'static str> {
+        let hashes = self.hashes.as_ref()?;
+        let hash = |value: &Value| {
+            let digest = Sha256::digest(value.to_string());
+            i64::from_le_bytes(std::array::from_fn(|i| digest[i]))
+        };
+        flags.into_iter().find(|(flag, value)| hashes.get(*flag) != Some(&hash(value))).map(|(flag, _)| flag)
+    }
+}
