@@ -28,6 +28,7 @@ mod dispatch;
 mod dtensor;
 mod error;
 mod ffi;
+mod files;
 mod launch;
 mod layout;
 mod lineage;

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::disk::{read_json, write_json};
-use super::draft::{Draft, Piece, Receipt, write_pieces};
+use super::draft::{Draft, Piece, Receipt, ShardFile, write_pieces};
 use super::error::{At, problem};
 use super::index::shard_file;
 use super::ranks::Ranks;
@@ -40,15 +40,15 @@ impl Saving {
     pub(super) fn start(
         ranks: Ranks,
         folder: &Path,
-        file: PathBuf,
+        file: ShardFile,
         pieces: Vec<Piece>,
         draft: Option<Draft>,
     ) -> Result<Self> {
         let (pending, timeout) =
-            ranks.agree(folder, Pending::beside(&file).and_then(|it| Ok((it, ranks.timeout()?))))?;
-        let (rank, size, own_folder) = (ranks.rank(), ranks.size(), folder.to_owned());
+            ranks.agree(folder, Pending::beside(&file.path).and_then(|it| Ok((it, ranks.timeout()?))))?;
+        let (size, own_folder) = (ranks.size(), folder.to_owned());
         let complete = move || {
-            let written = write_pieces(&file, rank, pieces).and_then(|receipt| pending.post(&receipt));
+            let written = write_pieces(&file, pieces).and_then(|receipt| pending.post(&receipt));
             let commit = |draft: Draft| {
                 let files = Vec::from_iter((0..size).map(|rank| shard_file(&own_folder, draft.generation(), rank)));
                 if let Err(error) = wait_for_writers(&files, timeout) {
@@ -95,7 +95,7 @@ impl Pending {
     }
 
     fn post(self, receipt: &Receipt) -> Result<()> {
-        write_json(&self.0, receipt)?;
+        write_json(&self.0, &self.0, receipt)?;
         fs::rename(&self.0, self.0.with_extension(RECEIPT)).at(&self.0)
     }
 }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::error::At;
 use crate::Result;
+use crate::files::create_like;
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(fs::read_to_string(path).at(path)?.trim_start_matches('\u{feff}')).at(path)
@@ -19,8 +20,8 @@ pub(super) fn sync(folder: &Path) -> Result<()> {
     File::open(folder).and_then(|handle| handle.sync_all()).at(folder)
 }
 
-/// Returns once the file is on the disk.
-pub(super) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+/// Returns once the file is on the disk. It gets the permissions of `old`, which it is to replace.
+pub(super) fn write_json(path: &Path, old: &Path, value: &impl Serialize) -> Result<()> {
     let json = serde_json::to_vec(value).at(path)?;
-    File::create(path).and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all())).at(path)
+    create_like(path, old).and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all())).at(path)
 }

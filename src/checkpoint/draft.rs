@@ -1,6 +1,6 @@
 //! A save in progress: each rank's part, and the step by which they replace the last checkpoint atomically.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,7 @@ use super::footprint::Footprint;
 use super::index::{Index, SHARDS, ShardRecord, TensorRecord, shard_file, shard_folder};
 use super::lock::Lock;
 use crate::Result;
+use crate::files::copy_access;
 
 /// A shard that this rank stores.
 pub(super) struct Piece {
@@ -24,10 +25,21 @@ pub(super) struct Piece {
 /// What a rank has written, by the tensors' keys.
 pub(super) type Receipt = Vec<(String, ShardRecord)>;
 
+/// Where a rank writes.
+pub(super) struct ShardFile {
+    pub rank: usize,
+    pub path: PathBuf,
+    /// A file of the last checkpoint, whose permissions it gets.
+    pub old: PathBuf,
+}
+
 /// Writes a rank's file, and lets go of each piece as soon as it is written.
-pub(super) fn write_pieces(path: &Path, rank: usize, mut pieces: Vec<Piece>) -> Result<Receipt> {
+pub(super) fn write_pieces(
+    &ShardFile { rank, ref path, ref old }: &ShardFile,
+    mut pieces: Vec<Piece>,
+) -> Result<Receipt> {
     pieces.sort_by_cached_key(|piece| piece.form.place_in_file());
-    let mut writer = Writer::create(path, pieces.iter().map(|piece| &piece.form))?;
+    let mut writer = Writer::create(path, old, pieces.iter().map(|piece| &piece.form))?;
     let write = |Piece { form, ranges, values }| {
         let (dtype, checksums) = (Some(form.dtype(path)?), Some(writer.append(&values)?));
         Ok((form.name, ShardRecord { rank, ranges, dtype, checksums }))
@@ -41,6 +53,8 @@ pub(super) struct Draft {
     folder: PathBuf,
     /// It lacks the shards, which the ranks' receipts add.
     index: Index,
+    /// The generation that it replaces, or 0.
+    pub last: u64,
     /// Whether the subfolder with the shards outlives this.
     stays: bool,
     _lock: Lock,
@@ -61,7 +75,8 @@ impl Draft {
         }
         let shards = shard_folder(folder, generation);
         fs::create_dir(&shards).at(&shards)?;
-        Ok(Self { folder: folder.into(), index: Index { generation, ..index }, stays: false, _lock: lock })
+        copy_access(&shard_folder(folder, last), &File::open(&shards).at(&shards)?);
+        Ok(Self { folder: folder.into(), index: Index { generation, ..index }, last, stays: false, _lock: lock })
     }
 
     /// Gives up while a rank is still writing. The subfolder is left for the next save to remove.
@@ -81,7 +96,7 @@ impl Draft {
     pub fn commit(mut self, receipts: Vec<Receipt>) -> Result<()> {
         self.complete_index(receipts)?;
         let path = Index::path(&self.shards());
-        write_json(&path, &self.index)?;
+        write_json(&path, &Index::path(&self.folder), &self.index)?;
         sync(&self.shards())?;
         sync(&self.folder)?;
         fs::rename(&path, Index::path(&self.folder)).at(&path)?;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -114,11 +115,17 @@ impl<'a> Export<'a> {
         ranks.compare(&variables, 0, folder, ("export", None))?;
         let files = self.split(ranks.agree(folder, self.items(folder))?);
         let lock = Lock::to_write(&ranks, folder)?;
-        let written = files.iter().try_for_each(|(name, items)| write_file(&ranks, &partial(folder, name), items));
-        let written = written.and_then(|()| ranks.on_first(folder, || write_index(folder, &files)));
+        let old = ranks.on_first(folder, || most_private_weights(folder))?.unwrap_or_default();
+        let partials = Vec::from_iter(files.keys().map(String::as_str).chain([INDEX]).map(|it| partial(folder, it)));
+        if lock.is_some() {
+            // A killed export may have left them, with other permissions.
+            partials.iter().filter(|path| path.is_file()).for_each(|path| drop(fs::remove_file(path)));
+        }
+        let written =
+            files.iter().try_for_each(|(name, items)| write_file(&ranks, &partial(folder, name), &old, items));
+        let written = written.and_then(|()| ranks.on_first(folder, || write_index(folder, &old, &files)));
         if written.is_err() && lock.is_some() {
-            let names = files.keys().map(String::as_str).chain([INDEX]);
-            names.for_each(|name| drop(fs::remove_file(partial(folder, name))));
+            partials.iter().for_each(|path| drop(fs::remove_file(path)));
         }
         written?;
         ranks.on_first(folder, || publish(folder, &files, self.removes_others)).map(drop)
@@ -175,10 +182,17 @@ fn partial(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}.partial"))
 }
 
-fn write_file(ranks: &Ranks, path: &Path, items: &[Item]) -> Result<()> {
+/// The file whose permissions the new weights get: of those that the folder holds, the one that the fewest can read.
+fn most_private_weights(folder: &Path) -> Result<PathBuf> {
+    let readers = |path: &PathBuf| fs::metadata(path).map_or(u32::MAX, |it| (it.mode() & 0o044).count_ones());
+    let weights = files_named(folder, is_weights)?.into_iter().min_by_key(readers);
+    Ok(weights.unwrap_or_else(|| folder.join(FILE)))
+}
+
+fn write_file(ranks: &Ranks, path: &Path, old: &Path, items: &[Item]) -> Result<()> {
     let _guard = tch::no_grad_guard();
     let mut writer =
-        ranks.on_first(path, || Writer::create(path, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
+        ranks.on_first(path, || Writer::create(path, old, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
     for Item { tensor, form, .. } in items {
         let whole = full_tensor(tensor, false)?;
         ranks.agree(path, writer.as_mut().map(|writer| writer.append(&converted(&whole, form)?)).transpose())?;
@@ -195,7 +209,7 @@ fn converted(whole: &Tensor, Form { name, kind, .. }: &Form) -> Result<Tensor> {
 }
 
 /// A single file needs none.
-fn write_index(folder: &Path, files: &Files) -> Result<()> {
+fn write_index(folder: &Path, old: &Path, files: &Files) -> Result<()> {
     if files.len() == 1 {
         return Ok(());
     }
@@ -203,7 +217,7 @@ fn write_index(folder: &Path, files: &Files) -> Result<()> {
         files.iter().flat_map(|(file, items)| items.iter().flat_map(Item::entries).map(move |it| (it.name, file)));
     let total: u64 = files.values().flatten().map(|item| item.form.bytes()).sum();
     let index = json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(homes)});
-    write_json(&partial(folder, INDEX), &index)
+    write_json(&partial(folder, INDEX), old, &index)
 }
 
 /// Renames the partial files into place. A reader never finds a mix of old and new weights: it prefers the single file, and
@@ -228,19 +242,22 @@ fn publish(folder: &Path, files: &Files, removes_others: bool) -> Result<()> {
 
 /// Removes older weights, and what an interrupted export has left.
 fn remove_weights_except(folder: &Path, kept: &BTreeSet<&str>) -> Result<()> {
-    let is_weights = |name: &str| {
-        let numbers =
-            name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
-        name == FILE
-            || name == INDEX
-            || numbers.is_some_and(|(a, b)| a.parse::<u32>().is_ok() && b.parse::<u32>().is_ok())
-    };
+    let is_stale = |name: &str| is_weights(name.trim_end_matches(".partial")) && !kept.contains(name);
+    files_named(folder, is_stale)?.iter().try_for_each(|path| fs::remove_file(path).at(path))
+}
+
+fn is_weights(name: &str) -> bool {
+    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+    name == FILE || name == INDEX || numbers.is_some_and(|(a, b)| a.parse::<u32>().is_ok() && b.parse::<u32>().is_ok())
+}
+
+fn files_named(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
     for entry in fs::read_dir(folder).at(folder)? {
-        let path = entry.at(folder)?.path();
-        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        if is_weights(name.trim_end_matches(".partial")) && !kept.contains(name) {
-            fs::remove_file(&path).at(&path)?;
+        let entry = entry.at(folder)?;
+        if entry.file_name().to_str().is_some_and(&is_chosen) {
+            paths.push(entry.path());
         }
     }
-    Ok(())
+    Ok(paths)
 }

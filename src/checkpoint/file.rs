@@ -15,6 +15,7 @@ use super::checksum::{BLOCK, Checksums};
 use super::error::{At, problem};
 use super::footprint::Run;
 use crate::Result;
+use crate::files::create_like;
 
 /// The most bytes of a tensor that pass through memory at once.
 const BAND: usize = 1 << 20;
@@ -230,8 +231,8 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    /// Writes the header. The tensors' values must follow in this order.
-    pub fn create<'a>(path: &Path, forms: impl IntoIterator<Item = &'a Form>) -> Result<Self> {
+    /// Writes the header. The tensors' values must follow in this order. The file gets the permissions of `old`.
+    pub fn create<'a>(path: &Path, old: &Path, forms: impl IntoIterator<Item = &'a Form>) -> Result<Self> {
         let (mut entries, mut end) = (Vec::new(), 0);
         for form in forms {
             let data_offsets = (end, end + form.bytes() as usize);
@@ -243,7 +244,7 @@ impl Writer {
         let notes = HashMap::from([("format".into(), "pt".into())]);
         let mut header = serde_json::to_vec(&Metadata::new(Some(notes), entries).at(path)?).at(path)?;
         header.resize(header.len().next_multiple_of(8), b' ');
-        let mut file = BufWriter::new(File::create(path).at(path)?);
+        let mut file = BufWriter::new(create_like(path, old).at(path)?);
         file.write_all(&(header.len() as u64).to_le_bytes()).and_then(|()| file.write_all(&header)).at(path)?;
         Ok(Self { path: path.into(), file })
     }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::disk::read_json;
 use super::error::problem;
 use super::footprint::Footprint;
-use crate::Result;
 use crate::optim::State;
+use crate::{Error, Result};
 
 const FILE: &str = "checkpoint.json";
 const FORMAT: &str = "tch-dtensor";
@@ -102,12 +102,12 @@ impl Index {
             return Err(problem(folder, format!("is not a checkpoint: it has no {FILE}")));
         }
         // The stamp comes first, since another version's other fields need not parse.
-        let Stamp { format, version } = read_json(&path)?;
+        let Stamp { format, version } = read_json(&path).map_err(with_remedy)?;
         if format != FORMAT || !(1..=VERSION).contains(&version) {
             let known = format!("only versions 1 to {VERSION} of {FORMAT:?} are known");
             return Err(problem(&path, format!("is version {version} of {format:?}, and {known}")));
         }
-        let mut index: Self = read_json(&path)?;
+        let mut index: Self = read_json(&path).map_err(with_remedy)?;
         if version == 1 && index.updates.is_some() {
             index.optimized.insert(String::new());
         }
@@ -155,6 +155,12 @@ impl Index {
         }
         Ok(())
     }
+}
+
+fn with_remedy(error: Error) -> Error {
+    let Error::File { path, problem: cause } = error else { return error };
+    let remedy = "restore it from a copy, use another folder, or delete it, which lets the next save remove its shards";
+    problem(&path, format!("is cut off, damaged or no index of ours ({cause}); {remedy}"))
 }
 
 fn crc(fields: &impl Serialize) -> u32 {

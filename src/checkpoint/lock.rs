@@ -1,7 +1,12 @@
 //! The lock on a folder, which keeps two jobs from getting in each other's way.
+//!
+//! It has two parts. The folder's own lock needs no right to write, but holds only within a host, even on NFS. The lock of a
+//! file in it holds between hosts. The last holder removes that file, and the system drops the locks of a killed process.
 
-use std::fs::{self, File, TryLockError};
-use std::path::Path;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -10,43 +15,143 @@ use super::ranks::Ranks;
 use crate::Result;
 use crate::comm::Stopwatch;
 
+const FILE: &str = "dtensor.lock";
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// Holds the folder while it lives, on file systems that have locks.
+type TryLock = fn(&File) -> Result<(), TryLockError>;
+
+/// Holds the folder while it lives.
 pub(super) struct Lock {
-    _folder: File,
+    /// It is dropped first, so a job on this host never finds the file half removed.
+    _file: Option<LockFile>,
+    _folder: Option<File>,
 }
 
 impl Lock {
     /// Keeps other jobs from writing. Every rank gets a lock.
     pub fn to_read(ranks: &Ranks, folder: &Path) -> Result<Option<Self>> {
-        Self::take(ranks, folder, Some(ranks.agree(folder, File::open(folder).at(folder))?), File::try_lock_shared)
+        Self::wait(ranks, folder, true, || {
+            let Ok(handle) = lock_folder(folder, File::try_lock_shared) else { return Ok(None) };
+            Ok(match LockFile::try_take(folder, File::try_lock_shared, false) {
+                Ok(file) => file.map(|file| Self { _file: Some(file), _folder: handle }),
+                // A reader may have to go without the file. It notices when weights are replaced, so nothing is lost.
+                Err(_) => Some(Self { _file: None, _folder: handle }),
+            })
+        })
     }
 
     /// Makes the folder, and keeps other jobs from reading and writing. Rank 0 gets the lock.
     pub fn to_write(ranks: &Ranks, folder: &Path) -> Result<Option<Self>> {
-        let open = || fs::create_dir_all(folder).and_then(|()| File::open(folder)).at(folder);
-        Self::take(ranks, folder, ranks.on_first(folder, open)?, File::try_lock)
+        Self::wait(ranks, folder, ranks.rank() == 0, || {
+            fs::create_dir_all(folder).at(folder)?;
+            let Ok(handle) = lock_folder(folder, File::try_lock) else { return Ok(None) };
+            let file = LockFile::try_take(folder, File::try_lock, true).at(folder)?;
+            Ok(file.map(|file| Self { _file: Some(file), _folder: handle }))
+        })
     }
 
-    /// The ranks wait together, so that none takes another for stalled.
-    fn take(
+    /// The ranks wait together, so that none takes another for stalled. `try_take` gives `None` while another job has the lock.
+    fn wait(
         ranks: &Ranks,
         folder: &Path,
-        handle: Option<File>,
-        try_lock: fn(&File) -> Result<(), TryLockError>,
+        takes_part: bool,
+        try_take: impl Fn() -> Result<Option<Self>>,
     ) -> Result<Option<Self>> {
         let (timeout, began) = (ranks.timeout()?, Stopwatch::start());
         loop {
-            let is_taken = handle.as_ref().is_some_and(|it| matches!(try_lock(it), Err(TryLockError::WouldBlock)));
-            if !ranks.exchange(is_taken)?.contains(&true) {
-                return Ok(handle.map(|handle| Self { _folder: handle }));
+            // Each round starts afresh: ranks that kept their locks meanwhile could block a writer that blocks the others.
+            let lock = ranks.agree(folder, if takes_part { try_take() } else { Ok(None) })?;
+            if !ranks.exchange(takes_part && lock.is_none())?.contains(&true) {
+                return Ok(lock);
             }
+            drop(lock);
             if ranks.exchange(began.elapsed() >= timeout)?.contains(&true) {
-                let remedy = "resume or end the job that is saving or loading it";
+                let remedy =
+                    format!("resume or end the job that is saving or loading it, or delete {FILE} if there is none");
                 return Err(problem(folder, format!("is still locked after {timeout:?}; {remedy}")));
             }
             thread::sleep(PAUSE);
         }
     }
+}
+
+/// Another job has the lock.
+struct Taken;
+
+/// `None` if the folder cannot be opened or locked at all.
+fn lock_folder(folder: &Path, try_lock: TryLock) -> Result<Option<File>, Taken> {
+    let Ok(handle) = File::open(folder) else { return Ok(None) };
+    match try_lock(&handle) {
+        Ok(()) => Ok(Some(handle)),
+        Err(TryLockError::WouldBlock) => Err(Taken),
+        Err(TryLockError::Error(_)) => Ok(None),
+    }
+}
+
+struct LockFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl LockFile {
+    /// `None` while another job has it.
+    fn try_take(folder: &Path, try_lock: TryLock, is_writer: bool) -> io::Result<Option<Self>> {
+        let path = folder.join(FILE);
+        // NFS locks only a file that is open for writing.
+        let open = |create| File::options().read(true).write(true).create_new(create).open(&path);
+        let (file, is_new) = match open(true) {
+            Ok(file) => (file, true),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            Err(_) => match open(false) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                file => (file?, false),
+            },
+        };
+        if is_new {
+            // The next job may be another user's.
+            let _ = file.set_permissions(Permissions::from_mode(0o666));
+        }
+        let is_held = match try_lock(&file) {
+            Ok(()) => is_at(&file, &path),
+            Err(TryLockError::WouldBlock) => false,
+            // On a file system without locks, having made the file is the lock. Readers cannot share that.
+            Err(TryLockError::Error(_)) if is_writer => is_new,
+            Err(TryLockError::Error(error)) => {
+                if is_new {
+                    fs::remove_file(&path)?;
+                }
+                return Err(error);
+            }
+        };
+        Ok(is_held.then(|| Self { path, file }))
+    }
+}
+
+impl Drop for LockFile {
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+        let has_other_holders = matches!(self.file.try_lock(), Err(TryLockError::WouldBlock));
+        if !has_other_holders && is_at(&self.file, &self.path) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// False if the last holder has removed the file since it was opened.
+fn is_at(file: &File, path: &Path) -> bool {
+    // Opening it again makes NFS ask the server.
+    let named = File::open(path).and_then(|named| named.metadata());
+    file.metadata().is_ok_and(|own| named.is_ok_and(|named| own.ino() == named.ino()))
+}
+
+#[test]
+fn on_a_file_system_without_locks_the_file_itself_keeps_others_out() -> io::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let unsupported: TryLock = |_| Err(TryLockError::Error(ErrorKind::Unsupported.into()));
+    let take = |is_writer| LockFile::try_take(folder.path(), unsupported, is_writer);
+    let first = take(true)?;
+    assert!(first.is_some() && take(false).is_err() && take(true)?.is_none());
+    drop(first);
+    assert!(take(false).is_err() && take(true)?.is_some());
+    Ok(())
 }

@@ -1,14 +1,14 @@
 //! Saving a run's state, shard by shard.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
 use super::background::Saving;
-use super::draft::{Draft, Piece, write_pieces};
+use super::draft::{Draft, Piece, ShardFile, write_pieces};
 use super::error::problem;
 use super::file::Form;
 use super::footprint::Footprint;
@@ -55,14 +55,13 @@ pub struct Save<'a> {
     step: u64,
     stores: Vec<Store<'a, &'a AdamW>>,
     subset: Subset<'a>,
-    values: BTreeMap<String, Result<Encoded, ciborium::value::Error>>,
+    values: BTreeMap<String, Result<Encoded, String>>,
 }
 
 /// A save on which the ranks have agreed, and of which nothing is written yet.
 struct Begun {
     ranks: Ranks,
-    /// This rank's file.
-    file: PathBuf,
+    file: ShardFile,
     pieces: Vec<Piece>,
     /// On rank 0.
     draft: Option<Draft>,
@@ -96,7 +95,7 @@ impl<'a> Save<'a> {
     pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
         let Begun { ranks, file, pieces, draft } = self.begin(folder)?;
-        let receipts = ranks.exchange(ranks.agree(folder, write_pieces(&file, ranks.rank(), pieces))?)?;
+        let receipts = ranks.exchange(ranks.agree(folder, write_pieces(&file, pieces))?)?;
         ranks.agree(folder, draft.map_or(Ok(()), |draft| draft.commit(receipts)))
     }
 
@@ -124,8 +123,10 @@ impl<'a> Save<'a> {
         let (index, pieces) = ranks.agree(folder, self.contents(&chosen, folder))?;
         let lock = Lock::to_write(ranks, folder)?;
         let draft = ranks.agree(folder, lock.map(|lock| Draft::begin(folder, lock, index)).transpose())?;
-        let generation = ranks.exchange(draft.as_ref().map_or(0, Draft::generation))?[0];
-        Ok(Begun { file: shard_file(folder, generation, ranks.rank()), ranks: chosen.ranks, pieces, draft })
+        let (generation, last) = ranks.exchange(draft.as_ref().map_or((0, 0), |it| (it.generation(), it.last)))?[0];
+        let rank = ranks.rank();
+        let file = ShardFile { rank, path: shard_file(folder, generation, rank), old: shard_file(folder, last, 0) };
+        Ok(Begun { file, ranks: chosen.ranks, pieces, draft })
     }
 
     fn digests(&self) -> BTreeMap<String, Option<u64>> {

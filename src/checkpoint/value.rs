@@ -3,6 +3,7 @@
 use ciborium::Value;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_content::{Data, Value as Content};
 
 use crate::lineage::hash;
 
@@ -12,9 +13,43 @@ pub(super) struct Encoded {
     pub digest: u64,
 }
 
-pub(super) fn encode(value: &impl Serialize) -> Result<Encoded, ciborium::value::Error> {
-    let value = Value::serialized(value)?;
+pub(super) fn encode(value: &impl Serialize) -> Result<Encoded, String> {
+    let content = serde_content::Serializer::new().serialize(value).map_err(|error| error.to_string())?;
+    if has_ambiguous_option(&content) {
+        return Err("it holds a `Some(None)` or `Some(())`, which would come back as `None`; use an enum".into());
+    }
+    let value = Value::serialized(value).map_err(|error| error.to_string())?;
     Ok(Encoded { bytes: bytes_of(&value), digest: digest(&value) })
+}
+
+/// CBOR stores `Some(x)` as `x` and `None` as null, so it cannot tell them apart if `x` is null too.
+fn has_ambiguous_option(content: &Content) -> bool {
+    let in_data = |data: &Data| match data {
+        Data::Unit => false,
+        Data::NewType { value } => has_ambiguous_option(value),
+        Data::Tuple { values } => values.iter().any(has_ambiguous_option),
+        Data::Struct { fields } => fields.iter().any(|(_, value)| has_ambiguous_option(value)),
+    };
+    match content {
+        Content::Option(Some(inner)) => is_null(inner) || has_ambiguous_option(inner),
+        Content::Seq(items) | Content::Tuple(items) => items.iter().any(has_ambiguous_option),
+        Content::Map(entries) => entries.iter().any(|(key, it)| has_ambiguous_option(key) || has_ambiguous_option(it)),
+        Content::Struct(it) => in_data(&it.data),
+        Content::Enum(it) => in_data(&it.data),
+        _ => false,
+    }
+}
+
+fn is_null(content: &Content) -> bool {
+    match content {
+        Content::Unit | Content::Option(None) => true,
+        Content::Struct(it) => match &it.data {
+            Data::Unit => true,
+            Data::NewType { value } => is_null(value),
+            _ => false,
+        },
+        _ => false,
+    }
 }
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {

@@ -11,6 +11,7 @@ use super::error::problem;
 use super::file::{FileHeader, FileTensor};
 use super::fill::{Unmatched, expect_shape, overwrite};
 use super::footprint::Footprint;
+use super::lock::Lock;
 use super::ranks::Ranks;
 use crate::Result;
 use crate::variable::Variable;
@@ -21,6 +22,9 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// Pretrained weights in safetensors files, of which only the headers have been read.
 #[derive(Debug)]
 pub struct Weights {
+    /// What `open` was given. A folder may hold its weights in other files by the time that they are loaded.
+    given: PathBuf,
+    /// The one file, or the index.
     path: PathBuf,
     files: Vec<FileHeader>,
     /// Each tensor's place in `files`.
@@ -29,21 +33,27 @@ pub struct Weights {
 
 impl Weights {
     /// Opens a safetensors file, a `.json` index of several, or a folder with `model.safetensors` or
-    /// `model.safetensors.index.json`. This does not communicate.
+    /// `model.safetensors.index.json`. This does not communicate. Like a load, it waits for an export into that folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let _lock = Lock::to_read(&Ranks(None), folder_of(path.as_ref()))?;
+        Self::read_headers(path.as_ref())
+    }
+
+    fn read_headers(given: &Path) -> Result<Self> {
         #[derive(serde::Deserialize)]
         struct HubIndex {
             weight_map: BTreeMap<String, PathBuf>,
         }
-        let path = path.as_ref();
-        if path.is_dir() {
-            let found = [FILE, INDEX].into_iter().map(|name| path.join(name)).find(|path| path.is_file());
-            return Self::open(found.ok_or_else(|| problem(path, format!("has neither {FILE} nor {INDEX}")))?);
-        }
+        let path = &if given.is_dir() {
+            let found = [FILE, INDEX].into_iter().map(|name| given.join(name)).find(|path| path.is_file());
+            found.ok_or_else(|| problem(given, format!("has neither {FILE} nor {INDEX}")))?
+        } else {
+            given.to_owned()
+        };
         if path.extension().is_none_or(|extension| extension != "json") {
             let header = FileHeader::read(path)?;
             let homes = header.tensors.offset_keys().into_iter().map(|name| (name, 0)).collect();
-            return Ok(Self { path: path.into(), files: vec![header], homes });
+            return Ok(Self { given: given.into(), path: path.into(), files: vec![header], homes });
         }
         let HubIndex { weight_map } = read_json(path)?;
         let names = Vec::from_iter(BTreeSet::from_iter(weight_map.values()));
@@ -54,7 +64,7 @@ impl Weights {
         let files = names.iter().map(open).collect::<Result<_>>()?;
         let homes =
             weight_map.iter().map(|(tensor, file)| (tensor.clone(), names.partition_point(|name| *name < file)));
-        Ok(Self { path: path.into(), files, homes: homes.collect() })
+        Ok(Self { given: given.into(), path: path.into(), files, homes: homes.collect() })
     }
 
     /// Whether a tensor of this name was stored when the files were opened.
@@ -89,8 +99,9 @@ impl Weights {
     fn fill(&self, vs: &VarStore, stored_name: &dyn Fn(&str) -> String, allow_missing: bool) -> Result<Unmatched> {
         let variables = Variable::all(&vs.variables_);
         let ranks = Ranks::of(&variables);
+        let _lock = Lock::to_read(&ranks, folder_of(&self.given))?;
         // The files may have been written again since they were opened.
-        let current = ranks.agree(&self.path, Self::open(&self.path))?;
+        let current = ranks.agree(&self.path, Self::read_headers(&self.given))?;
         let (mut unasked, mut missing, mut sources) =
             (BTreeSet::from_iter(current.homes.keys()), Vec::new(), Vec::new());
         let located = variables.iter().try_for_each(|variable| {
@@ -159,6 +170,14 @@ impl Weights {
                 .map(Stored::Rows),
             (whole, _) => find(whole.unwrap_or(&names[0]), &shape).map(Stored::Whole),
         }
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    match path.parent() {
+        Some(parent) if parent.as_os_str().is_empty() && !path.is_dir() => Path::new("."),
+        Some(parent) if !path.is_dir() => parent,
+        _ => path,
     }
 }
 

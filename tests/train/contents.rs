@@ -147,6 +147,28 @@ fn a_programs_values_come_back_exactly_and_must_be_equal_on_all_ranks() -> Resul
 }
 
 #[test]
+fn a_value_that_would_come_back_as_another_is_refused() -> Result<()> {
+    #[derive(serde::Serialize)]
+    struct Wrapped(Option<u8>);
+    #[derive(serde::Serialize)]
+    enum Nested {
+        Fields { map: HashMap<u8, Vec<Option<Wrapped>>> },
+    }
+    let (folder, vs) = (tempdir()?, filled());
+    let save = || Save::new(0).store("", &vs, None);
+    let fine = [None, Some(Some(3u8))];
+    save().value("best", &fine).write(&folder)?;
+    let nested = Nested::Fields { map: [(1, vec![None, Some(Wrapped(None))])].into() };
+    for refused in
+        [save().value("best", &Some(None::<u8>)), save().value("best", &Some(())), save().value("best", &nested)]
+    {
+        assert_names(refused.write(&folder), &["\"best\"", "Some(None)"]);
+    }
+    assert_eq!(Load::new().read(&folder)?.value("best")?, Some(fine));
+    Ok(())
+}
+
+#[test]
 fn a_save_in_the_background_holds_the_state_at_its_start() -> Result<()> {
     let folder = tempdir()?;
     simulate(4, |world| {

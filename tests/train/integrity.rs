@@ -1,6 +1,7 @@
 //! A checkpoint that has been altered, or that another job holds.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 use tch::nn::VarStore;
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::{Replicate, Shard};
-use tch_dtensor::checkpoint::{Weights, export, load, save};
+use tch_dtensor::checkpoint::{Export, Weights, export, load, save};
 use tch_dtensor::{Launcher, simulate};
 use tempfile::{TempDir, tempdir};
 
@@ -77,13 +78,9 @@ fn a_flipped_bit_in_any_block_is_named_on_every_rank_and_changes_nothing() -> Re
 }
 
 fn copy_of(fixture_name: &str) -> Result<TempDir> {
-    let (from, to) = (fixture(fixture_name), tempdir()?);
-    fs::create_dir(to.path().join("dtensor-shards-1"))?;
-    let shards = listing(&from.join("dtensor-shards-1")).into_iter().map(|name| format!("dtensor-shards-1/{name}"));
-    for file in shards.chain(["checkpoint.json".into()]) {
-        fs::copy(from.join(&file), to.path().join(&file))?;
-    }
-    Ok(to)
+    let folder = tempdir()?;
+    copy_checkpoint(fixture_name, folder.path())?;
+    Ok(folder)
 }
 
 #[test]
@@ -167,19 +164,74 @@ fn ranks_load_copies_of_one_checkpoint_but_not_different_ones() -> Result<()> {
 fn a_folder_that_another_job_holds_is_named_at_the_timeout() -> Result<()> {
     let folder = tempdir()?;
     save(folder.path(), &zeros(&SHAPES), None, 0)?;
-    let holder = File::open(folder.path())?;
-    holder.lock()?;
-    Launcher::new().timeout(Duration::from_secs(2)).simulate(2, |world| {
-        let mut vs = zeros(&SHAPES);
-        place(&mut vs, &world, "w", ([1, 2], [Replicate, Shard(0)]))?;
-        let parts = [folder.path().to_str().unwrap(), "still locked"];
-        assert_names(load(folder.path(), &mut vs, None), &parts);
-        assert_names(save(folder.path(), &vs, None, 1), &parts);
-        assert_names(save(folder.path(), &zeros(&SHAPES), None, 1), &parts);
-        Ok(())
-    })?;
-    holder.unlock()?;
+    export(folder.path(), &zeros(&SHAPES))?;
+    // Of a job on another host, NFS shows only the lock of the file.
+    for holder in [File::open(folder.path())?, File::create(folder.path().join("dtensor.lock"))?] {
+        holder.lock()?;
+        Launcher::new().timeout(Duration::from_secs(2)).simulate(2, |world| {
+            let mut vs = zeros(&SHAPES);
+            place(&mut vs, &world, "w", ([1, 2], [Replicate, Shard(0)]))?;
+            let parts = [folder.path().to_str().unwrap(), "still locked"];
+            assert_names(load(folder.path(), &mut vs, None), &parts);
+            assert_names(save(folder.path(), &vs, None, 1), &parts);
+            assert_names(export(folder.path(), &vs), &parts);
+            assert_names(save(folder.path(), &zeros(&SHAPES), None, 1), &parts);
+            Ok(())
+        })?;
+    }
+    // A killed job leaves that file, and no lock on it.
     assert_eq!(load(folder.path(), &mut zeros(&SHAPES), None)?, 0);
+    assert_eq!(listing(folder.path()), ["checkpoint.json", "dtensor-shards-1", "model.safetensors"]);
+    Ok(())
+}
+
+#[test]
+fn a_job_holds_the_lock_that_other_hosts_see() -> Result<()> {
+    let (folder, mut vs) = (tempdir()?, zeros(&SHAPES));
+    export(folder.path(), &vs)?;
+    // A load asks for the stored names while it holds the folder.
+    let check = |name: &str| {
+        let as_other_host = File::open(folder.path().join("dtensor.lock")).unwrap();
+        assert!(as_other_host.try_lock().is_err());
+        name.to_owned()
+    };
+    Ok(Weights::open(folder.path())?.load_renamed(&mut vs, check)?)
+}
+
+#[test]
+fn a_cut_off_index_stops_a_save_with_the_remedy() -> Result<()> {
+    let folder = copy_of("version-2")?;
+    let index = folder.path().join("checkpoint.json");
+    cut_off(&index, 100);
+    let parts = ["checkpoint.json", "cut off", "another folder", "delete it"];
+    assert_names(save(folder.path(), &zeros(&SHAPES), None, 1), &parts);
+    assert_eq!(listing(&folder.path().join("dtensor-shards-1")), listing(&fixture("version-2/dtensor-shards-1")));
+    fs::remove_file(index)?;
+    Ok(save(folder.path(), &zeros(&SHAPES), None, 1)?)
+}
+
+#[test]
+fn saves_and_exports_keep_the_permissions_of_what_they_replace() -> Result<()> {
+    let (folder, vs) = (tempdir()?, zeros(&SHAPES));
+    let restrict = |name: &str, mode| fs::set_permissions(folder.path().join(name), Permissions::from_mode(mode));
+    let mode = |name: &str| folder.path().join(name).metadata().unwrap().permissions().mode() & 0o777;
+    export(folder.path(), &vs)?;
+    restrict("model.safetensors", 0o600)?;
+    // What a killed export has left gives the next none of its own.
+    fs::write(folder.path().join("model.safetensors.partial"), [0; 9000])?;
+    for parts in [u64::MAX, 50, 100, u64::MAX] {
+        Export::new(&vs).max_file_size(parts).write(folder.path())?;
+        assert!(listing(folder.path()).iter().all(|name| mode(name) == 0o600), "in parts of {parts}");
+        Weights::open(folder.path())?;
+    }
+
+    save(folder.path(), &vs, None, 0)?;
+    let modes =
+        [("checkpoint.json", 0o640), ("dtensor-shards-1", 0o750), ("dtensor-shards-1/rank-0.safetensors", 0o400)];
+    modes.iter().try_for_each(|&(name, mode)| restrict(name, mode))?;
+    train_and_save(folder.path(), ROWS)?;
+    let found = ["checkpoint.json", "dtensor-shards-2", "dtensor-shards-2/rank-3.safetensors"].map(mode);
+    assert_eq!(found, modes.map(|(_, mode)| mode));
     Ok(())
 }
 

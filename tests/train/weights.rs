@@ -157,9 +157,41 @@ fn a_file_that_was_replaced_after_it_was_opened_is_read_as_it_now_is() -> Result
     assert!(variable(&vs, "w").equal(&values("w", &[64])));
 
     let smaller = zeros(&[("w", &[64])]);
-    let replace = |name: &str| export(folder.path(), &smaller).map(|()| name.to_owned()).unwrap();
+    // tch's own writer takes no lock.
+    let replace = |name: &str| smaller.save(folder.path().join("model.safetensors")).map(|()| name.to_owned()).unwrap();
     assert_names(weights.load_renamed(&mut vs, replace), &["model.safetensors", "replaced"]);
     Ok(())
+}
+
+#[test]
+fn a_folder_gives_the_old_or_the_new_weights_while_exports_replace_them() -> Result<()> {
+    let (folder, shapes): (_, [(&str, &[i64]); 3]) = (tempdir()?, [("a", &[64]), ("b", &[64]), ("c", &[64])]);
+    // All values are the round's number, and the rounds take turns with one, two and three files.
+    let export_round = |round: u64| {
+        let vs = zeros(&shapes);
+        vs.variables().values_mut().for_each(|it| drop(tch::no_grad(|| it.fill_(round as f64))));
+        Export::new(&vs).max_file_size(768 - 256 * (round % 3)).write(folder.path())
+    };
+    export_round(0)?;
+    let (early, mut vs) = (Weights::open(folder.path())?, zeros(&shapes));
+    export_round(1)?;
+    early.load(&mut vs)?;
+    assert_eq!(variable(&vs, "c").double_value(&[0]), 1.0);
+
+    std::thread::scope(|scope| {
+        let exports = scope.spawn(|| (2..40).try_for_each(export_round));
+        simulate(2, |world| {
+            let mut vs = zeros(&shapes);
+            place(&mut vs, &world, "*", ROWS)?;
+            for _ in 0..20 {
+                Weights::open(folder.path())?.load(&mut vs)?;
+                let all = Tensor::cat(&["a", "b", "c"].map(|name| variable(&vs, name)), 0);
+                assert!(all.min().equal(&all.max()), "{all}");
+            }
+            Ok(())
+        })?;
+        Ok(exports.join().unwrap()?)
+    })
 }
 
 #[test]
