@@ -12,7 +12,7 @@ use tch::Device;
 
 use crate::comm::Notice;
 use crate::comm::{Group, Links, RankStop};
-use crate::ffi::devices;
+use crate::ffi::{self, devices};
 use crate::layout::Axes;
 use crate::lineage::{Account, Fingerprint, History, Ledger, Roster, hash, subject};
 use crate::trace::Recorder;
@@ -99,6 +99,8 @@ impl World {
 
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
+        // The other ranks may go on to read what this one has written.
+        ffi::commit_open_files();
         self.group().barrier()
     }
 

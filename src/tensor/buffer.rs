@@ -15,7 +15,8 @@ use crate::ffi::{self, Storage, StorageWatch, Value};
 use crate::layout::Layout;
 use crate::{Reduce, Result};
 
-const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first";
+const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first, \
+    or checkpoint::export to save a store";
 const STALE: &CStr =
     c"the sharded base of this view has changed or is open to to_local(); call full_tensor() on every rank first";
 const EVICTED: &CStr =

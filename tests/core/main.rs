@@ -25,3 +25,4 @@ mod support;
 mod training;
 mod units;
 mod variables;
+mod writers;

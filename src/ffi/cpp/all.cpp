@@ -10,3 +10,4 @@
 #include "unboxed.cpp"
 #include "views.cpp"
 #include "wrapper.cpp"
+#include "writers.cpp"

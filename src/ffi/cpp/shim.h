@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <dlfcn.h>
 
 namespace dtensor {
 
@@ -61,6 +62,12 @@ inline double number(const Tensor& tensor) {
   }
 }
 
+// A shared library's function that the shim has replaced with one of the same name.
+template <class Function>
+Function* shadowed(const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, symbol));
+}
+
 enum Outcome : int32_t { Done, Passed, Failed };
 
 // The error that this thread caught last, and whether it said that libtorch lacks a kernel.
@@ -82,10 +89,14 @@ bool guarded(F&& body) noexcept {
   return false;
 }
 
+// In writers.cpp, since one of tch's writers may have called the op.
+void report_failed_op();
+
 // A runtime_error carries no C++ stack, so users read Rust's message alone.
 inline Outcome checked(Outcome outcome) {
-  if (outcome == Failed) throw std::runtime_error(message);
-  return outcome;
+  if (outcome != Failed) return outcome;
+  report_failed_op();
+  throw std::runtime_error(message);
 }
 
 // Whether the low handler is running on this thread, so that its plain tensors are the parts of DTensors.
