@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use tch::Device;
 
 use crate::comm::Notice;
-use crate::comm::{Group, Links, RankStop};
+use crate::comm::{Group, JobKind, Links, RankStop};
 use crate::ffi::{self, devices};
 use crate::layout::Axes;
 use crate::lineage::{Account, Fingerprint, History, Ledger, Roster, hash, subject};
@@ -72,6 +72,11 @@ impl World {
     /// The world whose rank runs its function on this thread.
     pub(crate) fn of_this_thread() -> Option<Self> {
         THREAD_WORLD.with_borrow(Weak::upgrade).filter(|it| !it.links.host.has_finished(it.links.rank)).map(Self)
+    }
+
+    /// Undoes what [`new`](Self::new) has done to this thread, which goes on after its rank.
+    pub(crate) fn leave_thread() {
+        THREAD_WORLD.take();
     }
 
     /// This rank's number, from 0.
@@ -186,7 +191,7 @@ impl World {
     }
 
     pub(crate) fn is_in_threads(&self) -> bool {
-        self.0.links.settings.in_threads
+        self.0.links.settings.kind == JobKind::Simulated
     }
 
     pub(crate) fn stream(&self) -> &Mutex<Stream> {
@@ -219,7 +224,7 @@ impl World {
 
     /// Undoes what [`should_stop`](Self::should_stop) has done to the process, once this rank's function has returned.
     pub(crate) fn release_signals(&self) {
-        self.0.stop.lock().end(&self.0.links);
+        self.0.stop.lock().end();
     }
 
     /// Ends the job, and returns its first failure.

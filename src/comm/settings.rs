@@ -17,8 +17,18 @@ pub(crate) struct Settings {
     pub compare: bool,
     /// Whether c10d moves fully sharded variables and their gradients while the rank computes.
     pub overlap: bool,
-    /// Whether the ranks are threads of one process.
-    pub in_threads: bool,
+    pub kind: JobKind,
+}
+
+/// How a job's ranks were started.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum JobKind {
+    /// They are threads of one process.
+    Simulated,
+    /// Rank 0 started the others.
+    Launched,
+    /// Another program started them, as torchrun does.
+    Joined,
 }
 
 impl Settings {

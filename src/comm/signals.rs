@@ -66,16 +66,16 @@ impl Catcher {
         installed.catchers += 1;
         Ok(Self { watcher: Some((watcher, alive)) })
     }
+}
 
-    /// Whether this process has been asked to stop.
-    pub(crate) fn has_request(&self) -> bool {
-        REQUESTED_AT.load(SeqCst) != 0
-    }
+/// Whether this process has been asked to stop.
+pub(crate) fn has_stop_request() -> bool {
+    REQUESTED_AT.load(SeqCst) != 0
+}
 
-    /// Counts a request that another process got as this one's too, so that its next signal is a second one.
-    pub(crate) fn adopt_request(&self) {
-        let _ = REQUESTED_AT.compare_exchange(0, now_millis(), SeqCst, SeqCst);
-    }
+/// Counts a request that another process got as this one's too, so that its next signal is a second one.
+pub(crate) fn adopt_stop_request() {
+    let _ = REQUESTED_AT.compare_exchange(0, now_millis(), SeqCst, SeqCst);
 }
 
 impl Drop for Catcher {

@@ -1,8 +1,7 @@
 //! libtorch's stores and network back ends.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::net::{IpAddr, TcpListener};
-use std::os::fd::IntoRawFd;
+use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -18,9 +17,7 @@ type Status = *mut c_char;
 
 #[rustfmt::skip]
 unsafe extern "C" {
-    fn dtensor_tcp_store(
-        host: Text, port: u16, serve: bool, listener: c_int, to_connect: i64, timeout: i64, out: *mut Handle,
-    ) -> Status;
+    fn dtensor_tcp_store(host: Text, port: u16, serve: bool, to_connect: i64, timeout: i64, out: *mut Handle) -> Status;
     fn dtensor_file_store(path: Text, timeout: i64, out: *mut Handle) -> Status;
     fn dtensor_store_set(store: Handle, key: Text, value: Text, replace: bool) -> Status;
     fn dtensor_store_get(store: Handle, key: Text, out: *mut *mut c_char) -> Status;
@@ -52,7 +49,7 @@ unsafe extern "C" {
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident, $free:ident) => {
         $(#[$doc])*
-        pub(crate) struct $name(Handle);
+        pub(crate) struct $name(pub(super) Handle);
 
         // SAFETY: c10d's objects belong to no thread.
         unsafe impl Send for $name {}
@@ -82,7 +79,7 @@ handle!(
     dtensor_work_free
 );
 
-// SAFETY: both kinds of store lock themselves during each call.
+// SAFETY: each kind of store locks itself during each call.
 unsafe impl Sync for Store {}
 
 /// # Safety
@@ -125,21 +122,12 @@ pub(crate) fn require_nccl() -> Result<()> {
 }
 
 impl Store {
-    /// A server listens on all interfaces, unless it is given a listener. `timeout` limits the waits for keys.
-    pub(crate) fn tcp(
-        host: &str,
-        port: u16,
-        serve: bool,
-        listener: Option<TcpListener>,
-        to_connect: Duration,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let (host, listener) = (text(host)?, listener.map_or(-1, IntoRawFd::into_raw_fd));
-        // SAFETY: the string outlives the call, and the store takes over the descriptor.
-        call(null_mut(), |out| unsafe {
-            dtensor_tcp_store(host.as_ptr(), port, serve, listener, millis(to_connect), millis(timeout), out)
-        })
-        .map(Self)
+    /// Connects to the store of torchrun's agent. `timeout` limits the waits for keys.
+    pub(crate) fn of_agent(host: &str, port: u16, to_connect: Duration, timeout: Duration) -> Result<Self> {
+        let (host, to_connect, timeout) = (text(host)?, millis(to_connect), millis(timeout));
+        // SAFETY: the string outlives the call.
+        call(null_mut(), |out| unsafe { dtensor_tcp_store(host.as_ptr(), port, false, to_connect, timeout, out) })
+            .map(Self)
     }
 
     pub(crate) fn file(path: &str, timeout: Duration) -> Result<Self> {

@@ -15,6 +15,8 @@ use crate::Result;
 unsafe extern "C" {
     safe fn dt_set_gpu(gpu: c_int) -> bool;
     safe fn dt_gpu_memory(gpu: c_int, bytes: &mut usize) -> bool;
+    safe fn dt_release_gpu_memory() -> bool;
+    safe fn dt_use_own_generator(on: bool);
     safe fn dt_use_autograd_threads(on: bool) -> bool;
     safe fn dt_autocast_dtype(gpu: c_int) -> c_int;
     safe fn dt_set_autocast(gpu: c_int, on: bool);
@@ -54,6 +56,20 @@ impl<F: FnMut()> Drop for Finally<F> {
 pub(crate) fn gpu_memory(gpu: Device) -> usize {
     let mut bytes = 0;
     if dt_gpu_memory(number(gpu), &mut bytes) { bytes } else { USUAL_MEMORY }
+}
+
+/// Gives back what libtorch has cached of a GPU's memory, as far as it can.
+pub(crate) fn release_gpu_memory(device: Device) {
+    if device.is_cuda() {
+        dt_release_gpu_memory();
+    }
+}
+
+/// Runs `f` with a CPU generator that no other thread seeds or draws from, in place of libtorch's default one.
+pub(crate) fn with_own_generator<T>(f: impl FnOnce() -> T) -> T {
+    dt_use_own_generator(true);
+    let _restore = Finally(|| dt_use_own_generator(false));
+    f()
 }
 
 /// Runs `f` with `device` as this thread's, and with its backward passes on this thread too.

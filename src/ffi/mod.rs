@@ -14,6 +14,7 @@ mod info;
 mod keys;
 mod op;
 mod saved;
+mod store;
 mod sys;
 mod threads;
 mod unboxed;
@@ -34,10 +35,12 @@ pub(crate) use keys::{
 };
 pub(crate) use op::{Op, Parameter, Type};
 pub(crate) use saved::{Saved, install_saver};
+pub(crate) use store::KeyValue;
 pub(crate) use sys::Value;
 pub(crate) use threads::parallel_for;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Values, View, values};
 pub(crate) use wrapper::{
+    Storage, StorageWatch, Template, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,
 };
 pub(crate) use writers::{commit_open_files, protect_writers};

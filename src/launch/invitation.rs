@@ -10,6 +10,8 @@ pub(super) struct Invitation {
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
+    /// How many ranks run on this host, if the starter says so.
+    pub local_size: Option<usize>,
     pub address: String,
     pub port: u16,
     /// The rank that serves the store, unless torchrun's agent does.
@@ -63,7 +65,8 @@ impl Invitation {
         }
         let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
         let (local_rank, server) = (number("LOCAL_RANK")?.or(local_rank), (agent != Some(true)).then_some(0));
-        Ok(Some(Self { rank, size, local_rank, address, port, server, job, starter }))
+        let local_size = number("LOCAL_WORLD_SIZE")?;
+        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, starter }))
     }
 
     /// The error for a rank that has not come. Tasks that run different programs end here, so it says how to part them.

@@ -1,22 +1,23 @@
 //! Joins a job that another program has started.
 
-use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::attempt::Attempt;
 use super::invitation::Invitation;
 use super::options::{Options, variable};
-use super::rank::GRACE;
+use super::rank::{GRACE, Scope};
+use super::store::{self, Client, Member};
 use super::watchdog::{self, Neighbours};
-use crate::comm::{Board, Endpoint, Links, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
+use crate::comm::{Board, Endpoint, JobKind, Links, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
@@ -35,12 +36,15 @@ struct Hello {
 
 impl Invitation {
     pub fn join(&self, options: &Options, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
-        // The store lasts as long as the process, so that a second job need not wait for its port to be free.
+        // The store lasts as long as the process, and serves its later jobs too.
         static STORE: OnceCell<(Arc<Store>, IpAddr, Attempt)> = OnceCell::new();
-        static JOBS: AtomicUsize = AtomicUsize::new(0);
+        static JOBS: Mutex<usize> = Mutex::new(0);
+        let busy = || Error::invalid("launch", "a process that joins a job runs one rank at a time");
+        let mut jobs = JOBS.try_lock().ok_or_else(busy)?;
+        *jobs += 1;
         // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
         let timeout = options.timeout()?;
-        let settings = options.process_settings(self.local_rank.unwrap_or(0), self.size);
+        let settings = options.process_settings(JobKind::Joined, self.local_rank.unwrap_or(0), self.size);
         let arrive = || {
             let (store, address) = self.connect(timeout)?;
             // A store that a rank serves ends with its attempt.
@@ -57,7 +61,7 @@ impl Invitation {
             Ok(connected) => connected,
             Err(error) => return settings.and(Err(error)),
         };
-        let prefix = format!("tch-dtensor/{}/{}/{}", self.job, attempt.name, JOBS.fetch_add(1, Relaxed));
+        let prefix = format!("tch-dtensor/{}/{}/{jobs}", self.job, attempt.name);
         let board = Board::new(store.clone(), prefix, self.server, timeout);
         let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
         let settings = attempt.absent.map_or(settings, |rank| Err(self.missing(rank, timeout)));
@@ -69,37 +73,43 @@ impl Invitation {
     /// The store, and this machine's address on the way to it.
     fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
         let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
-        let to_connect = Board::patience(timeout);
-        let open =
-            |serve, listener| Store::tcp(&self.address, self.port, serve, listener, to_connect, timeout + MARGIN);
-        let serve = || -> anyhow::Result<Store> {
-            let addresses: Vec<_> = (&*self.address, self.port).to_socket_addrs()?.collect();
-            // Only these addresses keep the store on loopback. Any other name that resolves to a loopback address may
-            // be the host's own name, by which other hosts reach it.
-            let private = self.address == "localhost" || self.address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-            Ok(open(true, private.then(|| TcpListener::bind(&*addresses)).transpose()?)?)
+        let member = Member { job: self.job.clone(), rank: self.rank, size: self.size };
+        if self.server == Some(self.rank) {
+            let is_one_host = self.size == 1 || self.local_size == Some(self.size);
+            store::listen(&self.address, self.port, is_one_host)
+                .and_then(|listeners| store::serve(listeners, member.clone()))
+                .map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
+        }
+        let unanswered = |error| Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"));
+        let stream = self.reach_store(timeout).map_err(unanswered)?;
+        let address = stream.local_addr().map_err(unanswered)?.ip();
+        let store = if self.server.is_some() {
+            let refused = |error| Error::Job(format!("cannot join the store at {place}: {error}"));
+            Store::of(Client::join(stream, &member, Board::patience(timeout)).map_err(refused)?)
+        } else {
+            Store::of_agent(&self.address, self.port, Board::patience(timeout), timeout + MARGIN)?
         };
-        let served = (self.server == Some(self.rank)).then(serve).transpose();
-        let served = served.map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
-        // Wait here until the name resolves and the store accepts connections. c10d would wait too, but it prints a
-        // page of warnings for each attempt.
+        Ok((Arc::new(store), address))
+    }
+
+    /// Waits until the name resolves and the store accepts connections. c10d's client would wait too, but it prints a page of
+    /// warnings for each attempt.
+    fn reach_store(&self, timeout: Duration) -> io::Result<TcpStream> {
         let (mut waited, longest_try) = (Duration::ZERO, timeout.min(10 * GRACE));
-        let probe = loop {
+        loop {
             let began = Instant::now();
             let attempt = (&*self.address, self.port).to_socket_addrs().and_then(|addresses| {
                 let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, longest_try));
-                let first = attempts.next().unwrap_or(Err(std::io::ErrorKind::NotFound.into()));
+                let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
                 first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
             });
-            match attempt.and_then(|stream| stream.local_addr()) {
-                Ok(local) => break local.ip(),
-                Err(_) if waited < timeout => thread::sleep(TICK),
-                Err(error) => return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"))),
+            if attempt.is_ok() || waited >= timeout {
+                return attempt;
             }
+            thread::sleep(TICK);
             // A try that took longer was suspended, which does not count.
             waited += began.elapsed().min(longest_try + TICK);
-        };
-        Ok((Arc::new(served.map_or_else(|| open(false, None), Ok)?), probe))
+        }
     }
 
     /// Every rank's hello.
@@ -135,8 +145,11 @@ impl Invitation {
     ) -> Result<()> {
         let (rank, size) = (self.rank, self.size);
         let local: Vec<usize> = (0..size).filter(|&other| all[other].machine == all[rank].machine).collect();
-        let settings =
-            options.process_settings(self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)), size)?;
+        let settings = options.process_settings(
+            JobKind::Joined,
+            self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)),
+            size,
+        )?;
         let segment = if rank == local[0] {
             let segment = Segment::create(local.len())?;
             board.set(&format!("segment/{rank}"), &segment.path())?;
@@ -155,7 +168,7 @@ impl Invitation {
         let host = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
         let monitor = Monitor::new(board.clone(), host.clone(), rank, size, settings.timeout);
         let links = Links { rank, size, settings, recorder: Recorder::new(rank), host, network: None };
-        watchdog::run(links, monitor, gloo(all, rank)?, Some(neighbours), all[0].seed, f)
+        watchdog::run(links, monitor, gloo(all, rank)?, Some(neighbours), all[0].seed, Scope::Process, f)
     }
 
     /// Replaces this rank's error with the job's first failure, and keeps the store up until the others have heard

@@ -1,19 +1,21 @@
 //! The functions that start a job, and the choice of how it starts.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use super::copy::Ticket;
 use super::invitation::Invitation;
 use super::options::Options;
-use super::spawn::{self, Ticket};
-use super::{rank, threads};
+use super::{original, rank, threads};
 use crate::{Error, Result, World};
 
 /// Runs `f` on `n` processes, and returns when all have finished or with the first failure.
 ///
-/// The processes are copies of this program, started with the same arguments. Each runs the code before this call
-/// again, runs `f`, and exits; only the original goes on after the call. So call it early, and do the work in `f`.
-/// It may be called several times in turn, inside a `#[test]`, and at once from threads whose names differ.
+/// This process is rank 0, so what `f` does to the program's tensors is there afterwards. The other ranks are copies of the
+/// program, started with the same arguments. Each runs the code before this call, runs `f`, and then waits. So call it
+/// early, and do the work in `f`.
+///
+/// It may be called several times, from any thread and inside a `#[test]`. A later job wakes the same copies, which run the
+/// code between the two calls; so it can have no more ranks than the first.
 ///
 /// Under torchrun, as one of several tasks of `srun` or `mpirun`, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
 /// `MASTER_PORT` are set, this process joins that job as one rank and `n` is ignored. [`Launcher`] has the options.
@@ -109,7 +111,7 @@ impl Launcher {
 
     /// How many ranks `launch(n, ..)` will have: those of the job that this process would join, or else `n`.
     pub fn ranks(&self, n: usize) -> Result<usize> {
-        // A copy follows its launcher, which has found no job to join.
+        // A copy follows its original, which has found no job to join.
         if Ticket::of_this_process().is_some() {
             return Ok(n);
         }
@@ -118,16 +120,16 @@ impl Launcher {
 
     /// [`launch`] with these options.
     pub fn launch(&self, n: usize, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
-        if rank::IS_RANK.load(SeqCst) {
+        if World::of_this_thread().is_some() {
             return Err(Error::invalid("launch", "a rank cannot launch a job of its own"));
         }
         let seed = rank::draw_seed()?;
         if let Some(ticket) = Ticket::of_this_process() {
-            return ticket.redeem(&self.0, f);
+            return ticket.follow(&self.0, f);
         }
         match Invitation::of_this_process()? {
             Some(invitation) => invitation.join(&self.0, seed, f),
-            None => spawn::spawn(&self.0, n, seed),
+            None => original::launch(&self.0, n, seed, f),
         }
     }
 

@@ -1,14 +1,18 @@
 //! Starts ranks: as processes, as threads, or by joining a job that something else started.
 
 mod attempt;
+mod children;
+mod copy;
 mod invitation;
 mod join;
+mod launched;
 mod launcher;
 mod options;
+mod original;
 mod os;
 mod rank;
-mod spawn;
 mod starters;
+mod store;
 #[cfg(test)]
 mod tests;
 mod threads;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tch::{Cuda, Device};
 
-use crate::comm::Settings;
+use crate::comm::{JobKind, Settings};
 use crate::ffi::c10d::require_nccl;
 use crate::{Error, Result};
 
@@ -22,15 +22,15 @@ pub(super) struct Options {
 
 impl Options {
     /// The settings of a rank that is a process, which needs NCCL to have a GPU to itself, unless it is the only one.
-    pub(super) fn process_settings(&self, local_rank: usize, ranks: usize) -> Result<Settings> {
-        let settings = self.settings(local_rank)?;
+    pub(super) fn process_settings(&self, kind: JobKind, local_rank: usize, ranks: usize) -> Result<Settings> {
+        let settings = self.settings(kind, local_rank)?;
         if settings.uses_nccl() && ranks > 1 {
             require_nccl().map_err(|why| Error::Job(format!("CUDA was asked for, but {why}, or use share_gpu")))?;
         }
         Ok(settings)
     }
 
-    pub(super) fn settings(&self, local_rank: usize) -> Result<Settings> {
+    pub(super) fn settings(&self, kind: JobKind, local_rank: usize) -> Result<Settings> {
         let switch = |chosen: Option<bool>, name, [off, on]: [&str; 2], default| match chosen {
             Some(chosen) => Ok(chosen),
             None => variable(name, &format!("{off} or {on}"), |text| (text == on || text == off).then_some(text == on))
@@ -47,7 +47,7 @@ impl Options {
             check: switch(self.check, "TCH_DTENSOR_CHECK", ["0", "1"], false)?,
             compare: switch(self.compare, "TCH_DTENSOR_COMPARE", ["0", "1"], true)?,
             overlap: switch(None, "TCH_DTENSOR_OVERLAP", ["0", "1"], true)?,
-            in_threads: false,
+            kind,
         })
     }
 

@@ -53,3 +53,14 @@ pub(super) fn exit_now(status: i32) -> ! {
     // SAFETY: the call takes no pointers and does not return.
     unsafe { libc::_exit(status) }
 }
+
+pub(super) fn at_exit(function: extern "C" fn()) {
+    // SAFETY: the function lives as long as the process, and a panic in it aborts.
+    unsafe { libc::atexit(function) };
+}
+
+/// Writes what libtorch has printed and the C library still holds.
+pub(super) fn flush_c_streams() {
+    // SAFETY: a null stream means all of them.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+}

@@ -5,21 +5,27 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::cell::{Cell, RefCell};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
+use super::os;
 use crate::comm::Links;
 use crate::error::without_cpp_stack;
-use crate::ffi::devices;
+use crate::ffi::{self, devices};
 use crate::{Error, Result, World, dispatch};
 
-/// How long ranks have to unwind after a failure before their processes are ended.
+/// How long the ranks of a joined job have to unwind after a failure before their processes are ended.
 pub(super) const GRACE: Duration = Duration::from_millis(500);
 
-/// Whether this process is running a rank.
-pub(super) static IS_RANK: AtomicBool = AtomicBool::new(false);
+/// What a rank that is a process has to itself.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Scope {
+    Process,
+    /// Only its thread, because other tests may be running in the process.
+    Thread,
+}
 
 thread_local! {
     static QUIET: Cell<bool> = const { Cell::new(false) };
@@ -40,7 +46,7 @@ pub(super) fn thread_share(ranks: usize) -> i32 {
 
 /// Runs `f` as this rank. Its error or panic ends the job, and the job's first failure comes back.
 pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
-    crate::ffi::protect_writers();
+    ffi::protect_writers();
     let (rank, host) = (links.rank, links.host.clone());
     // The world holds this rank's connections, so a handle to it outlives `f`. If they closed before the outcome was
     // recorded, the other ranks would report the closed connection as the cause.
@@ -49,6 +55,7 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     dispatch::forget();
     world.release_signals();
+    World::leave_thread();
     let cause = match outcome {
         Ok(Ok(value)) => {
             world.conclude().map_err(|error| host.fail(error))?;
@@ -69,18 +76,33 @@ pub(super) fn run_process(
     links: Links,
     sharers: usize,
     seed: u64,
+    scope: Scope,
     f: impl FnOnce(World) -> anyhow::Result<()>,
 ) -> Result<()> {
-    let threads = tch::get_num_threads();
+    let (threads, device) = (tch::get_num_threads(), links.settings.device);
+    let set_threads = match scope {
+        Scope::Process => tch::set_num_threads,
+        Scope::Thread => os::limit_this_thread,
+    };
     if std::env::var_os("OMP_NUM_THREADS").is_none() {
-        tch::set_num_threads(thread_share(sharers));
+        set_threads(thread_share(sharers));
     }
-    tch::manual_seed(seed as i64);
     links.recorder.adopt_process();
-    IS_RANK.store(true, SeqCst);
-    let result = quietly(|| run(links, seed, f));
-    IS_RANK.store(false, SeqCst);
-    tch::set_num_threads(threads);
+    links.recorder.adopt_thread();
+    let run_seeded = || {
+        tch::manual_seed(seed as i64);
+        quietly(|| run(links, seed, f))
+    };
+    let result = match scope {
+        Scope::Process => run_seeded(),
+        Scope::Thread => {
+            // For the threads that the rank starts.
+            tch::manual_seed(!seed as i64);
+            devices::with_own_generator(run_seeded)
+        }
+    };
+    set_threads(threads);
+    devices::release_gpu_memory(device);
     result
 }
 

@@ -125,3 +125,21 @@ fn a_job_goes_on_after_errors_that_all_its_ranks_catch() {
         job.unwrap();
     }
 }
+
+#[test]
+fn a_tests_rank_0_draws_as_the_other_ranks_do_while_other_threads_draw() {
+    let (draw, mut result) = (|| Tensor::rand([8], tch::kind::FLOAT_CPU), None);
+    let job = crate::launch(2, |world| {
+        if world.rank() == 0 {
+            drop(std::thread::spawn(draw).join());
+        }
+        let drawn = draw();
+        world.group().check_equal(&drawn, "the draw")?;
+        tch::manual_seed(1);
+        result = Some(draw());
+        tch::manual_seed(1);
+        anyhow::ensure!(result == Some(draw()) && result != Some(drawn));
+        Ok(())
+    });
+    assert!(job.is_ok() && result.is_some(), "{job:?}");
+}

@@ -5,7 +5,7 @@ use std::thread;
 
 use super::options::Options;
 use super::{os, rank};
-use crate::comm::{Endpoint, Links, Segment, Settings};
+use crate::comm::{Endpoint, JobKind, Links, Segment};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
 
@@ -15,7 +15,7 @@ pub(super) fn run<T: Send>(
     n: usize,
     f: impl Fn(World) -> anyhow::Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let (segment, settings) = (Arc::new(Segment::create(n)?), Settings { in_threads: true, ..options.settings(0)? });
+    let (segment, settings) = (Arc::new(Segment::create(n)?), options.settings(JobKind::Simulated, 0)?);
     let (seed, threads) = (rank::draw_seed()?, rank::thread_share(n));
     let run = |rank| {
         os::limit_this_thread(threads);

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::thread;
 
 use super::os;
-use super::rank::{self, GRACE};
+use super::rank::{self, GRACE, Scope};
 use crate::comm::{Endpoint, Links, Monitor, Network, TICK};
 use crate::ffi::c10d::Transport;
 use crate::{Error, Result, World};
@@ -15,7 +15,7 @@ pub(super) type Neighbours = Vec<(usize, u32)>;
 
 /// Runs `f` as this process's rank, with c10d added to its links. Then it waits for the other ranks, and closes its groups.
 ///
-/// `neighbours` is given when no launcher of ours watches this machine's processes. Then the watchdog does, and it ends
+/// `neighbours` is given when no rank 0 of ours has started this machine's processes. Then the watchdog does, and it ends
 /// its own process if `f` is still running [`GRACE`] after the job has failed.
 pub(super) fn run(
     links: Links,
@@ -23,6 +23,7 @@ pub(super) fn run(
     gloo: Transport,
     neighbours: Option<Neighbours>,
     seed: u64,
+    scope: Scope,
     f: impl FnOnce(World) -> anyhow::Result<()>,
 ) -> Result<()> {
     let (host, network) = (links.host.clone(), Network::new(monitor.clone(), gloo, links.settings));
@@ -48,7 +49,7 @@ pub(super) fn run(
         }
     };
     thread::spawn(watch);
-    let result = rank::run_process(Links { network: Some(network.clone()), ..links }, sharers, seed, |world| {
+    let result = rank::run_process(Links { network: Some(network.clone()), ..links }, sharers, seed, scope, |world| {
         f(world.clone())?;
         world.conclude()?;
         host.check()?;

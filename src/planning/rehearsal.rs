@@ -6,7 +6,7 @@ use std::time::Duration;
 use tch::Device;
 
 use super::alone::Alone;
-use crate::comm::{Endpoint, Links, Segment, Settings};
+use crate::comm::{Endpoint, JobKind, Links, Segment, Settings};
 use crate::ffi::Meter;
 use crate::trace::Recorder;
 use crate::watching::known_shapes;
@@ -40,7 +40,7 @@ pub(super) fn rehearse<T: Send>(
             check: false,
             compare: true,
             overlap: true,
-            in_threads: false,
+            kind: JobKind::Joined,
         };
         let host = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
         // Only rank 0 logs, and a search tries many layouts that it would warn of.

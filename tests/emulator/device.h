@@ -47,7 +47,8 @@ class Queue {
  public:
   void push(std::function<void()> work) {
     std::lock_guard lock(mutex_);
-    if (pushed_++ == 0) std::thread([this] { serve(); }).detach();
+    if (!std::exchange(is_served_, true)) std::thread([this, aborts = aborts_] { serve(aborts); }).detach();
+    pushed_++;
     waiting_.push_back(std::move(work));
     changed_.notify_all();
   }
@@ -56,18 +57,23 @@ class Queue {
   void drain() {
     if (has_done(pushed_)) return;
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return aborted_ || has_done(pushed_); });
+    changed_.wait(lock, [&] { return has_done(pushed_); });
   }
+  // Drops all work, and leaves the device to a later job. The thread may be stuck, so that job gets another.
   void abort() {
     std::lock_guard lock(mutex_);
-    aborted_ = true;
+    waiting_.clear();
+    done_ = pushed_.load();
+    aborts_++;
+    is_served_ = false;
     changed_.notify_all();
   }
 
  private:
-  void serve() {
+  void serve(int aborts) {
     for (std::unique_lock lock(mutex_);; changed_.notify_all()) {
-      changed_.wait(lock, [&] { return !waiting_.empty(); });
+      changed_.wait(lock, [&] { return aborts != aborts_ || !waiting_.empty(); });
+      if (aborts != aborts_) return;
       auto work = std::move(waiting_.front());
       waiting_.pop_front();
       lock.unlock();
@@ -78,6 +84,7 @@ class Queue {
         return;
       }
       lock.lock();
+      if (aborts != aborts_) return;
       done_++;
     }
   }
@@ -86,7 +93,8 @@ class Queue {
   std::condition_variable changed_;
   std::deque<std::function<void()>> waiting_;
   std::atomic<uint64_t> pushed_ = 0, done_ = 0;
-  bool aborted_ = false;
+  int aborts_ = 0;
+  bool is_served_ = false;
 };
 inline Queue& queue = *new Queue;
 

@@ -1,13 +1,15 @@
 //! Jobs under schedulers: their variables, their restarts, and what they do to a running job.
 
-use std::net::TcpListener;
+use std::ffi::c_char;
+use std::io::{ErrorKind, Read};
+use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
 use libtest_mimic::Trial;
 
-use crate::job::{Job, Mode, TERMINAL, Variables, environments, send, variables};
-use crate::scenarios::RANKS;
+use crate::job::{Job, Mode, TERMINAL, Variables, environments, eventually, send, variables};
+use crate::scenarios::{RANKS, sleep_for_ever};
 use crate::trial;
 
 pub fn trials() -> Vec<Trial> {
@@ -27,6 +29,7 @@ pub fn trials() -> Vec<Trial> {
         the_innermost_starter_counts,
         a_process_that_a_scheduler_starts_alone_starts_its_ranks,
         what_a_starter_does_not_say_is_asked_for,
+        no_other_process_reaches_the_store_once_the_ranks_have_joined,
         ranks_meet_again_in_a_store_that_outlives_them
     );
     trials
@@ -109,10 +112,44 @@ fn what_a_starter_does_not_say_is_asked_for() {
     Job::start_each(vec![srun(0)], "works", &alone).fails(None, &["rank 1 did not join", "TCH_DTENSOR_JOIN=0"]);
 }
 
-/// A lone rank that stays alive serves the store, as torchrun's agent does.
+/// Serves c10d's store on `MASTER_PORT`, as torchrun's agent does.
+#[allow(unsafe_code)]
+pub fn serve_as_agent() -> ! {
+    unsafe extern "C" {
+        fn dtensor_tcp_store(
+            host: *const c_char,
+            port: u16,
+            serve: bool,
+            a: i64,
+            b: i64,
+            out: &mut usize,
+        ) -> *mut c_char;
+    }
+    let port = std::env::var("MASTER_PORT").unwrap().parse().unwrap();
+    // SAFETY: this is how the crate's shim defines the function.
+    let error = unsafe { dtensor_tcp_store(c"127.0.0.1".as_ptr(), port, true, 60_000, 60_000, &mut 0) };
+    assert!(error.is_null());
+    println!("pid={}", std::process::id());
+    sleep_for_ever()
+}
+
+fn no_other_process_reaches_the_store_once_the_ranks_have_joined() {
+    let ranks = environments(Mode::TwoHosts);
+    let address = format!("127.0.0.1:{}", ranks[0].iter().find(|(name, _)| *name == "MASTER_PORT").unwrap().1);
+    let first = Job::start_each(ranks[..1].to_vec(), "late", &[]);
+    let mut early = eventually("the store to listen", || TcpStream::connect(&address).ok());
+    let others = Job::start_each(ranks[1..].to_vec(), "late", &[]);
+    first.await_printed("pid", 1);
+    assert_eq!(TcpStream::connect(&address).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    early.set_nonblocking(true).unwrap();
+    assert_eq!(early.read(&mut [0]).unwrap(), 0, "it has been hung up on");
+    others.succeeds();
+    first.succeeds();
+}
+
 fn ranks_meet_again_in_a_store_that_outlives_them() {
     let ranks = environments(Mode::TwoHosts);
-    let agent = Job::start_each(ranks[..1].to_vec(), "serve", &[("WORLD_SIZE", "1")]);
+    let agent = Job::start_each(ranks[..1].to_vec(), "agent", &[]);
     agent.await_printed("pid", 1);
     let attempt = |scenario, restarts: [usize; 2]| {
         let of_host = |(rank, own): (usize, &Variables)| {

@@ -20,7 +20,7 @@ pub fn trials() -> Vec<Trial> {
                 trials.push(trial(format!("{name}::{mode:?}"), move || {
                     let job = Job::start(mode, scenario, &variables).fails(silent, &parts);
                     if launched {
-                        assert!(job.printed("pid").iter().all(|pid| !is_running(pid)), "a rank outlived its launcher");
+                        assert!(job.printed("pid").iter().all(|pid| !is_running(pid)), "a rank outlived rank 0");
                     }
                 }));
             };
@@ -41,10 +41,15 @@ pub fn trials() -> Vec<Trial> {
         );
         add("a_rank_that_exits_is_named", "exit", &[], Some(2), &[exited]);
         add("a_killed_rank_is_named", "kill", &[], Some(2), &[killed]);
-        add("a_killed_rank_0_is_named", "kill", &[("VICTIM", "0")], Some(0), &["rank 0 was"]);
         add("a_rank_that_returns_early_is_named", "return", &[], None, &["rank 2 returned early", "all_reduce(Sum)"]);
         add("a_stalled_rank_is_named", "stall", &[SHORT_TIMEOUT], None, &["rank 2 stalled", "4s in all_reduce(Sum)"]);
-        add("a_frozen_rank_0_is_named", "freeze", &[SHORT_TIMEOUT, ("VICTIM", "0")], Some(0), &["error: rank 0 "]);
+        // Rank 0 of a launched job is the program itself, and takes the others along.
+        if !launched {
+            add("a_killed_rank_0_is_named", "kill", &[("VICTIM", "0")], Some(0), &["rank 0 was"]);
+            add("a_frozen_rank_0_is_named", "freeze", &[SHORT_TIMEOUT, ("VICTIM", "0")], Some(0), &["error: rank 0 "]);
+        } else {
+            add("a_stalled_rank_0_is_named", "stall", &[SHORT_TIMEOUT, ("VICTIM", "0")], None, &["rank 0 stalled"]);
+        }
 
         let usual = "all_reduce(Sum) of Float[4]";
         add("another_size_shows_both_sides", "size", &[], None, &["rank 2 entered all_reduce(Sum) of Float[5]", usual]);
@@ -59,7 +64,7 @@ pub fn trials() -> Vec<Trial> {
             &["rank 2 entered barrier", usual],
         );
     }
-    for (name, signal, group) in [("ctrl_c", "INT", "-"), ("killing_the_launcher", "KILL", "")] {
+    for (name, signal, group) in [("ctrl_c", "INT", "-"), ("killing_rank_0", "KILL", "")] {
         for mode in [Mode::Launched, Mode::LaunchedOnC10d] {
             trials.push(trial(format!("{name}_leaves_nothing::{mode:?}"), move || leaves_nothing(mode, signal, group)));
         }

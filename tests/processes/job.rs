@@ -1,9 +1,10 @@
 //! Starts a scenario in one of the ways that a user can, and collects what its processes did.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -66,6 +67,9 @@ pub fn send(signal: &str, targets: &[String]) {
 /// Among a job's further variables, this gives it a terminal as its input.
 pub const TERMINAL: (&str, &str) = ("TERMINAL", "1");
 
+/// This one pipes its value into the job.
+pub const INPUT: &str = "INPUT";
+
 pub type Variables = Vec<(&'static str, String)>;
 
 pub fn variables(pairs: &[(&'static str, &str)]) -> Variables {
@@ -106,14 +110,15 @@ impl Job {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.env_clear().envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
             command.env("SCENARIO", scenario).env("VICTIM", "2").envs(environment).envs(variables(more));
-            let input = if more.contains(&TERMINAL) { "/dev/ptmx" } else { "/dev/null" };
-            command
-                .process_group(0)
-                .stdin(File::open(input).unwrap())
-                .stdout(log("out"))
-                .stderr(log(&i.to_string()))
-                .spawn()
-                .unwrap()
+            let input = match more.iter().find(|(name, _)| *name == INPUT) {
+                Some((_, text)) => {
+                    let (input, mut pipe) = std::io::pipe().unwrap();
+                    pipe.write_all(text.as_bytes()).unwrap();
+                    Stdio::from(input)
+                }
+                None => File::open(if more.contains(&TERMINAL) { "/dev/ptmx" } else { "/dev/null" }).unwrap().into(),
+            };
+            command.process_group(0).stdin(input).stdout(log("out")).stderr(log(&i.to_string())).spawn().unwrap()
         };
         Self { processes: environments.into_iter().enumerate().map(start).collect(), logs }
     }
@@ -151,7 +156,7 @@ impl Job {
         self
     }
 
-    /// Checks that the launcher, or every rank but `silent`, exits non-zero and prints one error with all these parts.
+    /// Checks that rank 0 of a launched job, or every rank but `silent`, exits non-zero and prints one error with all these parts.
     pub fn fails(self, silent: Option<usize>, parts: &[&str]) -> Self {
         self.fails_in(1, silent, parts)
     }

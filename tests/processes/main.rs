@@ -4,6 +4,7 @@ mod clusters;
 mod failures;
 mod job;
 mod kernels;
+mod launching;
 mod parting;
 mod scenarios;
 mod sequences;
@@ -30,5 +31,6 @@ fn main() -> ExitCode {
     let trials = starting::trials().into_iter().chain(failures::trials()).chain(parting::trials());
     let trials = trials.chain(kernels::trials()).chain(units::trials()).chain(sequences::trials());
     let trials = trials.chain(stages::trials()).chain(stopping::trials()).chain(clusters::trials());
+    let trials = trials.chain(launching::trials());
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

@@ -11,14 +11,16 @@ use tch_dtensor::{Error, Launcher, Reduce, World, launch};
 pub const RANKS: usize = 4;
 
 pub fn main(scenario: &str) -> ExitCode {
-    // Tests that a shell runs in the background inherit an ignored Ctrl-C, which a job at a terminal does not.
+    // Tests that a shell runs in the background inherit an ignored Ctrl-C, which a job at a terminal does not. A
+    // limit on the size of files is to give errors.
     #[allow(unsafe_code)]
-    // SAFETY: this installs no handler; it only restores the default action.
+    // SAFETY: this installs no handler.
     unsafe {
         libc::signal(libc::SIGINT, libc::SIG_DFL);
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
     let result = match scenario {
-        "twice" => launch(2, |_| bail!("no luck")).or_else(|first| {
+        "twice" => launch(RANKS, |_| bail!("no luck")).or_else(|first| {
             assert!(matches!(first, Error::Rank { .. }), "a copy must take the same path");
             launch(3, |world| sums(&world))?;
             launch(RANKS, |world| sums(&world).map(|()| println!("rank {} after: {first}", world.rank())))
@@ -33,10 +35,10 @@ pub fn main(scenario: &str) -> ExitCode {
             launch(2, |world| sums(&world))
         }
         _ if scenario.starts_with("stopping") => crate::stopping::main(scenario),
-        "serve" => launch(1, |_| {
-            println!("pid={}", std::process::id());
-            sleep_for_ever()
-        }),
+        "agent" => crate::clusters::serve_as_agent(),
+        _ if scenario.starts_with("launching: ") => {
+            crate::launching::main(&scenario["launching: ".len()..]).map_err(|error| Error::Job(error.to_string()))
+        }
         "counts its ranks" => Launcher::new().ranks(2).and_then(|counted| {
             launch(2, |world| {
                 ensure!(counted == world.size(), "counted {counted}");

@@ -73,7 +73,7 @@ fn train(scenario: &str, world: &World) -> Result<()> {
 
 #[derive(Clone, Copy, Debug)]
 enum Target {
-    Launcher,
+    Original,
     OneRank,
     All,
 }
@@ -81,7 +81,7 @@ enum Target {
 impl Target {
     fn send(self, signal: &str, job: &Job) {
         let targets = match self {
-            Self::Launcher => vec![job.processes[0].id().to_string()],
+            Self::Original => vec![job.processes[0].id().to_string()],
             Self::OneRank => job.printed("pid2"),
             Self::All => job.groups(),
         };
@@ -93,10 +93,10 @@ pub fn trials() -> Vec<Trial> {
     use {Mode::*, Target::*};
     let mut trials = Vec::new();
     for (mode, target, signal) in [
-        (Launched, Launcher, "TERM"),
+        (Launched, Original, "TERM"),
         (Launched, OneRank, "TERM"),
         (Launched, All, "INT"),
-        (LaunchedOnC10d, Launcher, "INT"),
+        (LaunchedOnC10d, Original, "INT"),
         (LaunchedOnC10d, All, "TERM"),
         (Joined, All, "TERM"),
         (TwoHosts, OneRank, "INT"),
@@ -109,8 +109,8 @@ pub fn trials() -> Vec<Trial> {
     }
     for (mode, first, second) in [
         (Launched, All, All),
-        (Launched, Launcher, OneRank),
-        (LaunchedOnC10d, OneRank, Launcher),
+        (Launched, Original, OneRank),
+        (LaunchedOnC10d, OneRank, Original),
         (FourHosts, All, OneRank),
     ] {
         let name = format!("a_second_signal_stops_the_job_at_once::{mode:?}::{first:?}::{second:?}");
@@ -119,7 +119,7 @@ pub fn trials() -> Vec<Trial> {
     for (name, more) in [("launch", &[][..]), ("simulate", &[SIMULATED])] {
         trials.push(trial(format!("a_program_that_never_asks_to_stop_dies::{name}"), move || {
             let mut job = running(Launched, "stopping unasked", more);
-            Launcher.send("TERM", &job);
+            Original.send("TERM", &job);
             assert_eq!(job.wait(0).status.signal(), Some(libc::SIGTERM));
         }));
         trials.push(trial(format!("a_signal_after_the_last_question_stops_the_next_job::{name}"), move || {
@@ -130,9 +130,9 @@ pub fn trials() -> Vec<Trial> {
             format!("a_request_to_stop_outlives_the_job_and_its_catching_does_not::{name}"),
             move || {
                 let mut job = running(Launched, "stopping, and another job", more);
-                Launcher.send("TERM", &job);
+                Original.send("TERM", &job);
                 job.await_printed("after", 1);
-                Launcher.send("INT", &job);
+                Original.send("INT", &job);
                 assert_eq!(job.wait(0).status.signal(), Some(libc::SIGINT));
             },
         ));

@@ -37,6 +37,12 @@ impl Board {
         Arc::new(Self { store, prefix, server, timeout: Self::patience(timeout), requests, lost: OnceLock::new() })
     }
 
+    /// The keys under `name` in the same store, with a timeout of their own.
+    pub(crate) fn within(&self, name: &str, timeout: Duration) -> Arc<Self> {
+        let (store, prefix) = self.locate(name);
+        Self::new(store, prefix, self.server, timeout)
+    }
+
     /// How long to wait for the store. A job's short timeout is meant for ranks that stall, and must not fail a store
     /// that is busy for a moment.
     pub(crate) fn patience(timeout: Duration) -> Duration {
@@ -79,7 +85,7 @@ impl Board {
     }
 
     /// Sets a key that has no value yet, and leaves any other as it is.
-    pub(super) fn set_first(&self, key: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) fn set_first(&self, key: &str, value: &impl Serialize) -> Result<()> {
         let value = serde_json::to_string(value).expect("plain data serializes");
         self.ask(key, move |store, key| store.set(key, &value, false))
     }

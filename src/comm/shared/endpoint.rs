@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::mail::Mail;
-use super::segment::{ELSEWHERE, Phase, RankStatus, Relay, SLOT, Segment, Topic};
+use super::segment::{ELSEWHERE, RankStatus, SLOT, Segment, Topic};
 use crate::comm::backend::{Lane, Notice};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::comm::stopwatch::{Stopwatch, TICK};
@@ -47,7 +47,6 @@ impl Endpoint {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let spin = if ranks.len() <= cores { SPIN } else { Duration::ZERO };
         let progress = Mutex::new(Progress { step: 0, shared: vec![0; ranks.len()], readers: <_>::default() });
-        segment.set_phase(me, Phase::Running);
         Arc::new(Self { mail: Mail::new(segment.clone()), segment, ranks, me, timeout, spin, progress })
     }
 
@@ -66,10 +65,6 @@ impl Endpoint {
         self.ranks.len()
     }
 
-    pub(in crate::comm) fn relay(&self) -> &Relay {
-        self.segment.relay()
-    }
-
     /// Ends the job, and returns its first failure.
     pub(crate) fn fail(&self, error: Error) -> Error {
         self.segment.fail(error)
@@ -82,11 +77,11 @@ impl Endpoint {
 
     /// Tells the others that this rank will enter no more collectives.
     pub(crate) fn finish(&self) {
-        self.segment.set_phase(self.me, Phase::Finished);
+        self.segment.finish(self.me);
     }
 
     pub(crate) fn has_finished(&self, rank: usize) -> bool {
-        self.position_of(rank).is_some_and(|at| self.segment.phase(at) == Phase::Finished)
+        self.position_of(rank).is_some_and(|at| self.segment.has_finished(at))
     }
 
     /// Tells the ranks that wait for this one whether it waits in c10d, and so is not to blame.
@@ -102,10 +97,10 @@ impl Endpoint {
     /// Refuses a call once the job has failed or this rank has finished.
     pub(in crate::comm) fn admit(&self, call: &CollectiveCall) -> Result<()> {
         self.check()?;
-        match self.segment.phase(self.me) {
-            Phase::Finished => Err(Error::Job(format!("{call} was called after its job had ended"))),
-            _ => Ok(()),
+        if self.segment.has_finished(self.me) {
+            return Err(Error::Job(format!("{call} was called after its job had ended")));
         }
+        Ok(())
     }
 
     pub(super) fn enter<'a>(&'a self, call: &'a CollectiveCall, members: &'a [usize]) -> Result<Exchange<'a>> {
@@ -185,7 +180,7 @@ impl Endpoint {
         status.sleeps_for.store(peer + 1, SeqCst);
         let waiting = Stopwatch::start();
         let result = loop {
-            let (bell, finished) = (status.bell(), self.segment.phase(peer) == Phase::Finished);
+            let (bell, finished) = (status.bell(), self.segment.has_finished(peer));
             if ready() {
                 break Ok(());
             }

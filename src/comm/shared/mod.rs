@@ -8,4 +8,4 @@ mod segment;
 
 pub(super) use collectives::Shared;
 pub(crate) use endpoint::Endpoint;
-pub(crate) use segment::{Anonymous, Phase, Relay, Segment};
+pub(crate) use segment::{Anonymous, Segment};

@@ -22,14 +22,6 @@ const MAX_RANKS: usize = 1024;
 /// The value of `sleeps_for` while a rank waits in c10d.
 pub(super) const ELSEWHERE: usize = usize::MAX;
 
-/// How far a rank has come.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Phase {
-    Starting,
-    Running,
-    Finished,
-}
-
 /// Text that is truncated at `N` bytes. Pages that are never written take no memory.
 #[repr(C)]
 pub(super) struct FixedText<const N: usize> {
@@ -80,16 +72,6 @@ pub(super) struct Topic {
 #[repr(C, align(128))]
 pub(super) struct Padded<T>(pub T);
 
-/// What a launcher and its ranks tell each other about signals. Each flag is set once.
-#[repr(C)]
-pub(crate) struct Relay {
-    pub has_launcher: AtomicBool,
-    pub ranks_catch: AtomicBool,
-    pub launcher_catches: AtomicBool,
-    /// Whether the job has been asked to stop.
-    pub requested: AtomicBool,
-}
-
 #[repr(C, align(128))]
 struct SegmentHeader {
     /// The first failure: one more than the position of the `Failure` that holds it.
@@ -98,7 +80,6 @@ struct SegmentHeader {
     mapped: AtomicUsize,
     /// How many bytes after that part have been given out for messages.
     claimed: AtomicU64,
-    relay: Relay,
     topics: [Topic; TOPICS],
 }
 
@@ -115,7 +96,7 @@ struct Failure {
 /// What a rank tells the others about itself.
 #[repr(C, align(128))]
 pub(super) struct RankStatus {
-    phase: AtomicU32,
+    finished: AtomicBool,
     /// The futex on which it sleeps.
     bell: AtomicU32,
     /// One more than the position of the rank that it sleeps for; `ELSEWHERE` while it waits in c10d.
@@ -198,6 +179,12 @@ impl Anonymous {
     }
 }
 
+impl From<Anonymous> for File {
+    fn from(anonymous: Anonymous) -> Self {
+        anonymous.0
+    }
+}
+
 /// The mapped memory of a job. Ranks are addressed by their position on this machine.
 pub(crate) struct Segment {
     file: Anonymous,
@@ -265,10 +252,6 @@ impl Segment {
         unsafe { self.array(self.starts[0], self.ranks + 1) }
     }
 
-    pub(crate) fn relay(&self) -> &Relay {
-        &self.header().relay
-    }
-
     pub(super) fn topics(&self) -> &[Topic] {
         &self.header().topics
     }
@@ -308,12 +291,12 @@ impl Segment {
         self.map.as_mut_ptr().wrapping_add(self.starts[4] + (2 * rank + step as usize % 2) * SLOT)
     }
 
-    pub(crate) fn phase(&self, rank: usize) -> Phase {
-        [Phase::Starting, Phase::Running, Phase::Finished][self.statuses()[rank].phase.load(SeqCst) as usize]
+    pub(super) fn has_finished(&self, rank: usize) -> bool {
+        self.statuses()[rank].finished.load(SeqCst)
     }
 
-    pub(super) fn set_phase(&self, rank: usize, phase: Phase) {
-        self.statuses()[rank].phase.store(phase as u32, SeqCst);
+    pub(super) fn finish(&self, rank: usize) {
+        self.statuses()[rank].finished.store(true, SeqCst);
         self.statuses().iter().filter(|status| status.sleeps_for.load(SeqCst) == rank + 1).for_each(RankStatus::ring);
     }
 

@@ -68,11 +68,10 @@ c10d::ReduceOp reduction(int op) { return std::array{c10d::ReduceOp::SUM, c10d::
 
 extern "C" {
 
-char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int listener, int64_t to_connect, int64_t timeout,
-                        Store** out) {
+// torchrun's agent serves this kind of store. Only a test that stands in for the agent passes `serve`.
+char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t to_connect, int64_t timeout, Store** out) {
   return quietly([&] {
-    c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(to_connect)};
-    if (listener >= 0) options.masterListenFd = listener;
+    const c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(to_connect)};
     *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
     (**out)->setTimeout(Millis(timeout));
   });

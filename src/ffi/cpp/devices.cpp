@@ -2,6 +2,7 @@
 
 #include "shim.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
@@ -29,9 +30,23 @@ namespace {
 // Rust gives a GPU's index, or -1 for the CPU.
 c10::Device device(int gpu) { return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu); }
 
+thread_local at::Generator own_generator;
+
 }  // namespace
 
+// libtorch finds its default generator through this function, which the program's definition replaces.
+const at::Generator& at::detail::getDefaultCPUGenerator() {
+  static auto* const original = shadowed<const at::Generator&()>("_ZN2at6detail22getDefaultCPUGeneratorEv");
+  return own_generator.defined() ? own_generator : original();
+}
+
 extern "C" {
+
+void dt_use_own_generator(bool on) { own_generator = on ? at::detail::createCPUGenerator() : at::Generator(); }
+
+bool dt_release_gpu_memory() {
+  return guarded([] { c10::getDeviceAllocator(c10::kCUDA)->emptyCache(); });
+}
 
 bool dt_set_gpu(int gpu) {
   return guarded([&] {

@@ -1,0 +1,130 @@
+//! The processes that run copies of this program.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::{env, thread};
+
+use super::copy::{TICKET, Ticket};
+use super::launched::thread_name;
+use super::os;
+use crate::comm::Anonymous;
+use crate::{Error, Result};
+
+/// Ranks 1 and up. Dropping it kills them.
+pub(super) struct Children {
+    processes: Vec<Child>,
+    /// Their standard input, unless ours is `/dev/null` too: one line break, whose position shows whether they have read.
+    input: Option<File>,
+    /// The kernel kills a child when the thread that started it ends. That thread lives until this is dropped.
+    _parent_thread: mpsc::Sender<()>,
+}
+
+impl Children {
+    pub fn start(size: usize, store: &Anonymous) -> Result<Self> {
+        let input = stand_in_for_input()?;
+        let command_of = |rank| {
+            let mut command = this_program()?;
+            let ticket = Ticket { original: std::process::id(), store: store.path(), rank };
+            command.env(TICKET, serde_json::to_string(&ticket)?);
+            command.stdin(input.as_ref().map(File::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from));
+            os::die_with_parent(&mut command);
+            Ok(command)
+        };
+        let commands: Vec<io::Result<Command>> = (1..size).map(command_of).collect();
+        let ((report, reports), (parent_thread, dropped)) = (mpsc::channel(), mpsc::channel());
+        thread::spawn(move || {
+            for command in commands {
+                let _ = report.send(command.and_then(|mut command| command.spawn()));
+            }
+            let _ = dropped.recv();
+        });
+        let mut children = Self { processes: Vec::new(), input, _parent_thread: parent_thread };
+        for (rank, process) in (1..size).zip(reports) {
+            children.processes.push(process.map_err(|error| Error::did_not_start(rank, error))?);
+        }
+        Ok(children)
+    }
+
+    /// The number of ranks, with this process.
+    pub fn size(&self) -> usize {
+        self.processes.len() + 1
+    }
+
+    /// How a rank's process has ended, worded to follow the rank's number.
+    pub fn ending(&mut self, rank: usize) -> Option<String> {
+        match self.processes[rank - 1].try_wait() {
+            Ok(None) => None,
+            Ok(Some(status)) if status.signal().is_some() => Some(format!("was killed ({status})")),
+            Ok(Some(status)) => Some(format!("exited early ({status})")),
+            Err(error) => Some(format!("was lost ({error})")),
+        }
+    }
+
+    /// Returns when the process is gone.
+    pub fn kill(&mut self, rank: usize) {
+        let process = &mut self.processes[rank - 1];
+        let _ = process.kill().and_then(|()| process.wait());
+    }
+
+    pub fn have_read_input(&self) -> bool {
+        self.input.as_ref().is_some_and(|mut input| input.stream_position().is_ok_and(|position| position > 0))
+    }
+
+    /// Within a job the input is empty. Between jobs it has its line break, so that a read shows.
+    pub fn set_input_empty(&self, is_empty: bool) {
+        if let Some(mut input) = self.input.as_ref() {
+            let _ = input.seek(if is_empty { SeekFrom::End(0) } else { SeekFrom::Start(0) });
+        }
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        self.processes.iter_mut().for_each(|process| drop(process.kill()));
+        self.processes.iter_mut().for_each(|process| drop(process.wait()));
+    }
+}
+
+fn stand_in_for_input() -> Result<Option<File>> {
+    let [own, null] = ["/proc/self/fd/0", "/dev/null"].map(|path| fs::metadata(path).ok().map(|it| it.rdev()));
+    if own == null {
+        return Ok(None);
+    }
+    let mut input = File::from(Anonymous::create()?);
+    let filled = input.write_all(b"\n").and_then(|()| input.rewind());
+    filled.map_err(|error| Error::Job(format!("cannot create shared memory: {error}")))?;
+    Ok(Some(input))
+}
+
+/// The command that runs this program again: with the same arguments, or with those that choose this thread's test.
+fn this_program() -> io::Result<Command> {
+    let program = env::current_exe()?;
+    let removed = path_before_removal(&program);
+    let mut command = Command::new(if removed.is_some() { Path::new("/proc/self/exe") } else { &program });
+    match test_name() {
+        Some(test) => command.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]),
+        None => command.args(env::args_os().skip(1)),
+    };
+    command.arg0(env::args_os().next().unwrap_or(removed.unwrap_or(program).into()));
+    Ok(command)
+}
+
+/// A rebuild removes the running program's file, and Linux then reports its old path with a suffix.
+fn path_before_removal(program: &Path) -> Option<PathBuf> {
+    program.to_str()?.strip_suffix(" (deleted)").map(PathBuf::from)
+}
+
+/// The `#[test]` that this thread runs. Cargo ends a test program's name with a hash, and the test harness names each thread
+/// after its test.
+pub(super) fn test_name() -> Option<String> {
+    let program = env::current_exe().ok()?;
+    let program = path_before_removal(&program).unwrap_or(program);
+    let (_, hash) = program.to_str()?.rsplit_once('-')?;
+    let is_test_program = hash.len() == 16 && hash.bytes().all(|digit| digit.is_ascii_hexdigit());
+    thread_name().filter(|thread| is_test_program && thread != "main")
+}
