@@ -144,7 +144,7 @@ def install_libtorch(version: str) -> Path:
 
 
 def locked_tch() -> str:
-    """The release of tch in Cargo.lock, such as 0.27."""
+    """The release of tch in Cargo.lock, such as 0.28."""
     return str(re.findall(r'name = "tch"\nversion = "(\d+\.\d+)', (ROOT / "Cargo.lock").read_text())[0])
 
 

@@ -256,6 +256,34 @@ fn reading_through_the_data_pointer_is_right_or_names_full_tensor() {
 }
 
 #[test]
+fn libtorch_does_not_take_a_dtensor_for_one_of_its_fake_tensors() {
+    let full = arange(&[4, 6]);
+    let calls: [fn(&Tensor) -> Tensor; 7] = [
+        |x| x.data(),
+        |x| x.detach(),
+        |x| x.to_dense(None, false),
+        |x| x.alias().internal_unsafe_view([2, 2, 6]),
+        |x| x.as_strided([4, 6], [6, 1], 0).reshape([24]),
+        |x| {
+            let mut other = arange(&[1]);
+            other.set_data(x);
+            other
+        },
+        |x| {
+            let mut other = x.copy();
+            other.set_data(&arange(&[3]));
+            other
+        },
+    ];
+    on_mesh(&[2], |mesh| {
+        for (placement, (index, call)) in [R, S(0), P].into_iter().flat_map(|it| calls.iter().enumerate().map(move |call| (it, call))) {
+            let result = call(&place(&full, mesh, &[placement]));
+            assert_eq!((result.device(), flat(&(&result + 1))), (full.device(), flat(&(call(&full) + 1))), "call {index}");
+        }
+    });
+}
+
+#[test]
 fn operands_on_different_meshes_are_an_error() {
     simulate(2, |world| {
         let [a, b, same] =

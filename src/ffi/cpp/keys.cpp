@@ -138,6 +138,8 @@ bool dt_on_local_tensors() { return on_local_tensors; }
 
 bool dt_install(Handler low, Handler high, Handler top, const Overridden* overridden, size_t count) {
   return guarded([&] {
+    TORCH_CHECK(!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kLow), "DTensors need libtorch's dispatch key ", kLow,
+                ", and another library, such as Python's torch from 2.16 on, has taken it");
     low_handler = low;
     high_handler = high;
     top_handler = top;

@@ -14,6 +14,10 @@ using c10::IValue;
 using c10::OperatorHandle;
 
 // The only place that names the keys. A wrapper has the first two, and the third if one rank holds it. Every call has the last.
+//
+// Between autograd and the back ends, only Fake has no fallback in libtorch_cpu. From 2.16 on libtorch_python registers one, and
+// libtorch_cpu treats tensors with this key apart in `data`, `set_data`, `to_dense` and its kernels for views. It allows for
+// tensors that have the key and no FakeTensorMode, as ours; tests/core/semantics.rs checks those places.
 constexpr DispatchKey kLow = DispatchKey::Fake;
 constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
 constexpr DispatchKey kTop = DispatchKey::TESTING_ONLY_GenericWrapper;
