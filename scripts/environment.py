@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tch-dtensor"
 TORCH = "2.16.0"
 # A release of tch links one version of libtorch only.
-TORCH_OF_TCH = {"0.24": "2.11.0", "0.25": "2.12.0", "0.26": "2.13.0", "0.27": "2.15.0", "0.28": TORCH}
+TORCH_OF_TCH = {"0.24": "2.11.0", "0.26": "2.13.0", "0.27": "2.15.0", "0.28": TORCH}
 CONFIG_HEADER = "# Written by scripts/environment.py.\n"
 
 

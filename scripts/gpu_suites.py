@@ -16,6 +16,7 @@ BAD_INDICES = "what_one_device_refuses"
 OF_FILES_ALONE = (
     *("hub::", "tokenizing::", "bad_input", "files_as_others", "an_estimate_needs", "git_lfs", "an_ignored_key"),
     *("another_head", "stays_tied", "only_the_same_run", "a_schedule_sets", "ends_in_its_export", "different_paths"),
+    *("overwriting::", "does_not_share_its_folder"),
 )
 # Seconds after which a suite counts as hung.
 LIMIT = 600
@@ -33,7 +34,7 @@ class Suite:
 SUITES = (
     Suite("attention, random values, autocast", "gpu", ("--skip=journal::", "--skip=nccl::")),
     Suite("training and failures on NCCL", "gpu", ("nccl::",), gpus=2),
-    Suite("kernels, copies and waits", "gpu", ("journal::",), needs_emulator=True),
+    Suite("kernels, copies and waits", "gpu", ("journal::",), gpus=4, needs_emulator=True),
     Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",)),
     Suite("rules", "tch_dtensor", ("validator::",)),
     Suite("loss", "loss"),
@@ -70,7 +71,10 @@ def run(programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: boo
             return Outcome(suite.name, None, f"it needs {suite.gpus} GPUs")
         # Each process holds some of a real GPU's memory, and NCCL's kernels must not queue behind another job's.
         care = [f"--test-threads={1 if suite.gpus > 1 else 4}", f"--skip={BAD_INDICES}"]
-        command = [str(programs[suite.program]), *suite.arguments, *([] if emulated else care)]
+        # The tests' ranks 0 share a process, and so an emulated GPU's queue of collectives.
+        if emulated:
+            care = ["--test-threads=1"] if suite.gpus > 1 else []
+        command = [str(programs[suite.program]), *suite.arguments, *care]
         print(f"On {'an emulated' if emulated else 'the'} GPU: {suite.name}", file=sys.stderr)
         began = time.monotonic()
         try:

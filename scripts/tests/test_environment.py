@@ -47,7 +47,7 @@ class SetUp(unittest.TestCase):
 
     def test_an_unsupported_libtorch_is_refused(self):
         self.name_libtorch(4)
-        with self.assertRaisesRegex(SystemExit, "2.11.0, 2.12.0, 2.13.0, 2.15.0, 2.16.0"):
+        with self.assertRaisesRegex(SystemExit, "2.11.0, 2.13.0, 2.15.0, 2.16.0"):
             environment.prepare()
 
     def test_a_folder_without_libtorch_is_named(self):

@@ -23,6 +23,8 @@ pub(super) struct Cpu {
     pub wide_vectors: bool,
     pub has_bf16: bool,
     pub has_f16: bool,
+    /// Whether an LSTM may stay in bf16. oneDNN refuses that where the instructions are really missing.
+    pub has_bf16_lstm: bool,
     /// The instructions of the loss's kernels.
     pub simd: Arch,
     /// The message for a variable with a bad value.
@@ -46,6 +48,7 @@ impl Cpu {
             wide_vectors,
             has_bf16: wide_vectors && bf16,
             has_f16: says("mkldnn::_is_mkldnn_fp16_supported"),
+            has_bf16_lstm: wide_vectors && bf16,
             simd: simd(&variable("ATEN_CPU_CAPABILITY")),
             bad_variable: None,
         };
@@ -55,7 +58,7 @@ impl Cpu {
                 "amd" => cpu.is_amd = true,
                 "intel" => cpu.is_amd = false,
                 "narrow" => (cpu.has_bf16, cpu.has_f16) = (true, true),
-                "no-narrow" => (cpu.has_bf16, cpu.has_f16) = (false, false),
+                "no-narrow" => (cpu.has_bf16, cpu.has_f16, cpu.has_bf16_lstm) = (false, false, false),
                 other => cpu.refuse("TCH_DTENSOR_CPU", other, "amd, intel, narrow or no-narrow"),
             }
         }

@@ -111,7 +111,7 @@ pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<V
 /// As [`in_f32`], and always for f16. Autocast narrows an LSTM's operands on any CPU, and oneDNN may have no f16 kernel for it even
 /// where it multiplies in that.
 pub(super) fn lstm_layer(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    by_way_of_f32(op, arguments, |kind| kind == Kind::Half || lacks_instructions(kind, Device::Cpu))
+    by_way_of_f32(op, arguments, |kind| kind == Kind::Half || kind == Kind::BFloat16 && !CPU.has_bf16_lstm)
 }
 
 fn by_way_of_f32(op: &'static Op, arguments: &[Value], is_slow: impl Fn(Kind) -> bool) -> Result<Option<Values>> {

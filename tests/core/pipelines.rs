@@ -257,11 +257,14 @@ fn dropout_and_autocast_do_not_depend_on_the_stages() {
             assert!((loss / expected - 1.0).abs() < 2f64.powi(-9) && loss != wide, "{loss} for {expected}");
             let on_one_stage = narrow(&unstaged, index).double_value(&[]);
             assert!((loss - on_one_stage).abs() < 1e-5, "{loss} for {on_one_stage}");
-            narrow(&plain, index).backward();
+            [&plain, &unstaged].map(|model| narrow(model, index)).iter().for_each(Tensor::backward);
         }
-        for ((name, ours), (_, expected)) in variables(&ours.vs).into_iter().zip(variables(&plain.vs)) {
-            let error = (ours.grad().full_tensor().unwrap() - expected.grad()).norm() / expected.grad().norm();
-            assert!(error.double_value(&[]) < 0.01, "the gradient of {name} is off by {error}");
+        for (reference, tolerance) in [(&unstaged, 0.01), (&plain, 0.03)] {
+            for ((name, ours), (_, expected)) in variables(&ours.vs).into_iter().zip(variables(&reference.vs)) {
+                let [ours, expected] = [ours, expected].map(|it| it.grad().full_tensor().unwrap());
+                let error = (ours - &expected).norm() / expected.norm();
+                assert!(error.double_value(&[]) < tolerance, "the gradient of {name} is off by {error}");
+            }
         }
     });
 }

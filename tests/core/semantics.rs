@@ -257,7 +257,6 @@ fn reading_through_the_data_pointer_is_right_or_names_full_tensor() {
 
 #[test]
 fn libtorch_does_not_take_a_dtensor_for_one_of_its_fake_tensors() {
-    let full = arange(&[4, 6]);
     let calls: [fn(&Tensor) -> Tensor; 7] = [
         |x| x.data(),
         |x| x.detach(),
@@ -276,9 +275,13 @@ fn libtorch_does_not_take_a_dtensor_for_one_of_its_fake_tensors() {
         },
     ];
     on_mesh(&[2], |mesh| {
-        for (placement, (index, call)) in [R, S(0), P].into_iter().flat_map(|it| calls.iter().enumerate().map(move |call| (it, call))) {
-            let result = call(&place(&full, mesh, &[placement]));
-            assert_eq!((result.device(), flat(&(&result + 1))), (full.device(), flat(&(call(&full) + 1))), "call {index}");
+        let full = arange(&[4, 6]);
+        for placement in [R, S(0), P] {
+            for (index, call) in calls.iter().enumerate() {
+                let result = call(&place(&full, mesh, &[placement]));
+                assert_eq!(result.device(), full.device());
+                assert_eq!(flat(&(result + 1)), flat(&(call(&full) + 1)), "call {index} on {placement:?}");
+            }
         }
     });
 }

@@ -1,0 +1,35 @@
+"""Repeats the tests whose kernels depend on the CPU, with the choices that other CPUs make."""
+
+import sys
+from pathlib import Path
+
+import environment
+
+# Together they take both sides of each choice in src/ops/cpu.rs, as far as this CPU has the vector instructions.
+CPUS = (
+    {"TCH_DTENSOR_CPU": "amd,narrow", "TCH_DTENSOR_ONEDNN": "1"},
+    {"TCH_DTENSOR_CPU": "intel,narrow", "TCH_DTENSOR_ONEDNN": "0", "ATEN_CPU_CAPABILITY": "avx2"},
+    {"TCH_DTENSOR_CPU": "amd,no-narrow", "TCH_DTENSOR_ONEDNN": "0", "ATEN_CPU_CAPABILITY": "default"},
+)
+# The tests that are left out take long, and compute in f64.
+SUITES = {
+    "core": ("--skip=programs::", "--skip=divergent::", "--skip=layouts::", "--skip=families::"),
+    "loss": (),
+    "models": (),
+    "tch_dtensor": ("validator::every_sample",),
+    "train": ("bf16",),
+}
+
+
+def can_run(cpu: dict[str, str]) -> bool:
+    """libtorch takes its variable on trust, and would run instructions that the CPU lacks."""
+    return cpu.get("ATEN_CPU_CAPABILITY") != "avx2" or "avx2" in Path("/proc/cpuinfo").read_text().split()
+
+
+def run(*flags: str) -> None:
+    """Exits at the first suite that fails. `flags` go to cargo."""
+    programs = environment.executables("test", "--no-run", *flags)
+    for cpu in filter(can_run, CPUS):
+        print("With", *(f"{name}={value}" for name, value in cpu.items()), file=sys.stderr)
+        for program, arguments in SUITES.items():
+            environment.run(programs[program], "--quiet", *arguments, env=cpu)
