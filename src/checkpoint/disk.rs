@@ -12,7 +12,11 @@ use crate::Result;
 use crate::files::create_like;
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(fs::read_to_string(path).at(path)?.trim_start_matches('\u{feff}')).at(path)
+    parse_json(&fs::read(path).at(path)?).at(path)
+}
+
+pub(super) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
 }
 
 /// Returns once the folder's list of files is on the disk.

@@ -1,16 +1,17 @@
 //! A checkpoint's index, `checkpoint.json`, which docs/checkpoints.md specifies.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::disk::read_json;
-use super::error::problem;
+use super::disk::parse_json;
+use super::error::{At, problem};
 use super::footprint::Footprint;
+use crate::Result;
 use crate::optim::State;
-use crate::{Error, Result};
 
 const FILE: &str = "checkpoint.json";
 const FORMAT: &str = "tch-dtensor";
@@ -101,13 +102,17 @@ impl Index {
         if !path.exists() {
             return Err(problem(folder, format!("is not a checkpoint: it has no {FILE}")));
         }
+        let bytes = fs::read(&path).at(&path)?;
+        let remedy =
+            "restore it from a copy, use another folder, or delete it, which lets the next save remove its shards";
+        let unreadable = |cause| problem(&path, format!("is cut off, damaged or no index of ours ({cause}); {remedy}"));
         // The stamp comes first, since another version's other fields need not parse.
-        let Stamp { format, version } = read_json(&path).map_err(with_remedy)?;
+        let Stamp { format, version } = parse_json(&bytes).map_err(unreadable)?;
         if format != FORMAT || !(1..=VERSION).contains(&version) {
             let known = format!("only versions 1 to {VERSION} of {FORMAT:?} are known");
             return Err(problem(&path, format!("is version {version} of {format:?}, and {known}")));
         }
-        let mut index: Self = read_json(&path).map_err(with_remedy)?;
+        let mut index: Self = parse_json(&bytes).map_err(unreadable)?;
         if version == 1 && index.updates.is_some() {
             index.optimized.insert(String::new());
         }
@@ -155,12 +160,6 @@ impl Index {
         }
         Ok(())
     }
-}
-
-fn with_remedy(error: Error) -> Error {
-    let Error::File { path, problem: cause } = error else { return error };
-    let remedy = "restore it from a copy, use another folder, or delete it, which lets the next save remove its shards";
-    problem(&path, format!("is cut off, damaged or no index of ours ({cause}); {remedy}"))
 }
 
 fn crc(fields: &impl Serialize) -> u32 {

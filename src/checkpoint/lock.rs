@@ -5,18 +5,22 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::error::{At, problem};
 use super::ranks::Ranks;
 use crate::Result;
 use crate::comm::Stopwatch;
+use crate::files::is_at;
 
 const FILE: &str = "dtensor.lock";
 const PAUSE: Duration = Duration::from_millis(20);
+/// On a file system without locks, the holder renews the file's date, and a file that is older than this is a killed job's.
+const LEASE: Duration = Duration::from_secs(120);
 
 type TryLock = fn(&File) -> Result<(), TryLockError>;
 
@@ -66,8 +70,7 @@ impl Lock {
             }
             drop(lock);
             if ranks.exchange(began.elapsed() >= timeout)?.contains(&true) {
-                let remedy =
-                    format!("resume or end the job that is saving or loading it, or delete {FILE} if there is none");
+                let remedy = "resume or end the job that is saving or loading it";
                 return Err(problem(folder, format!("is still locked after {timeout:?}; {remedy}")));
             }
             thread::sleep(PAUSE);
@@ -91,6 +94,8 @@ fn lock_folder(folder: &Path, try_lock: TryLock) -> Result<Option<File>, Taken> 
 struct LockFile {
     path: PathBuf,
     file: File,
+    /// Dropping it ends the thread that renews the lease.
+    _renewal: Option<mpsc::Sender<()>>,
 }
 
 impl LockFile {
@@ -111,11 +116,20 @@ impl LockFile {
             // The next job may be another user's.
             let _ = file.set_permissions(Permissions::from_mode(0o666));
         }
+        let mut _renewal = None;
         let is_held = match try_lock(&file) {
+            // The last holder may have removed the file since it was opened.
             Ok(()) => is_at(&file, &path),
             Err(TryLockError::WouldBlock) => false,
             // On a file system without locks, having made the file is the lock. Readers cannot share that.
-            Err(TryLockError::Error(_)) if is_writer => is_new,
+            Err(TryLockError::Error(_)) if is_writer => {
+                if is_new {
+                    _renewal = Some(renew_lease(file.try_clone()?));
+                } else if file.metadata()?.modified()?.elapsed().is_ok_and(|age| age > LEASE) && is_at(&file, &path) {
+                    let _ = fs::remove_file(&path);
+                }
+                is_new
+            }
             Err(TryLockError::Error(error)) => {
                 if is_new {
                     fs::remove_file(&path)?;
@@ -123,8 +137,18 @@ impl LockFile {
                 return Err(error);
             }
         };
-        Ok(is_held.then(|| Self { path, file }))
+        Ok(is_held.then(|| Self { path, file, _renewal }))
     }
+}
+
+fn renew_lease(file: File) -> mpsc::Sender<()> {
+    let (renewal, dropped) = mpsc::channel();
+    thread::spawn(move || {
+        while dropped.recv_timeout(LEASE / 10) == Err(Timeout) {
+            let _ = file.set_modified(SystemTime::now());
+        }
+    });
+    renewal
 }
 
 impl Drop for LockFile {
@@ -137,13 +161,6 @@ impl Drop for LockFile {
     }
 }
 
-/// False if the last holder has removed the file since it was opened.
-fn is_at(file: &File, path: &Path) -> bool {
-    // Opening it again makes NFS ask the server.
-    let named = File::open(path).and_then(|named| named.metadata());
-    file.metadata().is_ok_and(|own| named.is_ok_and(|named| own.ino() == named.ino()))
-}
-
 #[test]
 fn on_a_file_system_without_locks_the_file_itself_keeps_others_out() -> io::Result<()> {
     let folder = tempfile::tempdir()?;
@@ -153,5 +170,7 @@ fn on_a_file_system_without_locks_the_file_itself_keeps_others_out() -> io::Resu
     assert!(first.is_some() && take(false).is_err() && take(true)?.is_none());
     drop(first);
     assert!(take(false).is_err() && take(true)?.is_some());
+    File::create(folder.path().join(FILE))?.set_modified(SystemTime::now() - 2 * LEASE)?;
+    assert!(take(true)?.is_none() && take(true)?.is_some(), "a killed job's file is removed");
     Ok(())
 }

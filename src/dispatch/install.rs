@@ -17,7 +17,6 @@ pub(crate) fn install() -> Result<()> {
             "0" => {}
             other => return Err(Error::Job(format!("TCH_DTENSOR_ALLOCATOR is {other:?}, but must be 0 or 1"))),
         }
-        ffi::protect_writers();
         install_faster_kernels()?;
         ffi::install::<Low, High, Top>(&ops::overridden())?;
         ffi::install_unboxed::<Shortcuts>()

@@ -5,7 +5,6 @@ mod adopt;
 mod allocator;
 pub(crate) mod autograd;
 pub(crate) mod c10d;
-mod callers;
 pub(crate) mod devices;
 mod dry;
 mod elements;
@@ -13,6 +12,7 @@ mod errors;
 mod info;
 mod keys;
 mod op;
+mod printing;
 mod saved;
 mod store;
 mod sys;
@@ -25,7 +25,6 @@ mod writers;
 pub(crate) use adopt::{Exclusive, Placeholder, placeholder, realize, wrap_placeholder};
 pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
-pub(crate) use callers::is_printing;
 pub(crate) use dry::{Meter, is_dry};
 pub(crate) use elements::{ElementSink, read_elements};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
@@ -34,6 +33,7 @@ pub(crate) use keys::{
     on_local_tensors, watched,
 };
 pub(crate) use op::{Op, Parameter, Type};
+pub(crate) use printing::is_printing;
 pub(crate) use saved::{Saved, install_saver};
 pub(crate) use store::KeyValue;
 pub(crate) use sys::Value;
@@ -43,4 +43,4 @@ pub(crate) use value::{TensorRef, Values, View, values};
 pub(crate) use wrapper::{
     Storage, StorageWatch, Template, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,
 };
-pub(crate) use writers::{commit_open_files, protect_writers};
+pub(crate) use writers::commit_open_files;

@@ -1,46 +1,16 @@
-//! Replacing a file atomically, and without opening it to more readers.
+//! Replaces a file atomically.
 
-use std::fs::{self, File, Permissions};
+use std::env;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
-const ACL: &str = "system.posix_acl_access";
-const GROUP_BITS: u32 = 0o070;
+use super::access::{copy_access, first_mode};
 
-/// Opens a new file for writing, which the same users can access as `old`, if that exists.
-pub(crate) fn create_like(path: &Path, old: &Path) -> io::Result<File> {
-    let file = File::options().write(true).create(true).truncate(false).mode(first_mode(old)).open(path)?;
-    if file.metadata()?.is_file() {
-        copy_access(old, &file);
-    }
-    Ok(file)
-}
-
-/// A file is private until it has the old one's access, since a reader keeps a file that it has once opened.
-fn first_mode(old: &Path) -> u32 {
-    if old.exists() { 0o600 } else { 0o666 }
-}
-
-/// Gives `new` the owner, group, mode and ACL of `old`, if that exists. A step that the file system refuses is left out, and
-/// never opens `new` to users whom `old` shuts out.
-pub(crate) fn copy_access(old: &Path, new: &File) {
-    use xattr::FileExt;
-
-    let Ok(metadata) = fs::metadata(old) else { return };
-    let _ = fchown(new, Some(metadata.uid()), None);
-    // The folder's default ACL may have given it one.
-    let _ = new.remove_xattr(ACL);
-    let has_group = fchown(new, None, Some(metadata.gid())).is_ok();
-    let is_copied = match xattr::get_deref(old, ACL) {
-        Ok(Some(acl)) => has_group && new.set_xattr(ACL, &acl).is_ok(),
-        _ => has_group,
-    };
-    let mode = if is_copied { metadata.mode() } else { metadata.mode() & !GROUP_BITS };
-    let _ = new.set_permissions(Permissions::from_mode(mode));
-}
+const READ_ONLY: [ErrorKind; 2] = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
 
 /// A temporary file beside a target, which `commit` renames over that. Dropped, it leaves the target as it was.
 pub(crate) struct Replacement {
@@ -49,9 +19,10 @@ pub(crate) struct Replacement {
 }
 
 impl Replacement {
-    /// Fails as creating the file at `path` would. `None` if that is no regular file, such as a pipe.
+    /// Fails as creating the file at `path` would. `None` if a rename cannot replace that, as for a pipe.
     pub(crate) fn begin(path: &Path) -> io::Result<Option<(Self, File)>> {
-        if fs::metadata(path).is_ok_and(|old| !old.is_file()) {
+        // A file with no name is reached through /proc.
+        if fs::metadata(path).is_ok_and(|old| !old.is_file() || path.is_symlink() && path.canonicalize().is_err()) {
             return Ok(None);
         }
         // A rename would ignore that the file is read-only.
@@ -68,8 +39,16 @@ impl Replacement {
         let folder = target.parent().ok_or(ErrorKind::NotFound)?;
         let mut names = tempfile::Builder::new();
         names.prefix(".tch-dtensor-").suffix(".partial");
-        let create = |path: &Path| File::options().write(true).create_new(true).mode(first_mode(&target)).open(path);
-        let (file, temporary) = names.make_in(folder, create)?.into_parts();
+        let create =
+            |path: &Path| File::options().read(true).write(true).create_new(true).mode(first_mode(&target)).open(path);
+        let temporary = match names.make_in(folder, create) {
+            // The folder takes no new file, so `commit` will copy.
+            Err(error) if target.exists() && READ_ONLY.contains(&error.kind()) => {
+                names.make_in(env::temp_dir(), create)
+            }
+            temporary => temporary,
+        };
+        let (file, temporary) = temporary?.into_parts();
         copy_access(&target, &file);
         Ok(Some((Self { temporary, target }, file)))
     }
@@ -99,4 +78,11 @@ impl Replacement {
         target.set_len(length)?;
         fs::remove_file(temporary)
     }
+}
+
+/// Whether `path` still names this open file.
+pub(crate) fn is_at(file: &File, path: &Path) -> bool {
+    // Opening it again makes NFS ask the server.
+    let named = File::open(path).and_then(|named| named.metadata());
+    file.metadata().is_ok_and(|own| named.is_ok_and(|named| (own.dev(), own.ino()) == (named.dev(), named.ino())))
 }

@@ -46,13 +46,13 @@ pub(super) fn thread_share(ranks: usize) -> i32 {
 
 /// Runs `f` as this rank. Its error or panic ends the job, and the job's first failure comes back.
 pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
-    ffi::protect_writers();
     let (rank, host) = (links.rank, links.host.clone());
     // The world holds this rank's connections, so a handle to it outlives `f`. If they closed before the outcome was
     // recorded, the other ranks would report the closed connection as the cause.
     let world = World::new(links, seed);
     let work = || devices::working_on(world.device(), || world.agree_on_gpu_memory().map(|()| f(world.clone())))??;
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    ffi::commit_open_files();
     dispatch::forget();
     world.release_signals();
     World::leave_thread();

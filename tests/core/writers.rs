@@ -20,9 +20,8 @@ type Writer = fn(&Named, &Path) -> Result<(), TchError>;
 type Reader = fn(&Path) -> Result<Named, TchError>;
 
 /// Those that take one tensor get the last, under the name "last".
-const FORMATS: [(&str, Writer, Reader); 7] = [
+const FORMATS: [(&str, Writer, Reader); 6] = [
     ("ot", |all, path| Tensor::save_multi(all, path), |path| Tensor::load_multi(path)),
-    ("ot", |all, path| Tensor::save_multi_to_stream(all, File::create(path)?), |path| Tensor::load_multi(path)),
     ("safetensors", |all, path| Tensor::write_safetensors(all, path), |path| Tensor::read_safetensors(path)),
     ("npz", |all, path| Tensor::write_npz(all, path), |path| Tensor::read_npz(path)),
     ("pt", |all, path| last(all).save(path), |path| Ok(vec![("last".into(), Tensor::load(path)?)])),
@@ -103,10 +102,10 @@ fn a_deferred_tensor_and_an_op_that_fails_in_the_writer_leave_the_old_file() {
         let mut x = values(&[4, 4], 0).distribute(&world.mesh(&[("a", 2)])?, &[Shard(1)])?;
         let view = x.view([16]).slice(0, 0, 16, 3);
         x *= 2;
-        Ok(if world.rank() == 0 {
-            view.write_npy(&path)?
-        } else {
-        })
+        if world.rank() == 0 {
+            view.write_npy(&path)?;
+        }
+        Ok(())
     });
     assert_fails(job, &["rank 1 returned early"]);
     assert_eq!(contents(folder.path()), BTreeMap::from([("old.npy".into(), b"old".into())]));
@@ -186,7 +185,9 @@ fn a_tensor_file_that_the_program_keeps_open_can_be_read_and_survives_its_errors
             open.push(File::create(path)?);
             open.last().unwrap().write_all(b"first")?;
         }
-        assert!(x.f_view([3]).is_err());
+        assert!(
+            x.f_view([3]).is_err() && Vec::<f64>::try_from(&x).is_err() && x.save(new.with_extension("ot")).is_err()
+        );
         if world.rank() == 0 {
             assert_eq!((new.metadata()?.len(), fs::read(&reopened)?), (5, b"first".into()));
         }
@@ -200,13 +201,33 @@ fn a_tensor_file_that_the_program_keeps_open_can_be_read_and_survives_its_errors
 }
 
 #[test]
-fn a_program_that_goes_on_writing_after_a_refused_read_gets_an_error() {
+fn a_dtype_that_numpy_lacks_leaves_the_old_file_and_odd_shapes_are_written() {
+    for (extension, write, read) in FORMATS.into_iter().filter(|(extension, ..)| extension.starts_with("np")) {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join("old").with_extension(extension);
+        on_mesh(&[1], |_| {
+            for shape in [&[3, 0][..], &[0], &[], &[10, 100]] {
+                let mut all = tensors(0);
+                all[7].1 = values(shape, 1);
+                write(&all, &path).unwrap();
+                let mut narrow = tensors(1);
+                narrow[7].1 = narrow[7].1.to_kind(Kind::BFloat16);
+                assert_fails(write(&narrow, &path), &["unsupported kind"]);
+                assert_holds(read(&path).unwrap(), &all);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_tensor_file_that_the_program_renames_while_it_is_open_has_its_new_bytes() {
     let folder = tempdir().unwrap();
-    let path = folder.path().join("old.npy");
-    fs::write(&path, "old").unwrap();
-    on_mesh(&[2], |mesh| {
-        let (x, mut file) = (place(&values(&[4], 0), mesh, &[Shard(0)]), File::create(&path).unwrap());
-        assert!(Vec::<f64>::try_from(&x).is_err() && file.write_all(b"new").is_err());
+    let [temporary, model] = ["temporary", "model"].map(|name| folder.path().join(name).with_extension("safetensors"));
+    fs::write(&temporary, "left by a crash").unwrap();
+    on_mesh(&[1], |_| {
+        let mut file = File::create(&temporary).unwrap();
+        file.write_all(b"new").unwrap();
+        fs::rename(&temporary, &model).unwrap();
     });
-    assert_eq!(fs::read(path).unwrap(), b"old");
+    assert_eq!(contents(folder.path()), BTreeMap::from([("model.safetensors".into(), b"new".into())]));
 }

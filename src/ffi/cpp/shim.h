@@ -93,14 +93,10 @@ bool guarded(F&& body) noexcept {
   return false;
 }
 
-// In writers.cpp, since one of tch's writers may have called the op.
-void report_failed_op();
-
 // A runtime_error carries no C++ stack, so users read Rust's message alone.
 inline Outcome checked(Outcome outcome) {
-  if (outcome != Failed) return outcome;
-  report_failed_op();
-  throw std::runtime_error(message);
+  if (outcome == Failed) throw std::runtime_error(message);
+  return outcome;
 }
 
 // Whether the low handler is running on this thread, so that its plain tensors are the parts of DTensors.

@@ -7,13 +7,10 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/serialize/output-archive.h>
 
-#include <atomic>
 #include <cstring>
 #include <fstream>
 
 using namespace dtensor;
-
-namespace {
 
 using Write = bool (*)(const void* state, const char* path);
 
@@ -22,11 +19,12 @@ struct Writers {
   bool (*open)(const char* path, int flags, int* result);
   bool (*close)(int fd, int* result);
   void (*write_failed)(int fd);
-  void (*read_refused)();
-  void (*op_failed)();
+  void (*before_rename)();
   Outcome (*replace)(const char* path, const void* state, Write write);
 };
-std::atomic<const Writers*> writers;
+extern "C" const Writers dtensor_writers;
+
+namespace {
 
 // Notes a failed write in place of reporting it. libtorch would throw from a destructor, and so abort.
 struct ArchiveFile final : std::filebuf {
@@ -48,8 +46,7 @@ void save_archive(const std::string& path, const Save& save) {
       TORCH_CHECK(!file.error && file.close(), "cannot write ", path, ": ", strerror(file.error ? file.error : errno));
     });
   };
-  const Writers* rust = writers;
-  checked(rust ? rust->replace(path.c_str(), &save, write) : write(&save, path.c_str()) ? Done : Failed);
+  checked(dtensor_writers.replace(path.c_str(), &save, write));
 }
 
 }  // namespace
@@ -64,39 +61,26 @@ void torch::jit::Module::save(const std::string& path, const ExtraFilesMap& extr
   save_archive(path, [&](std::ostream& stream) { save(stream, extra); });
 }
 
-void dtensor::report_failed_op() {
-  if (const Writers* rust = writers) rust->op_failed();
-}
-
-void c10::StorageImpl::throw_data_ptr_access_error() const {
-  static auto* const original = shadowed<void(const StorageImpl*)>("_ZNK3c1011StorageImpl27throw_data_ptr_access_errorEv");
-  if (const Writers* rust = writers) rust->read_refused();
-  original(this);
-  std::terminate();
-}
-
 extern "C" {
 
-void dt_install_writers(const Writers* given) { writers = given; }
-
-// Rust's `File` calls these three. They are hidden, so that shared libraries go on calling the C library's.
+// Rust's `std::fs` calls these. They are hidden, so that shared libraries go on calling the C library's.
 [[gnu::visibility("hidden")]] int dt_open(const char* path, int flags, mode_t mode) __asm__("open64");
 [[gnu::visibility("hidden")]] ssize_t dt_write(int fd, const void* bytes, size_t count) __asm__("write");
 [[gnu::visibility("hidden")]] int dt_close(int fd) __asm__("close");
+[[gnu::visibility("hidden")]] int dt_rename(const char* from, const char* to) __asm__("rename");
 
 int dt_open(const char* path, int flags, mode_t mode) {
   static auto* const original = shadowed<int(const char*, int, ...)>("open64");
-  const Writers* rust = writers;
   int result;
-  return rust && rust->open(path, flags, &result) ? result : original(path, flags, mode);
+  return dtensor_writers.open(path, flags, &result) ? result : original(path, flags, mode);
 }
 
 ssize_t dt_write(int fd, const void* bytes, size_t count) {
   static auto* const original = shadowed<ssize_t(int, const void*, size_t)>("write");
   const ssize_t written = original(fd, bytes, count);
-  if (const Writers* rust = writers; rust && written < 0 && errno != EINTR && errno != EAGAIN) {
+  if (written < 0 && errno != EINTR && errno != EAGAIN) {
     const int cause = errno;
-    rust->write_failed(fd);
+    dtensor_writers.write_failed(fd);
     errno = cause;
   }
   return written;
@@ -104,9 +88,14 @@ ssize_t dt_write(int fd, const void* bytes, size_t count) {
 
 int dt_close(int fd) {
   static auto* const original = shadowed<int(int)>("close");
-  const Writers* rust = writers;
   int result;
-  return rust && rust->close(fd, &result) ? result : original(fd);
+  return dtensor_writers.close(fd, &result) ? result : original(fd);
+}
+
+int dt_rename(const char* from, const char* to) {
+  static auto* const original = shadowed<int(const char*, const char*)>("rename");
+  dtensor_writers.before_rename();
+  return original(from, to);
 }
 
 }  // extern "C"
