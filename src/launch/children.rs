@@ -1,13 +1,13 @@
 //! The processes that run copies of this program.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use super::copy::{TICKET, Ticket};
 use super::launched::thread_name;
@@ -18,32 +18,33 @@ use crate::{Error, Result};
 /// Ranks 1 and up. Dropping it kills them.
 pub(super) struct Children {
     processes: Vec<Child>,
-    /// Their standard input, unless ours is `/dev/null` too: one line break, whose position shows whether they have read.
-    input: Option<File>,
+    /// Their standard input, unless ours is `/dev/null` too: a pipe that holds one byte while they must not read.
+    input: Option<PipeReader>,
     /// The kernel kills a child when the thread that started it ends. That thread lives until this is dropped.
     _parent_thread: mpsc::Sender<()>,
 }
 
 impl Children {
     pub fn start(size: usize, store: &Anonymous) -> Result<Self> {
-        let input = stand_in_for_input()?;
+        let input = stand_in_for_input().map_err(|error| Error::did_not_start(1, error))?;
         let command_of = |rank| {
             let mut command = this_program()?;
             let ticket = Ticket { original: std::process::id(), store: store.path(), rank };
             command.env(TICKET, serde_json::to_string(&ticket)?);
-            command.stdin(input.as_ref().map(File::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from));
+            command.stdin(input.as_ref().map(PipeReader::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from));
             os::die_with_parent(&mut command);
             Ok(command)
         };
         let commands: Vec<io::Result<Command>> = (1..size).map(command_of).collect();
         let ((report, reports), (parent_thread, dropped)) = (mpsc::channel(), mpsc::channel());
+        let mut children = Self { processes: Vec::new(), input, _parent_thread: parent_thread };
+        children.guard_input();
         thread::spawn(move || {
             for command in commands {
                 let _ = report.send(command.and_then(|mut command| command.spawn()));
             }
             let _ = dropped.recv();
         });
-        let mut children = Self { processes: Vec::new(), input, _parent_thread: parent_thread };
         for (rank, process) in (1..size).zip(reports) {
             children.processes.push(process.map_err(|error| Error::did_not_start(rank, error))?);
         }
@@ -71,15 +72,14 @@ impl Children {
         let _ = process.kill().and_then(|()| process.wait());
     }
 
-    pub fn have_read_input(&self) -> bool {
-        self.input.as_ref().is_some_and(|mut input| input.stream_position().is_ok_and(|position| position > 0))
+    /// Puts the byte into their input, before they run code outside a job. It is there when they start.
+    pub fn guard_input(&self) {
+        self.input.iter().for_each(|input| drop(fs::write(format!("/proc/self/fd/{}", input.as_raw_fd()), "\n")));
     }
 
-    /// Within a job the input is empty. Between jobs it has its line break, so that a read shows.
-    pub fn set_input_empty(&self, is_empty: bool) {
-        if let Some(mut input) = self.input.as_ref() {
-            let _ = input.seek(if is_empty { SeekFrom::End(0) } else { SeekFrom::Start(0) });
-        }
+    /// Empties their input, and says whether one of them has read it since it was guarded.
+    pub fn release_input(&self) -> bool {
+        self.input.as_ref().is_some_and(|mut input| input.read(&mut [0; 8]).is_ok_and(|count| count == 0))
     }
 }
 
@@ -90,15 +90,10 @@ impl Drop for Children {
     }
 }
 
-fn stand_in_for_input() -> Result<Option<File>> {
+/// With no writer, a read of the pipe never waits.
+fn stand_in_for_input() -> io::Result<Option<PipeReader>> {
     let [own, null] = ["/proc/self/fd/0", "/dev/null"].map(|path| fs::metadata(path).ok().map(|it| it.rdev()));
-    if own == null {
-        return Ok(None);
-    }
-    let mut input = File::from(Anonymous::create()?);
-    let filled = input.write_all(b"\n").and_then(|()| input.rewind());
-    filled.map_err(|error| Error::Job(format!("cannot create shared memory: {error}")))?;
-    Ok(Some(input))
+    if own == null { Ok(None) } else { io::pipe().map(|(input, _)| Some(input)) }
 }
 
 /// The command that runs this program again: with the same arguments, or with those that choose this thread's test.

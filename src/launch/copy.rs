@@ -58,13 +58,14 @@ impl Ticket {
         let (number, rank) = (*next_call, self.rank);
         board.set(&format!("arrived/{number}/{rank}"), &())?;
         let job: Option<Job> = await_key(board, &format!("job/{number}"))?;
-        if let Some(job) = job.filter(|job| rank < job.size) {
+        if let Some(job) = job.as_ref().filter(|job| rank < job.size) {
             let segment = Arc::new(Segment::open(&job.segment, job.size)?);
             if let Err(error) = job.run(rank, options, board, segment.clone(), f) {
                 segment.fail(error);
             }
             crate::ffi::release_memory();
         }
+        job.inspect(Job::reseed);
         // This process may be killed from now on.
         let _ = io::stdout().flush();
         os::flush_c_streams();

@@ -1,10 +1,11 @@
 //! Joins a job that another program has started.
 
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{env, fs, io, thread};
+use std::{env, fs, thread};
 
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
@@ -21,6 +22,8 @@ use crate::comm::{Board, Endpoint, JobKind, Links, MARGIN, Monitor, Segment, Set
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
+
+const HANG_UPS: [ErrorKind; 3] = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
 
 /// What a rank tells the others when it arrives.
 #[derive(Serialize, Deserialize)]
@@ -80,36 +83,44 @@ impl Invitation {
                 .and_then(|listeners| store::serve(listeners, member.clone()))
                 .map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
         }
-        let unanswered = |error| Error::Job(format!("no store answered at {place} for {timeout:?}: {error}"));
-        let stream = self.reach_store(timeout).map_err(unanswered)?;
-        let address = stream.local_addr().map_err(unanswered)?.ip();
-        let store = if self.server.is_some() {
-            let refused = |error| Error::Job(format!("cannot join the store at {place}: {error}"));
-            Store::of(Client::join(stream, &member, Board::patience(timeout)).map_err(refused)?)
-        } else {
-            Store::of_agent(&self.address, self.port, Board::patience(timeout), timeout + MARGIN)?
-        };
-        Ok((Arc::new(store), address))
-    }
-
-    /// Waits until the name resolves and the store accepts connections. c10d's client would wait too, but it prints a page of
-    /// warnings for each attempt.
-    fn reach_store(&self, timeout: Duration) -> io::Result<TcpStream> {
+        let patience = Board::patience(timeout);
+        // Wait here until the name resolves and the store accepts connections. c10d's client would wait too, but it prints a
+        // page of warnings for each attempt.
         let (mut waited, longest_try) = (Duration::ZERO, timeout.min(10 * GRACE));
         loop {
             let began = Instant::now();
-            let attempt = (&*self.address, self.port).to_socket_addrs().and_then(|addresses| {
-                let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, longest_try));
-                let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
-                first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))
-            });
-            if attempt.is_ok() || waited >= timeout {
-                return attempt;
+            let error = match self.reach_store(longest_try) {
+                Err(error) => error,
+                Ok((_, address)) if self.server.is_none() => {
+                    return Ok((
+                        Store::of_agent(&self.address, self.port, patience, timeout + MARGIN)?.into(),
+                        address,
+                    ));
+                }
+                Ok((stream, address)) => match Client::join(stream, &member, patience) {
+                    Ok(client) => return Ok((Store::of(client).into(), address)),
+                    // A tunnel accepts the connection, and hangs up if rank 0 is not listening yet.
+                    Err(error) if HANG_UPS.contains(&error.kind()) => error,
+                    Err(error) => return Err(Error::Job(format!("cannot join the store at {place}: {error}"))),
+                },
+            };
+            if waited >= timeout {
+                return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}")));
             }
             thread::sleep(TICK);
             // A try that took longer was suspended, which does not count.
             waited += began.elapsed().min(longest_try + TICK);
         }
+    }
+
+    /// A connection to the first address of the store that takes one, and this machine's end of it.
+    fn reach_store(&self, limit: Duration) -> io::Result<(TcpStream, IpAddr)> {
+        let addresses = (&*self.address, self.port).to_socket_addrs()?;
+        let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, limit));
+        let first = attempts.next().unwrap_or(Err(ErrorKind::NotFound.into()));
+        let stream = first.or_else(|error| attempts.find(Result::is_ok).unwrap_or(Err(error)))?;
+        let address = stream.local_addr()?.ip();
+        Ok((stream, address))
     }
 
     /// Every rank's hello.

@@ -45,6 +45,11 @@ pub(super) fn pause(waiting: Stopwatch) {
 }
 
 impl Job {
+    /// Every process calls it after the job, so that their code draws alike until the next, whatever their ranks have drawn.
+    pub fn reseed(&self) {
+        tch::manual_seed(self.seed.wrapping_add(1) as i64);
+    }
+
     /// Runs `f` as this rank, and returns when all ranks have finished or with the first failure.
     pub fn run(
         &self,

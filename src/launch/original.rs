@@ -1,6 +1,7 @@
 //! What a call of `launch` does in the original process: it runs rank 0, and watches the copies from a thread.
 
 use std::cell::RefCell;
+use std::io::{self, Write};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError::Disconnected};
 use std::sync::{Arc, Once};
 use std::thread;
@@ -94,17 +95,24 @@ impl Original {
         let segment = Arc::new(Segment::create(size)?);
         let timeout = options.process_settings(JobKind::Launched, size - 1, size)?.timeout;
         let children = match &mut self.children {
-            Some(children) => children,
+            Some(children) => {
+                expect_copies(children, size)?;
+                children.guard_input();
+                children
+            }
             None => self.children.insert(Children::start(size, &self.store)?),
         };
-        expect_copies(children, size)?;
         let board = &*self.board;
-        children.set_input_empty(false);
         for (number, outcome) in self.withheld.drain(..) {
             board.set(&format!("outcome/{number}"), &outcome)?;
         }
-        await_arrivals(children, board, number, size, timeout)?;
-        children.set_input_empty(true);
+        let arrived = await_arrivals(children, board, number, size, timeout);
+        // A copy that lacked its input may also have failed for it.
+        if children.release_input() {
+            let cause = "the program reads its standard input outside `launch`, and only rank 0 has one";
+            return Err(Error::invalid("launch", format!("{cause}; read it inside on rank 0, or read a file")));
+        }
+        arrived?;
 
         let job = Job { number, segment: segment.path(), size, seed, scope: self.scope };
         board.set(&format!("job/{number}"), &Some(&job))?;
@@ -116,6 +124,7 @@ impl Original {
             }
             drop(running);
         });
+        job.reseed();
         segment.check()
     }
 }
@@ -153,10 +162,6 @@ fn await_arrivals(children: &mut Children, board: &Board, number: usize, size: u
             } else {
                 absent.push(rank);
             }
-        }
-        if children.have_read_input() {
-            let cause = "the program reads its standard input outside `launch`, and only rank 0 has one";
-            failure = Some(Error::invalid("launch", format!("{cause}; read it inside on rank 0, or read a file")));
         }
         let Some(&late) = absent.first() else { return failure.map_or(Ok(()), Err) };
         if since_first.is_some_and(|since| since.elapsed() > timeout) {
@@ -197,7 +202,8 @@ fn supervise(children: &mut Children, board: &Board, job: &Job, segment: &Segmen
         if failed.get_or_insert_with(Stopwatch::start).elapsed() > GRACE {
             running.drain(..).for_each(|rank| children.kill(rank));
             if since_rank_0.is_none() {
-                eprintln!("error: {error}");
+                // A test's harness would keep what `eprintln!` prints.
+                let _ = writeln!(io::stderr(), "error: {error}");
                 os::exit_now(1);
             }
         }

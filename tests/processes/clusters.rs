@@ -30,6 +30,7 @@ pub fn trials() -> Vec<Trial> {
         a_process_that_a_scheduler_starts_alone_starts_its_ranks,
         what_a_starter_does_not_say_is_asked_for,
         no_other_process_reaches_the_store_once_the_ranks_have_joined,
+        a_rank_outlasts_a_tunnel_that_hangs_up_until_rank_0_listens,
         ranks_meet_again_in_a_store_that_outlives_them
     );
     trials
@@ -135,7 +136,7 @@ pub fn serve_as_agent() -> ! {
 
 fn no_other_process_reaches_the_store_once_the_ranks_have_joined() {
     let ranks = environments(Mode::TwoHosts);
-    let address = format!("127.0.0.1:{}", ranks[0].iter().find(|(name, _)| *name == "MASTER_PORT").unwrap().1);
+    let address = store_address(&ranks);
     let first = Job::start_each(ranks[..1].to_vec(), "late", &[]);
     let mut early = eventually("the store to listen", || TcpStream::connect(&address).ok());
     let others = Job::start_each(ranks[1..].to_vec(), "late", &[]);
@@ -145,6 +146,20 @@ fn no_other_process_reaches_the_store_once_the_ranks_have_joined() {
     assert_eq!(early.read(&mut [0]).unwrap(), 0, "it has been hung up on");
     others.succeeds();
     first.succeeds();
+}
+
+fn a_rank_outlasts_a_tunnel_that_hangs_up_until_rank_0_listens() {
+    let ranks = environments(Mode::Joined);
+    let tunnel = TcpListener::bind(store_address(&ranks)).unwrap();
+    let others = Job::start_each(ranks[1..].to_vec(), "works", &[]);
+    tunnel.incoming().take(2 * RANKS).for_each(drop);
+    drop(tunnel);
+    Job::start_each(ranks[..1].to_vec(), "works", &[]).succeeds();
+    others.succeeds();
+}
+
+fn store_address(ranks: &[Variables]) -> String {
+    format!("127.0.0.1:{}", ranks[0].iter().find(|(name, _)| *name == "MASTER_PORT").unwrap().1)
 }
 
 fn ranks_meet_again_in_a_store_that_outlives_them() {
