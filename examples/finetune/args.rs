@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 use tch::Kind;
 use tch_dtensor::autocast;
 
@@ -157,7 +158,7 @@ pub enum Hardware {
     Cuda,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Serialize, Deserialize, ValueEnum)]
 pub enum Precision {
     F32,
     Bf16,

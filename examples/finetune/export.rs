@@ -1,7 +1,7 @@
 //! The exported model's folder: whether it may be written, and all that goes into it.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ const STALE: [&str; 7] = [
 /// Tells a run's own export from any other folder.
 #[derive(Default, Serialize, Deserialize)]
 struct Manifest {
-    /// The hash of the run's recipe.
+    /// As in the run's recipe.
     run: String,
     step: u64,
     /// The hash of each file, as of the last export that was completed.
@@ -66,7 +66,7 @@ impl Exporter {
             settings: pretrained.settings(dtype)?,
             kind,
             file_size: args.export_file_size,
-            run: start.recipe.hash(),
+            run: start.recipe.run.clone(),
             step: start.checkpoint.as_ref().map_or(0, |run| run.step).max(args.steps),
             overwrites: args.overwrite,
         };
@@ -78,7 +78,8 @@ impl Exporter {
     pub fn write(&self, vs: &VarStore, is_first_rank: bool) -> Result<()> {
         let failed = || format!("cannot export to {}", self.folder.display());
         if is_first_rank {
-            // The folder may have changed during the run.
+            // The folder may have changed during the run, and a run on this host may be checking it too.
+            let _turn = File::open(&self.folder).and_then(|folder| folder.lock().map(|()| folder));
             self.check_folder()?;
             self.write_manifest(self.manifest().files, true).with_context(failed)?;
         }
@@ -96,6 +97,10 @@ impl Exporter {
         let (name, remedy) = (self.folder.display(), "--export elsewhere, or replace it with --overwrite");
         ensure!(!self.is_own_model, "{name} is the --model; {remedy}");
         let manifest = self.manifest();
+        ensure!(
+            !manifest.is_pending || manifest.run == self.run,
+            "another run has begun to export to {name}; {remedy}"
+        );
         for file in self.model_files()? {
             let path = self.folder.join(&file);
             let is_ours = manifest.is_pending && is_weights(&file)

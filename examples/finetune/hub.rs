@@ -49,8 +49,12 @@ pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
             Err(error) => return Err(hub.explain(error)),
         }
     }
-    // A cache that cannot be written only costs the request again.
-    let _ = cache.note_absence(file);
+    // A proxy or a wrong endpoint answers 404 too. Only a server that has the model can say that it lacks a file.
+    if file != "config.json" {
+        let commit = hub.commit(&hub.url(model, "config.json")).map_err(|error| hub.explain(error))?;
+        // A cache that cannot be written only costs the request again.
+        let _ = cache.folder(Path::new(".no_exist").join(commit)).and_then(|folder| fs::write(folder.join(file), ""));
+    }
     Ok(None)
 }
 
@@ -67,10 +71,6 @@ impl Cache {
         let commit = self.commit().ok()?;
         let [present, absent] = ["snapshots", ".no_exist"].map(|kind| self.0.join(kind).join(&commit).join(file));
         if present.exists() { Some(Some(present)) } else { absent.exists().then_some(None) }
-    }
-
-    fn note_absence(&self, file: &str) -> io::Result<()> {
-        fs::write(self.folder(Path::new(".no_exist").join(self.commit()?))?.join(file), "")
     }
 
     /// Makes a subfolder.
@@ -96,15 +96,22 @@ impl Hub {
         Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), silence })
     }
 
-    /// One try, which carries on where the last has broken off.
-    fn download(&self, cache: &Cache, model: &str, file: &str) -> Result<PathBuf> {
-        let url = format!("{}/{model}/resolve/main/{file}", self.endpoint);
-        // Mirrors give the commit only for HEAD.
-        let answers = self.follow("HEAD", &url, 0)?;
+    fn url(&self, model: &str, file: &str) -> String {
+        format!("{}/{model}/resolve/main/{file}", self.endpoint)
+    }
+
+    /// Mirrors give it only for HEAD.
+    fn commit(&self, url: &str) -> Result<String> {
+        let answers = self.follow("HEAD", url, 0)?;
         let commit = answers.iter().find_map(|answer| answer.header("x-repo-commit"));
         let commit = commit.filter(|commit| !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit()));
-        let commit =
-            commit.context("the server is not the hub: it names no commit; check HF_ENDPOINT and any proxy")?;
+        Ok(commit.context("the server is not the hub: it names no commit; check HF_ENDPOINT and any proxy")?.into())
+    }
+
+    /// One try, which carries on where the last has broken off.
+    fn download(&self, cache: &Cache, model: &str, file: &str) -> Result<PathBuf> {
+        let url = self.url(model, file);
+        let commit = &*self.commit(&url)?;
         let path = cache.folder(Path::new("snapshots").join(commit))?.join(file);
         // Under torchrun the other ranks want the file too, and wait here.
         let lock = File::create(cache.folder(".locks")?.join(file))?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tch_dtensor::checkpoint::Load;
 
-use crate::args::Args;
+use crate::args::{Args, Precision};
 use crate::pretrained::Pretrained;
 use crate::schedule::Decay;
 use crate::text::{Text, hex};
@@ -32,6 +32,10 @@ pub struct Recipe {
     warmup: u64,
     decay: Decay,
     steps: u64,
+    /// A default only, since a run may move to other hardware.
+    precision: Precision,
+    /// Names the run by all that it began with. It stays when the run is resumed.
+    pub run: String,
     /// The pretrained weights that the run began with, if they are known.
     weights: Option<String>,
     /// The `--resume` of the command that began to save into this folder.
@@ -43,7 +47,7 @@ impl Recipe {
     pub fn new(args: &Args, pretrained: &Pretrained, text: &Text) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
         let model = Path::new(&args.model);
-        Ok(Self {
+        let mut recipe = Self {
             model: if model.is_dir() { absolute(model)? } else { args.model.clone() },
             text: args.text.as_deref().map(absolute).transpose()?,
             model_hash: pretrained.hash()?,
@@ -54,14 +58,17 @@ impl Recipe {
             warmup: args.warmup,
             decay: args.decay,
             steps: args.steps,
+            precision: args.precision,
+            run: String::new(),
             weights: Some(pretrained.name_of_weights()?),
             resume: resume_flag(args),
-        })
+        };
+        recipe.run = recipe.name_run(json!([recipe.weights, decay_steps(args).1, args.precision]));
+        Ok(recipe)
     }
 
-    /// Equal for the commands of one run, however far each trains.
-    pub fn hash(&self) -> String {
-        hex(Sha256::new_with_prefix(json!([self.flags(), self.weights]).to_string()))
+    fn name_run(&self, origin: Value) -> String {
+        hex(Sha256::new_with_prefix(json!([self.flags(), origin]).to_string()))
     }
 
     fn flags(&self) -> [(&'static str, Value); 7] {
@@ -75,6 +82,11 @@ impl Recipe {
             ("--decay", json!(self.decay)),
         ]
     }
+}
+
+/// `--steps` changes the losses only through a decay.
+fn decay_steps(args: &Args) -> (&'static str, Value) {
+    ("--steps", json!((args.decay != Decay::None).then_some(args.steps)))
 }
 
 /// `--resume`, unless it names the `--save` folder.
@@ -117,7 +129,7 @@ impl StoredRun {
                 })*
             };
         }
-        unless_given!(model, batch, seq, lr, warmup, decay, steps);
+        unless_given!(model, batch, seq, lr, warmup, decay, steps, precision);
         if let Some(text) = stored.text.filter(|_| args.text.is_none()) {
             if !Path::new(&text).exists() {
                 bail!("{} was trained on {text}, which is gone; give its new place to --text", self.folder.display());
@@ -134,9 +146,9 @@ impl StoredRun {
             let cuts_decay = stored.decay != Decay::None && (self.step + 1..stored.steps).contains(&recipe.steps);
             return differing.map(|((flag, _), _)| flag).or(cuts_decay.then_some("--steps"));
         }
-        // The hash of a model is that of its name, which a folder loses when it moves.
-        let model = (!args.is_given("model")).then(|| ("--model", json!(args.model)));
-        let steps = (!args.is_given("steps")).then(|| Self::steps_for_hash(args));
+        // The hash of a model is that of its name, which a folder loses when it moves, so it can be overruled.
+        let model = (!args.is_given("model") || !args.overwrite).then(|| ("--model", json!(args.model)));
+        let steps = (!args.is_given("steps")).then(|| decay_steps(args));
         self.differing_hash(model.into_iter().chain(recipe.flags().into_iter().skip(1)).chain(steps))
     }
 
@@ -155,20 +167,18 @@ impl StoredRun {
 
     /// The recipe with which the command carries this run on.
     pub fn carried_on(&self, args: &Args, mut recipe: Recipe) -> Recipe {
-        recipe.weights = self.recipe.as_ref().and_then(|stored| stored.weights.clone());
-        if let Some(stored) = &self.recipe {
-            if args.resumes_in_place() {
-                recipe.resume = stored.resume.clone();
-            }
-            if recipe.steps <= self.step {
-                recipe.steps = stored.steps;
-            }
+        let Some(stored) = &self.recipe else {
+            let folder = std::path::absolute(&self.folder).unwrap_or_default();
+            return Recipe { run: recipe.name_run(json!(folder.to_string_lossy())), weights: None, ..recipe };
+        };
+        (recipe.run, recipe.weights) = (stored.run.clone(), stored.weights.clone());
+        if args.resumes_in_place() {
+            recipe.resume = stored.resume.clone();
+        }
+        if recipe.steps <= self.step {
+            recipe.steps = stored.steps;
         }
         recipe
-    }
-
-    fn steps_for_hash(args: &Args) -> (&'static str, Value) {
-        ("--steps", json!((args.decay != Decay::None).then_some(args.steps)))
     }
 
     fn differing_hash(&self, flags: impl IntoIterator<Item = (&'static str, Value)>) -> Option<&'static str> {

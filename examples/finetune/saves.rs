@@ -1,6 +1,6 @@
 //! Reads and writes a run's checkpoints.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +12,7 @@ use tch_dtensor::{Reduce, World};
 
 use crate::args::Args;
 use crate::recipe::{RECIPE, Recipe};
-use crate::start::{Start, UNFINISHED, has_checkpoint};
+use crate::start::{Found, Start, UNFINISHED, has_checkpoint};
 
 /// Rank 0's recipe, since hosts may have the model and the text under different paths.
 fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {
@@ -29,6 +29,15 @@ fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {
     Ok(ciborium::from_reader(&Vec::<u8>::try_from(bytes)?[..])?)
 }
 
+fn claim(folder: &Path) -> Result<File> {
+    let path = folder.join(UNFINISHED);
+    let mark = File::options().append(true).create(true).open(&path);
+    let mark = mark.with_context(|| format!("cannot write {}", path.display()))?;
+    let is_taken = matches!(mark.try_lock(), Err(TryLockError::WouldBlock)) || has_checkpoint(folder);
+    ensure!(!is_taken, "another run is saving into {}; --save elsewhere", folder.display());
+    Ok(mark)
+}
+
 /// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
 pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut AdamW) -> Result<u64> {
     let loaded = Load::new().store("", vs, Some(optimizer)).read(folder)?;
@@ -43,8 +52,8 @@ pub struct Saver<'a> {
     folder: Option<&'a Path>,
     world: &'a World,
     recipe: Recipe,
-    /// Whether a checkpoint in the folder is this run's, or may be replaced anyway.
-    owns_folder: bool,
+    /// Rank 0's lock on a folder that was empty, so that runs which start together do not share it.
+    _claim: Option<File>,
     underway: Option<Saving>,
 }
 
@@ -52,13 +61,15 @@ impl<'a> Saver<'a> {
     pub fn new(args: &'a Args, start: &Start, world: &'a World) -> Result<Self> {
         let folder = args.save.as_deref();
         let recipe = if folder.is_some() { broadcast(&start.recipe, world)? } else { start.recipe.clone() };
-        let found = start.checkpoint.as_ref().filter(|run| Some(&*run.folder) == folder && !args.resumes_in_place());
-        let owns_folder = args.overwrite || found.is_some() || start.checkpoint.is_some() && args.resumes_in_place();
-        let saver = Self { folder, world, recipe, owns_folder, underway: None };
+        let first_ranks_folder = folder.filter(|_| world.rank() == 0);
+        let _claim = first_ranks_folder.filter(|_| start.saved == Found::Nothing).map(claim).transpose()?;
+        let saver = Self { folder, world, recipe, _claim, underway: None };
         // Signals are caught from the first question on.
         saver.should_stop()?;
-        if let Some(run) = found.filter(|_| world.rank() == 0) {
-            eprintln!("carrying on from step {} in {}", run.step, run.folder.display());
+        match (first_ranks_folder.map(Path::display), start.saved, &start.checkpoint) {
+            (Some(name), Found::OwnRun, Some(run)) => eprintln!("carrying on from step {} in {name}", run.step),
+            (Some(name), Found::OtherRun, _) => eprintln!("the first save will replace the run in {name}"),
+            _ => {}
         }
         Ok(saver)
     }
@@ -98,10 +109,6 @@ impl<'a> Saver<'a> {
         step: u64,
     ) -> Result<Option<(&'a Path, Save<'b>)>> {
         self.wait()?;
-        if let Some(folder) = self.folder.filter(|_| !self.owns_folder && self.world.rank() == 0) {
-            ensure!(!has_checkpoint(folder), "another run has saved into {} since this one began", folder.display());
-        }
-        self.owns_folder = true;
         self.with_mark(|path| fs::write(path, ""))?;
         let save = Save::new(step).store("", vs, Some(optimizer)).value(RECIPE, &self.recipe);
         Ok(self.folder.map(|folder| (folder, save)))

@@ -18,6 +18,16 @@ pub struct Start {
     /// `None` for the pretrained weights.
     pub checkpoint: Option<StoredRun>,
     pub recipe: Recipe,
+    /// What it finds in the `--save` folder.
+    pub saved: Found,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    Nothing,
+    OwnRun,
+    /// With `--overwrite`.
+    OtherRun,
 }
 
 /// The run in the `--save` folder, if there is one.
@@ -45,11 +55,12 @@ impl Saved {
 
     /// Refuses a command that would change or replace a run.
     pub fn start(self, args: &Args, recipe: Recipe) -> Result<Start> {
-        let resumed = match &self.0 {
-            Some(run) if !args.resumes_in_place() && Self::carries_on(run, args, &recipe)? => self.0,
-            _ => self.resumed(args)?,
+        let (saved, resumed) = match &self.0 {
+            None => (Found::Nothing, self.resumed(args)?),
+            Some(run) if args.resumes_in_place() || Self::carries_on(run, args, &recipe)? => (Found::OwnRun, self.0),
+            Some(_) => (Found::OtherRun, self.resumed(args)?),
         };
-        let Some(run) = resumed else { return Ok(Start { checkpoint: None, recipe }) };
+        let Some(run) = resumed else { return Ok(Start { checkpoint: None, recipe, saved }) };
         let name = run.folder.display();
         if let Some(flag) = run.contradiction(args, &recipe) {
             let remedy = "or, for another recipe, --export the run and give that to --model";
@@ -57,7 +68,7 @@ impl Saved {
         }
         let may_replace = run.has_recipe() || !args.resumes_in_place() || args.overwrite;
         ensure!(may_replace, "{name} holds a run of unknown flags; give them with --overwrite, or --save elsewhere");
-        Ok(Start { recipe: run.carried_on(args, recipe), checkpoint: Some(run) })
+        Ok(Start { recipe: run.carried_on(args, recipe), checkpoint: Some(run), saved })
     }
 
     /// Whether the command carries on from the run in its `--save` folder. Otherwise it replaces that, or is refused.
@@ -85,5 +96,5 @@ impl Saved {
 
 /// Whether the same command goes on from this run, without `--resume`.
 fn is_open(run: &StoredRun, args: &Args) -> bool {
-    run.folder.join(UNFINISHED).exists() || args.save_every.is_some() && !args.overwrite
+    run.folder.join(UNFINISHED).exists() || args.save_every.is_some()
 }

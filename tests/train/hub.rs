@@ -161,6 +161,9 @@ fn an_export_without_the_hub_has_all_of_the_models_files_or_is_refused() -> Resu
     for without in [offline, ("HF_ENDPOINT", &closed)] {
         hub.refuses("open", &[without], &["--export needs all of the model's files", "tokenizer_config.json"]);
     }
+    let wrong = Hub::start()?;
+    fs::remove_dir_all(wrong.folder.path().join("model"))?;
+    hub.refuses("open", &[("HF_ENDPOINT", &wrong.endpoint)], &["--export needs all of the model's files"]);
     hub.trains("open", &[]);
     fs::remove_file(&exported)?;
     hub.trains("open", &[offline]);

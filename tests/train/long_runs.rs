@@ -133,6 +133,17 @@ fn only_the_same_run_carries_on_from_a_folder_by_itself() -> Result<()> {
 }
 
 #[test]
+fn a_run_does_not_share_its_folder_with_one_that_has_not_saved_yet() -> Result<()> {
+    let folder = workspace("gpt2")?;
+    let mut first = Endless::start(&folder, "--plain --lr 0 --save run")?;
+    assert_eq!(first.read(1), 1);
+    assert_refused(&folder, "--save run", &["another run is saving into run"]);
+    first.signal("KILL", "");
+    assert_eq!(losses(&folder, 0, "--plain --steps 1 --save run").len(), 1);
+    Ok(())
+}
+
+#[test]
 fn a_run_that_ends_in_its_export_is_not_trained_again() -> Result<()> {
     let (folder, flags) = (workspace("gpt2")?, "--json --steps 2 --save run --export tuned");
     let obstacle = folder.path().join("tuned/model.safetensors.partial");

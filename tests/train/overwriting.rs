@@ -56,6 +56,9 @@ fn a_run_is_replaced_only_with_overwrite() -> Result<()> {
     assert_close(&losses(&folder, 0, "--steps 2 --lr 0.5 --save run --overwrite"), &expected);
     assert_eq!(Load::new().read(folder.path().join("run"))?.step, 2);
 
+    // It does not restart a run that the command would carry on without it.
+    assert_eq!(losses(&folder, 2, "--plain --steps 3 --lr 0.5 --save run --save-every 9 --overwrite").len(), 1);
+
     fs::write(folder.path().join("run/unfinished"), "my list")?;
     assert_refused_without_a_change(&folder, "--lr 0.5 --resume run --save run", &["unfinished", "not this program's"]);
     Ok(())
@@ -99,6 +102,8 @@ fn a_checkpoint_with_hashes_of_its_flags_resumes_with_those_flags_only() -> Resu
     copy_checkpoint("hashed-flags", &folder.path().join("run"))?;
     assert_refused_without_a_change(&folder, "--resume run --save run --lr 1e-4", &["another --lr"]);
     assert_refused_without_a_change(&folder, "--save run", &["a finished run"]);
+    add_sibling(&folder)?;
+    assert_refused_without_a_change(&folder, "--resume run --save run --model sibling", &["another --model"]);
     let expected = losses(&folder, 0, "--plain --steps 4");
     assert_close(&losses(&folder, 2, "--steps 3 --resume run"), &expected[2..3]);
     assert_close(&losses(&folder, 2, "--steps 3 --save run --save-every 9"), &expected[2..3]);
@@ -139,6 +144,8 @@ fn an_export_replaces_only_what_its_own_run_wrote() -> Result<()> {
     ] {
         assert_refused_without_a_change(&folder, flags, &[cause, "--overwrite"]);
     }
+    losses(&folder, 0, "--plain --steps 1 --decay cosine --export decayed");
+    assert_refused_without_a_change(&folder, "--steps 2 --decay cosine --export decayed", &["another run"]);
     write("tuned/tokenizer.json", "edited")?;
     assert_refused_without_a_change(&folder, "--export tuned", &["tokenizer.json that this run did not write"]);
 
