@@ -34,7 +34,7 @@ class Suite:
 SUITES = (
     Suite("attention, random values, autocast", "gpu", ("--skip=journal::", "--skip=nccl::")),
     Suite("training and failures on NCCL", "gpu", ("nccl::",), gpus=2),
-    Suite("kernels, copies and waits", "gpu", ("journal::",), gpus=4, needs_emulator=True),
+    Suite("kernels, copies and waits", "gpu", ("journal::",), needs_emulator=True),
     Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",)),
     Suite("rules", "tch_dtensor", ("validator::",)),
     Suite("loss", "loss"),
@@ -69,12 +69,11 @@ def run(programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: boo
             return Outcome(suite.name, None, "only the emulator records them")
         if suite.gpus > gpus:
             return Outcome(suite.name, None, f"it needs {suite.gpus} GPUs")
-        # Each process holds some of a real GPU's memory, and NCCL's kernels must not queue behind another job's.
-        care = [f"--test-threads={1 if suite.gpus > 1 else 4}", f"--skip={BAD_INDICES}"]
-        # The tests' ranks 0 share a process, and so an emulated GPU's queue of collectives.
-        if emulated:
-            care = ["--test-threads=1"] if suite.gpus > 1 else []
-        command = [str(programs[suite.program]), *suite.arguments, *care]
+        # The tests of `gpu` share their process's GPU as ranks 0, and NCCL's kernels must not queue behind another job's.
+        # Each process of the others holds some of a real GPU's memory.
+        care = ["--test-threads=1"] if suite.program == "gpu" else [] if emulated else ["--test-threads=4"]
+        skips = [] if emulated else [f"--skip={BAD_INDICES}"]
+        command = [str(programs[suite.program]), *suite.arguments, *care, *skips]
         print(f"On {'an emulated' if emulated else 'the'} GPU: {suite.name}", file=sys.stderr)
         began = time.monotonic()
         try:

@@ -64,3 +64,17 @@ pub(super) fn flush_c_streams() {
     // SAFETY: a null stream means all of them.
     unsafe { libc::fflush(std::ptr::null_mut()) };
 }
+
+/// Makes the program's exit an [`exit_now`], with the status that it gives.
+pub(super) fn skip_destructors_at_exit() {
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn leave(status: c_int, _: *mut c_void) {
+        crate::ffi::commit_open_files();
+        flush_c_streams();
+        exit_now(status);
+    }
+    // SAFETY: the function lives as long as the process, and ignores its argument.
+    unsafe { on_exit(leave, std::ptr::null_mut()) };
+}

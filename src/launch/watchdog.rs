@@ -27,6 +27,7 @@ pub(super) fn run(
     f: impl FnOnce(World) -> anyhow::Result<()>,
 ) -> Result<()> {
     let (host, network) = (links.host.clone(), Network::new(monitor.clone(), gloo, links.settings));
+    let uses_nccl = links.settings.uses_nccl();
     // srun and mpirun may have bound each rank to cores of its own.
     let own_cores = os::cores_of(std::process::id());
     let on_own_cores = |all: &Neighbours| all.iter().filter(|&&(_, pid)| os::cores_of(pid) == own_cores).count();
@@ -61,6 +62,10 @@ pub(super) fn run(
     drop(running);
     // After a failure they are still open.
     network.close();
+    // One that was still connecting cannot be closed, and NCCL cannot shut down during `exit`.
+    if result.is_err() && uses_nccl {
+        os::skip_destructors_at_exit();
+    }
     result
 }
 

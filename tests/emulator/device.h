@@ -47,8 +47,7 @@ class Queue {
  public:
   void push(std::function<void()> work) {
     std::lock_guard lock(mutex_);
-    if (!std::exchange(is_served_, true)) std::thread([this, aborts = aborts_] { serve(aborts); }).detach();
-    pushed_++;
+    if (pushed_++ == 0) std::thread([this] { serve(); }).detach();
     waiting_.push_back(std::move(work));
     changed_.notify_all();
   }
@@ -57,23 +56,18 @@ class Queue {
   void drain() {
     if (has_done(pushed_)) return;
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return has_done(pushed_); });
+    changed_.wait(lock, [&] { return aborted_ || has_done(pushed_); });
   }
-  // Drops all work, and leaves the device to a later job. The thread may be stuck, so that job gets another.
   void abort() {
     std::lock_guard lock(mutex_);
-    waiting_.clear();
-    done_ = pushed_.load();
-    aborts_++;
-    is_served_ = false;
+    aborted_ = true;
     changed_.notify_all();
   }
 
  private:
-  void serve(int aborts) {
+  void serve() {
     for (std::unique_lock lock(mutex_);; changed_.notify_all()) {
-      changed_.wait(lock, [&] { return aborts != aborts_ || !waiting_.empty(); });
-      if (aborts != aborts_) return;
+      changed_.wait(lock, [&] { return !waiting_.empty(); });
       auto work = std::move(waiting_.front());
       waiting_.pop_front();
       lock.unlock();
@@ -84,7 +78,6 @@ class Queue {
         return;
       }
       lock.lock();
-      if (aborts != aborts_) return;
       done_++;
     }
   }
@@ -93,8 +86,7 @@ class Queue {
   std::condition_variable changed_;
   std::deque<std::function<void()>> waiting_;
   std::atomic<uint64_t> pushed_ = 0, done_ = 0;
-  int aborts_ = 0;
-  bool is_served_ = false;
+  bool aborted_ = false;
 };
 inline Queue& queue = *new Queue;
 

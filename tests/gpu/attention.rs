@@ -102,15 +102,11 @@ fn masks_and_grouped_queries_give_the_cpus_values_and_gradients() {
 #[test]
 fn dropout_does_not_depend_on_the_mesh() {
     let short = [FLASH, EFFICIENT, Case { groups: 2, ..CUDNN }].map(|case| Case { dropout: 0.25, ..case });
-    // In a process of its own, where no other test seeds or draws from the GPU's generator meanwhile.
-    let job = on_gpus().launch(1, |_| {
-        for case in short.into_iter().chain([LONG, Case { kind: Kind::Float, groups: 2, masked: true, ..LONG }]) {
-            let alone = on_mesh([1, 1], |mesh| Ok(case.attend_on(mesh)?.map(|it| exact(&it))));
-            case.assert_gives(&alone, &[[2, 2], [1, 3]]);
-        }
-        Ok(())
-    });
-    job.unwrap();
+    // No other test may seed or draw from the GPU's generator meanwhile, so the scripts run these one at a time.
+    for case in short.into_iter().chain([LONG, Case { kind: Kind::Float, groups: 2, masked: true, ..LONG }]) {
+        let alone = on_mesh([1, 1], |mesh| Ok(case.attend_on(mesh)?.map(|it| exact(&it))));
+        case.assert_gives(&alone, &[[2, 2], [1, 3]]);
+    }
 }
 
 #[test]

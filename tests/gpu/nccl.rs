@@ -1,6 +1,8 @@
 //! Two ranks with a GPU each.
 
-use std::thread::sleep;
+use std::env;
+use std::process::{self, Command};
+use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -22,8 +24,23 @@ fn stages_and_experts_get_the_cpus_losses() {
 
 /// The error of a job whose rank 1 does `instead` in place of its all-reduce number `round`.
 ///
-/// The ranks do not compare their calls, which would meet on the hosts first and keep the GPUs from waiting.
+/// A rank 0 that waits for its GPU cannot return, and is ended with its program. So the test runs again, as that program.
 fn failure(round: usize, instead: fn() -> Result<()>) -> String {
+    const ROUND: &str = "FAILING_ROUND";
+    if let Ok(round) = env::var(ROUND) {
+        eprintln!("error: {}", fail(round.parse().unwrap(), instead));
+        process::exit(1);
+    }
+    let mut program = Command::new(env::current_exe().unwrap());
+    program.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env(ROUND, round.to_string());
+    let output = program.output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{stderr}");
+    stderr.lines().find_map(|line| line.strip_prefix("error: ")).unwrap_or(&stderr).into()
+}
+
+/// The ranks do not compare their calls, which would meet on the hosts first and keep the GPUs from waiting.
+fn fail(round: usize, instead: fn() -> Result<()>) -> String {
     let job = |world: World| {
         let (mesh, sum) = (world.mesh(&[("tp", 2)])?, Tensor::ones([4], (Kind::Float, world.device())));
         for done in 0..=round {
