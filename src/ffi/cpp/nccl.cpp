@@ -1,9 +1,16 @@
 // The only file that needs CUDA's headers. build.rs compiles it when libtorch has CUDA.
 #define USE_C10D_NCCL
 
+// libtorch 2.16 replaces the back end with a new one, which has the same constructor and options.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using c10d::nccl2::ProcessGroupNCCL;
+#endif
 
-using Options = c10d::ProcessGroupNCCL::Options;
+using Options = ProcessGroupNCCL::Options;
 
 // Throws unless this file's nccl.h agrees with libtorch's on the size of `ncclConfig_t`, which grows with NCCL's releases.
 // The options hold one, so libtorch's constructor would write past the memory that we give it. It notes its own size there.
@@ -23,5 +30,5 @@ c10::intrusive_ptr<c10d::Backend> dtensor_make_nccl(const c10::intrusive_ptr<c10
   auto options = Options::create();
   options->timeout = timeout;
   options->group_name = name;
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  return c10::make_intrusive<ProcessGroupNCCL>(store, rank, size, options);
 }
