@@ -13,7 +13,7 @@ use tch::nn::VarStore;
 use tch_dtensor::checkpoint::Export;
 
 use crate::args::{Args, Precision};
-use crate::pretrained::{Pretrained, SETTINGS, by_expert, sampled_hash};
+use crate::pretrained::{Pretrained, SETTINGS, by_expert, file_hash};
 use crate::start::Start;
 
 const MANIFEST: &str = "finetune_export.json";
@@ -104,7 +104,7 @@ impl Exporter {
         for file in self.model_files()? {
             let path = self.folder.join(&file);
             let is_ours = manifest.is_pending && is_weights(&file)
-                || manifest.files.get(&file).is_some_and(|hash| sampled_hash(&path).is_ok_and(|it| it == *hash))
+                || manifest.files.get(&file).is_some_and(|hash| file_hash(&path).is_ok_and(|it| it == *hash))
                 || self.settings.get(&*file).is_some_and(|ours| fs::read(&path).is_ok_and(|it| it == ours.as_bytes()));
             ensure!(is_ours, "{name} holds a {file} that this run did not write; {remedy}");
             if is_weights(&file) && (manifest.run != self.run || manifest.step > self.step) {
@@ -137,7 +137,7 @@ impl Exporter {
         for file in self.model_files()? {
             let path = self.folder.join(&file);
             if is_weights(&file) || self.settings.contains_key(&*file) {
-                files.insert(file, sampled_hash(&path)?);
+                files.insert(file, file_hash(&path)?);
             } else if path.is_dir() {
                 fs::remove_dir_all(path)?;
             } else {

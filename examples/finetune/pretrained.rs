@@ -5,8 +5,7 @@ mod head;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -142,7 +141,7 @@ impl Pretrained {
         let Ok(entries) = fs::read_dir(&self.name) else { return Ok(self.name.clone()) };
         let is_weights = |name: &str| name.starts_with("model") && name.ends_with(".safetensors");
         let files = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_weights));
-        let hashes: BTreeSet<String> = files.map(|entry| sampled_hash(&entry.path())).collect::<Result<_>>()?;
+        let hashes: BTreeSet<String> = files.map(|entry| file_hash(&entry.path())).collect::<Result<_>>()?;
         Ok(text::hex(Sha256::new_with_prefix(String::from_iter(hashes))))
     }
 
@@ -151,18 +150,13 @@ impl Pretrained {
     }
 }
 
-/// A hash of a file's length and of 4 MiB in blocks that are spread over it. That tells any two trained models apart.
-pub fn sampled_hash(path: &Path) -> Result<String> {
-    const BLOCKS: u64 = 64;
-    const BLOCK: u64 = 1 << 16;
+/// A hash of all of a file, since an edit may change as little as one row of an embedding.
+pub fn file_hash(path: &Path) -> Result<String> {
     let read = || {
-        let file = fs::File::open(path)?;
-        let length = file.metadata()?.len();
-        let mut hash = Sha256::new_with_prefix(length.to_le_bytes());
-        for start in (0..length).step_by(length.div_ceil(BLOCKS).max(BLOCK) as usize) {
-            let mut block = vec![0; BLOCK.min(length - start) as usize];
-            file.read_exact_at(&mut block, start)?;
-            hash.update(block);
+        let (mut file, mut hash) = (BufReader::with_capacity(1 << 20, fs::File::open(path)?), Sha256::new());
+        while !file.fill_buf()?.is_empty() {
+            hash.update(file.buffer());
+            file.consume(file.buffer().len());
         }
         anyhow::Ok(text::hex(hash))
     };

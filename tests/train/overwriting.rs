@@ -172,3 +172,16 @@ fn an_export_leaves_no_file_of_the_model_that_it_replaces() -> Result<()> {
     assert_eq!(listing(&tuned), ["config.json", "finetune_export.json", "model.safetensors", "tokenizer.json"]);
     Ok(())
 }
+
+#[test]
+fn an_export_with_one_changed_byte_in_a_large_file_is_kept() -> Result<()> {
+    let (folder, flags) = (workspace("gpt2")?, "--plain --steps 1 --export out");
+    let [original, exported] = ["model", "out"].map(|name| folder.path().join(name).join("tokenizer.json"));
+    fs::write(&original, fs::read_to_string(&original)? + &" ".repeat(8 << 20))?;
+    losses(&folder, 0, flags);
+    let mut edited = fs::read(&exported)?;
+    *edited.last_mut().unwrap() = b'\t';
+    fs::write(&exported, edited)?;
+    assert_refused_without_a_change(&folder, flags, &["tokenizer.json", "this run did not write"]);
+    Ok(())
+}
