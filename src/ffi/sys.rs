@@ -252,6 +252,7 @@ unsafe extern "C" {
     pub(super) fn dt_install_saver(saver: &Saver) -> bool;
     pub(super) fn dt_leaf_of(tensor: TensorPtr) -> *const c_void;
     pub(super) fn dt_keep_with(leaf: TensorPtr, state: *mut c_void, drop: Deleter) -> bool;
+    pub(super) fn dt_kept_with(tensor: TensorPtr) -> *const c_void;
     pub(super) fn dt_hook_grad(
         leaf: TensorPtr,
         hook: extern "C" fn(TensorPtr, TensorPtr, bool, &mut Value) -> Outcome,

@@ -407,6 +407,16 @@ bool dt_keep_with(const Tensor* leaf, void* state, void (*drop)(void*)) {
   return guarded([&] { add_leaf_hook(*leaf, std::move(keepsake)); });
 }
 
+// The state that dt_keep_with gave a tensor first, or null.
+const void* dt_kept_with(const Tensor* tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(*tensor);
+  if (!meta) return nullptr;
+  for (const auto& hook : meta->hooks_) {
+    if (const auto* keepsake = dynamic_cast<const Keepsake*>(hook.get())) return keepsake->owned.get();
+  }
+  return nullptr;
+}
+
 // Whether the running backward pass adds to the gradient of every leaf that it reaches, and returns none.
 bool dt_backward_accumulates() {
   const auto* chosen = torch::autograd::get_current_graph_task_exec_info();
