@@ -17,52 +17,47 @@
 //! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
 //!
 //! Within the README's limits, a program gets one device's numbers, up to the rounding of a reordered sum and random values
-//! aside, or an error that says what to mend. That includes ranks that part ways; loop over [`variables`] so that they do
+//! aside, or an error that says what to mend. That includes ranks that diverge; loop over [`variables`] so that they do
 //! not. The package's `docs` folder holds the manual, and `agreement.md` there says how far that check sees.
 
-mod aliases;
+mod api;
 pub mod by_name;
 pub mod checkpoint;
 mod comm;
+mod context;
 mod dispatch;
-mod dtensor;
+mod divergence;
 mod error;
 mod ffi;
 mod files;
+mod fingerprint;
+mod graph;
 mod launch;
 mod layout;
-mod lineage;
 mod mesh;
 mod ops;
 pub mod optim;
-mod pipeline;
+mod parallel;
 mod plan;
-mod planning;
-mod precision;
-mod recomputation;
-pub mod registry;
 mod rules;
 mod scopes;
-mod stages;
 mod tensor;
 mod trace;
 #[cfg(test)]
 mod validator;
 mod variable;
-mod watching;
 
-pub use dtensor::{DTensor, deferred, recompute};
+pub use api::{DTensor, autocast, deferred, recompute};
 pub use error::{Error, Result};
 pub use ffi::release_memory;
 pub use launch::{Launcher, launch, simulate};
 pub use layout::{Placement, Reduce};
 pub use mesh::{Mesh, World};
-pub use ops::{LossOptions, linear_cross_entropy, mixture_of_experts, ops_with_rules, register_rule};
-pub use plan::Plan;
-pub use planning::{Estimate, Setup, Traffic, Workload};
-pub use precision::autocast;
+pub use ops::{LossOptions, linear_cross_entropy, ops_with_rules, register_rule};
+pub use parallel::experts::mixture_of_experts;
+pub use plan::{Estimate, Plan, Setup, Traffic, Workload};
 pub use rules::Rule;
-pub use scopes::{is_loss_parallel_active, loss_parallel, no_fallback, no_gather, strict};
+pub use scopes::{is_loss_parallel_active, loss_parallel, no_fallback, no_gather, registry, strict};
 pub use trace::{Collective, CollectiveKind, Fallback, Trace, trace};
 pub use variable::variables;
 

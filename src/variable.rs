@@ -7,10 +7,12 @@ use rustc_hash::FxHashMap;
 use tch::Tensor;
 use tch::nn::{VarStore, Variables};
 
+use crate::divergence::Effect;
 use crate::ffi::{self, Info};
-use crate::lineage::{Descent, Fingerprint, hash};
+use crate::fingerprint::{Fingerprint, hash};
 use crate::tensor::convert::placed;
-use crate::tensor::{Sharded, descent};
+use crate::tensor::{Sharded, label_of};
+use crate::trace::Label;
 use crate::{Mesh, Result, World};
 
 /// The variables of `vs` with their names, sorted by name.
@@ -72,7 +74,7 @@ impl Variable {
             return world.is_none_or(|world| turn % world.size() == world.rank());
         };
         let replicated = (0..mesh.sizes().len())
-            .filter(|&axis| layout.parts[axis].cut().is_none() && layout.parts[axis].holder().is_none());
+            .filter(|&axis| layout.parts[axis].cut().is_none() && layout.parts[axis].owner().is_none());
         let (replica, replicas) = replicated.fold((0, 1), |(replica, replicas), axis| {
             (replica * mesh.sizes()[axis] + mesh.coords()[axis], replicas * mesh.sizes()[axis])
         });
@@ -83,19 +85,20 @@ impl Variable {
 /// This rank's memory of a tensor, sharded or plain, with its reductions done and in no graph.
 pub(crate) fn local(tensor: &Tensor) -> Result<Tensor> {
     match Sharded::of(tensor)? {
-        Some(sharded) => sharded.reduce().and_then(|()| sharded.local()),
+        Some(sharded) => {
+            sharded.reduce("")?;
+            sharded.local("")
+        }
         None => ffi::alias(tensor, None),
     }
 }
 
-/// Tells autograd, gathered views and the tensor's lineage that its [`local`] memory has been written. `how` gives the new
-/// values' descent, for a DTensor on this mesh.
-pub(crate) fn written(tensor: &Tensor, how: impl FnOnce(&Mesh) -> Result<Descent>) -> Result<()> {
-    // An op on a stand-in that shares the version counter moves it on.
+/// Records that a tensor's [`local`] memory has been written. `label` gives that of the write, for a DTensor on this mesh.
+pub(crate) fn written(tensor: &Tensor, label: impl FnOnce(&Mesh) -> Result<Label>) -> Result<()> {
+    // An op on a tensor that shares autograd's version counter advances that.
     drop(ffi::alias(&Tensor::from(false), Some(tensor))?.f_zero_()?);
     let Some(sharded) = Sharded::of(tensor)? else { return Ok(()) };
-    sharded.shard.lineage.write(&how(sharded.mesh())?, || sharded.geometry.span());
-    sharded.shard.written()
+    sharded.shard.record_write(&label(sharded.mesh())?, Effect::default(), || sharded.geometry.span())
 }
 
 /// The fingerprint of each of these variables, plain or not, by name.
@@ -104,7 +107,8 @@ pub(crate) fn fingerprints(
     mesh: &Mesh,
     op: &'static str,
 ) -> Result<BTreeMap<String, Fingerprint>> {
-    let of =
-        |it: &Variable| Ok((it.name().to_owned(), descent(mesh, op, hash(it.name()), &[&it.tensor], &[])?.fingerprint));
+    let of = |it: &Variable| {
+        Ok((it.name().to_owned(), label_of(mesh, op, hash(it.name()), &[&it.tensor], &[])?.fingerprint))
+    };
     variables.iter().map(of).collect()
 }

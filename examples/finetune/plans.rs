@@ -64,11 +64,11 @@ fn layer_names(config: &Config) -> (&'static str, &'static str, &'static str) {
 /// Stages along "pp" that have about the same work on windows of `seq` tokens. There may be one more than blocks.
 pub fn stages(config: &Config, stages: usize, seq: i64) -> Plan {
     let (before, blocks, after) = layer_names(config);
-    let mut parts = Vec::from_iter((0..config.layers()).map(|layer| format!("{blocks}.{layer}")).chain([after.into()]));
-    parts[0] += &format!(",{before}");
-    let mut rest = &parts[..];
-    let glob = |length| format!("{{{}}}", rest.split_off(..length).unwrap_or_default().join(","));
-    Plan::new("pp").stages(&Vec::from_iter(balanced(&costs(config, seq), stages).into_iter().map(glob)))
+    let mut globs = Vec::from_iter((0..config.layers()).map(|layer| format!("{blocks}.{layer}")));
+    globs.push(format!("{{{after}}}"));
+    globs[0] = format!("{{{before},{}}}", globs[0]);
+    let costs = costs(config, seq).into_iter().map(|cost| cost as f64);
+    Plan::new("pp").balanced_stages(&Vec::from_iter(globs.into_iter().zip(costs)), stages)
 }
 
 /// The multiplications per token of each block, and then of the head.
@@ -88,18 +88,4 @@ fn costs(config: &Config, seq: i64) -> Vec<i64> {
         }
     };
     [blocks, vec![width * config.vocabulary()]].concat()
-}
-
-/// The lengths of this many runs of `costs`, none empty, such that the greatest sum is the least possible.
-pub fn balanced(costs: &[i64], runs: usize) -> Vec<usize> {
-    // For each end, the best way to cut what comes before it into the runs so far: its greatest sum, and the lengths.
-    let mut best = Vec::from_iter((0..=costs.len()).map(|end| (end == 0).then(|| (0, Vec::new()))));
-    for _ in 0..runs {
-        let longer = |start: usize, end: usize| {
-            let (greatest, lengths) = best[start].as_ref()?;
-            Some((costs[start..end].iter().sum::<i64>().max(*greatest), [&lengths[..], &[end - start]].concat()))
-        };
-        best = (0..=costs.len()).map(|end| (0..end).filter_map(|start| longer(start, end)).min()).collect();
-    }
-    best.pop().flatten().expect("there are no more runs than costs").1
 }

@@ -80,12 +80,12 @@ fn softmax_over(name: &str, x: &Tensor, request: &Request, log: bool) -> Result<
         let (layout, names) =
             (sharded.layout(), Names { operands: vec![sharded.describe()], axes: sharded.mesh().names() });
         if let Some((axis, _)) = layout.cuts().find(|(_, cut)| request.dims.contains(&cut.dim)) {
-            scopes::judge(name, Move::AcrossShards, &names.refusal(&names.fact(0, &layout, axis), 0, &layout))?;
+            scopes::check(name, Move::AcrossShards, &names.refusal(&names.fact(0, &layout, axis), 0, &layout))?;
         }
         if !scopes::allows(name, Move::Operand) {
             infer::judged(name, request, vec![layout], &names)?;
         }
-        sharded.reduce()?;
+        sharded.reduce("")?;
     }
     scopes::suspended(|| {
         let (dims, kind): (Vec<i64>, _) =

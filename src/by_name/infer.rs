@@ -107,6 +107,6 @@ pub(super) fn judged(name: &str, request: &Request, layouts: Vec<Layout>, names:
     let rule = ops::rule_of(request.family.op()).and_then(|rule| rule(&call)).ok_or_else(unfit)?;
     let engine = Engine::new(&rule, &call, &outputs).ok_or_else(unfit)?;
     let choice = engine.best(|_| true).ok_or_else(unfit)?;
-    engine.refusal(&choice, names).map_or(Ok(()), |refusal| scopes::judge(name, Move::Operand, &refusal))?;
+    engine.refusal(&choice, names).map_or(Ok(()), |refusal| scopes::check(name, Move::Operand, &refusal))?;
     Ok(choice.outputs)
 }

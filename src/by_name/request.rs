@@ -3,7 +3,7 @@
 use tch::{Kind, Reduction};
 
 use crate::layout::wrap_dim;
-use crate::registry;
+use crate::scopes::registry;
 use crate::{Error, Result};
 
 /// An argument that is no tensor. `.into()` makes one of the matching Rust value.

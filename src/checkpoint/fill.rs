@@ -6,10 +6,10 @@ use tch::Tensor;
 
 use super::error::problem;
 use crate::Result;
-use crate::lineage::hash;
+use crate::fingerprint::hash;
 use crate::tensor::convert::placed;
 use crate::tensor::deferred::realize_empty;
-use crate::tensor::descent;
+use crate::tensor::label_of;
 use crate::variable::{self, Variable};
 
 /// The names that a load found on one side only, each list sorted.
@@ -45,5 +45,5 @@ pub(super) fn overwrite<T>(variable: &Variable, fill: impl FnOnce(&Tensor) -> Re
     // Only a whole variable has the same values on all ranks.
     let whole =
         Vec::from_iter(placed(&variable.tensor).is_some_and(|(_, layout, _)| layout.is_whole()).then_some(&local));
-    variable::written(&variable.tensor, |mesh| descent(mesh, "load", hash(variable.name()), &whole, &[])).and(filled)
+    variable::written(&variable.tensor, |mesh| label_of(mesh, "load", hash(variable.name()), &whole, &[])).and(filled)
 }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::error::{At, problem};
 use super::index::Random;
 use crate::comm::Notice;
-use crate::lineage::{Fingerprint, Reach, Sample, hash};
+use crate::fingerprint::{Coverage, Fingerprint, Sample, hash};
 use crate::mesh::Stream;
 use crate::tensor::convert::placed;
 use crate::variable::{self, Variable};
@@ -46,7 +46,7 @@ impl Ranks {
         }
     }
 
-    /// Ends the job if ranks that have parted ways are about to write `folder`, where only one's values would be kept.
+    /// Ends the job if ranks that have diverged ways are about to write `folder`, where only one's values would be kept.
     /// `call` is the function's name, and the step if it has one. `values` is a hash of the program's own values.
     pub fn compare(
         &self,
@@ -67,7 +67,7 @@ impl Ranks {
         // One rank may save plain variables alone, so no rank waits for another.
         let Some(world) = World::of_this_thread().filter(|world| world.size() > 1) else { return Ok(()) };
         // Without a step, ranks that take turns cannot be told from rivals by their values.
-        let sample = |it: &Variable| Ok(Sample::of(call.0, &variable::local(&it.tensor)?, Reach::Bounded));
+        let sample = |it: &Variable| Ok(Sample::of(call.0, &variable::local(&it.tensor)?, Coverage::Sampled));
         let samples = variables.iter().filter(|_| call.1.is_some()).map(sample).collect::<Result<Vec<_>>>()?;
         let names = hash((values, Vec::from_iter(variables.iter().map(|it| (&it.names, it.tensor.size())))));
         let fingerprint = Fingerprint::of(names).with_data(hash(Vec::from_iter(samples.iter().map(|it| it.bits))));
@@ -79,7 +79,7 @@ impl Ranks {
         // Hosts can have different folders of one name, and different names for one folder.
         let found = fs::create_dir_all(folder).and_then(|()| fs::metadata(folder)).at(folder)?;
         let account = serde_json::to_string(&samples).expect("plain data serializes");
-        let rival = world.rival(hash((call, found.ino(), found.created().ok())), fingerprint, account)?;
+        let rival = world.conflicting_notice(hash((call, found.ino(), found.created().ok())), fingerprint, account)?;
         let Some(Notice { rank: rival, .. }) = rival.filter(|rival| !rounds_alike(rival)) else { return Ok(()) };
         let remedy = "Save on one rank, give each rank a folder of its own, or apply a Plan first";
         let cause = format!(

@@ -19,7 +19,7 @@ use super::stores::{Chosen, Store, Subset};
 use super::value::{Encoded, encode};
 use crate::Result;
 use crate::ffi::eagerly;
-use crate::lineage::hash;
+use crate::fingerprint::hash;
 use crate::optim::{AdamW, State};
 use crate::variable;
 

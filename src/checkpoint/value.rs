@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_content::{Data, Value as Content};
 
-use crate::lineage::hash;
+use crate::fingerprint::hash;
 
 pub(super) struct Encoded {
     pub bytes: Vec<u8>,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
 use super::call::CollectiveCall;
-use crate::lineage::Fingerprint;
+use crate::fingerprint::Fingerprint;
 use crate::trace::CollectiveKind;
 use crate::{Reduce, Result};
 
@@ -23,7 +23,7 @@ pub(crate) type Delivery = Box<dyn FnOnce(&CollectiveCall, &[Parcel]) -> Result<
 
 /// The way from one member to another, on which messages keep their order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Lane {
+pub(crate) struct Channel {
     pub from: usize,
     pub to: usize,
     pub backward: bool,
@@ -57,14 +57,14 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
     fn broadcast(&self, call: &CollectiveCall, t: &Tensor, root: usize) -> Result<()>;
     fn barrier(&self, call: &CollectiveCall) -> Result<()>;
-    /// Does not wait for the receiver on an [`open`](Self::open) lane, and `t` may be written once it returns. The call's
-    /// members are the lane's two ranks.
-    fn send(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], t: &Tensor) -> Result<()>;
-    /// Fills `out` with the lane's next message. False if that has another label.
-    fn receive(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], out: &Tensor) -> Result<bool>;
+    /// Does not wait for the receiver on an [`open`](Self::open) channel, and `t` may be written once it returns. The call's
+    /// members are the channel's two ranks.
+    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()>;
+    /// Fills `out` with the channel's next message. False if that has another label.
+    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool>;
 
-    /// Both ranks of a lane call this so that its first `send` need not wait for a connection.
-    fn open(&self, _: &CollectiveCall, _: Lane) -> Result<()> {
+    /// Both ranks of a channel call this so that its first `send` need not wait for a connection.
+    fn open(&self, _: &CollectiveCall, _: Channel) -> Result<()> {
         Ok(())
     }
 

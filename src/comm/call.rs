@@ -1,31 +1,15 @@
 //! The description of a collective, on which all its members must agree.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
 use tch::Kind;
 
-use crate::lineage::{Fingerprint, Name};
-use crate::trace::{CollectiveKind, current_op};
+use crate::fingerprint::Fingerprint;
+use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Reduce};
-
-thread_local! {
-    static VARIABLE: RefCell<String> = const { RefCell::new(String::new()) };
-}
-
-/// Runs `f`, whose collectives carry this variable's name: ranks that give different names get an error.
-pub(crate) fn named<T>(variable: &str, f: impl FnOnce() -> T) -> T {
-    struct OuterVariable(String);
-    impl Drop for OuterVariable {
-        fn drop(&mut self) {
-            VARIABLE.set(std::mem::take(&mut self.0));
-        }
-    }
-    let _restore = OuterVariable(VARIABLE.replace(variable.into()));
-    f()
-}
 
 /// A collective as one rank enters it.
 pub(crate) struct CollectiveCall<'a> {
@@ -34,11 +18,11 @@ pub(crate) struct CollectiveCall<'a> {
     pub members: &'a [usize],
     pub dtype: Option<Kind>,
     pub detail: Detail<'a>,
-    /// Of the tensor that it moves. Unlike the rest, it may differ without keeping the collective from running.
+    pub label: &'a Label,
+    /// The label's, with the rank's count of faults. Unlike the rest, it may differ without keeping the collective from running.
     pub fingerprint: Fingerprint,
-    pub name: Name,
     /// The back end sets this, on all members, if their fingerprints are not all equal.
-    pub parted: Cell<bool>,
+    pub diverged: Cell<bool>,
 }
 
 /// The arguments that must be equal on all members.
@@ -47,7 +31,7 @@ pub(crate) enum Detail<'a> {
     None,
     /// An all-reduce's shape and reduction.
     Reduce(&'a [i64], Reduce),
-    /// The shape of a tensor that one rank hands to another.
+    /// The shape of a tensor that one rank sends to another.
     Shape(&'a [i64]),
     /// A broadcast's shape and the rank that sends.
     From(&'a [i64], usize),
@@ -57,7 +41,7 @@ pub(crate) enum Detail<'a> {
     ReduceCounts(&'a [usize], Reduce),
     /// The number of tensors that move together, and a hash of their dtypes and sizes.
     Several(usize, u64),
-    /// The public function on whose behalf the members vote.
+    /// What the members vote on.
     Vote(&'a str),
 }
 
@@ -66,7 +50,10 @@ impl CollectiveCall<'_> {
     pub fn digest(&self) -> u64 {
         let mut hasher = FxHasher::default();
         (self.kind, self.axis, self.members, self.dtype, self.detail).hash(&mut hasher);
-        VARIABLE.with_borrow(|variable| variable.hash(&mut hasher));
+        // Ranks that move different variables get an error in place of each other's values, even with the divergence check off.
+        if self.label.name.is_variable() {
+            self.label.name.text().hash(&mut hasher);
+        }
         hasher.finish()
     }
 }
@@ -89,10 +76,8 @@ impl fmt::Display for CollectiveCall<'_> {
             Detail::Several(count, _) => write!(f, " in {count} tensors")?,
             Detail::Vote(function) => write!(f, " for {function}")?,
         }
-        VARIABLE.with_borrow(|name| {
-            if name.is_empty() { write!(f, "{}", self.name) } else { write!(f, " for variable {name:?}") }
-        })?;
-        let (op, backward) = current_op();
+        write!(f, "{}", self.label.name)?;
+        let (op, backward) = (self.label.op, self.label.is_backward());
         if !op.is_empty() {
             write!(f, " in {op}{}", if backward { " (backward)" } else { "" })?;
         }

@@ -11,13 +11,14 @@ use tch::{Device, Kind, Tensor};
 
 use super::backend::Backend;
 use super::buffers::{bytes, dense, in_place, is_exact, is_near, reducible};
-use super::call::{CollectiveCall, Detail, mismatch, named};
+use super::call::{CollectiveCall, Detail, mismatch};
 use super::settings::Settings;
 use super::shared::Endpoint;
-use super::stalls;
-use crate::lineage::{Account, Cursor, Descent, Fingerprint, Ledger, Name, Verdict, hash, mix, subject};
+use super::waits;
+use crate::divergence::{Cursor, InputLog, PendingMismatch, Report, Verdict};
+use crate::fingerprint::{Fingerprint, hash, mix};
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
-use crate::trace::Recorder;
+use crate::trace::{Label, Name, Recorder};
 use crate::{Error, Reduce, Result, ffi};
 
 /// The ranks along one mesh axis that this rank belongs to, or all ranks of the job.
@@ -34,13 +35,16 @@ pub(crate) struct Group {
     compared: Mutex<Cursor>,
 }
 
+/// For the messages of the crate itself, which no trace shows.
+pub(super) const INTERNAL: &Label = &Label::unchecked("");
+
 /// What all groups of one rank share.
 pub(super) struct Seat {
     pub rank: usize,
     pub settings: Settings,
     pub host: Arc<Endpoint>,
     pub recorder: Arc<Recorder>,
-    pub ledger: Arc<Ledger>,
+    pub inputs: Arc<InputLog>,
 }
 
 impl Group {
@@ -61,40 +65,47 @@ impl Group {
 
     /// Reduces in place, to the same bits on every member. Max and min keep NaN, a sum of bools is `or`, and floats
     /// narrower than f32 are summed in f32, except by NCCL.
-    pub(crate) fn all_reduce(&self, t: &Tensor, op: Reduce) -> Result<()> {
+    pub(crate) fn all_reduce(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<()> {
+        self.refuse(self.all_reduce_term(label, t, op)?)
+    }
+
+    /// As [`all_reduce`](Self::all_reduce). If the members have reduced different tensors, it returns the mismatch and the job
+    /// goes on, since the result may be one term of a total that is right.
+    pub(crate) fn all_reduce_term(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<Option<PendingMismatch>> {
         if self.size() == 1 {
-            return Ok(());
+            return Ok(None);
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
-        let call = self.call(AllReduce, Some(dtype), Detail::Reduce(&shape, op));
-        self.traced(&call, shape.iter().product::<i64>() as usize, || {
-            in_place(t, reducible(dtype, op)?, backend.device(), |t| backend.all_reduce(&call, t, op))
-        })
+        let (call, began) = (self.call(label, AllReduce, Some(dtype), Detail::Reduce(&shape, op)), self.start_timer());
+        self.run(&call, || in_place(t, reducible(dtype, op)?, backend.device(), |t| backend.all_reduce(&call, t, op)))?;
+        let mismatch = self.compare(&call)?;
+        self.record(&call, shape.iter().product::<i64>() as usize, began);
+        Ok(mismatch.map(|it| PendingMismatch { reduce: Some(op), ..it }))
     }
 
     /// The flat concatenation of all members' tensors, where member `i` gives `counts[i]` elements.
-    pub(crate) fn all_gather(&self, t: &Tensor, counts: &[usize]) -> Result<Tensor> {
+    pub(crate) fn all_gather(&self, label: &Label, t: &Tensor, counts: &[usize]) -> Result<Tensor> {
         self.expect(AllGather, t, counts, counts.get(self.index).copied().unwrap_or(0))?;
-        let call = self.call(AllGather, Some(t.f_kind()?), Detail::Counts(counts));
+        let call = self.call(label, AllGather, Some(t.f_kind()?), Detail::Counts(counts));
         self.produce(&call, t, t.f_kind()?, counts.iter().sum(), |backend, t, out| {
             backend.all_gather(&call, t, counts, out)
         })
     }
 
     /// Reduces `t`, read flat, and gives member `i` the next `counts[i]` elements.
-    pub(crate) fn reduce_scatter(&self, t: &Tensor, counts: &[usize], op: Reduce) -> Result<Tensor> {
+    pub(crate) fn reduce_scatter(&self, label: &Label, t: &Tensor, counts: &[usize], op: Reduce) -> Result<Tensor> {
         self.expect(ReduceScatter, t, counts, counts.iter().sum())?;
-        let call = self.call(ReduceScatter, Some(t.f_kind()?), Detail::ReduceCounts(counts, op));
+        let call = self.call(label, ReduceScatter, Some(t.f_kind()?), Detail::ReduceCounts(counts, op));
         self.produce(&call, t, reducible(t.f_kind()?, op)?, counts[self.index], |backend, t, out| {
             backend.reduce_scatter(&call, t, counts, op, out)
         })
     }
 
     /// Sends member `i` the next `send[i]` elements of `t`, read flat, and concatenates what the members sent here.
-    pub(crate) fn all_to_all(&self, t: &Tensor, send: &[usize], receive: &[usize]) -> Result<Tensor> {
+    pub(crate) fn all_to_all(&self, label: &Label, t: &Tensor, send: &[usize], receive: &[usize]) -> Result<Tensor> {
         self.expect(AllToAll, t, send, send.iter().sum())?;
         self.expect(AllToAll, t, receive, t.numel())?;
-        let call = self.call(AllToAll, Some(t.f_kind()?), Detail::None);
+        let call = self.call(label, AllToAll, Some(t.f_kind()?), Detail::None);
         self.produce(&call, t, t.f_kind()?, receive.iter().sum(), |backend, t, out| {
             if backend.compares_counts() {
                 self.compare_counts(&call, send, receive)?;
@@ -104,7 +115,7 @@ impl Group {
     }
 
     /// Overwrites `t` with the values of the member at position `root`.
-    pub(crate) fn broadcast(&self, t: &Tensor, root: usize) -> Result<()> {
+    pub(crate) fn broadcast(&self, label: &Label, t: &Tensor, root: usize) -> Result<()> {
         let Some(&rank) = self.members.get(root) else {
             return Err(Error::invalid("broadcast", format!("a group of {} has no member {root}", self.size())));
         };
@@ -112,30 +123,31 @@ impl Group {
             return Ok(());
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
-        let call = self.call(Broadcast, Some(dtype), Detail::From(&shape, rank));
+        let call = self.call(label, Broadcast, Some(dtype), Detail::From(&shape, rank));
         self.traced(&call, t.numel(), || match root == self.index {
             true => backend.broadcast(&call, &dense(t, dtype, backend.device())?, root),
             false => in_place(t, dtype, backend.device(), |t| backend.broadcast(&call, t, root)),
         })
     }
 
-    pub(crate) fn barrier(&self) -> Result<()> {
+    pub(crate) fn barrier(&self, label: &Label) -> Result<()> {
         if self.size() == 1 {
             return Ok(());
         }
-        let call = self.call(Barrier, None, Detail::None);
+        let call = self.call(label, Barrier, None, Detail::None);
         self.traced(&call, 0, || self.cpu.barrier(&call))
     }
 
     /// Fails on every member, naming `what`, unless all hold the same shape, dtype and bits. Floats on a GPU need only be
     /// near. It is not traced, and the job may go on after its error.
-    pub(crate) fn check_equal(&self, t: &Tensor, what: &str) -> Result<()> {
+    pub(crate) fn check_equal(&self, op: &'static str, t: &Tensor, what: &str) -> Result<()> {
         if self.size() == 1 {
             return Ok(());
         }
-        let call = self.call(AllGather, None, Detail::None);
+        let label = &Label::unchecked(op);
+        let call = self.call(label, AllGather, None, Detail::Vote(what));
         let first_unlike = |digest: u64| {
-            let digests = named(what, || self.gather_numbers(&call, &[digest as i64]))?;
+            let digests = self.gather_numbers(&call, &[digest as i64])?;
             Ok::<_, Error>(digests.iter().position(|&digest| digest != digests[0]))
         };
         let (form, drifts) = ((t.size(), t.f_kind()?, t.device().is_cuda()), t.device().is_cuda() && !is_exact(t)?);
@@ -143,7 +155,7 @@ impl Group {
         if other.is_some() && first_unlike(hash(&form))?.is_none() && drifts {
             let own = dense(t, t.f_kind()?, Device::Cpu)?;
             let first = own.copy();
-            ffi::eagerly(|| named(what, || self.cpu.broadcast(&call, &first, 0)))?;
+            ffi::eagerly(|| self.cpu.broadcast(&call, &first, 0))?;
             other = first_unlike((self.index == 0 || is_near(&own, &first)?).into())?;
         }
         let Some(other) = other else { return Ok(()) };
@@ -152,20 +164,19 @@ impl Group {
         Err(Error::Rank { rank: self.members[other], cause })
     }
 
-    /// Ends the job unless all members have these fingerprints for these variables. `doing` follows a rank's number in
+    /// Ends the job unless all members have these fingerprints for these variables. `action` follows a rank's number in
     /// the error. It is not traced.
-    pub(crate) fn compare_variables(&self, doing: &str, variables: BTreeMap<String, Fingerprint>) -> Result<()> {
-        if self.size() == 1 || !self.seat.ledger.enabled {
+    pub(crate) fn compare_variables(&self, action: &str, variables: BTreeMap<String, Fingerprint>) -> Result<()> {
+        if self.size() == 1 || !self.seat.inputs.enabled {
             return Ok(());
         }
-        let _subject = subject::enter(Descent::new(Account::total(&variables), Name::NONE));
-        let call = self.call(Barrier, None, Detail::None);
+        let label = &Label::new("", Name::NONE, Report::total(&variables));
+        let call = self.call(label, Barrier, None, Detail::None);
         ffi::eagerly(|| self.cpu.barrier(&call))?;
-        if call.parted.get() {
-            self.inquire(self.account(doing.into(), call.fingerprint).about(variables))
-        } else {
-            Ok(())
+        if !call.diverged.get() {
+            return Ok(());
         }
+        self.refuse(self.exchange_reports(self.report(action.into(), call.fingerprint).about(variables))?)
     }
 
     /// Every member's `value`, in order. It is not traced, and compares no fingerprints.
@@ -174,7 +185,8 @@ impl Group {
             return Ok(vec![value]);
         }
         let garbled = |error| Error::Job(format!("the ranks made different calls: {error}"));
-        let (json, call) = (serde_json::to_vec(&value).map_err(garbled)?, self.call(AllGather, None, Detail::None));
+        let (json, call) =
+            (serde_json::to_vec(&value).map_err(garbled)?, self.call(INTERNAL, AllGather, None, Detail::None));
         let lengths = self.gather_numbers(&call, &[json.len() as i64])?;
         let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
         let all = ffi::eagerly(|| {
@@ -192,52 +204,67 @@ impl Group {
         if self.size() == 1 {
             return Ok(yes);
         }
-        let call = self.call(AllGather, None, Detail::Vote(function));
+        let call = self.call(INTERNAL, AllGather, None, Detail::Vote(function));
         Ok(self.gather_numbers(&call, &[yes.into()])?.contains(&1))
     }
 
-    fn account(&self, doing: String, fingerprint: Fingerprint) -> Account {
-        Account::new(self.seat.rank, doing, fingerprint, &self.seat.ledger, &mut self.compared.lock())
+    fn report(&self, action: String, fingerprint: Fingerprint) -> Report {
+        Report::new(self.seat.rank, action, fingerprint, &self.seat.inputs, &mut self.compared.lock())
     }
 
-    /// Finds out why the members' fingerprints differ. All of them call this, and all come to the same end.
+    /// Finds out why the members' fingerprints differ. All members call this, and all get the same answer.
     #[cold]
-    fn inquire(&self, mine: Account) -> Result<()> {
-        let accounts = self.exchange(mine)?;
+    fn exchange_reports(&self, mine: Report) -> Result<Option<PendingMismatch>> {
+        let reports = self.exchange(mine)?;
         // Each member has a weight of its own, so the discrepancies cancel only if they do for every member.
-        let discrepancy = |it: &Account| (it.fingerprint - accounts[0].fingerprint) * (mix(it.rank as u64, 0) | 1);
-        match Account::judge(&accounts, &self.seat.ledger) {
-            Verdict::Alike => Ok(()),
-            Verdict::Apart(error) if subject::tolerate(accounts.iter().map(discrepancy).sum(), &error) => Ok(()),
-            Verdict::Apart(error) | Verdict::Broken(error) => Err(self.seat.host.fail(error)),
+        let discrepancy = |it: &Report| (it.fingerprint - reports[0].fingerprint) * (mix(it.rank as u64, 0) | 1);
+        match Report::judge(&reports, &self.seat.inputs) {
+            Verdict::Equal => Ok(None),
+            Verdict::Different(error) => {
+                let discrepancy = reports.iter().map(discrepancy).sum();
+                Ok(Some(PendingMismatch { reduce: None, discrepancy, blame: error.blame() }))
+            }
+            Verdict::Fatal(error) => Err(self.seat.host.fail(error)),
         }
     }
 
-    pub(super) fn call<'a>(
-        &'a self,
-        kind: CollectiveKind,
-        dtype: Option<Kind>,
-        detail: Detail<'a>,
-    ) -> CollectiveCall<'a> {
-        stalls::note_wait(&self.members);
-        self.unwatched(kind, dtype, detail)
+    /// Ends the job if there is a mismatch.
+    fn refuse(&self, mismatch: Option<PendingMismatch>) -> Result<()> {
+        match mismatch {
+            Some(mismatch) => Err(self.seat.host.fail(mismatch.error())),
+            None => Ok(()),
+        }
     }
 
-    /// As [`call`](Self::call), for one in which the members do not all wait for each other.
-    pub(super) fn unwatched<'a>(
+    /// Describes a collective in which all members wait for each other.
+    pub(super) fn call<'a>(
         &'a self,
+        label: &'a Label,
         kind: CollectiveKind,
         dtype: Option<Kind>,
         detail: Detail<'a>,
     ) -> CollectiveCall<'a> {
-        let (Descent { fingerprint, name, .. }, ledger) = (subject::current(), &self.seat.ledger);
-        let fingerprint = if ledger.enabled {
-            fingerprint + subject::tolerated() + Fingerprint::of(ledger.faults())
-        } else {
-            Fingerprint::NONE
-        };
-        let (axis, members, parted) = (&self.axis, &self.members, false.into());
-        CollectiveCall { kind, axis, members, dtype, detail, fingerprint, name, parted }
+        self.note_wait(0, self.size() - 1);
+        self.call_among(&self.members, label, kind, dtype, detail)
+    }
+
+    pub(super) fn call_among<'a>(
+        &'a self,
+        members: &'a [usize],
+        label: &'a Label,
+        kind: CollectiveKind,
+        dtype: Option<Kind>,
+        detail: Detail<'a>,
+    ) -> CollectiveCall<'a> {
+        let inputs = &self.seat.inputs;
+        let fingerprint =
+            if inputs.enabled { label.fingerprint + Fingerprint::of(inputs.faults()) } else { Fingerprint::NONE };
+        CollectiveCall { kind, axis: &self.axis, members, dtype, detail, label, fingerprint, diverged: false.into() }
+    }
+
+    /// Records that member `waiter` needs something of member `other`, whether or not this rank takes part.
+    pub(crate) fn note_wait(&self, waiter: usize, other: usize) {
+        waits::note_wait([self.members[waiter], self.members[other]]);
     }
 
     pub(super) fn backend(&self, t: &Tensor) -> &Arc<dyn Backend> {
@@ -252,26 +279,45 @@ impl Group {
         Err(Error::invalid(&kind.to_string(), problem))
     }
 
+    /// As [`compared`](Self::compared), and adds the collective to an open trace.
     pub(super) fn traced<T>(&self, call: &CollectiveCall, elements: usize, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        let began = self.seat.recorder.is_open().then(Instant::now);
+        let began = self.start_timer();
         let value = self.compared(call, f)?;
-        if let Some(began) = began {
-            let (recorder, bytes) = (&self.seat.recorder, elements * call.dtype.map_or(0, Kind::elt_size_in_bytes));
-            recorder.add(recorder.collective(call.kind, &self.axis, bytes, began));
-        }
+        self.record(call, elements, began);
         Ok(value)
     }
 
-    /// Runs `f`, which enters `call`, and ends the job if the members' fingerprints differ for more than rounding.
+    /// `None` unless a trace is open.
+    fn start_timer(&self) -> Option<Instant> {
+        self.seat.recorder.is_open().then(Instant::now)
+    }
+
+    fn record(&self, call: &CollectiveCall, elements: usize, began: Option<Instant>) {
+        if let Some(began) = began {
+            let (recorder, bytes) = (&self.seat.recorder, elements * call.dtype.map_or(0, Kind::elt_size_in_bytes));
+            recorder.add(recorder.collective(call.label, call.kind, &self.axis, bytes, began));
+        }
+    }
+
+    /// Runs `f`, which enters `call`, and ends the job if the members' fingerprints differ by more than rounding.
     pub(super) fn compared<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
+        let value = self.run(call, f)?;
+        self.refuse(self.compare(call)?)?;
+        Ok(value)
+    }
+
+    fn run<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.gpu.is_some() && call.kind != Barrier && self.seat.settings.compares_calls() {
             ffi::eagerly(|| self.cpu.barrier(call))?;
         }
-        let value = ffi::eagerly(f)?;
-        if call.parted.get() {
-            self.inquire(self.account(format!("entered {call}"), call.fingerprint))?;
+        ffi::eagerly(f)
+    }
+
+    fn compare(&self, call: &CollectiveCall) -> Result<Option<PendingMismatch>> {
+        if !call.diverged.get() {
+            return Ok(None);
         }
-        Ok(value)
+        self.exchange_reports(self.report(format!("entered {call}"), call.fingerprint))
     }
 
     /// Runs a collective that fills a new flat tensor, working in `dtype`.

@@ -8,14 +8,15 @@ use super::backend::{Delivery, Parcel};
 use super::buffers::{dense, reducible};
 use super::call::Detail;
 use super::group::Group;
-use crate::lineage::hash;
-use crate::trace::Collective;
+use crate::fingerprint::hash;
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce};
+use crate::trace::{Collective, Label};
 use crate::{Reduce, Result, ffi};
 
 /// An all-gather or a reduce-scatter that has been started, and that every member must [finish](Group::finish).
 #[must_use]
-pub(crate) struct Underway {
+pub(crate) struct Work {
+    label: Label,
     kind: CollectiveKind,
     parcels: Vec<Parcel>,
     /// The dtype and device of each result.
@@ -27,20 +28,28 @@ pub(crate) struct Underway {
 
 impl Group {
     /// Sums tensors of one dtype and device in place, in one collective.
-    pub(crate) fn sum_each(&self, tensors: &[Tensor]) -> Result<()> {
-        let [first, _, ..] = tensors else { return tensors.iter().try_for_each(|t| self.all_reduce(t, Reduce::Sum)) };
+    pub(crate) fn sum_each(&self, label: &Label, tensors: &[Tensor]) -> Result<()> {
+        let [first, _, ..] = tensors else {
+            return tensors.iter().try_for_each(|t| self.all_reduce(label, t, Reduce::Sum));
+        };
         if self.size() == 1 {
             return Ok(());
         }
         let (dtype, backend, sizes) = (first.f_kind()?, self.backend(first), tensors.iter().map(Tensor::numel));
-        let call =
-            self.call(AllReduce, Some(dtype), Detail::Several(tensors.len(), hash(Vec::from_iter(sizes.clone()))));
+        let call = self.call(
+            label,
+            AllReduce,
+            Some(dtype),
+            Detail::Several(tensors.len(), hash(Vec::from_iter(sizes.clone()))),
+        );
         self.traced(&call, sizes.sum(), || {
             let dtype = reducible(dtype, Reduce::Sum)?;
             let sums = tensors.iter().map(|t| dense(t, dtype, backend.device())).collect::<Result<Vec<_>>>()?;
             backend.sum_each(&call, &sums)?;
-            let mut copied = tensors.iter().zip(&sums).filter(|(t, sum)| t.data_ptr() != sum.data_ptr());
-            copied.try_for_each(|(t, sum)| Ok(t.f_data()?.f_copy_(sum)?))
+            for (t, sum) in tensors.iter().zip(&sums).filter(|(t, sum)| t.data_ptr() != sum.data_ptr()) {
+                t.f_data()?.f_copy_(sum)?;
+            }
+            Ok(())
         })
     }
 
@@ -55,10 +64,11 @@ impl Group {
     /// If the members are all absent from the tensors, their empty results need no collective.
     pub(crate) fn start(
         &self,
+        label: &Label,
         kind: CollectiveKind,
         tensors: Vec<(Tensor, Vec<usize>)>,
         is_absent: bool,
-    ) -> Result<Underway> {
+    ) -> Result<Work> {
         let (began, backend) = (Instant::now(), self.backend(&tensors[0].0));
         let forms = tensors.iter().map(|(t, _)| Ok((t.f_kind()?, t.device()))).collect::<Result<Vec<_>>>()?;
         let bytes = |((_, counts), (dtype, _)): (&(Tensor, Vec<usize>), &(Kind, Device))| {
@@ -66,7 +76,7 @@ impl Group {
         };
         let bytes = tensors.iter().zip(&forms).map(bytes).sum();
         let sizes = Vec::from_iter(tensors.iter().zip(&forms).map(|((_, counts), (dtype, _))| (counts, dtype)));
-        let call = self.call(kind, None, Detail::Several(tensors.len(), hash(sizes)));
+        let call = self.call(label, kind, None, Detail::Several(tensors.len(), hash(sizes)));
         let parcel = |(t, counts): (Tensor, Vec<usize>)| {
             let (mine, all) = (counts.get(self.index).copied().unwrap_or(0), counts.iter().sum());
             let (given, taken, dtype) = match kind {
@@ -79,24 +89,30 @@ impl Group {
         };
         let mut parcels = ffi::eagerly(|| tensors.into_iter().map(parcel).collect::<Result<Vec<_>>>())?;
         if is_absent {
-            return Ok(Underway { kind, parcels, forms, delivery: None, event: None });
+            return Ok(Work { label: label.clone(), kind, parcels, forms, delivery: None, event: None });
         }
         let mut delivery = self.compared(&call, || backend.clone().start(&call, &parcels))?;
-        parcels.iter_mut().for_each(|parcel| parcel.input = Tensor::new());
+        for parcel in &mut parcels {
+            parcel.input = Tensor::new();
+        }
         if let Some(deliver) = delivery.take_if(|_| !self.seat.settings.overlap) {
             ffi::eagerly(|| deliver(&call, &parcels))?;
         }
         let recorder = &self.seat.recorder;
-        let mut event = recorder.is_open().then(|| (recorder.collective(kind, &self.axis, bytes, began), began));
-        event.take_if(|_| delivery.is_none()).into_iter().for_each(|(event, _)| recorder.add(event));
-        Ok(Underway { kind, parcels, forms, delivery, event })
+        let mut event = recorder.is_open().then(|| (recorder.collective(label, kind, &self.axis, bytes, began), began));
+        if let Some((finished, _)) = event.take_if(|_| delivery.is_none()) {
+            recorder.add(finished);
+        }
+        Ok(Work { label: label.clone(), kind, parcels, forms, delivery, event })
     }
 
     /// The flat results.
-    pub(crate) fn finish(&self, Underway { kind, parcels, forms, delivery, event }: Underway) -> Result<Vec<Tensor>> {
-        let (asked, call) = (Instant::now(), self.call(kind, None, Detail::Several(parcels.len(), 0)));
+    pub(crate) fn finish(&self, Work { label, kind, parcels, forms, delivery, event }: Work) -> Result<Vec<Tensor>> {
+        let (asked, call) = (Instant::now(), self.call(&label, kind, None, Detail::Several(parcels.len(), 0)));
         ffi::eagerly(|| {
-            delivery.map_or(Ok(()), |deliver| deliver(&call, &parcels))?;
+            if let Some(deliver) = delivery {
+                deliver(&call, &parcels)?;
+            }
             if let Some((mut event, began)) = event {
                 let now = Instant::now();
                 (event.time, event.waited) = (now - began, event.waited + (now - asked));

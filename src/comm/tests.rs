@@ -6,8 +6,9 @@ use anyhow::ensure;
 use tch::Kind::{self, *};
 use tch::{Cuda, Device, Tensor};
 
-use super::{Group, named};
+use super::group::{Group, INTERNAL};
 use crate::CollectiveKind::{AllGather, ReduceScatter};
+use crate::trace::{Label, Name};
 use crate::{Launcher, Reduce, World, launch, simulate};
 
 const FLOAT8: [Kind; 4] = [Float8e5m2, Float8e4m3fn, Float8e5m2fnuz, Float8e4m3fnuz];
@@ -74,40 +75,41 @@ fn conform(world: &World, dtype: Kind, counts: &[usize], layout: fn(&Tensor) -> 
 
     for op in OPS.into_iter().filter(|&op| op == Reduce::Sum || !COMPLEX.contains(&dtype)) {
         let (expected, t) = (reduced((0..n).map(|member| of(member, total)), op), layout(&of(me, total)));
-        let scattered = group.reduce_scatter(&t, counts, op)?;
+        let scattered = group.reduce_scatter(INTERNAL, &t, counts, op)?;
         same(&scattered, &part(expected.shallow_clone(), counts), &case(&format!("reduce_scatter({op:?})")))?;
         same(&t, &of(me, total), &case("the input of reduce_scatter"))?;
-        group.all_reduce(&t, op)?;
+        group.all_reduce(INTERNAL, &t, op)?;
         same(&t, &expected, &case(&format!("all_reduce({op:?})")))?;
     }
 
     let parts: Vec<Tensor> = (0..n).map(|member| of(member, counts[member])).collect();
-    same(&group.all_gather(&layout(&parts[me]), counts)?, &Tensor::cat(&parts, 0), &case("all_gather"))?;
+    same(&group.all_gather(INTERNAL, &layout(&parts[me]), counts)?, &Tensor::cat(&parts, 0), &case("all_gather"))?;
 
     let sent_by = |member: usize| (0..n).map(|to| counts[(member + to) % n]).collect::<Vec<_>>();
     let parts: Vec<Tensor> = (0..n).map(|member| part(of(member, total), &sent_by(member))).collect();
     let receive: Vec<usize> = parts.iter().map(Tensor::numel).collect();
-    let exchanged = group.all_to_all(&layout(&of(me, total)), &sent_by(me), &receive)?;
+    let exchanged = group.all_to_all(INTERNAL, &layout(&of(me, total)), &sent_by(me), &receive)?;
     same(&exchanged, &Tensor::cat(&parts, 0), &case("all_to_all"))?;
 
     // Each member sends to the last.
     for (from, &count) in counts[..n - 1].iter().enumerate() {
-        let handed = group.hand_over(&layout(&of(me, count)), &[count as i64], [from, n - 1])?;
+        let handed = group.send_between(INTERNAL, &layout(&of(me, count)), &[count as i64], [from, n - 1])?;
         ensure!(handed.is_some() == (me == n - 1), "{}", case("who gets a message"));
-        handed.iter().try_for_each(|it| same(it, &of(from, count), &case("hand_over")))?;
+        handed.iter().try_for_each(|it| same(it, &of(from, count), &case("send_between")))?;
     }
 
     // Several at once, of which a gather's may differ in dtype. Another collective comes while they travel.
     let reversed = Vec::from_iter(counts.iter().rev().copied());
     let gathers = [(dtype, counts), (Int16, &reversed[..])];
     let given = |member, (dtype, counts): (Kind, &[usize])| values(member, counts[member], dtype);
-    let gathering = group.start(AllGather, gathers.map(|it| (layout(&given(me, it)), it.1.into())).into(), false)?;
+    let gathering =
+        group.start(INTERNAL, AllGather, gathers.map(|it| (layout(&given(me, it)), it.1.into())).into(), false)?;
     let scatters = [counts, &reversed[..]];
     let scattering =
-        group.start(ReduceScatter, scatters.map(|it| (layout(&of(me, total)), it.into())).into(), false)?;
+        group.start(INTERNAL, ReduceScatter, scatters.map(|it| (layout(&of(me, total)), it.into())).into(), false)?;
     let (sum, sums) =
         (reduced((0..n).map(|member| of(member, total)), Reduce::Sum), [(); 3].map(|()| layout(&of(me, total))));
-    group.sum_each(&sums)?;
+    group.sum_each(INTERNAL, &sums)?;
     sums.iter().try_for_each(|it| same(it, &sum, &case("sum_each")))?;
     for (got, parcel) in group.finish(gathering)?.iter().zip(gathers) {
         same(
@@ -121,9 +123,9 @@ fn conform(world: &World, dtype: Kind, counts: &[usize], layout: fn(&Tensor) -> 
     }
 
     let t = layout(&of(me, total));
-    group.broadcast(&t, n - 1)?;
+    group.broadcast(INTERNAL, &t, n - 1)?;
     same(&t, &of(n - 1, total), &case("broadcast"))?;
-    Ok(group.barrier()?)
+    Ok(group.barrier(INTERNAL)?)
 }
 
 fn numerics(group: &Group, device: Device) -> anyhow::Result<()> {
@@ -131,12 +133,12 @@ fn numerics(group: &Group, device: Device) -> anyhow::Result<()> {
     for len in [5, 100_000] {
         // Rounding makes these sums depend on their order.
         let t = (Tensor::arange(len, (Float, device)) + me as f64).sin() * 1e3f64.powi(me as i32 % 2);
-        group.all_reduce(&t, Reduce::Sum)?;
-        group.check_equal(&t.to(Device::Cpu), "the sum")?;
+        group.all_reduce(INTERNAL, &t, Reduce::Sum)?;
+        group.check_equal("", &t.to(Device::Cpu), "the sum")?;
         // In bf16, 256 + 1 is 256 again. NCCL does round after each term, so this stays on the CPU.
         let addend = |member| Tensor::full([len], if member == 0 { 256 } else { 1 }, (BFloat16, Device::Cpu));
         let t = addend(me);
-        group.all_reduce(&t, Reduce::Sum)?;
+        group.all_reduce(INTERNAL, &t, Reduce::Sum)?;
         same(&t, &reduced((0..n).map(addend), Reduce::Sum), "a bf16 sum")?;
     }
     Ok(())
@@ -156,8 +158,12 @@ fn unusual_tensors(group: &Group, device: Device) -> anyhow::Result<()> {
         let of = |member| view(values(member, 12, Int).to_kind(Float).to(device));
         let parts: Vec<Tensor> = (0..n).map(|member| of(member).resolve_conj().flatten(0, -1)).collect();
         let t = of(me);
-        same(&group.all_gather(&t, &vec![t.numel(); n])?, &Tensor::cat(&parts, 0), &format!("gathering view {i}"))?;
-        group.all_reduce(&t, Reduce::Sum)?;
+        same(
+            &group.all_gather(INTERNAL, &t, &vec![t.numel(); n])?,
+            &Tensor::cat(&parts, 0),
+            &format!("gathering view {i}"),
+        )?;
+        group.all_reduce(INTERNAL, &t, Reduce::Sum)?;
         let expected = reduced((0..n).map(|member| of(member).resolve_conj()), Reduce::Sum);
         same(&t.resolve_conj(), &expected, &format!("summing view {i}"))?;
     }
@@ -165,9 +171,9 @@ fn unusual_tensors(group: &Group, device: Device) -> anyhow::Result<()> {
     for leaf in [Tensor::ones([2, 3], (Float, device)), Tensor::ones([2, 3], (Half, device)).tr()] {
         let leaf = leaf.set_requires_grad(true);
         let loss = leaf.square().sum(None);
-        group.all_reduce(&leaf, Reduce::Max)?;
-        group.broadcast(&leaf, 0)?;
-        ensure!(!group.all_gather(&leaf, &vec![6; n])?.requires_grad());
+        group.all_reduce(INTERNAL, &leaf, Reduce::Max)?;
+        group.broadcast(INTERNAL, &leaf, 0)?;
+        ensure!(!group.all_gather(INTERNAL, &leaf, &vec![6; n])?.requires_grad());
         loss.f_backward()?;
     }
     Ok(())
@@ -222,12 +228,20 @@ fn processes_conform_on_this_machines_devices() {
 fn bad_arguments_are_refused_and_the_job_goes_on() {
     simulate(2, |world| {
         let (group, t) = (world.group(), values(world.rank(), 4, ComplexFloat));
-        assert!(group.all_reduce(&t, Reduce::Max).unwrap_err().to_string().contains("Max is not defined for Complex"));
-        assert!(group.all_gather(&t, &[3, 3]).unwrap_err().to_string().contains("parts of [3, 3] do not fit"));
-        assert!(group.broadcast(&t, 2).unwrap_err().to_string().contains("no member 2"));
-        let error = group.check_equal(&t, "the bias").unwrap_err().to_string();
+        assert!(
+            group
+                .all_reduce(INTERNAL, &t, Reduce::Max)
+                .unwrap_err()
+                .to_string()
+                .contains("Max is not defined for Complex")
+        );
+        assert!(
+            group.all_gather(INTERNAL, &t, &[3, 3]).unwrap_err().to_string().contains("parts of [3, 3] do not fit")
+        );
+        assert!(group.broadcast(INTERNAL, &t, 2).unwrap_err().to_string().contains("no member 2"));
+        let error = group.check_equal("", &t, "the bias").unwrap_err().to_string();
         assert!(error.starts_with("rank 1 holds other values than rank 0 in the bias"), "{error}");
-        Ok(group.barrier()?)
+        Ok(group.barrier(INTERNAL)?)
     })
     .unwrap();
 }
@@ -237,7 +251,8 @@ fn different_variable_names_show_both_on_each_back_end() {
     for launcher in [Launcher::new(), c10d().check(true)] {
         let job = launcher.launch(2, |world| {
             let name = ["up.weight", "down.weight"][world.rank()];
-            Ok(named(name, || world.group().broadcast(&values(0, 4, Float), 0))?)
+            let label = Label { name: Name::variable(name), ..INTERNAL.clone() };
+            Ok(world.group().broadcast(&label, &values(0, 4, Float), 0)?)
         });
         let error = job.unwrap_err().to_string();
         assert!(error.contains("variable \"up.weight\"") && error.contains("variable \"down.weight\""), "{error}");
@@ -248,7 +263,7 @@ fn different_variable_names_show_both_on_each_back_end() {
 fn all_to_all_counts_that_do_not_match_show_both_on_each_back_end() {
     for launcher in [Launcher::new(), c10d().check(true)] {
         let job = launcher.launch(2, |world| {
-            let _ = world.group().all_to_all(&values(0, 4, Float), &[2, 2], &[2 + world.rank(), 2])?;
+            let _ = world.group().all_to_all(INTERNAL, &values(0, 4, Float), &[2, 2], &[2 + world.rank(), 2])?;
             Ok(())
         });
         let error = job.unwrap_err().to_string();
@@ -279,12 +294,15 @@ fn a_hundred_thousand_mixed_collectives_on_eight_ranks_are_right_in_flat_memory(
             let from_all =
                 |range: std::ops::Range<usize>| (0..n).flat_map(move |j| range.clone().map(move |i| value(j, i)));
             let (got, expected): (Tensor, Vec<i64>) = match random.usize(..6) {
-                0 => (group.all_reduce(&t, Reduce::Sum).map(|()| t)?, (0..len * n).map(sum).collect()),
-                1 => (group.all_gather(&t.narrow(0, 0, len as i64), &counts)?, from_all(0..len).collect()),
-                2 => (group.reduce_scatter(&t, &counts, Reduce::Sum)?, mine.map(sum).collect()),
-                3 => (group.all_to_all(&t, &counts, &counts)?, from_all(mine).collect()),
-                4 => (group.broadcast(&t, step % n).map(|()| t)?, (0..len * n).map(|i| value(step % n, i)).collect()),
-                _ => (group.barrier().map(|()| t)?, (0..len * n).map(|i| value(me, i)).collect()),
+                0 => (group.all_reduce(INTERNAL, &t, Reduce::Sum).map(|()| t)?, (0..len * n).map(sum).collect()),
+                1 => (group.all_gather(INTERNAL, &t.narrow(0, 0, len as i64), &counts)?, from_all(0..len).collect()),
+                2 => (group.reduce_scatter(INTERNAL, &t, &counts, Reduce::Sum)?, mine.map(sum).collect()),
+                3 => (group.all_to_all(INTERNAL, &t, &counts, &counts)?, from_all(mine).collect()),
+                4 => (
+                    group.broadcast(INTERNAL, &t, step % n).map(|()| t)?,
+                    (0..len * n).map(|i| value(step % n, i)).collect(),
+                ),
+                _ => (group.barrier(INTERNAL).map(|()| t)?, (0..len * n).map(|i| value(me, i)).collect()),
             };
             ensure!(Vec::<i64>::try_from(got)? == expected, "step {step} is wrong");
             if step == 50_000 {

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::decision::{Decision, Shortcut, joins_in_backward, number};
+use super::decision::{Decision, FastPath, joins_in_backward, number};
 use super::operands::Operands;
 use crate::ffi::{Op, Type, Value, View};
-use crate::ops::{self, Handling};
+use crate::ops::{self, OpSpec};
 use crate::{Mesh, Result};
 
 /// The most decisions that a thread keeps. A model makes a few hundred distinct calls.
@@ -18,9 +18,9 @@ const CAPACITY: usize = 8192;
 struct Cache {
     generation: u64,
     /// By [`Op::index`].
-    handlings: Vec<Option<Rc<Handling>>>,
+    specs: Vec<Option<Rc<OpSpec>>>,
     decisions: FxHashMap<Box<[i64]>, Rc<Decision>>,
-    shortcuts: FxHashMap<Box<[i64]>, Option<Rc<Shortcut>>>,
+    fast_paths: FxHashMap<Box<[i64]>, Option<Rc<FastPath>>>,
     key: Vec<i64>,
 }
 
@@ -45,24 +45,24 @@ pub(super) fn remember<T>(map: &mut FxHashMap<Box<[i64]>, T>, key: Box<[i64]>, v
 thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
 
 #[inline]
-pub(super) fn handling(op: &'static Op) -> Rc<Handling> {
+pub(super) fn spec(op: &'static Op) -> Rc<OpSpec> {
     CACHE.with_borrow_mut(|cache| {
         cache.refresh();
-        if cache.handlings.len() <= op.index {
-            cache.handlings.resize(op.index + 1, None);
+        if cache.specs.len() <= op.index {
+            cache.specs.resize(op.index + 1, None);
         }
-        cache.handlings[op.index].get_or_insert_with(|| Rc::new(Handling::of(op))).clone()
+        cache.specs[op.index].get_or_insert_with(|| Rc::new(OpSpec::of(op))).clone()
     })
 }
 
 #[inline]
-pub(super) fn decision(handling: &Handling, operands: &Operands, mesh: &Mesh) -> Result<Rc<Decision>> {
+pub(super) fn decision(spec: &OpSpec, operands: &Operands, mesh: &Mesh) -> Result<Rc<Decision>> {
     let found = CACHE.with_borrow_mut(|cache| {
-        write_key(&mut cache.key, handling, operands);
+        write_key(&mut cache.key, spec, operands);
         cache.decisions.get(&cache.key[..]).cloned().ok_or_else(|| Box::from(&cache.key[..]))
     });
     found.or_else(|key| {
-        let decision = Rc::new(Decision::new(handling, operands, mesh)?);
+        let decision = Rc::new(Decision::new(spec, operands, mesh)?);
         if decision.lasts {
             CACHE.with_borrow_mut(|cache| remember(&mut cache.decisions, key, decision.clone()));
         }
@@ -70,18 +70,18 @@ pub(super) fn decision(handling: &Handling, operands: &Operands, mesh: &Mesh) ->
     })
 }
 
-/// The shortcut that `find` gave, or now gives, for this key.
+/// The fast path that `find` gave, or now gives, for this key.
 #[inline]
-pub(super) fn shortcut(key: &[i64], find: impl FnOnce() -> Result<Option<Shortcut>>) -> Result<Option<Rc<Shortcut>>> {
+pub(super) fn fast_path(key: &[i64], find: impl FnOnce() -> Result<Option<FastPath>>) -> Result<Option<Rc<FastPath>>> {
     let known = CACHE.with_borrow_mut(|cache| {
         cache.refresh();
-        cache.shortcuts.get(key).cloned()
+        cache.fast_paths.get(key).cloned()
     });
     if let Some(known) = known {
         return Ok(known);
     }
     let found = find()?.map(Rc::new);
-    CACHE.with_borrow_mut(|cache| remember(&mut cache.shortcuts, key.into(), found.clone()));
+    CACHE.with_borrow_mut(|cache| remember(&mut cache.fast_paths, key.into(), found.clone()));
     Ok(found)
 }
 
@@ -90,21 +90,20 @@ pub(crate) fn forget() {
     drop(CACHE.take());
 }
 
-/// Gives this thread an inspector, and forgets what was decided without it.
+/// Has this thread decide its next calls anew, so that an inspector sees them.
 #[cfg(test)]
-pub(crate) fn inspect(inspector: &'static dyn super::Inspector) {
-    super::inspector::INSPECTOR.set(Some(inspector));
+pub(crate) fn forget_decisions() {
     CACHE.with_borrow_mut(|cache| {
         cache.decisions.clear();
-        cache.shortcuts.clear();
+        cache.fast_paths.clear();
     });
 }
 
 /// Every part starts with its kind or its length, so no two calls give the same words.
 #[inline]
-pub(super) fn write_key(key: &mut Vec<i64>, handling: &Handling, operands: &Operands) {
+pub(super) fn write_key(key: &mut Vec<i64>, spec: &OpSpec, operands: &Operands) {
     key.clear();
-    key.push((handling.op.index << 32 | operands.len() << 1 | usize::from(joins_in_backward(handling))) as i64);
+    key.push((spec.op.index << 32 | operands.len() << 1 | usize::from(joins_in_backward(spec))) as i64);
     for operand in operands.iter() {
         let info = &operand.info;
         let value = if info.is_number() { 2 + number(operand.value) as i64 } else { info.is_strided().into() };
@@ -114,10 +113,12 @@ pub(super) fn write_key(key: &mut Vec<i64>, handling: &Handling, operands: &Oper
             (info.shape().len() as i64) << 32 | kind,
             info.offset(),
         ]);
-        info.shape().iter().zip(info.strides()).for_each(|(&size, &stride)| key.extend([size, stride]));
+        for (&size, &stride) in info.shape().iter().zip(info.strides()) {
+            key.extend([size, stride]);
+        }
         key.extend(operand.shard.map_or([-1, 0], |shard| [shard.sharding.id, shard.pending().0 as i64]));
     }
-    for (value, parameter) in operands.arguments.iter().zip(&handling.op.arguments) {
+    for (value, parameter) in operands.arguments.iter().zip(&spec.op.arguments) {
         if parameter.ty != Type::Tensor {
             write_value(key, value, parameter.ty == Type::Number);
         }
@@ -136,7 +137,9 @@ fn write_value(key: &mut Vec<i64>, value: &Value, data: bool) {
         View::Str(text) => key.extend([5, text.len() as i64].into_iter().chain(text.bytes().map(i64::from))),
         View::List(items) => {
             key.extend([6, items.len() as i64]);
-            items.iter().for_each(|item| write_value(key, item, data));
+            for item in items {
+                write_value(key, item, data);
+            }
         }
         View::Tensor(_) | View::Other => key.push(7),
     }

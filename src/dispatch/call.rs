@@ -3,31 +3,31 @@
 use std::time::Instant;
 
 use super::decision::Route;
-use super::heritage::{Adoptions, Heritage};
-use super::inspector::INSPECTOR;
-use super::operands::Operands;
-use super::sources::Sources;
-use super::{cache, dry, forms, local, unsharded};
+use super::expressions::Expressions;
+use super::inspector::Inspecting;
+use super::labels::CallLabel;
+use super::operands::{Adoptions, Operands, realize_all};
+use super::{cache, fake, forms, local, unsharded};
 use crate::ffi::autograd::in_backward;
 use crate::ffi::{self, Exclusive, Op, Value, deliver};
-use crate::lineage::{Kinship, subject};
-use crate::ops::{Handling, How};
+use crate::ops::{How, OpSpec};
+use crate::rules::Algebra;
 use crate::scopes::Move;
 use crate::tensor::{Shard, Sharded, deferred};
-use crate::{Error, Mesh, Result, World, comm, scopes, trace};
+use crate::{Mesh, Result, World, comm, context, scopes};
 
 /// Fills in the results, or returns false for a call that is libtorch's alone.
 pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-    let handling = cache::handling(op);
-    let (quirks, operands) = (&handling.quirks, Operands::of(&handling, arguments));
+    let spec = cache::spec(op);
+    let (quirks, operands) = (&spec.quirks, Operands::of(&spec, arguments));
     if operands.iter().any(|operand| operand.info.is_wrapper() && operand.shard.is_none()) {
         if (op.pointwise || quirks.joins_recipes)
-            && deliver(deferred::extend(op, arguments, quirks.kinship == Kinship::Cast)?, returns)
+            && deliver(deferred::extend(op, arguments, quirks.algebra == Algebra::Cast)?, returns)
         {
             return Ok(true);
         }
-        operands.iter().try_for_each(|operand| ffi::realize(&operand.tensor))?;
         drop(operands);
+        realize_all(arguments)?;
         return run(op, arguments, returns);
     }
     // Only inside `deferred` and `recompute` does a call without a DTensor come here.
@@ -37,35 +37,39 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
         };
         return Ok(deliver(deferred::start(op, arguments, filler)?, returns));
     };
-    let _label = trace::in_op(&op.name, in_backward());
-    dry::check_shapes(&handling, &operands);
-    INSPECTOR.get().inspect(|inspector| inspector.observe(&handling, &operands));
+    fake::check_shapes(&spec, &operands);
+    if let Some(inspecting) = context::current::<Inspecting>() {
+        inspecting.0.observe(&spec, &operands);
+    }
     // Another thread's reduction must not come between the decision and the kernel.
     let world = operands.shards().any(|shard| !shard.pending().is_empty()).then(|| mesh.world().clone());
     let _turn = world.as_ref().map(World::turn);
-    let heritage = Heritage::of(&handling, &operands, mesh)?;
-    let _subject = subject::enter(heritage.descent);
-    if let Some(intercept) = handling.intercept
-        && deliver(intercept(op, arguments)?, returns)
+    let mut call = CallLabel::of(&spec, &operands, mesh)?;
+    if let Some(intercept) = spec.intercept
+        && deliver(intercept(op, arguments, &call.label)?, returns)
     {
         return taken_over();
     }
-    let sources = Sources::of(&operands);
-    sources.as_ref().map_or(Ok(()), |sources| sources.note_use(&operands, mesh))?;
-    operands.shards().try_for_each(|shard| shard.ready())?;
+    let expressions = Expressions::of(&operands);
+    if let Some(expressions) = &expressions {
+        expressions.note_use(&operands)?;
+    }
+    for shard in operands.shards() {
+        shard.update(&op.name)?;
+    }
     if mesh.world().checking() {
-        operands.check_replicas(&handling, mesh)?;
+        operands.check_replicas(&spec, mesh)?;
     }
     let as_on_one_device =
-        operands.replicated() && !op.random && !op.composite && !matches!(handling.how, How::Reshaping(_));
-    if let Some(rewrite) = handling.rewrite.filter(|_| !as_on_one_device)
+        operands.replicated() && !op.random && !op.composite && !matches!(spec.how, How::Reshaping(_));
+    if let Some(rewrite) = spec.rewrite.filter(|_| !as_on_one_device)
         && deliver(rewrite(op, arguments)?, returns)
     {
         return taken_over();
     }
-    let mut adoptions = match handling.how {
-        _ if as_on_one_device => unsharded::run(&handling, &operands, mesh, returns)?,
-        How::Rule(_) | How::NoRule => by_decision(&handling, &operands, mesh, returns)?,
+    let mut adoptions = match spec.how {
+        _ if as_on_one_device => unsharded::run(&spec, &operands, mesh, &mut call, returns)?,
+        How::Rule(_) | How::NoRule => by_decision(&spec, &operands, mesh, &mut call, returns)?,
         How::Decompose => {
             drop(operands);
             return Ok(deliver(op.decompose(arguments)?, returns));
@@ -80,15 +84,17 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
             if deliver(forms::write_out(op, functional, arguments)?, returns) {
                 return Ok(true);
             }
-            let operands = Operands::of(&handling, arguments);
-            let mut adoptions = by_decision(&handling, &operands, &mesh, returns)?;
-            heritage.bequeath(&handling, &operands, &mesh, returns, &mut adoptions)?;
+            let operands = Operands::of(&spec, arguments);
+            let mut adoptions = by_decision(&spec, &operands, &mesh, &mut call, returns)?;
+            call.finish(&spec, &operands, &mesh, returns, &mut adoptions)?;
             drop(operands);
             return adopt(arguments, adoptions);
         }
     };
-    heritage.bequeath(&handling, &operands, mesh, returns, &mut adoptions)?;
-    sources.map_or(Ok(()), |sources| sources.bequeath(&handling, &operands, returns))?;
+    call.finish(&spec, &operands, mesh, returns, &mut adoptions)?;
+    if let Some(expressions) = expressions {
+        expressions.record(&spec, &operands, returns)?;
+    }
     drop(operands);
     adopt(arguments, adoptions)
 }
@@ -102,22 +108,32 @@ fn taken_over() -> Result<bool> {
 /// Ends a call that has its results.
 #[inline]
 fn adopt(arguments: &mut [Value], adoptions: Adoptions) -> Result<bool> {
-    let exclusive = Exclusive::arguments(arguments);
-    adoptions.iter().try_for_each(|(argument, new)| exclusive.adopt(argument, new)).map(|()| true)
+    if !adoptions.is_empty() {
+        let exclusive = Exclusive::arguments(arguments);
+        for (argument, new) in &adoptions {
+            exclusive.adopt(argument, new)?;
+        }
+    }
+    Ok(true)
 }
 
 #[inline]
-fn by_decision(handling: &Handling, operands: &Operands, mesh: &Mesh, returns: &mut [Value]) -> Result<Adoptions> {
-    let (op, decision) = (handling.op, cache::decision(handling, operands, mesh)?);
+fn by_decision(
+    spec: &OpSpec,
+    operands: &Operands,
+    mesh: &Mesh,
+    call: &mut CallLabel,
+    returns: &mut [Value],
+) -> Result<Adoptions> {
+    let (op, decision) = (spec.op, cache::decision(spec, operands, mesh)?);
     for (kind, refusal) in &decision.moves {
         match kind {
-            Move::Gather if !decision.falls_back => scopes::judge_gather(handling.name(), refusal, mesh)?,
-            _ => scopes::judge(handling.name(), *kind, refusal)?,
+            Move::Gather if !decision.falls_back => scopes::check_gather(spec.name(), refusal, mesh)?,
+            _ => scopes::check(spec.name(), *kind, refusal)?,
         }
     }
-    let prints = || {
-        handling.quirks.prints && !in_backward() && !operands.shards().all(Shard::can_be_printed) && ffi::is_printing()
-    };
+    let prints =
+        || spec.quirks.prints && !in_backward() && !operands.shards().all(Shard::can_be_printed) && ffi::is_printing();
     if !decision.moves.is_empty() && prints() {
         return Err(Sharded::on(&operands[operands.len() - 1].tensor, mesh, &op.name)?.unprintable(&op.name));
     }
@@ -127,12 +143,17 @@ fn by_decision(handling: &Handling, operands: &Operands, mesh: &Mesh, returns: &
     let began = decision.falls_back.then(Instant::now);
     let adoptions = match &decision.route {
         Route::Local(run) => {
-            // The kernel saw only this rank's values, such as its share of some indices.
-            let note = |error: &Error| mesh.world().ledger().note_fault(format!("{}: {}", op.name, error.first_line()));
-            local::run(handling, operands, mesh, run, returns).inspect_err(note).map(|()| Adoptions::new())?
+            if let Err(error) = local::run(spec, operands, mesh, run, call, returns) {
+                // The kernel saw only this rank's values, such as its share of some indices, so other ranks may have no error.
+                mesh.world().inputs().note_fault(format!("{}: {}", op.name, error.first_line()));
+                return Err(error);
+            }
+            Adoptions::new()
         }
-        Route::Unsharded => unsharded::run(handling, operands, mesh, returns)?,
+        Route::Unsharded => unsharded::run(spec, operands, mesh, call, returns)?,
     };
-    began.inspect(|&began| mesh.world().recorder().fallback(&op.name, in_backward(), began));
+    if let Some(began) = began {
+        mesh.world().recorder().fallback(&op.name, in_backward(), began);
+    }
     Ok(adoptions)
 }

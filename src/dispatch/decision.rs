@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use tch::Kind;
 
-use super::inspector::INSPECTOR;
+use super::inspector::Inspecting;
 use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};
 use crate::ffi::autograd::in_backward;
 use crate::ffi::{Geometry, Template, Type, Value, View, is_float_dtype};
 use crate::layout::{Axes, Dims, Layout, Part, Step};
-use crate::ops::{Handling, How};
+use crate::ops::{How, OpSpec};
 use crate::rules::engine::{Choice, Engine, reduced_for};
 use crate::rules::refusal::{Names, Refusal};
 use crate::rules::{Arg, Call, KernelKind, Number, OperandFacts, OutputFacts, Rule, sig};
 use crate::scopes::Move;
 use crate::tensor::{Pending, Sharding};
-use crate::{Mesh, Result};
+use crate::{Mesh, Result, context};
 
 pub(super) struct Decision {
     pub route: Route,
@@ -58,11 +58,11 @@ pub(super) struct LocalRun {
 }
 
 /// A call that moves nothing, and so can run without being boxed.
-pub(super) struct Shortcut {
+pub(super) struct FastPath {
     /// `None` if all operands are replicated.
     pub run: Option<Rc<LocalRun>>,
-    /// The call's [`salt`](super::heritage::salt).
-    pub salt: u64,
+    /// The [hash of the call's options](super::labels::hash_options).
+    pub options: u64,
     /// The argument that holds sizes, as this rank needs it.
     pub sizes: Option<(usize, Dims)>,
 }
@@ -88,8 +88,8 @@ pub(super) struct Output {
     pub pending: Pending,
     /// A single number is reduced at once, so that one rank alone can read it.
     pub reduce: bool,
-    /// For the same reason, the owner of a row gives one to all ranks.
-    pub announce: bool,
+    /// For the same reason, the owner of a row broadcasts a single number.
+    pub broadcast: bool,
     pub is_view: bool,
 }
 
@@ -102,7 +102,7 @@ pub(super) fn number(value: &Value) -> Number {
 }
 
 impl Decision {
-    /// Whether any rank communicates, other than to reduce an operand or to gather what is gathered on use.
+    /// Whether any rank communicates, other than to reduce an operand or to gather FSDP-sharded variables.
     pub(super) fn communicates(&self) -> bool {
         match &self.route {
             Route::Local(run) => run.communicates,
@@ -110,19 +110,19 @@ impl Decision {
         }
     }
 
-    pub(super) fn new(handling: &Handling, operands: &Operands, mesh: &Mesh) -> Result<Self> {
-        let call = describe(handling, operands, mesh.sizes());
+    pub(super) fn new(spec: &OpSpec, operands: &Operands, mesh: &Mesh) -> Result<Self> {
+        let call = describe(spec, operands, mesh.sizes());
         let names =
             Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
         let mut lasts = true;
-        if let How::Rule(rule) = &handling.how
+        if let How::Rule(rule) = &spec.how
             && operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself())
         {
             let rule = rule(&call);
-            lasts = rule.is_none() || !operands.has_numbers(handling);
+            lasts = rule.is_none() || !operands.has_numbers(spec);
             let decision = match rule {
-                Some(rule) => Self::by_rule(handling, operands, mesh, &call, rule, &names)?,
-                None => shapes::check(handling, operands).map(|()| None)?,
+                Some(rule) => Self::by_rule(spec, operands, mesh, &call, rule, &names)?,
+                None => shapes::check(spec, operands).map(|()| None)?,
             };
             if let Some(decision) = decision {
                 return Ok(decision);
@@ -136,15 +136,15 @@ impl Decision {
             })
         };
         let of_shards = refusal(|it| it.cuts().map(|(axis, _)| axis).chain(it.partials().map(|(axis, _)| axis)).next());
-        if let Some(mut decision) = Self::on_one_stage(handling, operands, mesh, &call, &names) {
+        if let Some(mut decision) = Self::on_one_stage(spec, operands, mesh, &call, &names) {
             (decision.falls_back, decision.lasts) = (of_shards.is_some(), lasts);
             decision.moves.splice(..0, of_shards);
             return Ok(decision);
         }
-        let refusal = of_shards.or_else(|| refusal(|it| it.holders().map(|(axis, _)| axis).next()));
-        let gather = call.operands.iter().enumerate().find_map(|(index, OperandFacts { layout, on_use, .. })| {
+        let refusal = of_shards.or_else(|| refusal(|it| it.owners().map(|(axis, _)| axis).next()));
+        let gather = call.operands.iter().enumerate().find_map(|(index, OperandFacts { layout, fsdp_axes, .. })| {
             let words = ["because no sharding rule covers this call", "Give the op one with register_rule"];
-            names.gather(index, [layout, &Layout::replicated(&layout.shape, &layout.mesh)], *on_use, words)
+            names.gather(index, [layout, &Layout::replicated(&layout.shape, &layout.mesh)], *fsdp_axes, words)
         });
         let falls_back = refusal.is_some();
         let moves = refusal.into_iter().chain(gather.map(|it| (Move::Gather, it))).collect();
@@ -152,42 +152,43 @@ impl Decision {
     }
 
     /// A stage can run any op on its own, if the other stages can tell the results' shapes.
-    fn on_one_stage(handling: &Handling, operands: &Operands, mesh: &Mesh, call: &Call, names: &Names) -> Option<Self> {
-        let has_stage = |layout: &Layout| layout.holders().any(|(_, holder)| holder.is_stage);
+    fn on_one_stage(spec: &OpSpec, operands: &Operands, mesh: &Mesh, call: &Call, names: &Names) -> Option<Self> {
+        let has_stage = |layout: &Layout| layout.owners().any(|(_, owner)| owner.is_stage);
         let are_plain = operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself());
-        if !(call.operands.iter().any(|it| has_stage(&it.layout)) && are_plain && handling.is_shaped_by_arguments()) {
+        if !(call.operands.iter().any(|it| has_stage(&it.layout)) && are_plain && spec.is_shaped_by_arguments()) {
             return None;
         }
         // A probe may be refused where the real values would not be.
-        let mut decision = Self::by_rule(handling, operands, mesh, call, sig("~ -> ~"), names).ok()??;
+        let mut decision = Self::by_rule(spec, operands, mesh, call, sig("~ -> ~"), names).ok()??;
         let Route::Local(run) = &mut decision.route else { return None };
         Rc::get_mut(run)?.is_unproven = true;
         has_stage(&run.choice.inputs[0]).then_some(decision)
     }
 
     fn by_rule(
-        handling: &Handling,
+        spec: &OpSpec,
         operands: &Operands,
         mesh: &Mesh,
         call: &Call,
         rule: Rule,
         names: &Names,
     ) -> Result<Option<Self>> {
-        let inspector = INSPECTOR.get();
+        let inspector = context::current::<Inspecting>().map(|it| it.0);
         let rule = &if let Some(inspector) = inspector { inspector.rule(rule) } else { rule };
-        let Some(shapes) = shapes::infer(handling, operands, rule)? else { return Ok(None) };
+        let Some(shapes) = shapes::infer(spec, operands, rule)? else { return Ok(None) };
         // Some in-place ops broadcast their target by resizing it.
         if call.in_place && shapes.outputs.first().is_some_and(|output| output.shape[..] != *call.shape()) {
             return Ok(None);
         }
         let Some(engine) = Engine::new(rule, call, &shapes.outputs) else { return Ok(None) };
         let Some(choice) = engine.best(|_| true) else { return Ok(None) };
-        let choice = if let Some(inspector) = inspector { inspector.choose(&engine, choice) } else { choice };
+        let choice =
+            if let Some(inspector) = inspector { inspector.choose(&spec.op.name, &engine, choice) } else { choice };
         if choice.kernel.is_some() && shapes.details.iter().any(|(_, kind)| kind.is_none()) {
             return Ok(None);
         }
         let some_idle = choice.inputs[0].all_coords().iter().any(|coords| is_idle(rule, &choice, coords));
-        if some_idle && !shapes::accepted(handling, operands, rule) {
+        if some_idle && !shapes::accepted(spec, operands, rule) {
             return Ok(None);
         }
         let across = choice.crossing.first().map(|&axis| {
@@ -199,12 +200,12 @@ impl Decision {
         });
         let moves = across.into_iter().chain(engine.refusal(&choice, names).map(|it| (Move::Operand, it)));
         let moves = moves.chain(engine.gather(&choice, names).map(|it| (Move::Gather, it))).collect();
-        let mut run = LocalRun::new(handling, mesh, call, rule, choice, shapes);
+        let mut run = LocalRun::new(spec, mesh, call, rule, choice, shapes);
         // A stage's error ends the job, so the other stages spend no time on finding it too.
         let is_other_stage =
-            run.choice.inputs[0].holders().any(|(axis, it)| it.is_stage && it.member != mesh.coords()[axis]);
+            run.choice.inputs[0].owners().any(|(axis, it)| it.is_stage && it.member != mesh.coords()[axis]);
         run.probe =
-            (run.idle && !is_other_stage && shapes::can_check_numbers(handling, operands, rule)).then(|| rule.clone());
+            (run.idle && !is_other_stage && shapes::can_check_numbers(spec, operands, rule)).then(|| rule.clone());
         Ok(Some(Self { route: Route::Local(Rc::new(run)), moves, falls_back: false, lasts: true }))
     }
 }
@@ -219,22 +220,25 @@ fn is_idle(rule: &Rule, choice: &Choice, coords: &[usize]) -> bool {
 
 /// Those of an operand's steps that do anything on this rank.
 fn own_steps(mut steps: Vec<Step>, is_absent: bool, is_for_view: bool) -> Vec<Step> {
-    let is_of_holder = |step: &Step| step.parts().0.holder().or(step.parts().1.holder()).is_some();
+    let is_of_owner = |step: &Step| step.parts().0.owner().or(step.parts().1.owner()).is_some();
     if !is_absent {
         steps.retain(|step| !matches!(step.parts(), (Part::Replicate, Part::At(_))));
-    } else if !is_for_view && !steps.iter().any(|step| is_of_holder(step) && step.communicates()) {
+    } else if !is_for_view && !steps.iter().any(|step| is_of_owner(step) && step.communicates()) {
         steps.clear();
     }
     steps
 }
 
 impl LocalRun {
-    fn new(handling: &Handling, mesh: &Mesh, call: &Call, rule: &Rule, choice: Choice, shapes: Shapes) -> Self {
+    fn new(spec: &OpSpec, mesh: &Mesh, call: &Call, rule: &Rule, choice: Choice, shapes: Shapes) -> Self {
         let (coords, is_absent) = (mesh.coords(), choice.is_absent(mesh.coords()));
+        let mut moves_an_operand = false;
         let input = |(operand, wanted): (&OperandFacts, &Layout)| {
             let reduced = reduced_for(&operand.layout, wanted);
             let reduces = operand.layout.partials().filter(|&(axis, _)| reduced.parts[axis].partial().is_none());
             let steps = reduced.steps_to(wanted);
+            let is_unasked = |it: &Step| mesh.sizes()[it.axis] > 1 && !operand.fsdp_axes.contains(it.axis);
+            moves_an_operand |= steps.iter().any(|it| it.communicates() && is_unasked(it));
             Input {
                 reduce: reduces.map(|(axis, _)| axis).collect(),
                 // What is written must go back by the same steps.
@@ -248,48 +252,38 @@ impl LocalRun {
             |((output, (geometry, kind)), layout): ((&OutputFacts, (Geometry, Option<Kind>)), &Layout)| Output {
                 slot: output.slot,
                 local: Geometry::dense(&layout.local_shape(coords), &geometry.order()),
-                template: Template::from(&if handling.quirks.view {
-                    geometry
-                } else {
-                    Geometry { offset: 0, ..geometry }
-                }),
+                template: Template::from(&if spec.quirks.view { geometry } else { Geometry { offset: 0, ..geometry } }),
                 kind,
                 dtype: output.dtype,
-                sharding: Sharding::new(mesh, layout, choice.on_use),
+                sharding: Sharding::new(mesh, layout, choice.fsdp_axes),
                 pending: Pending::of(layout),
                 reduce: !rule.stays_partial
                     && layout.partials().next().is_some()
-                    && (output.shape.is_empty() || !handling.quirks.view && output.shape.iter().all(|&size| size == 1)),
-                announce: !(handling.quirks.view || call.in_place)
+                    && (output.shape.is_empty() || !spec.quirks.view && output.shape.iter().all(|&size| size == 1)),
+                broadcast: !(spec.quirks.view || call.in_place)
                     && output.shape.iter().all(|&size| size == 1)
-                    && layout.holders().any(|(_, holder)| !holder.is_stage),
-                is_view: handling.quirks.view,
+                    && layout.owners().any(|(_, owner)| !owner.is_stage),
+                is_view: spec.quirks.view,
             };
         let outputs: Vec<Output> = shapes.outputs.iter().zip(shapes.details).zip(&choice.outputs).map(output).collect();
         // Only the op itself can put a result on another device.
-        let must_run =
-            choice.kernel.is_some_and(|kind| kind != KernelKind::Local) || handling.op.position("device").is_some();
+        let must_run = choice.kernel.is_some_and(|kind| kind != KernelKind::Local) || spec.device.is_some();
         let (first, result) = (&choice.inputs[0], outputs.first().map(|output| &output.local));
         let inputs: Vec<Input> = call.operands.iter().zip(&choice.inputs).map(input).collect();
         let idle = is_idle(rule, &choice, coords) && !must_run || is_absent;
-        let listed =
-            |operand: &OperandFacts| handling.op.arguments[handling.tensors[operand.slot].0].spelling.contains('[');
+        let listed = |operand: &OperandFacts| spec.op.arguments[spec.tensors[operand.slot].0].spelling.contains('[');
         let moved = |input: &Input| input.zeroed || !input.steps.is_empty();
-        let is_plain_call = !idle && choice.kernel.is_none() && handling.quirks.arrange.is_none();
-        let travels = |(operand, wanted): (&OperandFacts, &Layout)| {
-            let steps = reduced_for(&operand.layout, wanted).steps_to(wanted);
-            steps.iter().any(|it| it.communicates() && mesh.sizes()[it.axis] > 1 && !operand.on_use.contains(it.axis))
-        };
+        let is_plain_call = !idle && choice.kernel.is_none() && spec.quirks.arrange.is_none();
         Self {
-            communicates: call.operands.iter().zip(&choice.inputs).any(travels)
+            communicates: moves_an_operand
                 || matches!(choice.kernel, Some(KernelKind::Reducing | KernelKind::Exchanging))
-                || outputs.iter().any(|output| output.reduce || output.announce),
+                || outputs.iter().any(|output| output.reduce || output.broadcast),
             direct: is_plain_call && !inputs.iter().any(moved) && !call.operands.iter().any(listed),
             inputs,
-            sizes: shapes::local_sizes(handling, rule, &first.shape, &first.local_shape(coords), result),
+            sizes: shapes::local_sizes(spec, rule, &first.shape, &first.local_shape(coords), result),
             idle,
             is_absent,
-            is_unproven: handling.registered,
+            is_unproven: spec.registered,
             probe: None,
             forms: shapes.forms,
             outputs,
@@ -299,13 +293,13 @@ impl LocalRun {
 }
 
 #[inline]
-pub(super) fn joins_in_backward(handling: &Handling) -> bool {
-    handling.quirks.joins && in_backward()
+pub(super) fn joins_in_backward(spec: &OpSpec) -> bool {
+    spec.quirks.joins && in_backward()
 }
 
 /// The call as rules see it.
-pub(super) fn describe<'a>(handling: &'a Handling, operands: &Operands, mesh: &[usize]) -> Call<'a> {
-    let arguments = operands.arguments.iter().zip(&handling.op.arguments).filter_map(|(value, parameter)| {
+pub(super) fn describe<'a>(spec: &'a OpSpec, operands: &Operands, mesh: &[usize]) -> Call<'a> {
+    let arguments = operands.arguments.iter().zip(&spec.op.arguments).filter_map(|(value, parameter)| {
         let argument = match (parameter.ty, value.view()) {
             (Type::Tensor, _) | (_, View::None) | (Type::Number, View::List(_)) => None,
             (Type::Number, _) => Some(Arg::Number(number(value))),
@@ -318,7 +312,7 @@ pub(super) fn describe<'a>(handling: &'a Handling, operands: &Operands, mesh: &[
         slot: operand.slot,
         item: operand.item,
         layout: operand.layout_on(mesh),
-        on_use: operand.shard.map_or(Axes::NONE, |shard| shard.sharding.on_use),
+        fsdp_axes: operand.shard.map_or(Axes::NONE, |shard| shard.sharding.fsdp_axes),
         dtype: operand.info.dtype(),
         itemsize: operand.info.itemsize(),
         float: is_float_dtype(operand.info.dtype().into()),
@@ -330,8 +324,8 @@ pub(super) fn describe<'a>(handling: &'a Handling, operands: &Operands, mesh: &[
     Call {
         args: arguments.collect(),
         operands: operands.iter().map(operand).collect(),
-        joins_in_backward: joins_in_backward(handling),
-        view: handling.quirks.view,
-        in_place: handling.returned.first().is_some_and(Option::is_some),
+        joins_in_backward: joins_in_backward(spec),
+        view: spec.quirks.view,
+        in_place: spec.returned.first().is_some_and(Option::is_some),
     }
 }

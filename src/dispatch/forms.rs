@@ -6,9 +6,9 @@ use crate::Result;
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::{Exclusive, Info, Op, Value, Values};
 use crate::layout::strides;
-use crate::ops::{Handling, How};
-use crate::tensor::Sharded;
+use crate::ops::{How, OpSpec};
 use crate::tensor::convert::placed;
+use crate::tensor::{Sharded, label_of};
 
 /// `t_` and its kin: the wrapper becomes its own view.
 pub(super) fn reshape_in_place(view: &Op, arguments: &mut [Value]) -> Result<Values> {
@@ -19,7 +19,7 @@ pub(super) fn reshape_in_place(view: &Op, arguments: &mut [Value]) -> Result<Val
 }
 
 /// `None` where the outputs' dtypes could change what the op computes, so that only the op itself can tell.
-pub(super) fn write_out(op: &Op, functional: &Op, arguments: &mut [Value]) -> Result<Option<Values>> {
+pub(super) fn write_out(op: &'static Op, functional: &Op, arguments: &mut [Value]) -> Result<Option<Values>> {
     let (inputs, outs) = arguments.split_at(functional.arguments.len());
     let mut inputs: Values = inputs.iter().cloned().collect();
     // What is drawn for a DTensor comes from the world's stream, even if every input is plain.
@@ -28,7 +28,8 @@ pub(super) fn write_out(op: &Op, functional: &Op, arguments: &mut [Value]) -> Re
         && let Some((mesh, ..)) = outs.iter().filter_map(Value::tensor).find_map(|out| placed(&out))
         && Sharded::of(&first)?.is_none()
     {
-        inputs[0] = Sharded::on(&first, &mesh, &op.name)?.into_tensor().into();
+        let label = label_of(&mesh, &op.name, 0, &[&first], &[])?;
+        inputs[0] = Sharded::labelled(&first, &mesh, &label)?.into_tensor().into();
     }
     let results = functional.call(inputs)?;
     let tensors = |values: &[Value]| values.iter().map(Value::to_tensor).collect::<Option<Vec<Tensor>>>();
@@ -42,7 +43,9 @@ pub(super) fn write_out(op: &Op, functional: &Op, arguments: &mut [Value]) -> Re
     }
     let outs: Values = outs.iter().cloned().collect();
     let exclusive = Exclusive::arguments(arguments);
-    targets.into_iter().zip(results).try_for_each(|(target, result)| store(target, &result, &exclusive))?;
+    for (target, result) in targets.into_iter().zip(results) {
+        store(target, &result, &exclusive)?;
+    }
     Ok(Some(outs))
 }
 
@@ -68,17 +71,17 @@ fn store(mut target: Tensor, result: &Tensor, exclusive: &Exclusive) -> Result<(
 ///
 /// For a tensor subclass some of those leave `out` as it is, and return a new tensor in its place. Others hand it to a
 /// kernel directly. So the functional form is tried first.
-pub(super) fn write_out_by_pieces(handling: &Handling, arguments: &mut [Value]) -> Result<Values> {
+pub(super) fn write_out_by_pieces(spec: &OpSpec, arguments: &mut [Value]) -> Result<Values> {
     let tensors = || arguments.iter().flat_map(Value::items).filter_map(Value::tensor);
     // With a gradient, only the op knows whether it is an error.
-    if let How::Out(functional) = handling.how
+    if let How::Out(functional) = spec.how
         && !(grad_enabled() && tensors().any(|tensor| tensor.requires_grad()))
-        && let Some(outs) = write_out(handling.op, functional, arguments)?
+        && let Some(outs) = write_out(spec.op, functional, arguments)?
     {
         return Ok(outs);
     }
-    let mut results = handling.op.decompose(arguments)?;
-    for (result, returned) in results.iter_mut().zip(&handling.returned) {
+    let mut results = spec.op.decompose(arguments)?;
+    for (result, returned) in results.iter_mut().zip(&spec.returned) {
         let Some((made, out)) = result.to_tensor().zip(returned.and_then(|index| arguments[index].to_tensor())) else {
             continue;
         };

@@ -2,10 +2,10 @@
 
 use once_cell::sync::OnceCell;
 
-use super::dry::Dry;
+use super::fake::FakeKernels;
+use super::fast_path::FastPaths;
 use super::keys::{High, Last, Low, Top};
-use super::shortcut::Shortcuts;
-use crate::recomputation::Packed;
+use crate::parallel::recompute::Packed;
 use crate::{Error, Result, ffi, ops};
 
 /// It must have run before the first wrapper is made.
@@ -19,7 +19,7 @@ pub(crate) fn install() -> Result<()> {
         }
         install_faster_kernels()?;
         ffi::install::<Low, High, Top>(&ops::overridden())?;
-        ffi::install_unboxed::<Shortcuts>()
+        ffi::install_unboxed::<FastPaths>()
     };
     INSTALLED.get_or_try_init(install).copied()
 }
@@ -38,7 +38,7 @@ pub(crate) fn install_recomputation() -> Result<()> {
 }
 
 /// As [`install`], and lets a thread skip libtorch's kernels.
-pub(crate) fn install_dry_runs() -> Result<()> {
+pub(crate) fn install_fake_mode() -> Result<()> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
-    INSTALLED.get_or_try_init(|| install().and_then(|()| ffi::install_dry::<Dry>())).copied()
+    INSTALLED.get_or_try_init(|| install().and_then(|()| ffi::install_fake::<FakeKernels>())).copied()
 }

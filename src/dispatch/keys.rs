@@ -2,37 +2,37 @@
 
 use smallvec::SmallVec;
 
-use super::heritage::Heritage;
-use super::operands::Operands;
+use super::labels::CallLabel;
+use super::operands::{Operands, realize_all};
 use super::{cache, call, forms, recording};
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::{self, Handler, Op, Value, deliver, eagerly};
-use crate::lineage::subject;
-use crate::ops::Purpose;
-use crate::recomputation::{self, with_tape};
-use crate::{Result, stages, watching};
+use crate::ops::Override;
+use crate::parallel::{pipeline, recompute};
+use crate::trace::Label;
+use crate::{Result, graph};
 
-/// Above all else, for a call with an operand that one rank holds. It brings the operands together. All calls of a
-/// step that is being watched come here too.
+/// Above all else, for a call with an operand that one rank owns. It sends the operands to one stage. All calls of a step that is
+/// being traced come here too.
 pub(super) struct Top;
 
 impl Handler for Top {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        if let Some(results) = watching::offer_op(op, arguments) {
+        if let Some(results) = graph::trace_op(op, arguments) {
             return Ok(deliver(results?, returns));
         }
-        let handling = cache::handling(op);
-        if !handling.operands_meet() {
+        let spec = cache::spec(op);
+        if !spec.colocates() {
             return Ok(false);
         }
-        arguments.iter().flat_map(Value::items).filter_map(Value::tensor).try_for_each(|it| ffi::realize(&it))?;
-        let operands = Operands::of(&handling, arguments);
+        realize_all(arguments)?;
+        let operands = Operands::of(&spec, arguments);
         if operands.len() < 2 {
             return Ok(false);
         }
         let (places, tensors): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) =
-            operands.iter().map(|it| ((handling.tensors[it.slot].0, it.item), (&*it.tensor, it.written))).unzip();
-        let copies = stages::meet(handling.name(), &tensors)?;
+            operands.iter().map(|it| ((spec.tensors[it.slot].0, it.item), (&*it.tensor, it.written))).unzip();
+        let copies = pipeline::colocate(spec.name(), &tensors)?;
         drop(tensors);
         drop(operands);
         for (index, copy) in copies {
@@ -48,27 +48,27 @@ pub(super) struct High;
 
 impl Handler for High {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        let handling = cache::handling(op);
-        if handling.is_composite_out() {
-            return Ok(deliver(eagerly(|| forms::write_out_by_pieces(&handling, arguments))?, returns));
+        let spec = cache::spec(op);
+        if spec.is_composite_out() {
+            return Ok(deliver(eagerly(|| forms::write_out_by_pieces(&spec, arguments))?, returns));
         }
-        let Some(overrider) = handling.overrider else { return Ok(false) };
-        let differentiated = || grad_enabled() && arguments[0].tensor().is_some_and(|it| it.requires_grad());
-        let _subject = match overrider.purpose {
-            Purpose::Backward if !differentiated() => return Ok(false),
-            Purpose::Redirect => None,
-            Purpose::Backward | Purpose::Compute => {
-                arguments
-                    .iter()
-                    .flat_map(Value::items)
-                    .filter_map(Value::tensor)
-                    .try_for_each(|it| ffi::realize(&it))?;
-                let operands = Operands::of(&handling, arguments);
-                let heritage = operands.mesh(op)?.map(|mesh| Heritage::of(&handling, &operands, mesh)).transpose()?;
-                heritage.map(|heritage| subject::enter(heritage.descent))
+        let is_differentiated = || grad_enabled() && arguments[0].tensor().is_some_and(|it| it.requires_grad());
+        let results = match spec.overrider {
+            None => None,
+            Some(Override::Backward(_)) if !is_differentiated() => None,
+            Some(Override::Redirect(redirect)) => eagerly(|| redirect(op, arguments))?,
+            Some(Override::Backward(run) | Override::Compute(run)) => {
+                realize_all(arguments)?;
+                let operands = Operands::of(&spec, arguments);
+                let label = match operands.mesh(op)? {
+                    Some(mesh) => CallLabel::of(&spec, &operands, mesh)?.label,
+                    None => Label::unchecked(&op.name),
+                };
+                drop(operands);
+                eagerly(|| run(op, arguments, &label))?
             }
         };
-        Ok(deliver(eagerly(|| (overrider.run)(op, arguments))?, returns))
+        Ok(deliver(results, returns))
     }
 }
 
@@ -77,9 +77,12 @@ pub(super) struct Low;
 
 impl Handler for Low {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        let is_watched = recomputation::is_recording() || recomputation::has_layers();
-        let recorded = is_watched.then(|| with_tape(|tape| recording::handle(tape, op, arguments, returns)));
-        recorded.flatten().unwrap_or_else(|| call::run(op, arguments, returns))
+        if (recompute::is_recording() || recompute::has_layers())
+            && let Some(outcome) = recompute::with_tape(|tape| recording::handle(tape, op, arguments, returns))
+        {
+            return outcome;
+        }
+        call::run(op, arguments, returns)
     }
 }
 
@@ -88,7 +91,7 @@ pub(super) struct Last;
 
 impl Handler for Last {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        let Some(faster) = cache::handling(op).faster.filter(|_| !ffi::is_dry()) else { return Ok(false) };
+        let Some(faster) = cache::spec(op).faster.filter(|_| !ffi::is_dry()) else { return Ok(false) };
         Ok(deliver(faster(op, arguments)?, returns))
     }
 }

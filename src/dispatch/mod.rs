@@ -1,26 +1,32 @@
 //! The path of a call, from libtorch's dispatcher to the local kernel. It asks the table and names no op.
 //!
-//! Every op on a DTensor comes to [`keys::Low`], below autograd, unless a [`shortcut`] can finish it. Those that the
-//! table overrides come first to [`keys::High`], above autograd, and those on a tensor that one rank holds to [`keys::Top`].
+//! Every op on a DTensor comes to [`keys::Low`], below autograd, unless the [`fast_path`] can finish it. Those that the table
+//! overrides come first to [`keys::High`], above autograd, and those on a tensor that one rank owns to [`keys::Top`].
 
 mod cache;
 mod call;
 mod decision;
-mod dry;
+mod expressions;
+mod fake;
+mod fast_path;
 mod forms;
-mod heritage;
+mod gathered_view;
 mod inspector;
 mod install;
 mod keys;
+mod labels;
 mod local;
+mod mismatches;
 mod operands;
 mod recording;
 mod shapes;
-mod shortcut;
-mod sources;
 mod unsharded;
 
 pub(crate) use cache::forget;
-pub(crate) use install::{install, install_dry_runs, install_faster_kernels, install_recomputation};
+pub(crate) use install::{install, install_fake_mode, install_faster_kernels, install_recomputation};
 #[cfg(test)]
-pub(crate) use {cache::inspect, inspector::Inspector, operands::Operands};
+pub(crate) use {
+    cache::forget_decisions,
+    inspector::{Inspecting, Inspector},
+    operands::Operands,
+};

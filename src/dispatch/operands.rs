@@ -3,12 +3,16 @@
 use std::ops::Deref;
 
 use smallvec::SmallVec;
+use tch::Tensor;
 
-use crate::ffi::{Info, Op, Parameter, TensorRef, Type, Value, Values, View};
+use crate::ffi::{self, Info, Op, Parameter, TensorRef, Type, Value, Values, View};
 use crate::layout::{Layout, Part};
-use crate::ops::Handling;
+use crate::ops::OpSpec;
 use crate::tensor::{Shard, Sharded, dtype_name, same_mesh};
 use crate::{Mesh, Result};
+
+/// Arguments, each with the tensor that it must become once nothing borrows from it.
+pub(super) type Adoptions = Vec<(Tensor, Tensor)>;
 
 pub(crate) struct Operand<'a> {
     /// Which tensor parameter it was passed for, and its position if that is a list.
@@ -44,6 +48,10 @@ impl Operand<'_> {
             && self.info.shape().iter().zip(self.info.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
     }
 
+    pub(super) fn is_view(&self) -> bool {
+        self.shard.is_some_and(Shard::is_view)
+    }
+
     pub(crate) fn sharded(&self) -> Option<Sharded> {
         Sharded::from_info(&self.info)
     }
@@ -51,6 +59,14 @@ impl Operand<'_> {
     pub(crate) fn describe(&self, mesh: &Mesh) -> String {
         self.layout(mesh).describe(&dtype_name(&self.tensor), mesh.names())
     }
+}
+
+/// Makes the deferred tensors among a call's arguments real.
+pub(super) fn realize_all(arguments: &[Value]) -> Result<()> {
+    for tensor in arguments.iter().flat_map(Value::items).filter_map(Value::tensor) {
+        ffi::realize(&tensor)?;
+    }
+    Ok(())
 }
 
 pub(crate) struct Operands<'a> {
@@ -68,9 +84,9 @@ impl<'a> Deref for Operands<'a> {
 
 impl<'a> Operands<'a> {
     #[inline(always)]
-    pub(crate) fn of(handling: &Handling, arguments: &'a [Value]) -> Self {
+    pub(crate) fn of(spec: &OpSpec, arguments: &'a [Value]) -> Self {
         let mut list = SmallVec::new();
-        for (slot, &(index, written)) in handling.tensors.iter().enumerate() {
+        for (slot, &(index, written)) in spec.tensors.iter().enumerate() {
             let mut add = |item, value, tensor: TensorRef<'a>| {
                 let info = tensor.info();
                 list.push(Operand { slot, item, written, value, tensor, info, shard: info.payload() });
@@ -78,9 +94,11 @@ impl<'a> Operands<'a> {
             match arguments[index].view() {
                 View::Tensor(tensor) => add(0, &arguments[index], tensor),
                 View::List(items) => {
-                    let defined =
-                        items.iter().enumerate().filter_map(|(item, value)| Some((item, value, value.tensor()?)));
-                    defined.for_each(|(item, value, tensor)| add(item, value, tensor));
+                    for (item, value) in items.iter().enumerate() {
+                        if let Some(tensor) = value.tensor() {
+                            add(item, value, tensor);
+                        }
+                    }
                 }
                 _ => {}
             }
@@ -97,7 +115,10 @@ impl<'a> Operands<'a> {
     pub(crate) fn mesh(&self, op: &Op) -> Result<Option<&'a Mesh>> {
         let mut meshes = self.shards().map(|shard| &shard.sharding.mesh);
         let Some(first) = meshes.next() else { return Ok(None) };
-        meshes.try_for_each(|mesh| same_mesh(&op.name, first, mesh)).map(|()| Some(first))
+        for mesh in meshes {
+            same_mesh(&op.name, first, mesh)?;
+        }
+        Ok(Some(first))
     }
 
     #[inline]
@@ -106,10 +127,9 @@ impl<'a> Operands<'a> {
     }
 
     /// Whether the call has numbers that are data, of which a cache key holds only the sort.
-    pub(crate) fn has_numbers(&self, handling: &Handling) -> bool {
+    pub(crate) fn has_numbers(&self, spec: &OpSpec) -> bool {
         let given = |(value, it): (&Value, &Parameter)| it.ty == Type::Number && !matches!(value.view(), View::None);
-        self.iter().any(|operand| operand.info.is_number())
-            || self.arguments.iter().zip(&handling.op.arguments).any(given)
+        self.iter().any(|operand| operand.info.is_number()) || self.arguments.iter().zip(&spec.op.arguments).any(given)
     }
 
     /// Whether `operand` must be copied because the op also writes its memory.
@@ -132,12 +152,12 @@ impl<'a> Operands<'a> {
     #[inline]
     pub(crate) fn substitute(
         &self,
-        handling: &Handling,
+        spec: &OpSpec,
         mut replace: impl FnMut(usize, &Operand<'a>) -> Result<Value>,
     ) -> Result<Values> {
         let (mut values, mut next) = (Values::new(), 0);
         for (index, argument) in self.arguments.iter().enumerate() {
-            let here = |next: usize| self.get(next).filter(|operand| handling.tensors[operand.slot].0 == index);
+            let here = |next: usize| self.get(next).filter(|operand| spec.tensors[operand.slot].0 == index);
             match here(next) {
                 None => values.push(argument.clone()),
                 Some(operand) if std::ptr::eq(operand.value, argument) => {
@@ -161,22 +181,22 @@ impl<'a> Operands<'a> {
     ///
     /// Ops on one tensor and copies are left out: one rank may call the first alone, and tch loads variables in an order
     /// that differs by rank.
-    pub(crate) fn check_replicas(&self, handling: &Handling, mesh: &Mesh) -> Result<()> {
+    pub(crate) fn check_replicas(&self, spec: &OpSpec, mesh: &Mesh) -> Result<()> {
         let read = || self.iter().filter(|operand| !operand.info.is_number() && operand.info.is_strided());
-        if read().count() < 2 || handling.quirks.assigns {
+        if read().count() < 2 || spec.quirks.assigns {
             return Ok(());
         }
         for operand in read().filter(|it| !it.written && !it.shard.is_some_and(|shard| shard.sharding.is_absent)) {
-            let parameter = &handling.op.arguments[handling.tensors[operand.slot].0].name;
-            if handling.quirks.left_unset.contains(&parameter.as_str()) {
+            let parameter = &spec.op.arguments[spec.tensors[operand.slot].0].name;
+            if spec.quirks.left_unset.contains(&parameter.as_str()) {
                 continue;
             }
             let kind = if operand.shard.is_some() { "replicated" } else { "plain" };
-            let what = format!("the {kind} operand `{parameter}` of {}, {}", handling.op.name, operand.describe(mesh));
+            let what = format!("the {kind} operand `{parameter}` of {}, {}", spec.op.name, operand.describe(mesh));
             let local = operand.local().to_tensor().unwrap_or_default();
             for (axis, _) in operand.layout(mesh).parts.iter().enumerate().filter(|(_, part)| **part == Part::Replicate)
             {
-                mesh.group(axis).check_equal(&local, &what)?;
+                mesh.group(axis).check_equal(&spec.op.name, &local, &what)?;
             }
         }
         Ok(())

@@ -10,8 +10,8 @@ use super::operands::{Operand, Operands};
 use crate::Result;
 use crate::ffi::{self, Geometry, Type, Value, Values, View};
 use crate::layout::{Dims, gcd};
-use crate::ops::Handling;
-use crate::rules::{Label, OutputFacts, Rule, Size};
+use crate::ops::OpSpec;
+use crate::rules::{DimLabel, OutputFacts, Rule, Size};
 use crate::tensor::new_zeros;
 
 pub(super) struct Shapes {
@@ -31,98 +31,100 @@ pub(super) enum Form {
 }
 
 /// One device's error, if the meta kernel raises it.
-pub(super) fn check(handling: &Handling, operands: &Operands) -> Result<()> {
-    if has_own_errors(handling) { on_meta(handling, operands).map(drop) } else { Ok(()) }
+pub(super) fn check(spec: &OpSpec, operands: &Operands) -> Result<()> {
+    if has_own_errors(spec) {
+        on_meta(spec, operands)?;
+    }
+    Ok(())
 }
 
 /// Whether an error on the meta device is about the call. A kernel that is made of other ops may instead have reached
 /// one that needs data.
-fn has_own_errors(handling: &Handling) -> bool {
-    handling.op.meta_kernel || handling.quirks.view
+fn has_own_errors(spec: &OpSpec) -> bool {
+    spec.op.meta_kernel || spec.quirks.view
 }
 
 /// `None` if only running the op on the whole tensors can tell.
-pub(super) fn infer(handling: &Handling, operands: &Operands, rule: &Rule) -> Result<Option<Shapes>> {
-    match on_meta(handling, operands) {
+pub(super) fn infer(spec: &OpSpec, operands: &Operands, rule: &Rule) -> Result<Option<Shapes>> {
+    match on_meta(spec, operands) {
         Ok(Some(results)) => {
             let shapes = read(&results, |_, geometry| Some(geometry));
             // Some meta kernels give contiguous results where the device's keep channels last.
-            let doubtful = !handling.op.pointwise && shrinks(handling, rule) && operands.iter().any(has_channels_last);
+            let doubtful = !spec.op.pointwise && shrinks(spec, rule) && operands.iter().any(has_channels_last);
             let sizes = |shapes: &Shapes| shapes.outputs.iter().map(|it| it.shape.clone()).collect::<Vec<_>>();
-            let probed = doubtful.then(|| probe(handling, operands, rule, true)).flatten();
+            let probed = doubtful.then(|| probe(spec, operands, rule, true)).flatten();
             Ok(probed.filter(|probed| shapes.as_ref().map(sizes) == Some(sizes(probed))).or(shapes))
         }
-        Ok(None) => Ok(probe(handling, operands, rule, shrinks(handling, rule))),
-        Err(error) => match shrinks(handling, rule).then(|| probe(handling, operands, rule, true)).flatten() {
+        Ok(None) => Ok(probe(spec, operands, rule, shrinks(spec, rule))),
+        Err(error) => match shrinks(spec, rule).then(|| probe(spec, operands, rule, true)).flatten() {
             Some(shapes) => Ok(Some(shapes)),
-            None if has_own_errors(handling) => Err(error),
+            None if has_own_errors(spec) => Err(error),
             // Only the real kernel, at the real sizes, can tell what one device does.
-            None => try_probe(handling, operands, rule, false).transpose(),
+            None => try_probe(spec, operands, rule, false).transpose(),
         },
     }
 }
 
 /// Whether the real kernel accepts the dtypes and options. A rank that holds nothing never asks it.
-pub(super) fn accepted(handling: &Handling, operands: &Operands, rule: &Rule) -> bool {
+pub(super) fn accepted(spec: &OpSpec, operands: &Operands, rule: &Rule) -> bool {
     // An argument such as top-k's `k` may need the real sizes.
-    !shrinks(handling, rule)
-        || [true, false].into_iter().any(|shrink| probe(handling, operands, rule, shrink).is_some())
+    !shrinks(spec, rule) || [true, false].into_iter().any(|shrink| probe(spec, operands, rule, shrink).is_some())
 }
 
 /// Whether [`check_numbers`] can tell what the real kernel makes of this call's numbers, on a probe of a few elements.
-pub(super) fn can_check_numbers(handling: &Handling, operands: &Operands, rule: &Rule) -> bool {
+pub(super) fn can_check_numbers(spec: &OpSpec, operands: &Operands, rule: &Rule) -> bool {
     let small =
         |it: &Operand| rule.input_labels(it.slot, it.info.shape().len()).is_some_and(|all| !all.contains(&None));
-    let cheap = shrinks(handling, rule) && operands.iter().all(small);
-    cheap && operands.has_numbers(handling) && probe(handling, operands, rule, true).is_some()
+    let cheap = shrinks(spec, rule) && operands.iter().all(small);
+    cheap && operands.has_numbers(spec) && probe(spec, operands, rule, true).is_some()
 }
 
 /// The real kernel's error for a number that it refuses, such as one that overflows the dtype.
-pub(super) fn check_numbers(handling: &Handling, operands: &Operands, rule: &Rule) -> Result<()> {
-    try_probe(handling, operands, rule, true).transpose().map(drop)
+pub(super) fn check_numbers(spec: &OpSpec, operands: &Operands, rule: &Rule) -> Result<()> {
+    try_probe(spec, operands, rule, true).transpose().map(drop)
 }
 
 /// Whether the call stays valid with smaller operands.
-fn shrinks(handling: &Handling, rule: &Rule) -> bool {
+fn shrinks(spec: &OpSpec, rule: &Rule) -> bool {
     let fixed_sizes = rule.sizes.iter().any(|(_, size)| !matches!(size, Size::Scaled(..)));
-    !(handling.quirks.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
+    !(spec.quirks.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
 }
 
 /// `None` if libtorch has no meta kernel for the op, or for one that it is made of.
-pub(super) fn on_meta(handling: &Handling, operands: &Operands) -> Result<Option<Values>> {
-    if handling.lacks_meta_kernel.get() {
+pub(super) fn on_meta(spec: &OpSpec, operands: &Operands) -> Result<Option<Values>> {
+    if spec.lacks_meta_kernel.get() {
         return Ok(None);
     }
     let meta = |_, it: &Operand| Ok(if it.info.is_number() { it.value.clone() } else { ffi::meta(&it.tensor) });
-    let mut arguments = operands.substitute(handling, meta)?;
-    for (value, parameter) in arguments.iter_mut().zip(&handling.op.arguments) {
+    let mut arguments = operands.substitute(spec, meta)?;
+    for (value, parameter) in arguments.iter_mut().zip(&spec.op.arguments) {
         if parameter.ty == Type::Device && !matches!(value.view(), View::None) {
             *value = Value::meta_device();
         }
     }
-    let results = handling.op.call_if_implemented(arguments)?;
-    handling.lacks_meta_kernel.set(results.is_none() && !has_own_errors(handling));
+    let results = spec.op.call_if_implemented(arguments)?;
+    spec.lacks_meta_kernel.set(results.is_none() && !has_own_errors(spec));
     Ok(results)
 }
 
-fn probe(handling: &Handling, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Shapes> {
-    try_probe(handling, operands, rule, shrink)?.ok()
+fn probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Shapes> {
+    try_probe(spec, operands, rule, shrink)?.ok()
 }
 
 /// `None` if no probe can be made or read, and `Err` if the kernel refuses it.
-fn try_probe(handling: &Handling, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Result<Shapes>> {
+fn try_probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Result<Shapes>> {
     let labels = |slot, shape: &[i64]| rule.input_labels(slot, shape.len());
     // A label's dims may differ in size: 12 query heads on 4 key heads are 4 units of 3 and 1. They shrink to 6 and 2.
-    let mut units: FxHashMap<Label, i64> = FxHashMap::default();
+    let mut units: FxHashMap<DimLabel, i64> = FxHashMap::default();
     for operand in operands.iter().filter(|_| shrink) {
         let dims = labels(operand.slot, operand.info.shape())?.into_iter().zip(operand.info.shape());
         for (label, &size) in dims.filter_map(|(label, size)| Some((label.filter(|_| *size > 1)?, size))) {
             units.entry(label).and_modify(|units| *units = gcd(*units, size)).or_insert(size);
         }
     }
-    let rescale = |labels: Vec<Option<Label>>, shape: &[i64], scale: fn(i64, i64) -> i64| -> Dims {
+    let rescale = |labels: Vec<Option<DimLabel>>, shape: &[i64], scale: fn(i64, i64) -> i64| -> Dims {
         let units =
-            |label: Option<Label>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
+            |label: Option<DimLabel>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
         labels
             .into_iter()
             .zip(shape)
@@ -131,7 +133,7 @@ fn try_probe(handling: &Handling, operands: &Operands, rule: &Rule, shrink: bool
     };
     let shrunk = |slot, shape: &[i64]| Some(rescale(labels(slot, shape)?, shape, |size, units| size / units * 2));
     let shapes: Vec<Dims> = operands.iter().map(|it| shrunk(it.slot, it.info.shape())).collect::<Option<_>>()?;
-    let stand_in = |index: usize, operand: &Operand| {
+    let small_operand = |index: usize, operand: &Operand| {
         if operand.info.is_number() {
             return Ok(operand.value.clone());
         }
@@ -143,7 +145,7 @@ fn try_probe(handling: &Handling, operands: &Operands, rule: &Rule, shrink: bool
         let memory = new_zeros(operand.local(), &[shape.iter().product()], operand.info.dtype(), None)?;
         let mut tensor = memory.f_as_strided(&shape[..], &strides[..], 0)?;
         // Zero is always a valid index, and one a valid divisor.
-        let tensor = tensor.f_fill_(i64::from(handling.quirks.divides))?;
+        let tensor = tensor.f_fill_(i64::from(spec.quirks.divides))?;
         let strides: Dims = strides
             .iter()
             .zip(&geometry.strides)
@@ -151,20 +153,20 @@ fn try_probe(handling: &Handling, operands: &Operands, rule: &Rule, shrink: bool
             .collect();
         Ok(tensor.f_as_strided(&shapes[index][..], &strides[..], 0)?.into())
     };
-    let mut arguments = operands.substitute(handling, stand_in).ok()?;
+    let mut arguments = operands.substitute(spec, small_operand).ok()?;
     if shrink {
-        for (index, value) in local_sizes(handling, rule, operands[0].info.shape(), &shapes[0], None) {
+        for (index, value) in local_sizes(spec, rule, operands[0].info.shape(), &shapes[0], None) {
             arguments[index] = value;
         }
     }
-    if let Some(index) = handling.op.position("generator") {
+    if let Some(index) = spec.generator {
         arguments[index] = Value::generator(&operands[0].tensor, 0).ok()?;
     }
     let global = |slot, small: Geometry| {
         let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
-        Some(if handling.quirks.view { small } else { Geometry::dense(&shape, &small.order()) })
+        Some(if spec.quirks.view { small } else { Geometry::dense(&shape, &small.order()) })
     };
-    handling.call_plain(arguments).map(|results| read(&results, global)).transpose()
+    spec.call_plain(arguments).map(|results| read(&results, global)).transpose()
 }
 
 fn has_channels_last(operand: &Operand) -> bool {
@@ -177,20 +179,22 @@ fn full_order(geometry: &Geometry) -> Dims {
     let telling = |dim: &i64| geometry.strides[*dim as usize] != 0;
     let mut sorted: Dims = order.iter().copied().filter(telling).collect();
     sorted.sort_by_key(|&dim| std::cmp::Reverse((geometry.strides[dim as usize], geometry.shape[dim as usize] > 1)));
-    order.iter_mut().filter(|dim| telling(dim)).zip(sorted).for_each(|(dim, sorted)| *dim = sorted);
+    for (dim, sorted) in order.iter_mut().filter(|dim| telling(dim)).zip(sorted) {
+        *dim = sorted;
+    }
     order
 }
 
 /// The arguments that hold sizes, for a first operand of shape `local` out of `global` and this first result.
 pub(super) fn local_sizes(
-    handling: &Handling,
+    spec: &OpSpec,
     rule: &Rule,
     global: &[i64],
     local: &[i64],
     result: Option<&Geometry>,
 ) -> Vec<(usize, Value)> {
     let value = |(name, size): &(&str, Size)| {
-        let index = handling.op.position(name)?;
+        let index = spec.op.position(name)?;
         let values: Dims = match size {
             Size::Output => result?.shape.clone(),
             Size::OutputStrides => result?.strides.clone(),
@@ -200,7 +204,7 @@ pub(super) fn local_sizes(
                 .map(|&value| (i128::from(value) * i128::from(local[*dim]) / i128::from(global[*dim])) as i64)
                 .collect(),
         };
-        let list = handling.op.arguments[index].spelling.contains('[');
+        let list = spec.op.arguments[index].spelling.contains('[');
         Some((index, if list { values[..].into() } else { values[0].into() }))
     };
     rule.sizes.iter().filter_map(value).collect()

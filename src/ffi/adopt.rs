@@ -8,12 +8,15 @@
 //! | A plan | the variables of a `VarStore` | It holds the store by `&mut`, and runs outside any op. |
 //! | Any code | a [`Placeholder`] | Its payload is only ever cloned, and its shape stays. |
 //!
-//! No type can speak for other threads. As in libtorch, none may use a tensor while one changes its metadata.
+//! As in libtorch, no thread may use a tensor while another changes its metadata. A placeholder's first read does not look like
+//! such a change, so other threads may meanwhile [`inspect`] the tensor.
 
 use std::any::Any;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
+use parking_lot::RwLock;
+use rustc_hash::FxHashSet;
 use tch::Tensor;
 use tch::nn::VarStore;
 
@@ -21,24 +24,37 @@ use super::errors::check;
 use super::info::{Info, Payload};
 use super::sys::{self, Value};
 use super::wrapper::{Storage, Template, wrap};
-use crate::Result;
+use crate::{Error, Result};
 
 /// The right to change what some tensors are. While it lives, nothing else can borrow from their owner.
-pub(crate) struct Exclusive<'a>(PhantomData<&'a mut ()>);
+pub(crate) struct Exclusive<'a> {
+    /// The identities of those tensors. The owner keeps them alive, so no other tensor has one of these.
+    tensors: FxHashSet<usize>,
+    owner: PhantomData<&'a mut ()>,
+}
 
 impl<'a> Exclusive<'a> {
     /// For the tensors among a call's arguments.
-    pub(crate) fn arguments(_: &'a mut [Value]) -> Self {
-        Self(PhantomData)
+    pub(crate) fn arguments(arguments: &'a mut [Value]) -> Self {
+        let tensors = arguments.iter().flat_map(Value::items).filter_map(Value::tensor);
+        Self { tensors: tensors.map(|it| it.info().identity()).collect(), owner: PhantomData }
     }
 
     /// For the variables of a store.
-    pub(crate) fn variables(_: &'a mut VarStore) -> Self {
-        Self(PhantomData)
+    pub(crate) fn variables(vs: &'a mut VarStore) -> Self {
+        let store = vs.variables_.lock().unwrap_or_else(PoisonError::into_inner);
+        let tensors = store.named_variables.values().filter_map(Info::of);
+        Self { tensors: tensors.map(|it| it.identity()).collect(), owner: PhantomData }
     }
 
-    /// Turns `tensor`, which must be one of those, into `source`. Its autograd state stays.
+    /// Turns `tensor` into `source`, and keeps its autograd state. Fails unless the owner holds `tensor`.
     pub(crate) fn adopt(&self, tensor: &Tensor, source: &Tensor) -> Result<()> {
+        if !Info::of(tensor).is_some_and(|info| self.tensors.contains(&info.identity())) {
+            return Err(Error::invalid(
+                "adopt",
+                "the tensor is neither an argument of the call nor a variable of the store",
+            ));
+        }
         adopt(tensor, source)
     }
 }
@@ -75,10 +91,42 @@ pub(crate) fn placeholder(tensor: &Tensor) -> Option<Arc<dyn Placeholder>> {
     Info::of(tensor)?.payload::<Held>().map(|held| held.0.clone())
 }
 
+/// Written while a placeholder turns into its tensor.
+static REALIZING: RwLock<()> = RwLock::new(());
+
+/// Runs `read`, which reads tensors' metadata and calls no op, while no other thread can [`realize`] one.
+pub(crate) fn inspect<T>(read: impl FnOnce() -> T) -> T {
+    let _lock = REALIZING.read_recursive();
+    read()
+}
+
 /// Turns a placeholder into the tensor that it stands for. Any other tensor stays as it is.
 pub(crate) fn realize(tensor: &Tensor) -> Result<()> {
     let Some(placeholder) = placeholder(tensor) else { return Ok(()) };
     let real = placeholder.real(&tensor.size())?.to_tensor().unwrap_or_default();
     assert_eq!(real.size(), tensor.size(), "a placeholder keeps its shape");
+    let _lock = REALIZING.write();
     adopt(tensor, &real)
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Device;
+
+    use super::*;
+
+    #[test]
+    fn only_the_owners_tensors_can_be_adopted() {
+        let (mut vs, source) = (VarStore::new(Device::Cpu), Tensor::from_slice(&[7f32]));
+        let [variable, argument, stranger] =
+            [vs.root().zeros_no_train("w", &[2]), Tensor::from(0f32), Tensor::from(1f32)];
+        assert!(Exclusive::arguments(&mut []).adopt(&stranger, &source).is_err());
+        assert!(Exclusive::arguments(&mut [(&argument).into()]).adopt(&stranger, &source).is_err());
+        assert!(Exclusive::variables(&mut vs).adopt(&argument, &source).is_err());
+        assert_eq!((&stranger, &argument), (&Tensor::from(1f32), &Tensor::from(0f32)));
+
+        Exclusive::arguments(&mut [Value::tensor_list([&argument])]).adopt(&argument, &source).unwrap();
+        Exclusive::variables(&mut vs).adopt(&variable, &source).unwrap();
+        assert_eq!([&argument, &variable], [&source; 2]);
+    }
 }

@@ -121,9 +121,3 @@ pub(crate) fn hook_grad<H: GradHook>(leaf: &Tensor) -> Result<()> {
     // SAFETY: a live tensor, and a hook that does not unwind.
     check(unsafe { sys::dt_hook_grad(leaf.as_ptr(), run::<H>) })
 }
-
-/// Has a tensor own `value` for as long as it lives, whatever data it is given.
-pub(crate) fn keep_with<T: Send + 'static>(leaf: &Tensor, value: T) -> Result<()> {
-    // SAFETY: a live tensor. The shim owns the box from here on, also if it fails.
-    check(unsafe { sys::dt_keep_with(leaf.as_ptr(), Box::into_raw(Box::new(value)).cast(), drop_box::<T>) })
-}

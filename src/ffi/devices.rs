@@ -1,6 +1,5 @@
 //! Devices: their memory, their events, and the settings that libtorch keeps for them per thread.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -11,6 +10,7 @@ use super::errors::check;
 use super::op::Op;
 use super::sys::{TensorPtr, Value};
 use crate::Result;
+use crate::context::{self, Mode};
 
 unsafe extern "C" {
     safe fn dt_set_gpu(gpu: c_int) -> bool;
@@ -43,15 +43,6 @@ fn number(device: Device) -> c_int {
     if let Device::Cuda(index) = device { index as c_int } else { -1 }
 }
 
-/// Calls its function when it is dropped, after a panic too.
-struct Finally<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
-
 /// All the memory of a GPU, in bytes.
 pub(crate) fn gpu_memory(gpu: Device) -> usize {
     let mut bytes = 0;
@@ -68,7 +59,7 @@ pub(crate) fn release_gpu_memory(device: Device) {
 /// Runs `f` with a CPU generator that no other thread seeds or draws from, in place of libtorch's default one.
 pub(crate) fn with_own_generator<T>(f: impl FnOnce() -> T) -> T {
     dt_use_own_generator(true);
-    let _restore = Finally(|| dt_use_own_generator(false));
+    let _restore = scopeguard::guard((), |()| dt_use_own_generator(false));
     f()
 }
 
@@ -79,7 +70,7 @@ pub(crate) fn with_own_generator<T>(f: impl FnOnce() -> T) -> T {
 pub(crate) fn working_on<T>(device: Device, f: impl FnOnce() -> T) -> Result<T> {
     check(!device.is_cuda() || dt_set_gpu(number(device)))?;
     let before = dt_use_autograd_threads(false);
-    let _restore = Finally(|| _ = dt_use_autograd_threads(before));
+    let _restore = scopeguard::guard((), |()| _ = dt_use_autograd_threads(before));
     Ok(f())
 }
 
@@ -104,20 +95,24 @@ pub(crate) fn with_autocast<T>(kind: Kind, f: impl FnOnce() -> T) -> T {
     };
     let (on, dtype) = (is_narrow(kind), if kind == Kind::Half { HALF } else { BFLOAT16 });
     let before = [Device::Cpu, Device::Cuda(0)].map(|device| exchange(number(device), on, dtype));
-    let (cached, scope) = (dt_cache_autocasts(false), SCOPE.replace(on.then_some(kind)));
-    let _restore = Finally(|| {
-        before.iter().for_each(|&(gpu, on, dtype)| _ = exchange(gpu, on, dtype));
+    let (cached, _mode) = (dt_cache_autocasts(false), context::enter(Autocast(on.then_some(kind))));
+    let _restore = scopeguard::guard((), |()| {
+        for (gpu, on, dtype) in before {
+            exchange(gpu, on, dtype);
+        }
         dt_cache_autocasts(cached);
-        SCOPE.set(scope);
     });
     f()
 }
 
-thread_local!(static SCOPE: Cell<Option<Kind>> = const { Cell::new(None) });
+/// The narrow dtype, or `None` where autocast has been turned off.
+struct Autocast(Option<Kind>);
+
+impl Mode for Autocast {}
 
 /// The narrow dtype of the innermost [`with_autocast`]. Unlike [`autocast_kind`], it also shows inside a handler.
 pub(crate) fn autocast_scope() -> Option<Kind> {
-    SCOPE.get()
+    context::current::<Autocast>()?.0
 }
 
 /// Whether it is one of the two dtypes to which autocast narrows.
@@ -156,7 +151,7 @@ pub(crate) fn autocast_operand(tensor: &Tensor) -> Result<Tensor> {
 pub(crate) fn without_autocast<T>(device: Device, f: impl FnOnce() -> T) -> T {
     let before = autocast_kind(device).is_some();
     dt_set_autocast(number(device), false);
-    let _restore = Finally(|| dt_set_autocast(number(device), before));
+    let _restore = scopeguard::guard((), |()| dt_set_autocast(number(device), before));
     f()
 }
 
@@ -166,7 +161,7 @@ pub(crate) fn seeded<T>(like: &Tensor, seed: u64, f: impl FnOnce() -> Result<T>)
     static TURN: Mutex<()> = Mutex::new(());
     let (_turn, generator, device) = (TURN.lock(), Value::generator(like, seed)?, number(like.device()));
     check(dt_swap_generator(&generator, device))?;
-    let _restore = Finally(|| _ = dt_swap_generator(&generator, device));
+    let _restore = scopeguard::guard((), |()| _ = dt_swap_generator(&generator, device));
     f()
 }
 

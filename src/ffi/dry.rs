@@ -1,7 +1,6 @@
-//! Dry runs: a thread's kernels go to a handler that may skip them, and its tensors get zeros that take no memory until written.
+//! FakeKernels runs: a thread's kernels go to a handler that may skip them, and its tensors get zeros that take no memory until written.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -13,6 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::sys;
+use crate::context::{self, Mode};
 
 /// Smaller blocks come from the heap, since a process may have only so many mappings.
 const MAPPED: usize = 64 << 10;
@@ -34,7 +34,7 @@ pub(crate) struct Usage {
 #[derive(Clone, Default)]
 pub(crate) struct Meter(Arc<Mutex<Usage>>);
 
-thread_local!(static METER: RefCell<Option<Meter>> = const { RefCell::new(None) });
+impl Mode for Meter {}
 
 /// By its address, each block's length and meter.
 static BLOCKS: Lazy<Mutex<FxHashMap<usize, (usize, Meter)>>> = Lazy::new(Mutex::default);
@@ -44,7 +44,7 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 impl Meter {
     /// That of this thread's dry run, if it is in one.
     pub(crate) fn current() -> Option<Self> {
-        METER.with_borrow(Clone::clone)
+        context::current::<Self>().as_deref().cloned()
     }
 
     /// No tensor may be made or dropped while this is held.
@@ -54,21 +54,15 @@ impl Meter {
 
     /// Runs `f` dry.
     pub(crate) fn run<T>(&self, f: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Meter>, bool);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                METER.set(self.0.take());
-                sys::dt_set_dry(self.1);
-            }
-        }
-        let _restore = Restore(METER.replace(Some(self.clone())), sys::dt_set_dry(true));
+        let _mode = context::enter(self.clone());
+        let _restore = scopeguard::guard(sys::dt_set_dry(true), |outer| _ = sys::dt_set_dry(outer));
         f()
     }
 }
 
 /// Whether this thread is in a dry run. Code that reads or writes a tensor's memory itself must then leave that out.
 pub(crate) fn is_dry() -> bool {
-    METER.with_borrow(Option::is_some)
+    context::current::<Meter>().is_some()
 }
 
 fn on_heap(bytes: usize) -> Option<Layout> {

@@ -78,13 +78,13 @@ pub(crate) fn install_last<Last: Handler>(ops: &[&'static Op], fewest: i64) -> R
     check(unsafe { sys::dt_install_last(trampoline::<Last>, ops.as_ptr(), ops.len(), fewest) })
 }
 
-/// Sends the calls of a [dry run](super::Meter::run) to `Dry` in place of libtorch's kernels, and its tensors to its allocator.
-pub(crate) fn install_dry<Dry: Handler>() -> Result<()> {
+/// Sends the calls of a [dry run](super::Meter::run) to `FakeKernels` in place of libtorch's kernels, and its tensors to its allocator.
+pub(crate) fn install_fake<FakeKernels: Handler>() -> Result<()> {
     let has_kernel = |op: &&Op| op.is_builtin() && !op.composite && op.arguments.iter().any(|it| it.ty == Type::Tensor);
     let ops: Vec<OpPtr> = Op::all().filter(has_kernel).map(Op::handle).collect();
     allocator::install(usize::MAX);
     // SAFETY: the handles live for ever, and the handler does not unwind.
-    check(unsafe { sys::dt_install_dry(trampoline::<Dry>, ops.as_ptr(), ops.len()) })
+    check(unsafe { sys::dt_install_dry(trampoline::<FakeKernels>, ops.as_ptr(), ops.len()) })
 }
 
 /// Whether the low handler is running on this thread, so that its plain tensors are the parts of DTensors.
@@ -103,23 +103,17 @@ pub(crate) fn eagerly<T>(f: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `f` with all of this thread's ops sent to the top handler, or else only those that ask for it.
-pub(crate) fn watched<T>(on: bool, f: impl FnOnce() -> T) -> T {
+pub(crate) fn tracing<T>(on: bool, f: impl FnOnce() -> T) -> T {
     with_key(sys::dt_set_watched, on, f)
 }
 
-pub(crate) fn is_watched() -> bool {
+pub(crate) fn is_tracing() -> bool {
     sys::dt_is_watched()
 }
 
 /// `set` gives this thread a key or takes it away, and returns the old setting.
 #[inline]
 fn with_key<T>(set: extern "C" fn(bool) -> bool, on: bool, f: impl FnOnce() -> T) -> T {
-    struct Restore(extern "C" fn(bool) -> bool, bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            self.0(self.1);
-        }
-    }
-    let _restore = Restore(set, set(on));
+    let _restore = scopeguard::guard(set(on), |outer| _ = set(outer));
     f()
 }

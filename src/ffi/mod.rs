@@ -9,6 +9,7 @@ pub(crate) mod devices;
 mod dry;
 mod elements;
 mod errors;
+mod extensions;
 mod info;
 mod keys;
 mod op;
@@ -22,15 +23,16 @@ mod value;
 mod wrapper;
 mod writers;
 
-pub(crate) use adopt::{Exclusive, Placeholder, placeholder, realize, wrap_placeholder};
+pub(crate) use adopt::{Exclusive, Placeholder, inspect, placeholder, realize, wrap_placeholder};
 pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use dry::{Meter, is_dry};
 pub(crate) use elements::{ElementSink, read_elements};
+pub(crate) use extensions::{extension, set_extension};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
-    Handler, Overridden, deliver, eagerly, install, install_dry, install_last, intercept_all, is_watched,
-    on_local_tensors, watched,
+    Handler, Overridden, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,
+    on_local_tensors, tracing,
 };
 pub(crate) use op::{Op, Parameter, Type};
 pub(crate) use printing::is_printing;

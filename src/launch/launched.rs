@@ -71,7 +71,7 @@ impl Job {
         // The rank waits while it still catches signals. To die of one now would fail the ranks that are still saving.
         rank::run_process(links, size, self.seed, self.scope, |world| {
             f(world.clone())?;
-            world.conclude()?;
+            world.compare_at_return()?;
             host.finish();
             let waiting = Stopwatch::start();
             while !(0..size).all(|other| host.has_finished(other)) {

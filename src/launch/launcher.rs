@@ -95,7 +95,7 @@ impl Launcher {
         Self(Options { force_c10d: Some(force), ..self.0 })
     }
 
-    /// Whether ranks compare how they made their tensors, and end the job when they have parted ways.
+    /// Whether ranks compare how they made their tensors, and end the job when they have diverged ways.
     ///
     /// The variable is `TCH_DTENSOR_COMPARE`: `1`, the default, or `0`. Without it, such ranks get wrong values.
     pub fn compare(self, compare: bool) -> Self {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::backtrace::{Backtrace, BacktraceStatus};
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::os;
 use crate::comm::Links;
+use crate::context::{self, Mode};
 use crate::error::without_cpp_stack;
 use crate::ffi::{self, devices};
 use crate::{Error, Result, World, dispatch};
@@ -27,11 +28,11 @@ pub(super) enum Scope {
     Thread,
 }
 
-thread_local! {
-    static QUIET: Cell<bool> = const { Cell::new(false) };
-    /// Where the last quiet panic happened, and its backtrace if one was asked for.
-    static PANIC: RefCell<(String, String)> = const { RefCell::new((String::new(), String::new())) };
-}
+/// The mode of a thread whose panics are not printed. It holds where the last one happened, and its backtrace if one was asked for.
+#[derive(Default)]
+struct QuietPanics(RefCell<(String, String)>);
+
+impl Mode for QuietPanics {}
 
 /// Drawn from tch's generator, so that seeding tch before a job makes the job repeatable.
 pub(super) fn draw_seed() -> Result<u64> {
@@ -50,21 +51,22 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
     // The world holds this rank's connections, so a handle to it outlives `f`. If they closed before the outcome was
     // recorded, the other ranks would report the closed connection as the cause.
     let world = World::new(links, seed);
+    let as_rank = context::enter(world.clone());
     let work = || devices::working_on(world.device(), || world.agree_on_gpu_memory().map(|()| f(world.clone())))??;
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     ffi::commit_open_files();
     dispatch::forget();
     world.release_signals();
-    World::leave_thread();
+    drop(as_rank);
     let cause = match outcome {
         Ok(Ok(value)) => {
-            world.conclude().map_err(|error| host.fail(error))?;
+            world.compare_at_return().map_err(|error| host.fail(error))?;
             host.finish();
             return Ok(value);
         }
         Ok(Err(error)) => format!("failed: {}", without_cpp_stack(&format!("{error:#}"))),
         Err(payload) => {
-            let (place, backtrace) = PANIC.take();
+            let (place, backtrace) = context::current::<QuietPanics>().map(|it| it.0.take()).unwrap_or_default();
             format!("panicked{place}: {}{backtrace}", cause_of(&*payload))
         }
     };
@@ -113,18 +115,16 @@ pub(crate) fn quietly<T>(f: impl FnOnce() -> T) -> T {
     HOOK.call_once(|| {
         let outer = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if !QUIET.get() || cfg!(panic = "abort") {
+            let Some(quiet) = context::current::<QuietPanics>().filter(|_| !cfg!(panic = "abort")) else {
                 return outer(info);
-            }
+            };
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
             let backtrace = Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
-            PANIC.set((place, backtrace.map(|trace| format!("\n{trace}")).unwrap_or_default()));
+            quiet.0.replace((place, backtrace.map(|trace| format!("\n{trace}")).unwrap_or_default()));
         }));
     });
-    QUIET.set(true);
-    let value = f();
-    QUIET.set(false);
-    value
+    let _mode = context::enter(QuietPanics::default());
+    f()
 }
 
 /// A panic's message.

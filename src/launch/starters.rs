@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use super::options::{number, text, variable};
 use crate::Result;
-use crate::lineage::hash;
+use crate::fingerprint::hash;
 
 const LOOPBACK: &str = "127.0.0.1";
 

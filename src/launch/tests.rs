@@ -134,7 +134,7 @@ fn a_tests_rank_0_draws_as_the_other_ranks_do_while_other_threads_draw() {
             drop(std::thread::spawn(draw).join());
         }
         let drawn = draw();
-        world.group().check_equal(&drawn, "the draw")?;
+        world.group().check_equal("", &drawn, "the draw")?;
         tch::manual_seed(1);
         result = Some(draw());
         tch::manual_seed(1);

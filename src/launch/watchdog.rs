@@ -52,7 +52,7 @@ pub(super) fn run(
     thread::spawn(watch);
     let result = rank::run_process(Links { network: Some(network.clone()), ..links }, sharers, seed, scope, |world| {
         f(world.clone())?;
-        world.conclude()?;
+        world.compare_at_return()?;
         host.check()?;
         host.finish();
         monitor.finish().map_err(|error| host.fail(error))?;

@@ -15,7 +15,7 @@ mod tests;
 pub(crate) use axes::Axes;
 pub(crate) use cut::{Cut, gcd};
 pub(crate) use dims::{Dims, wrap_dim};
-pub(crate) use placement::{Holder, Part, Parts};
+pub(crate) use placement::{Owner, Part, Parts};
 pub use placement::{Placement, Reduce};
 pub(crate) use ranges::{Ranges, append, count, intersect, part_of};
 pub(crate) use steps::Step;

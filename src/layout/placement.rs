@@ -75,12 +75,12 @@ pub(crate) enum Part {
     Replicate,
     Cut(Cut),
     Partial(Reduce),
-    At(Holder),
+    At(Owner),
 }
 
-/// The one member of an axis that holds a tensor. Of two holders, the greater is the one at which a call runs.
+/// The one member of an axis that holds a tensor. Of two owners, the greater is the one at which a call runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Holder {
+pub(crate) struct Owner {
     /// True if the program put the tensor there. False if it follows from a row that the member owns, as `stack.get(3)` is.
     pub is_stage: bool,
     pub member: usize,
@@ -95,13 +95,13 @@ impl Part {
         if let Part::Partial(op) = self { Some(op) } else { None }
     }
 
-    pub(crate) fn holder(self) -> Option<Holder> {
-        if let Part::At(holder) = self { Some(holder) } else { None }
+    pub(crate) fn owner(self) -> Option<Owner> {
+        if let Part::At(owner) = self { Some(owner) } else { None }
     }
 
     /// This part with no cut and nothing pending.
     pub(crate) fn gathered(self) -> Self {
-        self.holder().map_or(Self::Replicate, Self::At)
+        self.owner().map_or(Self::Replicate, Self::At)
     }
 }
 

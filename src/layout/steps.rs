@@ -1,7 +1,7 @@
 //! The steps from one layout to another, and their cost.
 
 use super::cut::Cut;
-use super::placement::{Holder, Part, Reduce};
+use super::placement::{Owner, Part, Reduce};
 use super::tensor_layout::Layout;
 
 /// A change along one mesh axis: one collective at most.
@@ -33,7 +33,7 @@ impl Step {
 
     /// Whether the rank at `coords` and all of its group are absent along another axis, and so have nothing to move.
     pub(crate) fn passes_by(&self, coords: &[usize]) -> bool {
-        self.from.holders().any(|(axis, holder)| axis != self.axis && holder.member != coords[axis])
+        self.from.owners().any(|(axis, owner)| axis != self.axis && owner.member != coords[axis])
     }
 
     /// The elements that the busiest rank receives.
@@ -78,11 +78,11 @@ impl Layout {
         steps
     }
 
-    /// This layout without what moves nothing: the parts of axes that have one rank, and the reasons for its holders.
+    /// This layout without what moves nothing: the parts of axes that have one rank, and the reasons for its owners.
     fn as_it_moves(&self) -> Layout {
         let part = |(&part, &ranks): (&Part, &usize)| match part {
             _ if ranks == 1 => Part::Replicate,
-            Part::At(holder) => Part::At(Holder { is_stage: true, ..holder }),
+            Part::At(owner) => Part::At(Owner { is_stage: true, ..owner }),
             part => part,
         };
         Layout { parts: self.parts.iter().zip(&self.mesh).map(part).collect(), ..self.clone() }
@@ -102,7 +102,7 @@ fn next_step(now: &Layout, target: &Layout, nested: &NestedDims) -> Option<(usiz
         done[axis] = now.parts[axis] == target.parts[axis]
             && (0..axis).all(|earlier| done[earlier] || !depends_on(now.parts[axis], earlier));
     }
-    // A holder has the one term of a sum. Any other way into `Partial`, or from there to a holder, leads through `Replicate`.
+    // An owner has the one term of a sum. Any other way into `Partial`, or from there to an owner, leads through `Replicate`.
     let next_part = |axis: usize| match (now.parts[axis], target.parts[axis]) {
         (Part::At(_), sum @ Part::Partial(Reduce::Sum)) => sum,
         (Part::Cut(_) | Part::Partial(_) | Part::At(_), Part::Partial(_)) | (Part::Partial(_), Part::At(_)) => {

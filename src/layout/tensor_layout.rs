@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::cut::Cut;
 use super::dims::{Dims, wrap_dim};
-use super::placement::{Holder, Part, Parts, Placement, Reduce};
+use super::placement::{Owner, Part, Parts, Placement, Reduce};
 use super::ranges::{Ranges, count};
 
 /// Where every element of a tensor is placed on a mesh. It is the same on all ranks.
@@ -54,7 +54,7 @@ impl Layout {
         };
         let part = |(placement, &ranks): (&Placement, &usize)| match *placement {
             Placement::Replicate => Ok(Part::Replicate),
-            Placement::At(member) if member < ranks => Ok(Part::At(Holder { is_stage: true, member })),
+            Placement::At(member) if member < ranks => Ok(Part::At(Owner { is_stage: true, member })),
             Placement::At(member) => Err(format!("At({member}) names no rank of an axis that has {ranks}")),
             Placement::Partial(op) => Ok(Part::Partial(op)),
             Placement::Shard(dim) => dim_of(dim).map(|dim| Part::Cut(Cut::plain(dim, shape[dim]))),
@@ -71,7 +71,7 @@ impl Layout {
         let placement = |(axis, part): (usize, &Part)| match *part {
             Part::Replicate => Placement::Replicate,
             Part::Partial(op) => Placement::Partial(op),
-            Part::At(holder) => Placement::At(holder.member),
+            Part::At(owner) => Placement::At(owner.member),
             Part::Cut(cut) if cut == self.canonical(axis, Cut::plain(cut.dim, self.shape[cut.dim])) => {
                 Placement::Shard(cut.dim as i64)
             }
@@ -106,8 +106,8 @@ impl Layout {
     }
 
     /// The axes along which one rank of several holds the tensor.
-    pub(crate) fn holders(&self) -> impl Iterator<Item = (usize, Holder)> + '_ {
-        let alone = |(axis, part): (usize, &Part)| Some((axis, part.holder().filter(|_| self.mesh[axis] > 1)?));
+    pub(crate) fn owners(&self) -> impl Iterator<Item = (usize, Owner)> + '_ {
+        let alone = |(axis, part): (usize, &Part)| Some((axis, part.owner().filter(|_| self.mesh[axis] > 1)?));
         self.parts.iter().enumerate().filter_map(alone)
     }
 
@@ -115,7 +115,7 @@ impl Layout {
     ///
     /// Every dim of an absent rank's local tensor has the size 0. With no dims it has one element, which means nothing.
     pub(crate) fn is_absent(&self, coords: &[usize]) -> bool {
-        self.holders().any(|(axis, holder)| holder.member != coords[axis])
+        self.owners().any(|(axis, owner)| owner.member != coords[axis])
     }
 
     /// The layout of a tensor of `shape` that is whole on each rank which holds some of this one.
@@ -123,9 +123,9 @@ impl Layout {
         Self::new(shape, &self.mesh, self.parts.iter().map(|part| part.gathered()))
     }
 
-    /// This layout with the holders of `other` on the axes that have none here.
-    pub(crate) fn or_held_as(&self, other: &Self) -> Self {
-        self.map(|axis, part| part.holder().or(other.parts[axis].holder()).map_or(part, Part::At))
+    /// This layout with the owners of `other` on the axes that have none here.
+    pub(crate) fn or_owned_as(&self, other: &Self) -> Self {
+        self.map(|axis, part| part.owner().or(other.parts[axis].owner()).map_or(part, Part::At))
     }
 
     /// Whether the pending reductions differ in kind, so that their order matters.
@@ -139,7 +139,7 @@ impl Layout {
 
     /// Whether some rank lacks some of the tensor's elements.
     pub(crate) fn is_spread(&self) -> bool {
-        self.is_split() || self.holders().next().is_some()
+        self.is_split() || self.owners().next().is_some()
     }
 
     /// Whether every rank holds all of the tensor's finished values.
@@ -147,8 +147,8 @@ impl Layout {
         !self.is_spread() && self.partials().next().is_none()
     }
 
-    /// The layout for this tensor's gradient, which is now laid out as `now`: it has this one's cuts and holders. On the other
-    /// axes it stays with its holder, and a pending sum stays pending, so that later terms share its reduction.
+    /// The layout for this tensor's gradient, which is now laid out as `now`: it has this one's cuts and owners. On the other
+    /// axes it stays with its owner, and a pending sum stays pending, so that later terms share its reduction.
     pub(crate) fn for_gradient(&self, now: &Self) -> Self {
         self.map(|axis, part| match (part, now.parts[axis]) {
             (Part::Cut(_) | Part::At(_), _) => part,
@@ -157,9 +157,9 @@ impl Layout {
         })
     }
 
-    /// As [`for_gradient`](Self::for_gradient), for a leaf. Where that is replicated, a holder's gradient is one term of a sum.
+    /// As [`for_gradient`](Self::for_gradient), for a leaf. Where that is replicated, an owner's gradient is one term of a sum.
     pub(crate) fn for_leaf_gradient(&self, now: &Self) -> Self {
-        let is_term = |axis: usize, part: Part| part.holder().is_some() && self.parts[axis].holder().is_none();
+        let is_term = |axis: usize, part: Part| part.owner().is_some() && self.parts[axis].owner().is_none();
         self.for_gradient(now).map(|axis, part| if is_term(axis, part) { Part::Partial(Reduce::Sum) } else { part })
     }
 
@@ -191,7 +191,7 @@ impl Layout {
 
     /// The coordinates of the first rank that is not absent.
     pub(crate) fn first_coords(&self) -> Vec<usize> {
-        self.parts.iter().map(|part| part.holder().map_or(0, |holder| holder.member)).collect()
+        self.parts.iter().map(|part| part.owner().map_or(0, |owner| owner.member)).collect()
     }
 
     /// The coordinates of every rank, in rank order.
@@ -216,7 +216,7 @@ impl Layout {
                 }
                 (_, Part::Cut(cut)) => write!(dims[cut.dim], "@{name}"),
                 (_, Part::Partial(op)) => write!(suffix, " Partial({op:?})@{name}"),
-                (_, Part::At(holder)) => write!(suffix, " At({})@{name}", holder.member),
+                (_, Part::At(owner)) => write!(suffix, " At({})@{name}", owner.member),
                 (_, Part::Replicate) => Ok(()),
             };
         }

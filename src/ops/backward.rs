@@ -6,6 +6,7 @@ use crate::Result;
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::{Op, Value, Values};
 use crate::tensor::{self, Sharded, attach};
+use crate::trace::Label;
 
 /// The first argument, if it is a DTensor that needs a gradient.
 pub(super) fn differentiated(arguments: &[Value]) -> Result<Option<(Tensor, Sharded)>> {
@@ -27,6 +28,7 @@ pub(super) fn forward(op: &Op, arguments: &[Value]) -> Result<Values> {
 pub(super) fn picking(
     op: &Op,
     arguments: &[Value],
+    label: &Label,
     indices: impl FnOnce(&[Value]) -> Vec<Tensor>,
     put: impl Fn(&Tensor, &Tensor, &[Tensor]) -> Result<Tensor> + Send + 'static,
 ) -> Result<Option<Values>> {
@@ -37,10 +39,10 @@ pub(super) fn picking(
     }
     let mut results = forward(op, arguments)?;
     let (picked, indices) = (results[0].to_tensor().unwrap_or_default(), indices(&results));
-    let backward = move |grad: &Tensor, indices: &[Tensor], _: &[bool]| {
+    let backward = move |label: &Label, grad: &Tensor, indices: &[Tensor], _: &[bool]| {
         let local = Tensor::f_zeros(&layout.local_shape(mesh.coords())[..], (grad.f_kind()?, grad.device()))?;
-        Ok(vec![Some(put(&tensor::wrap(&local, &mesh, &layout)?, grad, indices)?)])
+        Ok(vec![Some(put(&tensor::wrap(&local, &mesh, &layout, label)?, grad, indices)?)])
     };
-    results[0] = attach(picked, &[&input], &indices.iter().collect::<Vec<_>>(), backward)?.into();
+    results[0] = attach(label, picked, &[&input], &indices.iter().collect::<Vec<_>>(), backward)?.into();
     Ok(Some(results))
 }

@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::entry::Table;
 use super::site::Site;
-use crate::lineage::Kinship;
+use crate::rules::Algebra;
 use crate::rules::{Call, KernelKind, Number, Rule, Size, When, letter, sig};
 use crate::tensor::deferred::Filler;
 use crate::tensor::movement::index_tensor;
@@ -22,29 +22,29 @@ pub(super) fn register(table: &mut Table) {
         .rule(pointwise);
     table.ops("eq ne abs").quirk(|it| it.prints = true);
     table.ops("floor_divide").rule(pointwise).quirk(|it| it.divides = true);
-    table.ops("fill").rule(pointwise).kinship(Kinship::Constant).quirk(|it| it.joins_recipes = true);
-    table.ops("zero").rule(linear).kinship(Kinship::Constant).quirk(|it| it.joins_recipes = true);
-    table.ops("neg").rule(linear).kinship(Kinship::Multiple);
-    table.ops("clone").rule(linear).kinship(Kinship::Same);
-    table.ops("_to_copy").rule(linear).kinship(Kinship::Cast).quirk(|it| (it.joins_recipes, it.prints) = (true, true));
-    table.ops("add.Tensor").rule(sum).kinship(Kinship::Terms(Reduce::Sum));
-    table.ops("add.Scalar").kinship(Kinship::Terms(Reduce::Sum));
-    table.ops("sub.Tensor").rule(sum).kinship(Kinship::Difference);
-    table.ops("sub.Scalar").kinship(Kinship::Difference);
+    table.ops("fill").rule(pointwise).algebra(Algebra::Constant).quirk(|it| it.joins_recipes = true);
+    table.ops("zero").rule(linear).algebra(Algebra::Constant).quirk(|it| it.joins_recipes = true);
+    table.ops("neg").rule(linear).algebra(Algebra::Multiple);
+    table.ops("clone").rule(linear).algebra(Algebra::Same);
+    table.ops("_to_copy").rule(linear).algebra(Algebra::Cast).quirk(|it| (it.joins_recipes, it.prints) = (true, true));
+    table.ops("add.Tensor").rule(sum).algebra(Algebra::Terms(Reduce::Sum));
+    table.ops("add.Scalar").algebra(Algebra::Terms(Reduce::Sum));
+    table.ops("sub.Tensor").rule(sum).algebra(Algebra::Difference);
+    table.ops("sub.Scalar").algebra(Algebra::Difference);
     table.ops("rsub.Tensor").rule(sum);
-    table.ops("maximum").kinship(Kinship::Terms(Reduce::Max));
-    table.ops("minimum").kinship(Kinship::Terms(Reduce::Min));
-    table.ops("copy_").rule(sum).kinship(Kinship::Same).quirk(|it| (it.assigns, it.prints) = (true, true));
-    table.ops("mul").rule(|call| scaling(call, &[Number::Finite, Number::Zero])).kinship(Kinship::Multiple);
-    table.ops("div.Tensor div.Scalar").rule(|call| scaling(call, &[Number::Finite])).kinship(Kinship::Multiple);
+    table.ops("maximum").algebra(Algebra::Terms(Reduce::Max));
+    table.ops("minimum").algebra(Algebra::Terms(Reduce::Min));
+    table.ops("copy_").rule(sum).algebra(Algebra::Same).quirk(|it| (it.assigns, it.prints) = (true, true));
+    table.ops("mul").rule(|call| scaling(call, &[Number::Finite, Number::Zero])).algebra(Algebra::Multiple);
+    table.ops("div.Tensor div.Scalar").rule(|call| scaling(call, &[Number::Finite])).algebra(Algebra::Multiple);
 
     table.ops("empty zeros").quirk(|it| it.filler = Some(Filler("zero_", &[])));
     table.ops("ones").quirk(|it| it.filler = Some(Filler("fill_.Scalar", &[1.0])));
     table
         .ops("empty_like zeros_like ones_like full_like")
         .rule(|_| Rule { unread: true, ..sig("* -> *") })
-        .kinship(Kinship::Constant);
-    table.ops("new_empty new_zeros new_ones new_full").rule(new_like).kinship(Kinship::Constant);
+        .algebra(Algebra::Constant);
+    table.ops("new_empty new_zeros new_ones new_full").rule(new_like).algebra(Algebra::Constant);
     table.ops("new_empty_strided").rule(|call| {
         let rule = new_like(call)?;
         Some(if rule.sizes.is_empty() { rule } else { rule.size("stride", Size::OutputStrides) })

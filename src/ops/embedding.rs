@@ -11,14 +11,15 @@ use crate::ffi::{Op, Value, Values};
 use crate::layout::{Cut, Layout, Part, Reduce};
 use crate::rules::{KernelKind, When, letter, sig};
 use crate::tensor::{self, Sharded, attach};
-use crate::{Mesh, Result, trace};
+use crate::trace::Label;
+use crate::{Mesh, Result};
 
 pub(super) fn register(table: &mut Table) {
     table
         .ops("embedding")
         .rule(|_| sig("v d, * -> * d").kernel(KernelKind::Everywhere, When::Cut(vec![letter('v')])))
         .kernel(|site| lookup(site, "indices", 0, |mask, _| Ok(mask.f_unsqueeze(-1)?)))
-        .intercept(|op, arguments| {
+        .intercept(|op, arguments, _| {
             check_everywhere(op, &arguments[0], 0, &arguments[1], Negative::Refused).map(|()| None)
         })
         .own_backward(with_own_rows);
@@ -29,7 +30,7 @@ pub(super) fn register(table: &mut Table) {
 
 /// Gives the lookup a backward that builds only this rank's rows. libtorch's never sees the weight, and would build
 /// the whole table on every rank.
-fn with_own_rows(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn with_own_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     // A sparse gradient has no layout, so the table gets a dense one.
     if let [others @ .., sparse] = arguments
         && sparse.int() == Some(1)
@@ -42,20 +43,26 @@ fn with_own_rows(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>
     let Some(indices) = arguments[1].tensor().filter(|_| rows.is_split() && !has_options) else { return Ok(None) };
     let (output, padding) =
         (forward(op, arguments)?[0].to_tensor().unwrap_or_default(), arguments[2].int().unwrap_or(-1));
-    one(attach(output, &[&weight], &[&indices], move |grad, saved, _| {
+    one(attach(label, output, &[&weight], &[&indices], move |label, grad, saved, _| {
         Ok(vec![Some(if grad_enabled() {
             Tensor::f_embedding_backward(grad, &saved[0], rows.shape[0], padding, false, false)?
         } else {
-            backward(grad, &saved[0], &rows, &mesh, padding)?
+            backward(label, grad, &saved[0], &rows, &mesh, padding)?
         })])
     })?)
 }
 
-/// `rows` is the table's layout with only its holders and the cuts of its rows.
-fn backward(grad: &Tensor, indices: &Tensor, rows: &Layout, mesh: &Mesh, padding: i64) -> Result<Tensor> {
-    let _label = trace::in_op("embedding", true);
-    let (grad, indices) = (Sharded::on(grad, mesh, "embedding")?, Sharded::on(indices, mesh, "embedding")?);
-    grad.reduce()?;
+/// `rows` is the table's layout with only its owners and the cuts of its rows.
+fn backward(
+    label: &Label,
+    grad: &Tensor,
+    indices: &Tensor,
+    rows: &Layout,
+    mesh: &Mesh,
+    padding: i64,
+) -> Result<Tensor> {
+    let (grad, indices) = (Sharded::on(grad, mesh, label.op)?, Sharded::on(indices, mesh, label.op)?);
+    grad.reduce(label.op)?;
     // The other axes keep what the gradient has: a cut of the columns stays one, and a cut of the batch is summed.
     let columns = grad.geometry.shape.len() - 1;
     let of_grad = grad
@@ -70,7 +77,8 @@ fn backward(grad: &Tensor, indices: &Tensor, rows: &Layout, mesh: &Mesh, padding
         _ => part,
     });
 
-    let (grad, indices) = (grad.local_as(&of_grad)?, indices.local_as(&of_indices)?.f_flatten(0, -1)?);
+    let (grad, indices) =
+        (grad.local_as(label.op, &of_grad)?, indices.local_as(label.op, &of_indices)?.f_flatten(0, -1)?);
     let Located { position, foreign } = locate(&indices, &result.owned(0, mesh.coords()))?;
     // The other ranks' rows and the padding go to one more row, which libtorch is told to skip.
     let [held, width] = result.local_shape(mesh.coords())[..] else { unreachable!("a table has two dims") };
@@ -78,5 +86,5 @@ fn backward(grad: &Tensor, indices: &Tensor, rows: &Layout, mesh: &Mesh, padding
     // In a narrow dtype the sum would round at each of a token's occurrences.
     let terms = widened(&grad.f_reshape([indices.numel() as i64, width])?)?;
     let table = Tensor::f_embedding_dense_backward(&terms, &position, held + 1, held, false)?;
-    tensor::wrap(&table.f_narrow(0, 0, held)?.f_to_kind(grad.f_kind()?)?, mesh, &result)
+    tensor::wrap(&table.f_narrow(0, 0, held)?.f_to_kind(grad.f_kind()?)?, mesh, &result, label)
 }

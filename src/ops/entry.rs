@@ -8,10 +8,11 @@ use tch::Tensor;
 use super::site::Site;
 use crate::Result;
 use crate::ffi::{Op, Value, Values, values};
-use crate::lineage::Kinship;
+use crate::rules::Algebra;
 use crate::rules::{Call, Rule};
 use crate::tensor::Sharded;
 use crate::tensor::deferred::Filler;
+use crate::trace::Label;
 
 /// The rule for one call of an op, or `None` if its arguments leave only the fallback.
 pub(crate) type RuleFn = Arc<dyn Fn(&Call) -> Option<Rule> + Send + Sync>;
@@ -19,6 +20,8 @@ pub(crate) type RuleFn = Arc<dyn Fn(&Call) -> Option<Rule> + Send + Sync>;
 pub(crate) type Kernel = fn(&mut Site) -> Result<Vec<Tensor>>;
 /// Gives a call's results by calling other ops on its global tensors, or passes with `None`.
 pub(crate) type Replacement = fn(&'static Op, &[Value]) -> Result<Option<Values>>;
+/// As [`Replacement`], with the call's label for the DTensors and collectives that it makes itself.
+pub(crate) type LabelledReplacement = fn(&'static Op, &[Value], &Label) -> Result<Option<Values>>;
 /// About how many multiplications a call takes, from the shapes of the operands that it reads.
 pub(crate) type Multiplications = fn(&[&[i64]]) -> f64;
 /// Whether a call with these arguments reaches past this operand into its storage.
@@ -38,31 +41,25 @@ pub(crate) struct Entry {
     /// Takes a call above autograd.
     pub overrider: Option<Override>,
     /// Takes a call below autograd, before its operands are brought up to date.
-    pub intercept: Option<Replacement>,
+    pub intercept: Option<LabelledReplacement>,
     /// Takes a call below autograd whose operands are up to date and not all replicated.
     pub rewrite: Option<Replacement>,
     /// Takes a call on plain CPU tensors, local ones included, for which libtorch would choose a slow kernel.
     pub faster: Option<Replacement>,
-    /// Takes a call in a dry run, which has no meta kernel and would take too long to run once.
-    pub blanks: Option<Replacement>,
+    /// Gives the results in fake mode, for an op that has no meta kernel and would take too long to run once.
+    pub fake: Option<Replacement>,
     pub multiplications: Option<Multiplications>,
     pub quirks: Quirks,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Override {
-    pub run: Replacement,
-    pub purpose: Purpose,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    /// It gives the op another backward, and passes every call whose first argument needs no gradient.
-    Backward,
-    /// It computes the results from local tensors.
-    Compute,
-    /// It only calls other ops on the global tensors.
-    Redirect,
+pub(crate) enum Override {
+    /// Gives the op another backward. It gets only the calls whose first argument needs a gradient.
+    Backward(LabelledReplacement),
+    /// Computes the results from local tensors.
+    Compute(LabelledReplacement),
+    /// Only calls other ops on the global tensors.
+    Redirect(Replacement),
 }
 
 /// What is true of an op and not in its schema.
@@ -84,13 +81,13 @@ pub(crate) struct Quirks {
     pub shaped_by_data: bool,
     /// libtorch tags it as pointwise, and it is not.
     pub not_pointwise: bool,
-    pub kinship: Kinship,
+    pub algebra: Algebra,
     /// It puts its operands side by side along a dim that they have.
     pub joins: bool,
     /// It copies one operand into another.
     pub assigns: bool,
-    /// libtorch takes it apart, and its operands meet before that. Else each piece would move its own view or cast of them.
-    pub meets: bool,
+    /// libtorch decomposes it, and its operands are sent to one stage before that. Else each piece would move its own view or cast of them.
+    pub colocates: bool,
     /// It divides, so a probe must not be zero.
     pub divides: bool,
     /// tch's `Display` can first reach other ranks' data by it.
@@ -169,25 +166,25 @@ impl Draft<'_> {
     }
 
     /// It takes one overload, and not its in-place form: the one that the name gives, or the default, or `Tensor`.
-    pub(super) fn above_autograd(self, run: Replacement) -> Self {
-        self.set(|entry| entry.overrider = Some(Override { run, purpose: Purpose::Compute }))
+    pub(super) fn above_autograd(self, run: LabelledReplacement) -> Self {
+        self.set(|entry| entry.overrider = Some(Override::Compute(run)))
     }
 
     /// As [`above_autograd`](Self::above_autograd), for an override that only gives the op another backward.
-    pub(super) fn own_backward(self, run: Replacement) -> Self {
-        self.set(|entry| entry.overrider = Some(Override { run, purpose: Purpose::Backward }))
+    pub(super) fn own_backward(self, run: LabelledReplacement) -> Self {
+        self.set(|entry| entry.overrider = Some(Override::Backward(run)))
     }
 
     /// As [`above_autograd`](Self::above_autograd), for an override that only calls other ops.
     pub(super) fn redirect(self, run: Replacement) -> Self {
-        self.set(|entry| entry.overrider = Some(Override { run, purpose: Purpose::Redirect }))
+        self.set(|entry| entry.overrider = Some(Override::Redirect(run)))
     }
 
-    pub(super) fn kinship(self, kinship: Kinship) -> Self {
-        self.quirk(|it| it.kinship = kinship)
+    pub(super) fn algebra(self, algebra: Algebra) -> Self {
+        self.quirk(|it| it.algebra = algebra)
     }
 
-    pub(super) fn intercept(self, intercept: Replacement) -> Self {
+    pub(super) fn intercept(self, intercept: LabelledReplacement) -> Self {
         self.set(|entry| entry.intercept = Some(intercept))
     }
 
@@ -200,8 +197,8 @@ impl Draft<'_> {
         self.set(|entry| entry.faster = Some(faster))
     }
 
-    pub(super) fn blanks(self, blanks: Replacement) -> Self {
-        self.set(|entry| entry.blanks = Some(blanks))
+    pub(super) fn fake(self, fake: Replacement) -> Self {
+        self.set(|entry| entry.fake = Some(fake))
     }
 
     pub(super) fn multiplications(self, count: Multiplications) -> Self {
@@ -213,7 +210,9 @@ impl Draft<'_> {
     }
 
     fn set(self, set: impl Fn(&mut Entry)) -> Self {
-        self.names.iter().for_each(|name| set(self.table.0.get_mut(name).expect("`ops` made it")));
+        for name in &self.names {
+            set(self.table.0.get_mut(name).expect("`ops` made it"));
+        }
         self
     }
 }

@@ -11,11 +11,12 @@ use crate::Result;
 use crate::ffi::devices::upload;
 use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{dims, without};
-use crate::rules::{Call, KernelKind, Label, Pattern, Rule, Token, When};
+use crate::rules::{Call, DimLabel, KernelKind, Pattern, Rule, Token, When};
 use crate::tensor::Sharded;
+use crate::trace::Label;
 
 /// The first label of the indices' dims, beyond those of any operand's.
-const INDICES: Label = 1 << 10;
+const INDICES: DimLabel = 1 << 10;
 const INDEX: Token = Token::Label(INDICES);
 
 pub(super) fn register(table: &mut Table) {
@@ -45,7 +46,7 @@ pub(super) fn register(table: &mut Table) {
         .kernel(|site| write_slices(site, Negative::Refused));
     table
         .ops("index_fill")
-        .intercept(|op, arguments| check_along_dim(op, arguments, Negative::FromTheEnd))
+        .intercept(|op, arguments, _| check_along_dim(op, arguments, Negative::FromTheEnd))
         .rule(|call| by_slices(call, Token::Unsplit))
         .kernel(|site| write_slices(site, Negative::FromTheEnd));
 
@@ -67,7 +68,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("_unsafe_index_put").rule(index_put_rule).kernel(index_put);
 }
 
-fn check_index(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn check_index(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option<Values>> {
     check_along_dim(op, arguments, Negative::Refused)
 }
 
@@ -77,7 +78,7 @@ fn check_along_dim(op: &Op, arguments: &[Value], negative: Negative) -> Result<O
 }
 
 /// After a mask, the indices' positions no longer are their dims. They are checked once it has been rewritten.
-fn check_indices(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn check_indices(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option<Values>> {
     let is_mask = |index: &Value| index.tensor().is_some_and(|it| matches!(it.f_kind(), Ok(Kind::Bool | Kind::Uint8)));
     let mut indices = (0..).zip(arguments[1].items()).take_while(|(_, index)| !is_mask(index));
     indices.try_for_each(|(dim, index)| check_everywhere(op, &arguments[0], dim, index, Negative::FromTheEnd))?;
@@ -90,7 +91,7 @@ fn one_hot(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let result = op.decompose(arguments)?[0].to_tensor().unwrap_or_default();
     let Some(sharded) = Sharded::of(&input)? else { return one(result) };
     let classes = if classes == -1 { i64::MAX } else { classes };
-    if sharded.shard.lineage.history.notes().range.is_none_or(|[least, most]| least < 0 || most >= classes) {
+    if sharded.shard.memory.range().is_none_or(|[least, most]| least < 0 || most >= classes) {
         let classes = classes.min(result.size()[input.dim()]);
         check_without_waiting(sharded.mesh(), &op.name, &input, input.dim(), classes, Negative::Refused)?;
     }
@@ -122,11 +123,12 @@ fn index_select(site: &mut Site) -> Result<Vec<Tensor>> {
     })
 }
 
-fn index_select_override(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn index_select_override(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let dim = arguments[1].int().unwrap_or(0);
     picking(
         op,
         arguments,
+        label,
         |_| Vec::from_iter(arguments[2].to_tensor()),
         move |zeros, grad, index| Ok(zeros.f_index_add(dim, &index[0].f_reshape([index[0].numel() as i64])?, grad)?),
     )
@@ -306,12 +308,13 @@ fn index_put(site: &mut Site) -> Result<Vec<Tensor>> {
     }])
 }
 
-fn index_override(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn index_override(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let indices = arguments[1].items();
     let present: Vec<bool> = indices.iter().map(|index| index.tensor().is_some()).collect();
     picking(
         op,
         arguments,
+        label,
         |_| indices.iter().filter_map(Value::to_tensor).collect(),
         move |zeros, grad, indices| {
             let mut indices = indices.iter();

@@ -65,11 +65,7 @@ pub(super) fn lookup(
 /// index may be bad, and need to communicate only then. Any other index is checked by the ranks that hold it.
 pub(super) fn check_everywhere(op: &Op, indexed: &Value, dim: i64, index: &Value, negative: Negative) -> Result<()> {
     let (Some(indexed), Some(index)) = (indexed.tensor(), index.tensor()) else { return Ok(()) };
-    let range = index
-        .info()
-        .payload::<Shard>()
-        .filter(|it| !it.is_replicated())
-        .and_then(|it| it.lineage.history.notes().range);
+    let range = index.info().payload::<Shard>().filter(|it| !it.is_replicated()).and_then(|it| it.memory.range());
     let (Some(range), Ok(dim)) = (range, wrap_dim(dim, indexed.dim())) else { return Ok(()) };
     let size = indexed.size().get(dim).copied().unwrap_or(1);
     let is_index = matches!(index.f_kind()?, Kind::Int64 | Kind::Int);

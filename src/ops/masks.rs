@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::entry::{Table, one, tensors};
 use crate::Result;
 use crate::ffi::{Op, Value, Values};
-use crate::tensor::Sharded;
+use crate::tensor::{Sharded, label_of};
 
 pub(super) fn register(table: &mut Table) {
     table.ops("nonzero").rewrite(nonzero);
@@ -39,7 +39,8 @@ fn positions(mask: &Tensor) -> Result<Tensor> {
 fn nonzero(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [mask] = tensors(arguments);
     let Some(sharded) = Sharded::of(&mask)? else { return Ok(None) };
-    one(Sharded::on(&positions(&mask)?, sharded.mesh(), &op.name)?.into_tensor())
+    let label = label_of(sharded.mesh(), &op.name, 0, &[&mask], &[])?;
+    one(Sharded::labelled(&positions(&mask)?, sharded.mesh(), &label)?.into_tensor())
 }
 
 /// The indices by which `repeat_interleave` picks. Every rank needs all the counts to know how many there are.
@@ -48,7 +49,9 @@ fn repeated_positions(op: &'static Op, arguments: &[Value]) -> Result<Option<Val
     let Some(sharded) = Sharded::of(&counts)? else { return Ok(None) };
     let mut whole = Tensor::f_empty(counts.size(), (counts.f_kind()?, counts.device()))?;
     whole.f_copy_(&counts)?;
-    one(Sharded::on(&Tensor::f_repeat_interleave(&whole, arguments[1].int())?, sharded.mesh(), &op.name)?.into_tensor())
+    let label = label_of(sharded.mesh(), &op.name, 0, &[&counts], &[])?;
+    one(Sharded::labelled(&Tensor::f_repeat_interleave(&whole, arguments[1].int())?, sharded.mesh(), &label)?
+        .into_tensor())
 }
 
 /// One index per dim of `mask`. They are DTensors if it is one, so that what they pick from a plain tensor is too.

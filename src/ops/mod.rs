@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` says which part of an entry an op needs.
 
+mod arguments;
 mod attention;
 mod backward;
 mod convolution;
@@ -9,9 +10,7 @@ mod cpu;
 mod elementwise;
 mod embedding;
 mod entry;
-mod experts;
 mod faster;
-mod handling;
 mod indexing;
 mod locate;
 mod loss;
@@ -27,19 +26,19 @@ mod selection;
 mod site;
 mod sizes;
 mod softmax;
+mod spec;
 mod storage;
 mod table;
 #[cfg(test)]
 mod tests;
 mod views;
 
-pub(crate) use entry::{Purpose, Quirks};
-pub use experts::mixture_of_experts;
+pub(crate) use entry::{Override, Quirks};
 pub(crate) use faster::fewest_elements;
-pub use handling::ops_with_rules;
-pub(crate) use handling::{Handling, How, overridden, rule_of, with_faster_kernels};
 pub use loss::{LossOptions, linear_cross_entropy};
 pub(crate) use site::{Site, accumulator, identity, widened};
+pub use spec::ops_with_rules;
+pub(crate) use spec::{How, OpSpec, overridden, rule_of, with_faster_kernels};
 pub(crate) use table::generation;
 pub use table::register_rule;
 #[cfg(test)]

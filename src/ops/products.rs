@@ -24,7 +24,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("addbmm").rule(|_| biased_product("m n, b m k, b k n -> m n")).faster(in_f32);
     table.ops("addmv").rule(|_| biased_product("m, m k, k -> m")).faster(in_f32);
     table.ops("addr").rule(|_| biased_product("m n, m, n -> m n"));
-    table.ops("linear matmul").quirk(|it| it.meets = true);
+    table.ops("linear matmul").quirk(|it| it.colocates = true);
     table.ops("_trilinear").rule(trilinear);
 }
 

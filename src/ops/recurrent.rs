@@ -8,12 +8,12 @@ use super::faster::lstm_layer;
 use crate::ffi::devices::autocast_kind;
 use crate::ffi::{Op, Value, Values, View};
 use crate::layout::{Cut, Layout, Part, Reduce};
-use crate::lineage::subject;
+use crate::parallel::fsdp::Temporaries;
 use crate::rules::sig;
 use crate::scopes::{self, Move};
 use crate::tensor::convert::{from_local, redistribute, to_local};
-use crate::tensor::units::Loans;
-use crate::tensor::{Sharded, descent};
+use crate::tensor::{Sharded, label_of};
+use crate::trace::Label;
 use crate::{Error, Mesh, Result};
 
 /// The positions in the schema that `lstm.input` and `gru.input` share.
@@ -34,7 +34,7 @@ pub(super) fn register(table: &mut Table) {
 
 /// `None` leaves the call to libtorch's decomposition: to raise its error, or, where a scope would refuse the data to
 /// move, to be judged op by op.
-fn on_local_rows(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn on_local_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let tensors = |index: usize| arguments[index].items().iter().filter_map(Value::to_tensor).collect::<Vec<_>>();
     let (mut x, states, weights) = (tensors(0).pop().unwrap_or_default(), tensors(STATE), tensors(WEIGHTS));
     let (layers, batch_dim) =
@@ -55,23 +55,23 @@ fn on_local_rows(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>
     let rows =
         layout.map(|_, part| if part.cut().is_some_and(|cut| cut.dim == batch_dim) { part } else { part.gathered() });
     let on_mesh = operands.iter().flatten().filter(|(it, _)| it.mesh() == mesh);
-    let rows = on_mesh.fold(rows, |rows, (it, _)| rows.or_held_as(&it.layout()));
+    let rows = on_mesh.fold(rows, |rows, (it, _)| rows.or_owned_as(&it.layout()));
     let moves = |(it, dim): &(Sharded, Option<usize>)| {
         let stays = |axis: usize, part: Part| {
             let as_rows =
                 |cut: Cut| Some(cut.dim) == *dim && rows.parts[axis] == Part::Cut(Cut { dim: batch_dim, ..cut });
-            it.shard.sharding.on_use.contains(axis) || part.cut().is_some_and(as_rows) || part.holder().is_some()
+            it.shard.sharding.fsdp_axes.contains(axis) || part.cut().is_some_and(as_rows) || part.owner().is_some()
         };
         !it.layout().map(|axis, part| if stays(axis, part) { Part::Replicate } else { part }).is_whole()
     };
     if !scopes::allows(&op.name, Move::Operand) && operands.iter().flatten().any(moves) {
         return Ok(None);
     }
-    let all = Rows { mesh, rows: &rows, batch_dim };
+    let all = Rows { label, mesh, rows: &rows, batch_dim };
     for (operand, dim) in operands.iter().flatten() {
         let shape = &operand.geometry.shape;
         let target = dim.map_or_else(|| rows.whole_beside(shape), |dim| all.layout(shape.to_vec(), dim));
-        scopes::judge_change(
+        scopes::check_change(
             &op.name,
             operand,
             &target,
@@ -95,15 +95,18 @@ fn on_local_rows(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>>
         let input = if layer == 0 { x } else { x.f_dropout(chance, true)? };
         let mut results = run(&input, &states.iter().map(share).collect::<Result<Vec<_>, _>>()?, weights, 1)?;
         x = results.remove(0);
-        finals.iter_mut().zip(results).for_each(|(finals, state)| finals.push(state));
+        for (finals, state) in finals.iter_mut().zip(results) {
+            finals.push(state);
+        }
     }
     let finals = finals.iter().map(|layers| Ok(Tensor::f_cat(layers, 0)?.into()));
     std::iter::once(Ok(x.into())).chain(finals).collect::<Result<_>>().map(Some)
 }
 
 struct Rows<'a> {
+    label: &'a Label,
     mesh: &'a Mesh,
-    /// The input's layout, with its holders and the cuts of the batch.
+    /// The input's layout, with its owners and the cuts of the batch.
     rows: &'a Layout,
     batch_dim: usize,
 }
@@ -127,7 +130,7 @@ impl Rows<'_> {
     ) -> Result<Vec<Tensor>> {
         // With dropout between the layers, each has other operands than the call.
         let read: Vec<&Tensor> = [x].into_iter().chain(states).chain(weights).collect();
-        let made = descent(self.mesh, "a recurrent layer", subject::current().salt, &read, &[])?;
+        let label = label_of(self.mesh, self.label.op, self.label.fingerprint.calls, &read, &[])?;
         let held = self.rows.local_shape(self.mesh.coords())[self.batch_dim];
         let local_rows = |tensor: &Tensor, dim: usize| {
             let layout = self.layout(tensor.size(), dim);
@@ -135,12 +138,12 @@ impl Rows<'_> {
             // The kernels refuse an empty batch, so such a rank runs one row of zeros and drops it.
             Ok(if held == 0 { local.f_sum_dim_intlist(dim as i64, true, None)? } else { local })
         };
-        let mut loans = Loans::default();
+        let mut temporaries = Temporaries::default();
         let local_weight = |weight: &Tensor| {
             let whole = self.rows.whole_beside(&weight.size());
             let grad =
                 whole.map(|axis, part| if self.rows.parts[axis] == part { part } else { Part::Partial(Reduce::Sum) });
-            to_local(&loans.borrow(weight, self.mesh, whole)?, &grad, false)
+            to_local(&temporaries.gather(label.op, weight, self.mesh, whole)?, &grad, false)
         };
         // libtorch computes with time first, and a batch-first output is a transposed view of that.
         let (state, layers) = (states[0].size(), arguments[LAYERS].int().unwrap_or(1));
@@ -164,12 +167,11 @@ impl Rows<'_> {
         };
         let global = |(index, (local, shape)): (usize, (Tensor, Vec<i64>))| {
             let swapped = |it: Tensor| if index == 0 && self.batch_dim == 0 { it.f_transpose(0, 1) } else { Ok(it) };
-            let local = swapped(loans.secure(local)?)?.f_narrow(1, 0, held)?;
-            let _subject = subject::enter(made.nth(index));
-            Ok(swapped(from_local(&local, self.mesh, &self.layout(shape, 1), false)?)?)
+            let local = swapped(temporaries.refill_before(local)?)?.f_narrow(1, 0, held)?;
+            Ok(swapped(from_local(&local, self.mesh, &self.layout(shape, 1), false, &label.nth(index))?)?)
         };
         let results = results.into_iter().zip(shapes).enumerate().map(global).collect();
-        loans.end();
+        temporaries.free();
         results
     }
 

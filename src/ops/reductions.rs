@@ -4,27 +4,27 @@ use tch::{Kind, TchError, Tensor};
 
 use super::entry::Table;
 use super::site::{Site, accumulator};
-use crate::lineage::Kinship;
+use crate::rules::Algebra;
 use crate::rules::patterns::{reduction, reduction_by};
 use crate::rules::{Call, KernelKind, Rule, When, sig};
 use crate::{Reduce, Result};
 
 pub(super) fn register(table: &mut Table) {
-    table.ops("sum").rule(|call| Some(reduction(call)?.linear_in(0))).kinship(Kinship::Total(Some(Reduce::Sum)));
+    table.ops("sum").rule(|call| Some(reduction(call)?.linear_in(0))).algebra(Algebra::Total(Some(Reduce::Sum)));
     table.ops("nansum count_nonzero linalg__powsum").rule(reduction);
     table
         .ops("mean")
         .rule(|call| Some(reduction(call)?.linear_in(0).kernel(KernelKind::Local, When::Cut(call.dims("dim")?))))
         .kernel(mean)
-        .kinship(Kinship::Total(Some(Reduce::Sum)));
+        .algebra(Algebra::Total(Some(Reduce::Sum)));
     table
         .ops("amax max.default")
         .rule(|call| Some(reduction(call)?.combine(Reduce::Max)))
-        .kinship(Kinship::Total(Some(Reduce::Max)));
+        .algebra(Algebra::Total(Some(Reduce::Max)));
     table
         .ops("amin min.default")
         .rule(|call| Some(reduction(call)?.combine(Reduce::Min)))
-        .kinship(Kinship::Total(Some(Reduce::Min)));
+        .algebra(Algebra::Total(Some(Reduce::Min)));
     table
         .ops("aminmax")
         .rule(|call| Some(Rule { combine: vec![Some(Reduce::Min), Some(Reduce::Max)], ..reduction(call)? }));
@@ -35,7 +35,7 @@ pub(super) fn register(table: &mut Table) {
         .ops("logsumexp")
         .rule(combined)
         .kernel(|site| twice(site, f64::NEG_INFINITY, |all| all.f_logsumexp(0, false)));
-    table.ops("norm linalg_vector_norm").rule(combined).kernel(norm).kinship(Kinship::Total(None));
+    table.ops("norm linalg_vector_norm").rule(combined).kernel(norm).algebra(Algebra::Total(None));
     table.ops("var var_mean").rule(combined).kernel(|site| variance(site, Ok));
     table.ops("std std_mean").rule(combined).kernel(|site| variance(site, |variance| variance.f_sqrt()));
     table.ops("histc").rule(histc_rule).kernel(histc);

@@ -9,7 +9,8 @@ use crate::ffi::{Op, Value, Values};
 use crate::layout::{Layout, wrap_dim};
 use crate::rules::KernelKind;
 use crate::rules::patterns::along;
-use crate::tensor::{Sharded, attach};
+use crate::tensor::{Sharded, attach, wrap};
+use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
 pub(super) fn register(table: &mut Table) {
@@ -17,7 +18,14 @@ pub(super) fn register(table: &mut Table) {
         .ops("cumsum")
         .rule(|call| Some(along(call.ndim(), &[]).exchanging(KernelKind::Exchanging, &[call.dim("dim")?])))
         .kernel(|site| {
-            Ok(vec![scan(&site.first().f_to_kind(site.kind)?, site.layout(), site.dims()[0], site.mesh, false)?])
+            Ok(vec![scan(
+                site.label,
+                &site.first().f_to_kind(site.kind)?,
+                site.layout(),
+                site.dims()[0],
+                site.mesh,
+                false,
+            )?])
         })
         .own_backward(with_reverse_scan);
     table
@@ -26,7 +34,7 @@ pub(super) fn register(table: &mut Table) {
 }
 
 /// With `[1, 2]` and `[3, 4]` on two ranks, the local sums are `[1, 3]` and `[3, 7]`, and the second rank adds 3.
-fn scan(local: &Tensor, layout: &Layout, dim: i64, mesh: &Mesh, reverse: bool) -> Result<Tensor> {
+fn scan(label: &Label, local: &Tensor, layout: &Layout, dim: i64, mesh: &Mesh, reverse: bool) -> Result<Tensor> {
     let local = widened(local)?;
     let kind = local.f_kind()?;
     let cumsum =
@@ -51,7 +59,9 @@ fn scan(local: &Tensor, layout: &Layout, dim: i64, mesh: &Mesh, reverse: bool) -
         pieces.push((slot, piece));
         at += length;
     }
-    axes.iter().try_for_each(|&axis| mesh.group(axis).all_reduce(&totals, Reduce::Sum))?;
+    for &axis in &axes {
+        mesh.group(axis).all_reduce(label, &totals, Reduce::Sum)?;
+    }
     let offsets = cumsum(&totals)?;
     let shifted = pieces.into_iter().map(|(slot, mut piece)| Ok(piece.f_add_(&offsets.f_narrow(dim, slot, 1)?)?));
     let mut pieces = shifted.collect::<Result<Vec<_>>>()?;
@@ -70,7 +80,7 @@ fn cut_dim(tensor: &Sharded, dim: i64) -> Option<usize> {
 
 /// Gives a cumsum along a split dim a backward that scans from the other end. libtorch's flips the gradient, which
 /// would gather it.
-fn with_reverse_scan(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn with_reverse_scan(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let Some((input, sharded)) = differentiated(arguments)? else { return Ok(None) };
     let Some(dim) = arguments[1].int().and_then(|dim| cut_dim(&sharded, dim)) else { return Ok(None) };
     let output = forward(op, arguments)?[0].to_tensor().unwrap_or_default();
@@ -79,21 +89,20 @@ fn with_reverse_scan(op: &'static Op, arguments: &[Value]) -> Result<Option<Valu
         return one(output);
     }
     let (kind, complex) = (input.f_kind()?, input.f_is_complex()?);
-    one(attach(output, &[&input], &[], move |grad, _, _| {
+    one(attach(label, output, &[&input], &[], move |label, grad, _, _| {
         let grad = if grad.f_is_complex()? && !complex { grad.f_real()? } else { grad.shallow_clone() };
-        Ok(vec![Some(from_the_end(&grad.f_to_kind(kind)?, dim as i64, kind)?)])
+        Ok(vec![Some(from_the_end(label, &grad.f_to_kind(kind)?, dim as i64, kind)?)])
     })?)
 }
 
-fn from_the_end(tensor: &Tensor, dim: i64, kind: Kind) -> Result<Tensor> {
+fn from_the_end(label: &Label, tensor: &Tensor, dim: i64, kind: Kind) -> Result<Tensor> {
     let Some((sharded, dim)) = Sharded::of(tensor)?.and_then(|it| cut_dim(&it, dim).map(|dim| (it, dim as i64))) else {
         return Ok(tensor.f_flip(dim)?.f_cumsum(dim, kind)?.f_flip(dim)?);
     };
-    let _label = crate::trace::in_op("cumsum", true);
-    sharded.reduce()?;
+    sharded.reduce(label.op)?;
     let (layout, mesh) = (sharded.layout(), sharded.mesh());
-    let local = scan(&sharded.local()?, &layout, dim, mesh, true)?.f_to_kind(kind)?;
-    attach(crate::tensor::wrap(&local, mesh, &layout)?, &[tensor], &[], move |grad, _, _| {
+    let local = scan(label, &sharded.local(label.op)?, &layout, dim, mesh, true)?.f_to_kind(kind)?;
+    attach(label, wrap(&local, mesh, &layout, label)?, &[tensor], &[], move |_, grad, _, _| {
         Ok(vec![Some(grad.f_cumsum(dim, kind)?)])
     })
 }

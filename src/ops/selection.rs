@@ -9,6 +9,7 @@ use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{along, dims, over, reduction_by, unary};
 use crate::rules::{Call, KernelKind, Rule};
 use crate::tensor::movement::index_tensor;
+use crate::trace::Label;
 use crate::{Reduce, Result};
 
 pub(super) fn register(table: &mut Table) {
@@ -22,11 +23,12 @@ pub(super) fn register(table: &mut Table) {
 }
 
 /// For an op whose second result says where its first came from.
-fn by_its_indices(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn by_its_indices(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let dim = op.argument(arguments, "dim").and_then(Value::int).unwrap_or(0);
     picking(
         op,
         arguments,
+        label,
         |results| Vec::from_iter(results[1].to_tensor()),
         move |zeros, grad, indices| {
             let kept = |it: &Tensor| if it.dim() < zeros.dim() { it.f_unsqueeze(dim) } else { Ok(it.shallow_clone()) };

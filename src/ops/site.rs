@@ -6,6 +6,7 @@ use crate::comm::Group;
 use crate::ffi::{Op, Value, Values};
 use crate::layout::{Dims, Layout, Ranges, wrap_dim};
 use crate::rules::engine::Choice;
+use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
 /// One call on one rank, with its operands in place.
@@ -17,6 +18,7 @@ pub(crate) struct Site<'a> {
     pub choice: &'a Choice,
     /// The dtype of the first result.
     pub kind: Kind,
+    pub label: &'a mut Label,
 }
 
 impl Site<'_> {
@@ -93,22 +95,24 @@ impl Site<'_> {
 
     /// A fresh tensor, reduced over the ranks that share the dims that the kernel works along.
     pub(super) fn reduce(&self, tensor: Tensor, op: Reduce) -> Result<Tensor> {
-        self.choice.crossing.iter().try_for_each(|&axis| self.mesh.group(axis).all_reduce(&tensor, op))?;
+        for &axis in &self.choice.crossing {
+            self.mesh.group(axis).all_reduce(self.label, &tensor, op)?;
+        }
         Ok(tensor)
     }
 
     /// Those ranks' tensors, stacked along a new first dim.
     pub(super) fn stack(&self, tensor: &Tensor) -> Result<Tensor> {
-        stack(tensor, self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)))
+        stack(self.label, tensor, self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)))
     }
 }
 
 /// `local` from every rank that these groups reach, along a new first dim.
-pub(super) fn stack<'a>(local: &Tensor, mut groups: impl Iterator<Item = &'a Group>) -> Result<Tensor> {
+pub(super) fn stack<'a>(label: &Label, local: &Tensor, mut groups: impl Iterator<Item = &'a Group>) -> Result<Tensor> {
     groups.try_fold(local.f_unsqueeze(0)?, |some, group| {
         let mut shape = some.size();
         shape[0] *= group.size() as i64;
-        Ok(group.all_gather(&some, &vec![some.numel(); group.size()])?.f_view(&shape[..])?)
+        Ok(group.all_gather(label, &some, &vec![some.numel(); group.size()])?.f_view(&shape[..])?)
     })
 }
 

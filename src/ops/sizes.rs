@@ -25,7 +25,7 @@ fn with_plain_sizes(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
         let Some(sharded) = Sharded::of(&sizes)? else { continue };
         if !sharded.layout().is_whole() {
             let fact = format!("every rank needs all of the sizes in {}", sharded.describe());
-            scopes::judge(&op.name, Move::Operand, &Refusal { fact, remedy: "Pass their full_tensor()".into() })?;
+            scopes::check(&op.name, Move::Operand, &Refusal { fact, remedy: "Pass their full_tensor()".into() })?;
         }
         (arguments[index], replaced) = (full_tensor(&sizes, false)?.into(), true);
     }

@@ -16,7 +16,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("set_").quirk(|it| it.reaches_storage = Some(|_, _| true));
     table.ops("resize_as_").quirk(|it| it.reaches_storage = Some(leaves_views_behind));
     table.ops("resize_ _resize_output_").quirk(|it| it.reaches_storage = Some(leaves_views_behind));
-    table.ops("type_as").redirect(cast_at_holder);
+    table.ops("type_as").redirect(cast_at_owner);
     // tch calls this just before it reads a tensor's memory.
     table.ops("to.dtype_layout").redirect(before_reading);
 }
@@ -25,8 +25,8 @@ pub(super) fn register(table: &mut Table) {
 fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let Some(tensor) = arguments[0].tensor() else { return Ok(None) };
     let Some(shard) = tensor.info().payload::<Shard>() else { return Ok(None) };
-    shard.vouch();
-    if !shard.sharding.has_holder || in_backward() {
+    shard.refresh_access();
+    if !shard.sharding.has_owner || in_backward() {
         return Ok(None);
     }
     let is_converted = match arguments[1].int() {
@@ -35,7 +35,7 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
         // Any other tensor is only cast. A model does that too, and only a row must be taken for a conversion.
         Some(dtype) => {
             let is_for_products = tensor.requires_grad() && grad_enabled() && NARROW_DTYPES.contains(&dtype);
-            !is_for_products && shard.layout(&tensor.size()).holders().all(|(_, holder)| !holder.is_stage)
+            !is_for_products && shard.layout(&tensor.size()).owners().all(|(_, owner)| !owner.is_stage)
         }
     };
     if !is_converted {
@@ -43,10 +43,10 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
     }
     if let Some(source) = Sharded::of(&tensor)? {
         let words = ["to be cast or converted", "Cast the stack before taking its rows"];
-        scopes::judge_change(
+        scopes::check_change(
             "to_kind",
             &source,
-            &source.layout().map(|_, part| part.holder().map_or(part, |_| Part::Replicate)),
+            &source.layout().map(|_, part| part.owner().map_or(part, |_| Part::Replicate)),
             words,
         )?;
     }
@@ -54,11 +54,11 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
     op.call(std::iter::once(everywhere.into()).chain(arguments[1..].iter().cloned()).collect()).map(Some)
 }
 
-/// Casts a tensor that has a holder by an op that is not taken for a conversion.
-fn cast_at_holder(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+/// Casts a tensor that has an owner by an op that is not taken for a conversion.
+fn cast_at_owner(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [tensor, like] = tensors(arguments);
-    let has_holder = Sharded::of(&tensor)?.is_some_and(|it| it.shard.sharding.has_holder);
-    if has_holder { one(tensor.f_to_other(&like, false, false)?) } else { Ok(None) }
+    let has_owner = Sharded::of(&tensor)?.is_some_and(|it| it.shard.sharding.has_owner);
+    if has_owner { one(tensor.f_to_other(&like, false, false)?) } else { Ok(None) }
 }
 
 fn ints(value: &Value) -> Vec<i64> {

@@ -1,6 +1,6 @@
 //! Checks the table against libtorch, and against the lists of ops in the C++ shim.
 
-use super::{Handling, builtin, overridden};
+use super::{OpSpec, builtin, overridden};
 use crate::ffi::Op;
 
 /// The ops among the template arguments that follow `start`, where `add__Tensor` is `add_.Tensor`.
@@ -20,7 +20,7 @@ fn the_table_allows_every_shortcut_of_the_shim() {
     let ops = listed(include_str!("../ffi/cpp/unboxed.cpp"), " install<");
     assert!(ops.len() > 40);
     for op in ops {
-        assert!(Handling::of(op).allows_shortcut(), "{}.{}", op.name, op.overload);
+        assert!(OpSpec::of(op).allows_fast_path(), "{}.{}", op.name, op.overload);
     }
 }
 
@@ -34,14 +34,14 @@ fn the_shim_skips_only_overrides_that_give_a_backward() {
 #[test]
 fn the_shim_screens_only_ops_with_faster_kernels() {
     for op in listed(include_str!("../ffi/cpp/keys.cpp"), "last_kernel_of<") {
-        assert!(Handling::of(op).faster.is_some(), "{}", op.name);
+        assert!(OpSpec::of(op).faster.is_some(), "{}", op.name);
     }
 }
 
 #[test]
 fn the_shim_replays_only_views() {
     for op in listed(include_str!("../ffi/cpp/views.cpp"), "kernel_for<") {
-        assert!(op.view && Handling::of(op).is_covered(), "{}", op.name);
+        assert!(op.view && OpSpec::of(op).is_covered(), "{}", op.name);
     }
 }
 

@@ -8,17 +8,17 @@ use super::entry::Table;
 use super::site::Site;
 use crate::Result;
 use crate::layout::{Ranges, count, gcd, intersect, wrap_dim};
-use crate::lineage::Kinship;
+use crate::rules::Algebra;
 use crate::rules::patterns::{along, dims, unary, without};
 use crate::rules::{Call, KernelKind, Pattern, Rule, Size, Token, When, sig};
 
 pub(super) fn register(table: &mut Table) {
-    table.ops("alias detach").rule(|_| sig("* -> *").rearranging()).kinship(Kinship::Same);
-    // `storage.rs` needs a view that brings a tensor from its holder to all ranks, and programs have no use for this one.
+    table.ops("alias detach").rule(|_| sig("* -> *").rearranging()).algebra(Algebra::Same);
+    // `storage.rs` needs a view that brings a tensor from its owner to all ranks, and programs have no use for this one.
     table
         .ops("lift_fresh")
         .rule(|_| Rule { on_all_ranks: true, ..sig("* -> *").rearranging() })
-        .kinship(Kinship::Same)
+        .algebra(Algebra::Same)
         .quirk(|it| it.prints = true);
     table.ops("_conj").rule(|_| sig("* -> *").linear_in(0)).quirk(|it| it.conjugates = true);
     table.ops("_neg_view").rule(|_| sig("* -> *").linear_in(0)).quirk(|it| it.negates = true);
@@ -57,7 +57,7 @@ pub(super) fn register(table: &mut Table) {
         .ops("select")
         .rule(|call| Some(with_row(viewing(dropping(call, call.ndim())?), call, call.shape())))
         .kernel(|site| at_local_row(site, site.layout().owned(0, site.mesh.coords())))
-        .kinship(Kinship::Pick)
+        .algebra(Algebra::Pick)
         .quirk(|it| it.prints = true);
     table.ops("unbind").rule(|call| dropping(call, call.ndim()).map(viewing));
     table
@@ -90,12 +90,12 @@ pub(super) fn register(table: &mut Table) {
             // Backward joins what a split took apart. A program's own `cat` gets a cut that more reshapes can keep.
             Some(Rule { joins_sections: call.joins_in_backward, ..rule })
         })
-        .kinship(Kinship::Stack)
+        .algebra(Algebra::Stack)
         .quirk(|it| (it.joins, it.prints) = (true, true));
     table
         .ops("stack")
         .rule(|call| dropping(call, call.ndim() + 1).map(|(stacked, each)| unary(each, stacked).linear_in(0)))
-        .kinship(Kinship::Stack)
+        .algebra(Algebra::Stack)
         .quirk(|it| it.prints = true);
     table.ops("repeat").rule(|call| {
         let rule = unary(dims(call.ndim(), &[]), [vec![Token::UnsplitRun], dims(call.ndim(), &[])].concat());

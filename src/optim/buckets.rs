@@ -6,10 +6,12 @@ use rustc_hash::FxHashSet;
 use tch::{Kind, Tensor};
 
 use crate::ffi::Info;
-use crate::lineage::{Descent, Fingerprint, Name, subject};
+use crate::fingerprint::Fingerprint;
 use crate::tensor::{Buffer, Sharded};
-use crate::trace::Motion;
-use crate::{Mesh, Reduce, Result, trace};
+use crate::trace::{Label, Moved, Name};
+use crate::{Mesh, Reduce, Result};
+
+const OP: &str = "AdamW";
 
 /// Gradients are reduced together up to this many bytes; a larger one is reduced in its own memory.
 const BUCKET: usize = 4 << 20;
@@ -28,14 +30,13 @@ struct Bucket {
 
 /// Does the gradients' pending sums. The ranks along such an axis hold equal shapes, so they fill the same buckets.
 pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<()> {
-    let _label = trace::in_op("AdamW", false);
     let (mut buckets, mut seen) = (Vec::<Bucket>::new(), FxHashSet::default());
     for gradient in gradients {
         let Some(sharded) = Sharded::of(gradient)? else { continue };
         let (mesh, layout) = (sharded.mesh(), sharded.layout());
         // Those of other stages have nothing to reduce.
         if sharded.shard.sharding.is_absent {
-            sharded.reduce()?;
+            sharded.reduce(OP)?;
             continue;
         }
         let only_sums = layout.partials().all(|(_, op)| op == Reduce::Sum);
@@ -43,7 +44,8 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
         let buffer = sharded.shard.buffer.as_ref().filter(|buffer| only_sums && seen.insert(Arc::as_ptr(buffer)));
         let Some(buffer) = buffer else { continue };
         for (axis, _) in layout.partials() {
-            let memory = sharded.shard.ready().map(|()| buffer.base())?;
+            sharded.shard.update(OP)?;
+            let memory = buffer.base();
             let order = Info::of(&memory).map(|info| info.geometry().order()).unwrap_or_default();
             let (memory, kind) = (memory.f_permute(&order[..])?, memory.f_kind()?);
             let bytes = memory.numel() * kind.elt_size_in_bytes();
@@ -60,10 +62,10 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
                 });
                 buckets.len() - 1
             });
-            let (bucket, history) = (&mut buckets[index], &sharded.shard.lineage.history);
-            (bucket.bytes, bucket.fingerprint) = (bucket.bytes + bytes, bucket.fingerprint.then(history.fingerprint()));
+            let (bucket, label) = (&mut buckets[index], sharded.shard.memory_label(OP));
+            (bucket.bytes, bucket.fingerprint) = (bucket.bytes + bytes, bucket.fingerprint.then(label.fingerprint));
             bucket.members.push((buffer.clone(), memory));
-            bucket.names.push(history.name());
+            bucket.names.push(label.name);
         }
     }
     // Shards' sizes, and so the buckets, differ between the groups along an axis: all finish one axis before the next.
@@ -73,12 +75,13 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
 
 impl Bucket {
     fn reduce(self) -> Result<()> {
-        let (group, _subject) =
-            (self.mesh.group(self.axis), subject::enter(Descent::new(self.fingerprint, self.names[0])));
-        let motion = || Motion::of_several(self.names.iter().filter_map(|name| name.in_trace()));
+        let label = Label::new(OP, self.names[0], self.fingerprint);
+        let label = self.mesh.world().recorder().describing(&label, || Moved::several(self.names.iter().copied()));
         let memories = Vec::from_iter(self.members.iter().map(|(_, memory)| memory.shallow_clone()));
-        self.mesh.world().recorder().moving(motion, || group.sum_each(&memories))?;
-        self.members.iter().for_each(|(buffer, _)| buffer.mark_reduced(self.axis));
+        self.mesh.group(self.axis).sum_each(&label, &memories)?;
+        for (buffer, _) in &self.members {
+            buffer.mark_reduced(self.axis);
+        }
         Ok(())
     }
 }

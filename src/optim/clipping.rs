@@ -6,10 +6,11 @@ use tch::{Device, Kind, Tensor};
 use super::parameter::{Parameter, as_reals, not_negative};
 use crate::ffi::devices::upload;
 use crate::ffi::{Op, Value};
-use crate::lineage::{Descent, Fingerprint, Name, subject};
+use crate::fingerprint::Fingerprint;
 use crate::ops::accumulator;
-use crate::tensor::{Sharded, descent};
-use crate::{Reduce, Result, trace, variable};
+use crate::tensor::{Sharded, label_of};
+use crate::trace::{Label, Name};
+use crate::{Reduce, Result, variable};
 
 /// What libtorch adds to the norm before it divides.
 const EPSILON: f64 = 1e-6;
@@ -20,7 +21,7 @@ pub(super) struct Clipping {
     pub norm: Tensor,
     /// What to divide them by, in f64. `None` where the host knows that it is 1.
     pub divisor: Option<Tensor>,
-    /// The number that their lineage takes in: the divisor, or the limit where only a GPU knows that.
+    /// The number that goes into their fingerprints: the divisor, or the limit where only a GPU knows that.
     number: f64,
 }
 
@@ -52,7 +53,7 @@ impl Clipping {
     pub(super) fn record(&self, parameters: &[Parameter]) -> Result<()> {
         for Parameter { variable, .. } in parameters.iter().filter(|_| self.divisor.is_some()) {
             let grad = variable.tensor.grad();
-            variable::written(&grad, |mesh| descent(mesh, "clip_grad_norm", 0, &[&grad], &[self.number]))?;
+            variable::written(&grad, |mesh| label_of(mesh, "clip_grad_norm", 0, &[&grad], &[self.number]))?;
         }
         Ok(())
     }
@@ -77,12 +78,10 @@ fn joint_norm(parameters: &[Parameter]) -> Result<Tensor> {
         total = total.f_add_(&upload(&sum_of_squares(&gradients)?, device)?)?;
     }
     if let Some(world) = world {
-        let _label = trace::in_op("clip_grad_norm", false);
         let of_gradient = |it: &Parameter| Sharded::of(&it.variable.tensor.grad()).transpose();
         let mix = |so_far: Fingerprint, next: Result<Sharded>| next.map(|it| so_far.then(it.fingerprint()));
         let fingerprint = parameters.iter().filter_map(of_gradient).try_fold(Fingerprint::NONE, mix)?;
-        let _subject = subject::enter(Descent::new(fingerprint, Name::NONE));
-        world.group().all_reduce(&total, Reduce::Sum)?;
+        world.group().all_reduce(&Label::new("clip_grad_norm", Name::NONE, fingerprint), &total, Reduce::Sum)?;
     }
     Ok(total.f_sqrt()?)
 }

@@ -17,9 +17,10 @@ use self::clipping::Clipping;
 use self::parameter::{Parameter, not_negative};
 use crate::ffi::{autograd, eagerly};
 use crate::layout::Layout;
+use crate::parallel::gradients::placed_like;
 use crate::tensor::convert::{full_tensor, placed};
-use crate::tensor::gradient::placed_like;
-use crate::tensor::{Sharded, descent};
+use crate::tensor::{Sharded, label_of};
+use crate::trace::Name;
 use crate::variable::{self, Variable};
 use crate::{Error, Result};
 
@@ -201,8 +202,9 @@ impl AdamW {
         // A variable that was made of a DTensor has met no plan, so its gradient is placed as its readers left it.
         for (_, gradient, variable) in &mut trainable {
             let Some(sharded) = Sharded::of(&variable.tensor)? else { continue };
-            if !sharded.shard.lineage.history.name().is_variable() {
-                sharded.enrol(variable.name());
+            if !sharded.shard.memory.name().is_variable() {
+                sharded.shard.memory.set_name(Name::variable(variable.name()));
+                sharded.mesh().world().track(sharded.shard.memory.clone());
             }
             *gradient = placed_like(&sharded, gradient)?;
             autograd::set_grad(&variable.tensor, Some(gradient));
@@ -254,7 +256,7 @@ impl AdamW {
             state.updates += 1;
             let (tensor, numbers) = (&variable.tensor, [lr, weight_decay, beta1, beta2, eps]);
             variable::written(tensor, |mesh| {
-                descent(mesh, "AdamW", state.updates, &[tensor, &tensor.grad()], &numbers)
+                label_of(mesh, "AdamW", state.updates, &[tensor, &tensor.grad()], &numbers)
             })?;
         }
         Ok(())

@@ -1,10 +1,9 @@
 //! A plan's entries, and what they make of a variable.
 
-use std::collections::BTreeMap;
-
-use globset::{Glob, GlobMatcher};
+use globset::GlobMatcher;
 use tch::Tensor;
 
+use super::layers::modules_of;
 use crate::layout::{Axes, Cut, Layout, gcd};
 use crate::tensor::convert::placed;
 use crate::tensor::{layout_for, same_mesh};
@@ -31,11 +30,11 @@ pub(super) enum Style {
     Rowwise,
     Vocab,
     Place(Placement),
-    Fully,
+    FullyShard,
     Stage(usize),
 }
 
-/// A variable's layout and its gathered-on-use axes, once the entries that match its names have set `axis`.
+/// A variable's layout and its FSDP axes, once the entries that match its names have set `axis`.
 pub(super) fn layout(
     tensor: &Tensor,
     matched: &[(&Directive, &String)],
@@ -43,9 +42,9 @@ pub(super) fn layout(
     axis: usize,
 ) -> Result<(Layout, Axes), String> {
     let shape = tensor.size();
-    let (mut placements, mut on_use) = match placed(tensor) {
-        Some((other, layout, on_use)) => same_mesh("apply", mesh, &other)
-            .map(|()| (layout.placements(), on_use))
+    let (mut placements, mut fsdp_axes) = match placed(tensor) {
+        Some((other, layout, fsdp_axes)) => same_mesh("apply", mesh, &other)
+            .map(|()| (layout.placements(), fsdp_axes))
             .map_err(|error| error.to_string())?,
         None => (vec![Placement::Replicate; mesh.sizes().len()], Axes::NONE),
     };
@@ -55,14 +54,16 @@ pub(super) fn layout(
             return Err(format!("the stages {:?} and {:?} overlap: both match {name:?}", first.glob, second.glob));
         }
     }
-    let exact = matched.iter().filter(|(directive, _)| directive.style != Style::Fully);
+    let exact = matched.iter().filter(|(directive, _)| directive.style != Style::FullyShard);
     let mut wanted: Vec<(&Directive, Placement)> = exact
         .map(|(directive, name)| Ok((*directive, directive.placement(name, &shape)?)))
         .collect::<Result<_, String>>()?;
     // A variable that is tied across stages has a name on each.
     let is_stage = |(directive, _): &(&Directive, Placement)| matches!(directive.style, Style::Stage(_));
     if wanted.iter().all(is_stage) && wanted.iter().any(|(_, placement)| *placement != wanted[0].1) {
-        wanted.iter_mut().for_each(|(_, placement)| *placement = Placement::Replicate);
+        for (_, placement) in &mut wanted {
+            *placement = Placement::Replicate;
+        }
     }
     if let Some((directive, other)) = wanted.iter().find(|(_, placement)| *placement != wanted[0].1) {
         return Err(format!(
@@ -71,16 +72,18 @@ pub(super) fn layout(
         ));
     }
     if let Some(&(_, placement)) = wanted.first() {
-        (placements[axis], on_use) = (placement, on_use.without(axis));
+        (placements[axis], fsdp_axes) = (placement, fsdp_axes.without(axis));
     } else if !matched.is_empty() && !shape.is_empty() {
-        on_use = on_use.with(axis);
+        fsdp_axes = fsdp_axes.with(axis);
     }
-    // Gathering one axis of a dim that two cut moves the other's shards too, so these take a dim of their own.
-    let gathered_on_use = |&axis: &usize| on_use.contains(axis);
-    (0..placements.len()).filter(gathered_on_use).for_each(|axis| placements[axis] = Placement::Replicate);
+    // Gathering one axis of a dim that two cut moves the other's shards too, so FSDP axes take a dim of their own.
+    let is_fsdp = |&axis: &usize| fsdp_axes.contains(axis);
+    for axis in (0..placements.len()).filter(is_fsdp) {
+        placements[axis] = Placement::Replicate;
+    }
     let layout =
         |placements: &[Placement]| layout_for("apply", &shape, mesh, placements).map_err(|error| error.to_string());
-    for axis in (0..placements.len()).filter(gathered_on_use) {
+    for axis in (0..placements.len()).filter(is_fsdp) {
         let current = layout(&placements)?;
         let free = |&dim: &usize| current.axes_cutting(dim).next().is_none() && shape[dim] >= mesh.sizes()[axis] as i64;
         // Failing that, as with a column-parallel bias, they cut inside each unit that later axes split by.
@@ -91,15 +94,15 @@ pub(super) fn layout(
             (dim, _) => Placement::Shard(dim.unwrap_or(0) as i64),
         };
     }
-    Ok((layout(&placements)?, on_use))
+    Ok((layout(&placements)?, fsdp_axes))
 }
 
 impl Directive {
     pub(super) fn matches(&self, glob: &GlobMatcher, name: &str) -> bool {
         let (layer, variable) = name.rsplit_once('.').unwrap_or(("", name));
         match self.style {
-            Style::Place(_) | Style::Fully => glob.is_match(name),
-            Style::Stage(_) => glob.is_match(name) || layers_of(name).any(|layer| glob.is_match(layer)),
+            Style::Place(_) | Style::FullyShard => glob.is_match(name),
+            Style::Stage(_) => glob.is_match(name) || modules_of(name).any(|module| glob.is_match(module)),
             Style::Colwise => ["weight", "bias"].contains(&variable) && glob.is_match(layer),
             Style::Rowwise | Style::Vocab => variable == "weight" && glob.is_match(layer),
         }
@@ -133,31 +136,4 @@ impl Directive {
         };
         Ok(cut.into())
     }
-}
-
-/// The parts of a variable's path that end before a dot, from the shortest.
-fn layers_of(name: &str) -> impl Iterator<Item = &str> {
-    name.match_indices('.').map(|(end, _)| &name[..end])
-}
-
-/// By a variable's name, the layer around it that one of the globs names.
-pub(super) fn recomputed_layers<'a>(
-    globs: &[String],
-    names: &[&'a String],
-) -> Result<BTreeMap<&'a String, &'a str>, String> {
-    let mut layers = BTreeMap::<&String, &str>::new();
-    for glob in globs {
-        let (matcher, mut is_used) = (Glob::new(glob).map_err(|error| error.to_string())?.compile_matcher(), false);
-        for &name in names {
-            if let Some(layer) = layers_of(name).find(|it| matcher.is_match(it)) {
-                layers.entry(name).and_modify(|other| *other = layer.min(other)).or_insert(layer);
-                is_used = true;
-            }
-        }
-        if !is_used {
-            let first = &names[..names.len().min(8)];
-            return Err(format!("recompute({glob:?}) matches no layer; the first variables are {first:?}"));
-        }
-    }
-    Ok(layers)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Plan;
+use super::builder::Plan;
 use super::directive::{Directive, Parts, Style};
 use crate::Placement;
 
@@ -21,16 +21,24 @@ impl fmt::Display for Plan {
                     write!(f, "place({glob:?}, Placement::Partial(Reduce::{op:?}))")
                 }
                 Style::Place(placement) => write!(f, "place({glob:?}, Placement::{placement:?})"),
-                Style::Fully => write!(f, "fully_shard({glob:?})"),
+                Style::FullyShard => write!(f, "fully_shard({glob:?})"),
                 Style::Stage(_) => write!(f, "stages(&{:?})", Vec::from_iter(entry.iter().map(|it| &it.glob))),
             }?;
-            heads.map_or(Ok(()), |count| write!(f, ".heads({count})"))?;
+            if let Some(count) = heads {
+                write!(f, ".heads({count})")?;
+            }
             match parts {
                 Some(Parts::Equal(count)) => write!(f, ".fused({count})")?,
                 Some(Parts::Heads(counts)) => write!(f, ".fused_heads(&{counts:?})")?,
                 None => {}
             }
         }
-        self.recomputed.iter().try_for_each(|glob| write!(f, "\n    .recompute({glob:?})"))
+        for glob in &self.layers {
+            write!(f, "\n    .layers({glob:?})")?;
+        }
+        for glob in &self.recomputed {
+            write!(f, "\n    .recompute({glob:?})")?;
+        }
+        Ok(())
     }
 }

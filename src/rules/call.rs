@@ -38,7 +38,7 @@ pub(crate) struct OperandFacts {
     pub item: usize,
     pub layout: Layout,
     /// The mesh axes along which it is gathered on use.
-    pub on_use: Axes,
+    pub fsdp_axes: Axes,
     pub dtype: i8,
     pub itemsize: usize,
     /// Whether it holds real floats of two bytes or more.
@@ -59,7 +59,7 @@ impl OperandFacts {
             slot,
             item: 0,
             layout,
-            on_use: Axes::NONE,
+            fsdp_axes: Axes::NONE,
             dtype: 0,
             itemsize: 1,
             float: false,

@@ -5,8 +5,8 @@
 //! two all-reduces per block are enough. If one rank holds an operand, the only candidate is to run there.
 
 use super::call::{Call, OperandFacts, OutputFacts};
-use super::rule::{KernelKind, Label, Rule, When, nth};
-use crate::layout::{Axes, Cut, Holder, Layout, Part, Reduce, Step};
+use super::rule::{DimLabel, KernelKind, Rule, When, nth};
+use crate::layout::{Axes, Cut, Layout, Owner, Part, Reduce, Step};
 
 /// One way to run a call.
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub(crate) struct Choice {
     pub inputs: Vec<Layout>,
     pub outputs: Vec<Layout>,
     /// The axes whose cut came from operands that are gathered on use, as the results then are.
-    pub on_use: Axes,
+    pub fsdp_axes: Axes,
     /// The axes along which only the first rank may add the addend.
     pub once: Vec<usize>,
     pub kernel: Option<KernelKind>,
@@ -37,7 +37,7 @@ impl Choice {
 struct Candidate {
     inputs: Vec<Part>,
     outputs: Vec<Part>,
-    on_use: bool,
+    fsdp_axes: bool,
     once: bool,
     crosses: bool,
 }
@@ -48,7 +48,7 @@ pub(crate) struct Engine<'a> {
     pub call: &'a Call<'a>,
     pub outputs: &'a [OutputFacts],
     /// The operands' labels, then the results'.
-    labels: Vec<Vec<Option<Label>>>,
+    labels: Vec<Vec<Option<DimLabel>>>,
 }
 
 impl<'a> Engine<'a> {
@@ -59,7 +59,7 @@ impl<'a> Engine<'a> {
         let mut engine = Self { rule, call, outputs, labels: labels.collect::<Option<_>>()? };
         let dims =
             || (0..engine.labels.len()).flat_map(|tensor| engine.labels[tensor].iter().zip(engine.shape(tensor)));
-        let broadcasts = |label: Label, size: i64| {
+        let broadcasts = |label: DimLabel, size: i64| {
             size <= 1
                 && engine.alignment(label).is_none()
                 && dims().any(|(other, &most)| *other == Some(label) && most > size)
@@ -98,7 +98,8 @@ impl<'a> Engine<'a> {
             let parts = choice.inputs.iter().flat_map(|layout| &layout.parts);
             // What is gathered on use moves in any case. Neither that nor a move along one axis may tip another away from
             // where it is.
-            let unasked = moves.iter().filter(|(index, step)| !self.call.operands[*index].on_use.contains(step.axis));
+            let unasked =
+                moves.iter().filter(|(index, step)| !self.call.operands[*index].fsdp_axes.contains(step.axis));
             let moving_axes = unasked.map(|(_, step)| step.axis).collect::<Axes>().bits().count_ones();
             (moving_axes, bytes as u128, parts.filter(|part| **part == Part::Replicate).count())
         };
@@ -123,7 +124,7 @@ impl<'a> Engine<'a> {
     }
 
     /// The number that the period of a cut of `label` must divide, if the rule gives one.
-    fn alignment(&self, label: Label) -> Option<i64> {
+    fn alignment(&self, label: DimLabel) -> Option<i64> {
         self.rule.periodic.iter().find(|(other, _)| *other == label).map(|&(_, alignment)| alignment)
     }
 
@@ -133,14 +134,14 @@ impl<'a> Engine<'a> {
         }
         let operands = &self.call.operands;
         let cuts = || operands.iter().enumerate().filter_map(|(index, it)| Some((index, it.layout.parts[axis].cut()?)));
-        let is_gathered_on_use = |index: usize| operands[index].on_use.contains(axis);
+        let is_gathered_on_use = |index: usize| operands[index].fsdp_axes.contains(axis);
         let is_one_number = |index: usize| operands[index].layout.shape.iter().all(|&size| size == 1);
         // A cut that only saves memory gives way to activations. It stays in an optimizer's step, where a variable
         // meets only tensors that are cut like it, and numbers.
-        let on_use = (0..operands.len()).all(|index| is_gathered_on_use(index) || is_one_number(index))
+        let fsdp_axes = (0..operands.len()).all(|index| is_gathered_on_use(index) || is_one_number(index))
             && cuts().all(|(index, _)| is_gathered_on_use(index));
-        let can_stay = cuts().filter(|&(index, _)| on_use || !is_gathered_on_use(index) || operands[index].written);
-        let cut = can_stay.filter_map(|(index, cut)| Some(Candidate { on_use, ..self.cut(index, cut)? }));
+        let can_stay = cuts().filter(|&(index, _)| fsdp_axes || !is_gathered_on_use(index) || operands[index].written);
+        let cut = can_stay.filter_map(|(index, cut)| Some(Candidate { fsdp_axes, ..self.cut(index, cut)? }));
         let linear = self.rule.linear.iter().filter_map(|set| self.linear(axis, set));
         let replicated = Candidate {
             inputs: vec![Part::Replicate; operands.len()],
@@ -165,45 +166,46 @@ impl<'a> Engine<'a> {
         candidates
     }
 
-    /// The candidate that runs where the written operand lies, or else at the last of the operands' holders.
+    /// The candidate that runs where the written operand lies, or else at the last of the operands' owners.
     fn at_holder(&self, axis: usize) -> Option<Candidate> {
         let operands = &self.call.operands;
-        let holder = match operands.iter().find(|it| it.written) {
-            Some(written) => written.layout.parts[axis].holder()?,
+        let owner = match operands.iter().find(|it| it.written) {
+            Some(written) => written.layout.parts[axis].owner()?,
             // All ranks need a result that is no tensor.
             None if self.outputs.is_empty() || self.rule.on_all_ranks => return None,
-            None => operands.iter().filter_map(|it| it.layout.parts[axis].holder()).max()?,
+            None => operands.iter().filter_map(|it| it.layout.parts[axis].owner()).max()?,
         };
         // All ranks get an element of a row, so that one alone can read it.
-        if !holder.is_stage && self.call.view && self.outputs.iter().all(|it| it.shape.is_empty()) {
+        if !owner.is_stage && self.call.view && self.outputs.iter().all(|it| it.shape.is_empty()) {
             return None;
         }
-        let inputs = vec![Part::At(holder); operands.len()];
-        Some(match self.owners_of_gradient(axis, holder) {
+        let inputs = vec![Part::At(owner); operands.len()];
+        Some(match self.owners_of_gradient(axis, owner) {
             Some(cut) => Candidate { inputs, outputs: vec![Part::Cut(cut)], crosses: true, ..Candidate::default() },
-            None => Candidate { inputs, outputs: vec![Part::At(holder); self.outputs.len()], ..Candidate::default() },
+            None => Candidate { inputs, outputs: vec![Part::At(owner); self.outputs.len()], ..Candidate::default() },
         })
     }
 
     /// The candidate for a view of one row, which only its owner has.
     fn row_at_owner(&self, axis: usize) -> Option<Candidate> {
         let (row, stack) = (self.rule.row.filter(|_| self.call.view)?, &self.call.operands[0]);
-        if !stack.layout.axes_cutting(0).eq([axis]) || stack.on_use.contains(axis) {
+        if !stack.layout.axes_cutting(0).eq([axis]) || stack.fsdp_axes.contains(axis) {
             return None;
         }
-        let holder = Holder { is_stage: false, member: owner(&stack.layout, axis, row)? };
-        let (inputs, outputs) = (vec![stack.layout.parts[axis]], vec![Part::At(holder)]);
+        let owner = Owner { is_stage: false, member: owner_of_row(&stack.layout, axis, row)? };
+        let (inputs, outputs) = (vec![stack.layout.parts[axis]], vec![Part::At(owner)]);
         Some(Candidate { inputs, outputs, crosses: true, ..Candidate::default() })
     }
 
     /// For the backward of that view: `Shard(0)`, if that gives the row to the rank which has its gradient.
-    fn owners_of_gradient(&self, axis: usize, holder: Holder) -> Option<Cut> {
+    fn owners_of_gradient(&self, axis: usize, owner: Owner) -> Option<Cut> {
         let (row, gradient) = (self.rule.row.filter(|_| !self.call.view)?, &self.call.operands[0].layout);
-        let (shape, owners) = (self.shape(1), gradient.holders().filter(|(_, it)| !it.is_stage));
+        let (shape, owners) = (self.shape(1), gradient.owners().filter(|(_, it)| !it.is_stage));
         let cut = Cut::new(0, 1, shape[0]);
         let stack = Layout::replicated(shape, &gradient.mesh);
         let stack = stack.map(|other, part| if other == axis { Part::Cut(cut) } else { part });
-        (owners.map(|(axis, _)| axis).eq([axis]) && owner(&stack, axis, row) == Some(holder.member)).then_some(cut)
+        (owners.map(|(axis, _)| axis).eq([axis]) && owner_of_row(&stack, axis, row) == Some(owner.member))
+            .then_some(cut)
     }
 
     /// The candidate that keeps this cut of this operand: every dim with the same label is cut alike.
@@ -241,7 +243,7 @@ impl<'a> Engine<'a> {
             other => other.is_some(),
         };
         let once = outputs.first().is_some_and(|part| part.partial().is_some());
-        Some(Candidate { inputs, outputs, once, crosses, on_use: false })
+        Some(Candidate { inputs, outputs, once, crosses, fsdp_axes: false })
     }
 
     /// Whether one axis at most splits `dim`. Behind another axis's cut, sections need not hold the same units.
@@ -262,8 +264,9 @@ impl<'a> Engine<'a> {
     fn joined(&self, axis: usize) -> Option<Candidate> {
         let &(dim, _) =
             self.rule.periodic.first().filter(|(dim, _)| self.rule.joins_sections && self.is_cut_once(*dim))?;
-        let own =
-            |it: &OperandFacts| it.layout.parts[axis].cut().filter(|cut| cut.dim == dim && !it.on_use.contains(axis));
+        let own = |it: &OperandFacts| {
+            it.layout.parts[axis].cut().filter(|cut| cut.dim == dim && !it.fsdp_axes.contains(axis))
+        };
         let extent = self.call.operands.iter().find_map(own)?.extent;
         let (mut inputs, mut sizes) = (Vec::new(), Vec::new());
         for operand in &self.call.operands {
@@ -331,7 +334,7 @@ impl<'a> Engine<'a> {
         let needed = |(_, when): &&(KernelKind, When)| matches!(when, When::Always) || !crossing.is_empty();
         Some(Choice {
             kernel: self.rule.kernel.as_ref().filter(needed).map(|&(kernel, _)| kernel),
-            on_use: axes(|it| it.on_use).collect(),
+            fsdp_axes: axes(|it| it.fsdp_axes).collect(),
             once: axes(|it| it.once).collect(),
             inputs,
             outputs,
@@ -342,7 +345,7 @@ impl<'a> Engine<'a> {
 }
 
 /// The member of `axis`, the only one to cut dim 0, that has this row.
-fn owner(stack: &Layout, axis: usize, row: i64) -> Option<usize> {
+fn owner_of_row(stack: &Layout, axis: usize, row: i64) -> Option<usize> {
     let shares = stack.owned_along(axis, 0, &stack.first_coords());
     shares.iter().position(|share| share.iter().any(|rows| rows.contains(&row)))
 }

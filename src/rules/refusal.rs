@@ -26,21 +26,21 @@ impl Names<'_> {
         match layout.parts[axis] {
             Part::Cut(cut) => format!("dim {} of {tensor} is split over {name:?}", cut.dim),
             Part::Partial(_) => format!("{tensor} is Partial over {name:?}"),
-            Part::At(holder) => format!("{tensor} lies at rank {} of {name:?}", holder.member),
+            Part::At(owner) => format!("{tensor} lies at rank {} of {name:?}", owner.member),
             Part::Replicate => format!("{tensor} is replicated over {name:?}"),
         }
     }
 
-    /// Says so if the steps from `layout` to `target` gather an operand along an axis on which it is not gathered `on_use`.
+    /// Says so if the steps from `layout` to `target` gather an operand along an axis on which it is not gathered `fsdp_axes`.
     /// `why` gives the reason, and `instead` what would avoid it.
     pub(crate) fn gather(
         &self,
         operand: usize,
         [layout, target]: [&Layout; 2],
-        on_use: Axes,
+        fsdp_axes: Axes,
         [why, instead]: [&str; 2],
     ) -> Option<Refusal> {
-        let step = layout.steps_to(target).into_iter().find(|step| step.gathers() && !on_use.contains(step.axis))?;
+        let step = layout.steps_to(target).into_iter().find(|step| step.gathers() && !fsdp_axes.contains(step.axis))?;
         let fact = format!("{}, but is gathered {why}", self.fact(operand, layout, step.axis));
         let remedy =
             format!("{instead}, or ask for the gather with redistribute(&{:?})", target.reduced().placements());
@@ -68,7 +68,7 @@ impl Engine<'_> {
             _ => ["because the op cannot run on that split", "Shard another dim"],
         };
         let mut operands = self.call.operands.iter().zip(&choice.inputs).enumerate();
-        operands.find_map(|(index, (it, target))| names.gather(index, [&it.layout, target], it.on_use, words))
+        operands.find_map(|(index, (it, target))| names.gather(index, [&it.layout, target], it.fsdp_axes, words))
     }
 
     /// The first move of the choice that the program did not ask for, if it makes one.
@@ -84,7 +84,7 @@ impl Engine<'_> {
         let quiet = quiet.as_ref().unwrap_or(choice);
         // A plan asked for the gathers of what is gathered on use.
         if let Some((index, step)) =
-            self.moves(quiet).find(|(index, step)| !operands[*index].on_use.contains(step.axis))
+            self.moves(quiet).find(|(index, step)| !operands[*index].fsdp_axes.contains(step.axis))
         {
             return Some(names.refusal(
                 &names.fact(index, &operands[index].layout, step.axis),

@@ -6,13 +6,13 @@ use crate::layout::{Dims, Reduce};
 use crate::{Error, Result};
 
 /// Dims with one label are cut alike. Labels below [`LETTERS`] are dim numbers, for rules that are built by code.
-pub(crate) type Label = usize;
-const LETTERS: Label = 1 << 16;
-const RUN: Label = 1 << 24;
+pub(crate) type DimLabel = usize;
+const LETTERS: DimLabel = 1 << 16;
+const RUN: DimLabel = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
-    Label(Label),
+    Label(DimLabel),
     /// `_`
     Unsplit,
     /// `*`
@@ -43,7 +43,7 @@ pub(crate) enum When {
     /// If any dim is split.
     AnyCut,
     /// If a dim with one of these labels is split.
-    Cut(Vec<Label>),
+    Cut(Vec<DimLabel>),
 }
 
 /// How to find the local value of an argument that holds sizes or positions.
@@ -79,7 +79,7 @@ pub struct Rule {
     ///
     /// A cut with `outer` 3 on a dim of 12 repeats with period 4. The slice `4..12` gives `gcd(4, 12) = 4`, so it
     /// keeps that cut, with `outer` 2. The slice `2..12` gives 2, and must gather.
-    pub(crate) periodic: Vec<(Label, i64)>,
+    pub(crate) periodic: Vec<(DimLabel, i64)>,
     /// Per result, the stretch that it takes of the operand's periodic dim. A cut in unequal sections, which has no period,
     /// stays if each stretch consists of whole sections.
     pub(crate) stretches: Vec<Range<i64>>,
@@ -87,7 +87,7 @@ pub struct Rule {
     pub(crate) joins_sections: bool,
     /// The op takes this index of dim 0 as a view, or is the backward of that. The row lies at the rank that owns it.
     pub(crate) row: Option<i64>,
-    /// The op does not run at a holder alone.
+    /// The op does not run at an owner alone.
     pub(crate) on_all_ranks: bool,
     /// The arguments that hold sizes or positions, by name.
     pub(crate) sizes: Vec<(&'static str, Size)>,
@@ -103,8 +103,8 @@ pub(crate) fn sig(signature: &str) -> Rule {
     Rule::new(signature).expect("a well-formed signature")
 }
 
-pub(crate) fn letter(letter: char) -> Label {
-    LETTERS + letter as Label
+pub(crate) fn letter(letter: char) -> DimLabel {
+    LETTERS + letter as DimLabel
 }
 
 impl Rule {
@@ -191,7 +191,7 @@ impl Rule {
         Self { rearranges: true, ..self.linear_in(0) }
     }
 
-    pub(crate) fn periodic(mut self, label: Label, alignment: i64) -> Self {
+    pub(crate) fn periodic(mut self, label: DimLabel, alignment: i64) -> Self {
         self.periodic.push((label, alignment));
         self
     }
@@ -206,16 +206,16 @@ impl Rule {
     }
 
     /// A kernel that itself combines the ranks' results when one of `labels` is cut.
-    pub(crate) fn exchanging(self, kernel: KernelKind, labels: &[Label]) -> Self {
+    pub(crate) fn exchanging(self, kernel: KernelKind, labels: &[DimLabel]) -> Self {
         Self { combine: vec![None], ..self.kernel(kernel, When::Cut(labels.into())) }
     }
 
     /// The label of each dim of an operand; `None` if its pattern is too short.
-    pub(crate) fn input_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<Label>>> {
+    pub(crate) fn input_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<DimLabel>>> {
         labels(&nth(&self.inputs, slot)[..], ndim)
     }
 
-    pub(crate) fn output_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<Label>>> {
+    pub(crate) fn output_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<DimLabel>>> {
         labels(&nth(&self.outputs, slot)[..], ndim)
     }
 }
@@ -225,7 +225,7 @@ pub(super) fn nth<T>(items: &[T], index: usize) -> &T {
     &items[index.min(items.len() - 1)]
 }
 
-fn labels(pattern: &[Token], ndim: usize) -> Option<Vec<Option<Label>>> {
+fn labels(pattern: &[Token], ndim: usize) -> Option<Vec<Option<DimLabel>>> {
     let run = (ndim + 1).saturating_sub(pattern.len());
     let all = pattern.iter().flat_map(|token| match *token {
         Token::Label(label) => vec![Some(label)],

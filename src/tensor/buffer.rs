@@ -1,6 +1,5 @@
-//! What all views of one local memory share: its pending reductions, and its ties to gathered copies.
+//! This rank's allocation for a DTensor: its pending reductions, its gathered copies, and whether it may be read.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,83 +9,48 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use super::writes::Writes;
-use crate::ffi::{self, Storage, StorageWatch, Value};
-use crate::layout::Layout;
-use crate::{Reduce, Result};
+use super::derived::Derived;
+use super::pending::Pending;
+use crate::Result;
+use crate::ffi::{Storage, Value};
+use crate::trace::Label;
 
 const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_tensor() on every rank first, \
     or checkpoint::export to save a store";
 const STALE: &CStr =
     c"the sharded base of this view has changed or is open to to_local(); call full_tensor() on every rank first";
-const EVICTED: &CStr =
-    c"this part of a fully sharded variable was dropped after its layer; call full_tensor() on every rank first";
 
 /// A buffer whose storage refuses to be read takes four allocations, so each thread keeps some for the next results.
 const MOST_SPARE: usize = 1024;
 thread_local!(static SPARE: RefCell<Vec<Arc<Buffer>>> = const { RefCell::new(Vec::new()) });
 
-/// The reduction that each mesh axis still owes, in two bits per axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Pending(pub u64);
-
-impl Pending {
-    pub(crate) const NONE: Self = Self(0);
-    const OPS: [Reduce; 3] = [Reduce::Sum, Reduce::Max, Reduce::Min];
-
-    pub(crate) fn of(layout: &Layout) -> Self {
-        let code = |op| 1 + Self::OPS.iter().take_while(|&&other| other != op).count() as u64;
-        Self(layout.partials().fold(0, |bits, (axis, op)| bits | code(op) << (2 * axis)))
-    }
-
-    pub(crate) fn is_empty(self) -> bool {
-        self == Self::NONE
-    }
-
-    pub(crate) fn on(self, axis: usize) -> Option<Reduce> {
-        (self.0 >> (2 * axis) & 3).checked_sub(1).map(|code| Self::OPS[code as usize])
-    }
-}
-
-/// Computes a local tensor when something first needs it.
-pub(crate) trait Fill: Any + Send + Sync {
-    fn fill(&self, local: &Tensor) -> Result<()>;
-}
-
+/// All views that alias one local allocation share a buffer.
+///
+/// A view that needs other ranks' data aliases a *gathered copy*. That is a buffer of its own, whose values are [derived](Derived)
+/// from its parent.
 pub(crate) struct Buffer {
+    /// What the wrappers show to code that reads their data pointer.
     pub storage: Storage,
-    /// All of the local memory, densely.
-    pub(super) base: Value,
+    /// All of the allocation, densely.
+    pub base: Value,
     /// Whether no axis splits the memory, so that it can be read once it is reduced.
     unsplit: bool,
     pending: AtomicU64,
-    /// Whether `fill` or `origin` must supply the values before they are used.
-    outdated: AtomicBool,
-    /// Whether a mirror's storage is forbidden only because its source was lent.
-    suspended: AtomicBool,
-    fill: Mutex<Option<Arc<dyn Fill>>>,
-    origin: Option<Box<dyn Origin>>,
-    mirrors: Mutex<Vec<Weak<Buffer>>>,
-    /// A hash of the last gather for a mirror, and how many like it there have been in a row.
-    pub(super) streak: Mutex<(u64, u32)>,
-    /// The memory in a gathered unit from which a mirror was last filled.
-    pub(super) last_gathered: Mutex<Option<StorageWatch>>,
-    /// Whether the storage is never to be read, because the values are in doubt.
-    withheld: bool,
-    /// Whether the memory has been [evicted](Self::evict) and freed.
-    freed: AtomicBool,
-    pub(super) writes: Writes,
-}
-
-/// What a [mirror](super::mirror) is a gathered copy of.
-pub(super) trait Origin: Any + Send + Sync {
-    /// Brings the source up to date, which may set `outdated`. Then gathers into `copy` again, if that is set or the
-    /// source has changed unseen, unless the values come `gathered`. Says whether it did.
-    fn refresh(&self, copy: &Tensor, outdated: &AtomicBool, gathered: Option<&Tensor>) -> Result<bool>;
-    /// Whether the source has been written since the last gather, also through `to_local()`.
-    fn has_changed(&self) -> bool;
-    /// Stores this rank's part of `copy`, the memory of `mirror`, in the source.
-    fn write_back(&self, copy: &Tensor, mirror: &Buffer) -> Result<()>;
+    /// Whether `derived` is set.
+    is_derived: AtomicBool,
+    /// A gathered copy keeps this. Any other buffer drops it once it has its values.
+    derived: Mutex<Option<Arc<Derived>>>,
+    /// Set for a gathered copy.
+    parent: Option<Arc<Buffer>>,
+    copies: Mutex<Vec<Weak<Buffer>>>,
+    /// A hash of the last gather for a view, and how many like it there have been in a row.
+    pub repeated_gathers: Mutex<(u64, u32)>,
+    /// Whether the program has had a plain tensor of this allocation, from `to_local()`.
+    is_aliased: AtomicBool,
+    /// Whether a gathered copy's storage is forbidden only because its parent is aliased.
+    is_suspended: AtomicBool,
+    /// Whether the storage is never to be read.
+    is_withheld: bool,
 }
 
 impl Buffer {
@@ -103,14 +67,14 @@ impl Buffer {
         Arc::new(Self::new(local, elements, unsplit, pending))
     }
 
-    /// Keeps a buffer that nothing else holds, without its memory.
+    /// Keeps a buffer that nothing else holds, without its allocation.
     #[inline]
     pub(super) fn keep_spare(mut spare: Arc<Self>) {
-        // The storage of any other may have been exposed, or given another message.
+        // The storage of an unsplit or derived buffer may have been exposed, or given another message.
         let Some(buffer) = Arc::get_mut(&mut spare).filter(|it| !it.unsplit && it.is_current()) else { return };
         buffer.base = Value::none();
-        buffer.mirrors.get_mut().clear();
-        (*buffer.streak.get_mut(), buffer.writes) = ((0, 0), Writes::default());
+        buffer.copies.get_mut().clear();
+        (*buffer.repeated_gathers.get_mut(), *buffer.is_aliased.get_mut()) = ((0, 0), false);
         let _ = SPARE.try_with(|spares| {
             let mut spares = spares.borrow_mut();
             if spares.len() < MOST_SPARE {
@@ -126,34 +90,58 @@ impl Buffer {
             base: local.clone(),
             unsplit,
             pending: AtomicU64::new(pending.0),
-            outdated: AtomicBool::new(false),
-            suspended: AtomicBool::new(false),
-            fill: Mutex::default(),
-            origin: None,
-            mirrors: Mutex::default(),
-            streak: Mutex::default(),
-            last_gathered: Mutex::default(),
-            withheld: false,
-            freed: AtomicBool::new(false),
-            writes: Writes::default(),
+            is_derived: AtomicBool::new(false),
+            derived: Mutex::default(),
+            parent: None,
+            copies: Mutex::default(),
+            repeated_gathers: Mutex::default(),
+            is_aliased: AtomicBool::new(false),
+            is_suspended: AtomicBool::new(false),
+            is_withheld: false,
         }
     }
 
-    /// For a whole tensor whose memory may be [evicted](Self::evict).
-    pub(super) fn whole(local: &Value, elements: usize) -> Arc<Self> {
+    /// For a whole tensor whose allocation may be [freed](Self::free).
+    pub(crate) fn whole(local: &Value, elements: usize) -> Arc<Self> {
         let buffer = Self::new(local, elements, true, Pending::NONE);
         buffer.expose();
         Arc::new(buffer)
     }
 
-    /// For a whole tensor whose memory must not be read, for this reason.
+    /// For a whole tensor that must not be read, for this reason.
     pub(super) fn withheld(local: &Value, elements: usize, why: &CStr) -> Arc<Self> {
-        let buffer = Self { withheld: true, ..Self::new(local, elements, true, Pending::NONE) };
+        let buffer = Self { is_withheld: true, ..Self::new(local, elements, true, Pending::NONE) };
         buffer.storage.forbid(why);
         Arc::new(buffer)
     }
 
-    /// All of the local memory as it is now.
+    /// A new gathered copy of this buffer, whose allocation is `local`.
+    pub(crate) fn add_copy(
+        self: &Arc<Self>,
+        local: &Value,
+        elements: usize,
+        unsplit: bool,
+        derived: Derived,
+    ) -> Arc<Self> {
+        let copy = Arc::new(Self { parent: Some(self.clone()), ..Self::new(local, elements, unsplit, Pending::NONE) });
+        copy.derive(derived);
+        copy.expose();
+        let mut copies = self.copies.lock();
+        copies.retain(|copy| copy.strong_count() > 0);
+        copies.push(Arc::downgrade(&copy));
+        copy
+    }
+
+    /// Its live gathered copies.
+    pub(crate) fn copies(&self) -> Vec<Arc<Self>> {
+        self.copies.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn is_gathered_copy(&self) -> bool {
+        self.parent.is_some()
+    }
+
+    /// All of the allocation as it is now.
     pub(crate) fn base(&self) -> Tensor {
         self.base.to_tensor().unwrap_or_default()
     }
@@ -163,146 +151,117 @@ impl Buffer {
         Pending(self.pending.load(Relaxed))
     }
 
-    pub(crate) fn is_mirror(&self) -> bool {
-        self.origin.is_some()
-    }
-
-    /// Whether the program has had a plain tensor of this memory.
-    pub(crate) fn was_lent(&self) -> bool {
-        self.writes.was_lent()
-    }
-
-    /// A number that grows with every write.
-    pub(crate) fn write_count(&self) -> i64 {
-        self.writes.count()
-    }
-
-    /// Leaves the values of a sharded buffer to `fill`, which runs once, when they are first needed.
-    pub(crate) fn fill_later(&self, fill: Arc<dyn Fill>) {
-        *self.fill.lock() = Some(fill);
-        self.outdated.store(true, Relaxed);
-    }
-
-    /// The fill that has not run yet.
-    pub(crate) fn unfilled(&self) -> Option<Arc<dyn Fill>> {
-        self.fill.lock().clone()
-    }
-
-    #[inline]
-    pub(super) fn is_current(&self) -> bool {
-        !self.outdated.load(Relaxed) && !self.is_mirror()
-    }
-
-    /// Brings the memory up to date, but for pending reductions.
-    pub(super) fn update(&self) -> Result<()> {
-        self.update_from(None)
-    }
-
-    fn update_from(&self, gathered: Option<&Tensor>) -> Result<()> {
-        if self.freed.load(Relaxed) {
-            ffi::restore_memory(&self.base())?;
-            self.freed.store(false, Relaxed);
-        }
-        if let Some(origin) = &self.origin {
-            if !origin.refresh(&self.base(), &self.outdated, gathered)? {
-                self.vouch();
-                return Ok(());
-            }
-            self.outdate_mirrors(None);
-        } else if let Some(fill) = self.unfilled() {
-            tch::no_grad(|| fill.fill(&self.base()))?;
-            *self.fill.lock() = None;
-        }
-        self.outdated.store(false, Relaxed);
-        self.expose();
-        Ok(())
-    }
-
-    /// Frees the memory until it is next needed. Then a mirror is gathered again, and any other gets `fill`.
-    ///
-    /// Memory that was lent stays. It counts as outdated all the same, since the other ranks may have freed theirs.
-    pub(super) fn evict(&self, fill: Option<Arc<dyn Fill>>) {
-        *self.fill.lock() = fill;
-        self.outdated.store(true, Relaxed);
-        if !self.writes.was_lent() && !self.freed.swap(true, Relaxed) {
-            self.storage.forbid(EVICTED);
-            ffi::free_memory(&self.base(), EVICTED);
-        }
-    }
-
-    /// Notes that all of the local memory has been reduced over `axis`.
+    /// Records that all of the allocation has been reduced over `axis`.
     pub(crate) fn mark_reduced(&self, axis: usize) {
         self.pending.fetch_and(!(3 << (2 * axis)), Relaxed);
         self.expose();
     }
 
-    /// Forbids reading a mirror's memory if its source has been written unseen, and allows it again if not.
-    pub(super) fn vouch(&self) {
-        match self.origin.as_ref().map(|_| self.is_stale()) {
-            Some(true) if self.freed.load(Relaxed) => {}
-            Some(true) => self.storage.forbid(STALE),
-            Some(false) if self.suspended.swap(false, Relaxed) => self.expose(),
-            _ => {}
+    /// Leaves the values to `derived`, which refills them when they are next needed.
+    pub(crate) fn derive(&self, derived: Derived) {
+        *self.derived.lock() = Some(Arc::new(derived));
+        self.is_derived.store(true, Relaxed);
+    }
+
+    pub(crate) fn derived(&self) -> Option<Arc<Derived>> {
+        self.derived.lock().clone()
+    }
+
+    /// Whether the values can be used without a call of [`update`](Self::update).
+    #[inline]
+    pub(crate) fn is_current(&self) -> bool {
+        !self.is_derived.load(Relaxed)
+    }
+
+    pub(crate) fn is_stale(&self) -> bool {
+        self.derived().is_some_and(|it| it.is_stale()) || self.parent.as_ref().is_some_and(|it| it.is_stale())
+    }
+
+    /// Brings the values up to date, but for pending reductions. A gathered copy takes them from `gathered`, if that is given.
+    pub(crate) fn update(&self, gathered: Option<&Tensor>, label: &Label) -> Result<()> {
+        let Some(derived) = self.derived() else { return Ok(()) };
+        if let Some(parent) = &self.parent {
+            parent.update(None, label)?;
+        }
+        if !derived.update(&self.base(), gathered, label)? {
+            self.refresh_access();
+            return Ok(());
+        }
+        if self.is_gathered_copy() {
+            self.invalidate_copies(None);
+        } else {
+            *self.derived.lock() = None;
+            self.is_derived.store(false, Relaxed);
+        }
+        self.expose();
+        Ok(())
+    }
+
+    /// Frees a derived buffer's allocation until it is next needed. Reading it through a pointer meanwhile fails with `why`.
+    ///
+    /// An aliased allocation stays. It becomes stale all the same, since the other ranks may have freed theirs.
+    pub(crate) fn free(&self, why: &CStr) {
+        let derived = self.derived().expect("only derived values can be made again");
+        if self.is_aliased() {
+            derived.invalidate();
+        } else if !derived.is_freed() {
+            self.storage.forbid(why);
+            derived.free(&self.base(), why);
         }
     }
 
-    pub(super) fn is_stale(&self) -> bool {
-        self.outdated.load(Relaxed) || self.origin.as_ref().is_some_and(|origin| origin.has_changed())
+    /// Forbids reading a gathered copy through its pointer if it is stale, and allows it again if not. This does not communicate.
+    pub(super) fn refresh_access(&self) {
+        if !self.is_gathered_copy() || self.derived().is_some_and(|it| it.is_freed()) {
+            return;
+        }
+        if self.is_stale() {
+            self.storage.forbid(STALE);
+        } else if self.is_suspended.swap(false, Relaxed) {
+            self.expose();
+        }
     }
 
-    /// Notes that the program has a plain tensor of this memory, whose writes nothing sees. The mirrors' memory cannot be
-    /// read until someone [vouches](Self::vouch) for it.
-    pub(super) fn lend(&self) {
-        for mirror in self.mirrors.lock().iter().filter_map(Weak::upgrade) {
-            mirror.suspended.store(true, Relaxed);
-            mirror.storage.forbid(STALE);
-            mirror.lend();
+    pub(crate) fn is_aliased(&self) -> bool {
+        self.is_aliased.load(Relaxed)
+    }
+
+    /// Records that the program has a plain tensor of this allocation. No handler sees its writes, so the gathered copies cannot be
+    /// read through their pointers until [`refresh_access`](Self::refresh_access).
+    pub(super) fn mark_aliased(&self) {
+        self.is_aliased.store(true, Relaxed);
+        self.suspend_copies();
+    }
+
+    fn suspend_copies(&self) {
+        for copy in self.copies() {
+            copy.is_suspended.store(true, Relaxed);
+            copy.storage.forbid(STALE);
+            copy.suspend_copies();
         }
     }
 
     fn expose(&self) {
-        if self.unsplit && !self.withheld && self.pending().is_empty() {
+        if self.unsplit && !self.is_withheld && self.pending().is_empty() {
             self.storage.expose(&self.base());
         }
     }
 
-    pub(super) fn written(&self, by: Option<&Buffer>) -> Result<()> {
-        self.writes.add();
-        self.outdate_mirrors(by);
-        self.origin.as_ref().map_or(Ok(()), |origin| origin.write_back(&self.base(), self))
+    /// Passes a write on to the parent, and invalidates all gathered copies but the one that the write came `from`.
+    pub(super) fn pass_on_write(&self, from: Option<&Buffer>, label: &Label) -> Result<()> {
+        self.invalidate_copies(from);
+        let Some(parent) = &self.parent else { return Ok(()) };
+        self.derived().expect("a gathered copy is derived").write_back(&self.base(), label)?;
+        parent.pass_on_write(Some(self), label)
     }
 
-    /// A new mirror of this buffer, whose memory is `local`.
-    pub(super) fn add_mirror(&self, local: &Value, elements: usize, unsplit: bool, origin: impl Origin) -> Arc<Self> {
-        let mirror = Self { origin: Some(Box::new(origin)), ..Self::new(local, elements, unsplit, Pending::NONE) };
-        mirror.expose();
-        let (mirror, mut mirrors) = (Arc::new(mirror), self.mirrors.lock());
-        mirrors.retain(|mirror| mirror.strong_count() > 0);
-        mirrors.push(Arc::downgrade(&mirror));
-        mirror
-    }
-
-    /// A live mirror of this buffer whose origin passes `test`.
-    pub(super) fn find_mirror<O: Origin>(&self, test: impl Fn(&O) -> bool) -> Option<Arc<Self>> {
-        let passes = |origin: &dyn Origin| (origin as &dyn Any).downcast_ref().is_some_and(&test);
-        self.mirrors.lock().iter().filter_map(Weak::upgrade).find(|it| it.origin.as_deref().is_some_and(passes))
-    }
-
-    /// Gathers a mirror again, whether or not its source has changed, or gives it values that are `gathered` already.
-    pub(super) fn regather(&self, gathered: Option<&Tensor>) -> Result<()> {
-        self.outdated.store(true, Relaxed);
-        self.update_from(gathered)
-    }
-
-    fn outdate_mirrors(&self, except: Option<&Buffer>) {
-        self.mirrors.lock().retain(|mirror| {
-            let Some(mirror) = mirror.upgrade() else { return false };
-            if !except.is_some_and(|except| std::ptr::eq(except, &*mirror)) {
-                mirror.outdated.store(true, Relaxed);
-                mirror.storage.forbid(STALE);
-                mirror.outdate_mirrors(None);
+    fn invalidate_copies(&self, except: Option<&Buffer>) {
+        for copy in self.copies() {
+            if !except.is_some_and(|except| std::ptr::eq(except, &*copy)) {
+                copy.derived().expect("a gathered copy is derived").invalidate();
+                copy.storage.forbid(STALE);
+                copy.invalidate_copies(None);
             }
-            true
-        });
+        }
     }
 }

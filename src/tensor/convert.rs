@@ -2,36 +2,37 @@
 
 use tch::Tensor;
 
-use super::buffer::Pending;
 use super::copies::copy_as;
 use super::deferred;
-use super::descent::{attach, descent};
-use super::parts::{Offer, assemble, dim_of, layout_for, offers};
+use super::labels::{LabelBuilder, attach, label_of};
+use super::parts::{LocalInfo, assemble, dim_of, gather_infos, layout_for};
+use super::pending::Pending;
 use super::shard::Shard;
 use super::sharded::{Sharded, wrap};
 use super::sharding::Sharding;
-use crate::ffi::autograd::{self, in_backward};
-use crate::ffi::{self, Geometry};
+use crate::ffi::{self, Geometry, autograd};
+use crate::fingerprint::{Coverage, Sample, hash};
 use crate::layout::{Axes, Layout, Placement};
-use crate::lineage::{Blend, Descent, Kinship, Name, Notes, Reach, hash, subject};
-use crate::{Error, Mesh, Reduce, Result, trace};
+use crate::rules::Algebra;
+use crate::trace::{Label, Name};
+use crate::{Error, Mesh, Reduce, Result};
 
 /// The mesh and layout of a DTensor or of a placed deferred one, which stays deferred.
 pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
     let real = ffi::Info::of(tensor).and_then(|info| Sharded::from_info(&info));
-    let real = real.map(|it| (it.mesh().clone(), it.layout(), it.shard.sharding.on_use));
-    real.or_else(|| deferred::place_of(tensor).map(|place| (place.mesh, place.layout, place.on_use)))
+    let real = real.map(|it| (it.mesh().clone(), it.layout(), it.shard.sharding.fsdp_axes));
+    real.or_else(|| deferred::place_of(tensor).map(|place| (place.mesh, place.layout, place.fsdp_axes)))
 }
 
 /// `tensor` laid out as `target`: the tensor itself if it already is, else a copy. A plain one counts as replicated.
 pub(crate) fn redistribute(tensor: &Tensor, mesh: &Mesh, target: &Layout) -> Result<Tensor> {
-    redistribute_as("redistribute", Reach::Bounded, tensor, mesh, target)
+    redistribute_as("redistribute", Coverage::Sampled, tensor, mesh, target)
 }
 
 /// As [`redistribute`], for a call named `op` that reads this much of a plain tensor.
 pub(crate) fn redistribute_as(
     op: &'static str,
-    reach: Reach,
+    coverage: Coverage,
     tensor: &Tensor,
     mesh: &Mesh,
     target: &Layout,
@@ -39,11 +40,11 @@ pub(crate) fn redistribute_as(
     let source = match Sharded::of(tensor)? {
         Some(_) => Sharded::on(tensor, mesh, op)?,
         None => {
-            let mut blend = Blend::new(mesh.world().ledger(), op);
-            let (_, range) = blend.add_plain(tensor, reach);
-            let _subject = subject::enter(blend.finish(Kinship::Other, 0, &[]));
-            let source = Sharded::on(tensor, mesh, op)?;
-            source.shard.lineage.history.set_notes(Notes { range, ..Notes::default() });
+            let (mut builder, sample) = (LabelBuilder::new(mesh.world(), op), Sample::of(op, tensor, coverage));
+            let range = sample.range;
+            builder.add_sample(sample);
+            let source = Sharded::labelled(tensor, mesh, &builder.finish(Algebra::Other, 0, &[]).0)?;
+            source.shard.memory.set_range(range);
             source
         }
     };
@@ -56,30 +57,30 @@ pub(crate) fn redistribute_as(
 }
 
 /// A copy of `source` laid out as `target`, in no graph.
-pub(crate) fn moved(source: &Sharded, target: &Layout, on_use: Axes) -> Result<Sharded> {
-    let _label = trace::in_op("redistribute", in_backward());
-    let (order, history) = (source.geometry.order(), &source.shard.lineage.history);
+pub(crate) fn moved(source: &Sharded, target: &Layout, fsdp_axes: Axes) -> Result<Sharded> {
+    const OP: &str = "redistribute";
+    let order = source.geometry.order();
     let geometry = Geometry::dense(&target.local_shape(source.mesh().coords()), &order);
     // Collectives write through pointers, so `recompute` must not record the ops around them.
-    let local = ffi::eagerly(|| source.copied_as(target, &geometry))?;
-    let _subject =
-        subject::enter(Descent::new(source.fingerprint().with(hash(&target.parts)), history.name().copied()));
-    let moved = Sharded::new(&local, source.mesh(), target, &order, on_use)?;
-    moved.shard.lineage.history.set_notes(Notes { range: history.notes().range, ..Notes::default() });
+    let local = ffi::eagerly(|| source.copied_as(OP, target, &geometry))?;
+    let moved = Sharded::new(&local, source.mesh(), target, &order, fsdp_axes, &source.label_of_copy(OP, target))?;
+    moved.shard.memory.set_range(source.shard.memory.range());
     Ok(moved)
 }
 
 /// As [`moved`], with the strides of `source` even if it has gaps or repeats. libtorch chooses kernels and results' strides by them.
 pub(crate) fn moved_with_strides(source: &Sharded, target: &Layout) -> Result<Sharded> {
     let (dense, geometry) =
-        (moved(source, target, source.shard.sharding.on_use)?, Geometry { offset: 0, ..source.geometry.clone() });
+        (moved(source, target, source.shard.sharding.fsdp_axes)?, Geometry { offset: 0, ..source.geometry.clone() });
     if geometry.is_dense() {
         return Ok(dense);
     }
-    let local = if target.is_spread() { dense.local()? } else { ffi::eagerly(|| copy_as(&dense.local()?, &geometry))? };
-    let Shard { sharding, lineage, .. } = dense.shard;
-    let shard = Shard::fresh(local.into(), sharding, Pending::of(target), geometry.elements(), &Descent::default());
-    Ok(Sharded { shard: Shard { lineage, ..shard }, geometry })
+    let (mut local, label) = (dense.local("redistribute")?, dense.label("redistribute"));
+    if !target.is_spread() {
+        local = ffi::eagerly(|| copy_as(&local, &geometry))?;
+    }
+    let shard = Shard::fresh(local.into(), dense.shard.sharding, Pending::of(target), geometry.elements(), &label);
+    Ok(Sharded { shard: Shard { memory: dense.shard.memory, ..shard }, geometry })
 }
 
 /// `grad` cut as `layout` is.
@@ -92,36 +93,36 @@ pub(crate) fn as_gradient_of(layout: &Layout, grad: &Tensor, mesh: &Mesh) -> Res
 /// It shares the memory of `local` where it can, unless `copy`. Gradients are always copies, because autograd keeps a
 /// gradient that seems unshared and later adds to it in place.
 ///
-/// It descends from the thread's subject, and not from the values of `local`, which differ by rank.
-pub(crate) fn from_local(local: &Tensor, mesh: &Mesh, layout: &Layout, copy: bool) -> Result<Tensor> {
+/// Its fingerprint is the label's. The values of `local` do not go into it, since they differ by rank.
+pub(crate) fn from_local(local: &Tensor, mesh: &Mesh, layout: &Layout, copy: bool, label: &Label) -> Result<Tensor> {
     let (data, geometry) = (ffi::alias(local, None)?, Geometry::contiguous(&local.size()));
     let tensor = if copy || layout.partials().next().is_some() {
-        wrap(&copy_as(&data, &geometry)?, mesh, layout)?
+        wrap(&copy_as(&data, &geometry)?, mesh, layout, label)?
     } else {
-        ffi::alias(&wrap(&data, mesh, layout)?, Some(local))?
+        ffi::alias(&wrap(&data, mesh, layout, label)?, Some(local))?
     };
     let selects = layout.partials().any(|(_, op)| op != Reduce::Sum);
     let saved = if selects { vec![local] } else { vec![] };
     let (mesh, layout) = (mesh.clone(), layout.clone());
-    attach(tensor, &[local], &saved, move |grad, saved, _| {
+    attach(label, tensor, &[local], &saved, move |label, grad, saved, _| {
         let grad = to_local(&redistribute(grad, &mesh, &layout.reduced())?, &layout, true)?;
         Ok(vec![Some(match saved {
-            [terms] => grad.f_mul(&share_of_winners(&ffi::alias(terms, None)?, &mesh, &layout)?)?,
+            [terms] => grad.f_mul(&share_of_winners(label, &ffi::alias(terms, None)?, &mesh, &layout)?)?,
             _ => grad,
         })])
     })
 }
 
 /// The part of the gradient that each term earns: all for a sum, and an equal share among a max's or min's winners.
-fn share_of_winners(terms: &Tensor, mesh: &Mesh, layout: &Layout) -> Result<Tensor> {
+fn share_of_winners(label: &Label, terms: &Tensor, mesh: &Mesh, layout: &Layout) -> Result<Tensor> {
     let (mut terms, mut share) = (terms.shallow_clone(), terms.f_ones_like()?);
     for (axis, op) in layout.partials() {
         let total = terms.copy();
-        mesh.group(axis).all_reduce(&total, op)?;
+        mesh.group(axis).all_reduce(label, &total, op)?;
         if op != Reduce::Sum {
             let wins = terms.f_eq_tensor(&total)?.f_to_kind(terms.f_kind()?)?;
             let winners = wins.copy();
-            mesh.group(axis).all_reduce(&winners, Reduce::Sum)?;
+            mesh.group(axis).all_reduce(label, &winners, Reduce::Sum)?;
             share = share.f_mul(&wins)?.f_div(&winners)?;
         }
         terms = total;
@@ -132,28 +133,28 @@ fn share_of_winners(terms: &Tensor, mesh: &Mesh, layout: &Layout) -> Result<Tens
 /// This rank's part of a DTensor as a plain tensor, whose gradient will be taken to be placed as `grad`.
 pub(crate) fn to_local(tensor: &Tensor, grad: &Layout, copy: bool) -> Result<Tensor> {
     let source = required(tensor, "to_local")?;
-    let local = ffi::eagerly(|| source.local())?;
-    // A pending buffer is reduced in place and a mirror is gathered again, so no plain tensor may alias either.
-    let private =
-        source.shard.buffer.as_ref().is_some_and(|buffer| buffer.is_mirror()) || !source.shard.pending().is_empty();
+    let local = ffi::eagerly(|| source.local("to_local"))?;
+    // A pending buffer is reduced in place and a gathered copy is gathered again, so no plain tensor may alias either.
+    let private = source.shard.buffer.as_ref().is_some_and(|buffer| buffer.is_gathered_copy())
+        || !source.shard.pending().is_empty();
     let local = if copy || private {
         ffi::eagerly(|| copy_as(&local, &Geometry::dense(&local.size(), &source.geometry.order())))?
     } else {
         if let Some(buffer) = &source.shard.buffer {
-            buffer.lend();
-            buffer.writes.watch(tensor)?;
+            buffer.mark_aliased();
+            source.shard.memory.follow_local_writes(tensor)?;
         }
         ffi::alias(&local, Some(tensor))?
     };
     let (mesh, layout) = (source.mesh().clone(), grad.clone());
-    let (fingerprint, name) = (source.fingerprint(), source.shard.lineage.history.name().derived());
+    let (fingerprint, name) = (source.fingerprint(), source.shard.memory.name().derived());
     autograd::attach(local, &[tensor], &[], move |grad, _, _| {
         let grad = full_tensor(grad, false)?;
         // Only a whole gradient has to be equal on all ranks.
         let compared = Vec::from_iter(layout.is_whole().then_some(&grad));
-        let of_grad = descent(&mesh, "the backward of to_local", hash(&layout.parts), &compared, &[])?;
-        let _subject = subject::enter(Descent::new(fingerprint.then(of_grad.fingerprint), name));
-        Ok(vec![Some(from_local(&grad, &mesh, &layout, true)?)])
+        let of_grad = label_of(&mesh, "the backward of to_local", hash(&layout.parts), &compared, &[])?;
+        let label = Label::new("to_local", name, fingerprint.then(of_grad.fingerprint));
+        Ok(vec![Some(from_local(&grad, &mesh, &layout, true, &label)?)])
     })
 }
 
@@ -172,18 +173,18 @@ pub(crate) fn required(tensor: &Tensor, op: &str) -> Result<Sharded> {
 
 /// Rank 0's values of a plain tensor, laid out as `layout` gives for their shape, and in rank 0's order in memory.
 ///
-/// With `in_place`, a whole result keeps the tensor's memory.
+/// With `in_place`, a whole result keeps the tensor's memory. `label` tells the tensor from others that the ranks distribute.
 pub(crate) fn distribute(
+    label: &Label,
     tensor: &Tensor,
     mesh: &Mesh,
     layout: impl FnOnce(&[i64]) -> Result<Layout>,
-    on_use: Axes,
+    fsdp_axes: Axes,
     in_place: bool,
 ) -> Result<Sharded> {
-    let _label = trace::in_op("distribute", in_backward());
-    let offers = offers("distribute", tensor, mesh)?;
-    let Offer { shape, order, bits, range } = &offers[0];
-    if let Some((rank, other)) = offers.iter().enumerate().find(|(_, other)| other.shape != *shape) {
+    let infos = gather_infos(label, tensor, mesh)?;
+    let LocalInfo { shape, order, bits, range } = &infos[0];
+    if let Some((rank, other)) = infos.iter().enumerate().find(|(_, other)| other.shape != *shape) {
         return Err(Error::invalid(
             "distribute",
             format!("rank 0 has shape {shape:?} and rank {rank} has {:?}", other.shape),
@@ -194,41 +195,39 @@ pub(crate) fn distribute(
     if !(in_place && layout.is_whole()) {
         values = copy_as(&values, &Geometry::dense(shape, order))?;
     }
-    mesh.world().group().broadcast(&values.f_permute(&order[..])?, 0)?;
-    let _subject = subject::enter(Descent::new(subject::current().fingerprint.with(hash((shape, bits))), Name::NONE));
-    let mut whole = Sharded::on(&values, mesh, "distribute")?;
+    mesh.world().group().broadcast(label, &values.f_permute(&order[..])?, 0)?;
+    let label = Label::new(label.op, Name::NONE, label.fingerprint.with(hash((shape, bits))));
+    let mut whole = Sharded::labelled(&values, mesh, &label)?;
     note_range(&whole, *range);
     if !layout.is_whole() {
-        return moved(&whole, &layout, on_use);
+        return moved(&whole, &layout, fsdp_axes);
     }
-    whole.shard.sharding = Sharding::new(mesh, &layout, on_use);
+    whole.shard.sharding = Sharding::new(mesh, &layout, fsdp_axes);
     Ok(whole)
 }
 
 fn note_range(tensor: &Sharded, range: [i64; 2]) {
-    let range = Some(range).filter(|range| *range != [i64::MIN, i64::MAX]);
-    tensor.shard.lineage.history.set_notes(Notes { range, ..Notes::default() });
+    tensor.shard.memory.set_range(Some(range).filter(|range| *range != [i64::MIN, i64::MAX]));
 }
 
-/// The DTensor of which each rank's `local` is a part. It descends from the thread's subject, and from all ranks' values
-/// where they exchange their shapes anyway.
-pub(crate) fn from_locals(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
+/// The DTensor of which each rank's `local` is a part. Its fingerprint follows from that of `label`, and from all ranks'
+/// values where they exchange their shapes anyway.
+pub(crate) fn from_locals(label: &Label, local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
     // Whether the ranks compare their shapes must not depend on those shapes.
     let spreads = |it: &Placement| dim_of(it).is_some() || matches!(it, Placement::At(_));
     let exchanges = placements.len() == mesh.sizes().len() && placements.iter().any(spreads);
-    let offers = if exchanges { offers("from_local", local, mesh)? } else { vec![] };
-    let (shapes, bits): (Vec<_>, Vec<_>) = offers.iter().map(|it| (it.shape.clone(), it.bits)).unzip();
+    let infos = if exchanges { gather_infos(label, local, mesh)? } else { vec![] };
+    let (shapes, bits): (Vec<_>, Vec<_>) = infos.iter().map(|it| (it.shape.clone(), it.bits)).unzip();
     let (layout, local) = match exchanges {
         true => assemble(local, &shapes, mesh, placements)?,
         false => (layout_for("from_local", &local.size(), mesh, placements)?, local.shallow_clone()),
     };
-    let Descent { fingerprint, name, .. } = subject::current();
     // Only a whole tensor has to be equal on all ranks.
     let compared = Vec::from_iter((!exchanges && layout.is_whole()).then_some(&local));
-    let own = descent(mesh, "from_local", hash((&layout.shape, &layout.parts, bits)), &compared, &[])?;
-    let _subject = subject::enter(Descent::new(fingerprint.then(own.fingerprint), name));
-    let tensor = from_local(&local, mesh, &layout, false)?;
-    let range = offers.iter().map(|it| it.range).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
+    let own = label_of(mesh, "from_local", hash((&layout.shape, &layout.parts, bits)), &compared, &[])?;
+    let label = Label::new(label.op, label.name, label.fingerprint.then(own.fingerprint));
+    let tensor = from_local(&local, mesh, &layout, false, &label)?;
+    let range = infos.iter().map(|it| it.range).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
     if let Some(range) = range.filter(|_| layout.partials().next().is_none()) {
         note_range(&required(&tensor, "from_local")?, range);
     }
@@ -238,22 +237,20 @@ pub(crate) fn from_locals(local: &Tensor, mesh: &Mesh, placements: &[Placement])
 /// The ranks' own `rows` as one batch along `axis`, with their other dims padded at the end to the longest.
 pub(crate) fn join_batch(rows: &Tensor, mesh: &Mesh, axis: usize, padding: f64) -> Result<Tensor> {
     const OP: &str = "join_batch";
-    let _label = trace::in_op(OP, false);
-    let offers = offers(OP, rows, mesh)?;
-    if let Some(rank) = offers.iter().position(|it| it.shape.len() != offers[0].shape.len() || it.shape.is_empty()) {
-        let (first, other) = (&offers[0].shape, &offers[rank].shape);
+    let infos = gather_infos(&Label::unchecked(OP), rows, mesh)?;
+    if let Some(rank) = infos.iter().position(|it| it.shape.len() != infos[0].shape.len() || it.shape.is_empty()) {
+        let (first, other) = (&infos[0].shape, &infos[rank].shape);
         let problem =
             format!("all ranks need one number of dims, 1 or more; rank 0 has {first:?} and rank {rank} {other:?}");
         return Err(Error::invalid(OP, problem));
     }
     // Along the other axes the rows are replicated, so they must be equal.
     for other in (0..mesh.sizes().len()).filter(|&other| other != axis) {
-        let _subject = subject::enter(descent(mesh, OP, 0, &[rows], &[])?);
-        mesh.group(other).barrier()?;
+        mesh.group(other).barrier(&label_of(mesh, OP, 0, &[rows], &[])?)?;
     }
-    let missing = |dim: usize| offers.iter().map(|it| it.shape[dim]).max().unwrap_or(0) - rows.size()[dim];
+    let missing = |dim: usize| infos.iter().map(|it| it.shape[dim]).max().unwrap_or(0) - rows.size()[dim];
     let ends: Vec<i64> = (1..rows.dim()).rev().flat_map(|dim| [0, missing(dim)]).collect();
     let padded = if ends.is_empty() { rows.shallow_clone() } else { rows.f_pad(ends, "constant", padding)? };
     let placement = |other| if other == axis { Placement::Shard(0) } else { Placement::Replicate };
-    from_locals(&padded, mesh, &Vec::from_iter((0..mesh.sizes().len()).map(placement)))
+    from_locals(&Label::unchecked("from_local"), &padded, mesh, &Vec::from_iter((0..mesh.sizes().len()).map(placement)))
 }

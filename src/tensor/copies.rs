@@ -1,4 +1,4 @@
-//! What the other files here need of plain tensors: copies with given strides, and names of dtypes.
+//! Helpers for plain tensors: copies with given strides, and names of dtypes.
 
 use tch::{Kind, Tensor};
 
@@ -47,7 +47,7 @@ pub(super) fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
 }
 
 /// New memory's `values`, lazily conjugated or negated as `like` is. libtorch picks its next ops by those marks.
-pub(super) fn marked_like(values: Tensor, like: &Tensor) -> Result<Tensor> {
+pub(crate) fn marked_like(values: Tensor, like: &Tensor) -> Result<Tensor> {
     let (conjugated, negated) = (like.f_is_conj()?, like.f_is_neg()?);
     let Some(geometry) = Info::of(&values).map(|info| info.geometry()).filter(|_| conjugated || negated) else {
         return Ok(values);

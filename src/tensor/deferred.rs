@@ -4,37 +4,36 @@
 //! op makes the tensor real first.
 
 use std::any::Any;
-use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tch::{Device, Kind, Tensor};
 
+use super::record::{Callee, RecordedCall};
 use super::sharded::Sharded;
+use super::variable::VariableInfo;
+use crate::context::{self, Mode};
 use crate::ffi::{self, Geometry, Op, Placeholder, Storage, Type, Value, Values, View};
+use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
-use crate::lineage::{Descent, Fingerprint, Name, hash, subject};
 use crate::mesh::Stream;
+use crate::trace::{Label, Name};
 use crate::{Mesh, Result};
 
-thread_local!(static ACTIVE: Cell<bool> = const { Cell::new(false) });
+struct Deferring;
+
+impl Mode for Deferring {}
 
 /// Runs `f` with this thread's factories deferred.
 pub(crate) fn scope<T>(f: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            ACTIVE.set(self.0);
-        }
-    }
-    let _restore = Restore(ACTIVE.replace(true));
+    let _mode = context::enter(Deferring);
     ffi::intercept_all(f)
 }
 
 pub(crate) fn is_active() -> bool {
-    ACTIVE.get()
+    context::current::<Deferring>().is_some()
 }
 
 /// The in-place op, with its numbers, that gives an empty tensor the values of a factory.
@@ -43,12 +42,11 @@ pub(crate) struct Filler(pub &'static str, pub &'static [f64]);
 
 /// One op of a recipe.
 struct Instruction {
-    op: &'static Op,
-    /// The first is left out: it is the tensor so far.
-    arguments: Values,
-    /// For a random op that is followed on a plain tensor.
-    seed: u64,
-    /// Whether that has happened, so that all who share the instruction must draw the same way.
+    /// Its one input is the tensor so far.
+    call: RecordedCall<()>,
+    /// Set for a random op. It is used if the op runs on a plain tensor.
+    seed: Option<u64>,
+    /// Whether the seed has been used, so that all tensors which share the instruction must use it.
     seeded: AtomicBool,
 }
 
@@ -66,10 +64,11 @@ struct Recipe {
 pub(crate) struct Place {
     pub mesh: Mesh,
     pub layout: Layout,
-    pub on_use: Axes,
-    variable: String,
-    /// The stretch of the world's random stream that is set aside for it.
-    stream: (u64, u64),
+    pub fsdp_axes: Axes,
+    variable: Weak<VariableInfo>,
+    fingerprint: Fingerprint,
+    /// The start of the part of the world's random stream that is set aside for the variable.
+    stream: Stream,
 }
 
 /// The payload of a deferred tensor.
@@ -103,10 +102,10 @@ impl Deferred {
             return Ok(result.clone());
         }
         let result = ffi::eagerly(|| make(&recipe))?;
-        if let Some((place, made)) =
-            recipe.place.as_ref().zip(result.tensor().and_then(|it| Sharded::from_info(&it.info())))
+        if let Some(variable) = recipe.place.as_ref().and_then(|place| place.variable.upgrade())
+            && let Some(made) = result.tensor().and_then(|it| Sharded::from_info(&it.info()))
         {
-            made.enrol(&place.variable);
+            made.assign_to(&variable);
         }
         Ok(recipe.result.insert(result).clone())
     }
@@ -118,30 +117,32 @@ fn wrap(like: Value, shape: &[i64], recipe: Recipe) -> Values {
     ffi::values([ffi::wrap_placeholder(deferred, &(&Geometry::contiguous(shape)).into())])
 }
 
-fn instruction(op: &'static Op, arguments: Values) -> Result<Arc<Instruction>> {
+fn instruction(op: &'static Op, arguments: &[Value]) -> Result<Arc<Instruction>> {
     let draw = || Tensor::f_randint(i64::MAX, [1], (Kind::Int64, Device::Cpu))?.f_int64_value(&[0]);
-    Ok(Arc::new(Instruction { op, arguments, seed: if op.random { draw()? as u64 } else { 0 }, seeded: false.into() }))
+    let seed = if op.random { Some(draw()? as u64) } else { None };
+    let call = RecordedCall::new(Callee::Op(op), arguments, |_, _| Ok(()))?;
+    Ok(Arc::new(Instruction { call, seed, seeded: false.into() }))
 }
 
 /// The deferred result of a factory's call, if it can wait.
 pub(crate) fn start(op: &'static Op, arguments: &[Value], Filler(fill, numbers): Filler) -> Result<Option<Values>> {
-    let special = |name| op.position(name).is_some_and(|index| !matches!(arguments[index].view(), View::None));
+    let is_given = |name| op.argument(arguments, name).is_some_and(|value| !matches!(value.view(), View::None));
     let shape: Vec<i64> = arguments[0].items().iter().filter_map(Value::int).collect();
     let valid = shape.iter().try_fold(1i64, |count, &size| count.checked_mul(size).filter(|_| size > 0)).is_some();
     // tch names a device for every tensor but those that it fills through the data pointer, as in `from_slice`.
-    let valid = valid && special("device");
+    let valid = valid && is_given("device");
     let Some(fill) =
-        Op::find(fill).filter(|_| valid && !["memory_format", "generator", "out"].into_iter().any(special))
+        Op::find(fill).filter(|_| valid && !["memory_format", "generator", "out"].into_iter().any(is_given))
     else {
         return Ok(None);
     };
     let mut empty: Values = arguments.iter().cloned().collect();
     empty[0] = Value::from(&[0i64][..]);
     let like = op.call(empty)?.remove(0);
-    let mut rest: Values = numbers.iter().map(|&number| number.into()).collect();
-    rest.resize(fill.arguments.len() - 1, Value::none());
+    let mut of_fill: Values = std::iter::once(like.clone()).chain(numbers.iter().map(|&it| it.into())).collect();
+    of_fill.resize(fill.arguments.len(), Value::none());
     let recipe =
-        Recipe { start: like.clone(), instructions: vec![instruction(fill, rest)?], place: None, result: None };
+        Recipe { start: like.clone(), instructions: vec![instruction(fill, &of_fill)?], place: None, result: None };
     Ok(Some(wrap(like, &shape, recipe)))
 }
 
@@ -166,7 +167,7 @@ pub(crate) fn extend(op: &'static Op, arguments: &[Value], cast: bool) -> Result
     }
     // On an empty tensor the op checks its arguments and gives the dtype.
     let like = op.call(std::iter::once(deferred.like.clone()).chain(rest.iter().cloned()).collect())?.remove(0);
-    let instruction = instruction(op, rest.iter().cloned().collect())?;
+    let instruction = instruction(op, arguments)?;
     if op.arguments[0].written {
         recipe.instructions.push(instruction);
         return Ok(Some(ffi::values([first.clone()])));
@@ -182,23 +183,29 @@ pub(crate) fn place_of(tensor: &Tensor) -> Option<Place> {
 }
 
 /// Says where a deferred tensor is to be placed. False if it is not deferred, or shares its random values with another.
-pub(crate) fn place(tensor: &Tensor, variable: &str, mesh: &Mesh, layout: &Layout, on_use: Axes) -> bool {
+pub(crate) fn place(
+    tensor: &Tensor,
+    variable: &Arc<VariableInfo>,
+    mesh: &Mesh,
+    layout: &Layout,
+    fsdp_axes: Axes,
+) -> bool {
     let Some(deferred) = Deferred::of(tensor) else { return false };
     let mut recipe = deferred.recipe.lock();
     let shared = recipe.instructions.iter().any(|instruction| {
-        instruction.op.random && (Arc::strong_count(instruction) > 1 || instruction.seeded.load(Relaxed))
+        instruction.seed.is_some() && (Arc::strong_count(instruction) > 1 || instruction.seeded.load(Relaxed))
     });
     if recipe.result.is_some() || shared && recipe.place.is_none() {
         return false;
     }
     let stream = recipe.place.as_ref().map(|place| place.stream).unwrap_or_else(|| {
         let mut stream = mesh.world().stream().lock();
-        let start = stream.offset;
-        stream.offset += recipe.instructions.iter().filter(|instruction| instruction.op.random).count() as u64;
-        (stream.seed, start)
+        let start = *stream;
+        stream.offset += recipe.instructions.iter().filter(|instruction| instruction.seed.is_some()).count() as u64;
+        start
     });
-    recipe.place =
-        Some(Place { mesh: mesh.clone(), layout: layout.clone(), on_use, variable: variable.into(), stream });
+    let (fingerprint, variable) = (Fingerprint::of(hash(&variable.name)), Arc::downgrade(variable));
+    recipe.place = Some(Place { mesh: mesh.clone(), layout: layout.clone(), fsdp_axes, variable, fingerprint, stream });
     true
 }
 
@@ -214,30 +221,32 @@ impl Recipe {
     fn empty(&self, like: &Value, shape: &[i64]) -> Result<Value> {
         let like = like.to_tensor().unwrap_or_default();
         let empty = |shape: &[i64]| Tensor::f_empty(shape, (like.f_kind()?, like.device()));
-        let Some(Place { mesh, layout, on_use, variable, .. }) = &self.place else { return Ok(empty(shape)?.into()) };
+        let Some(Place { mesh, layout, fsdp_axes, fingerprint, .. }) = &self.place else {
+            return Ok(empty(shape)?.into());
+        };
         let (local, order) = (empty(&layout.local_shape(mesh.coords()))?, Geometry::contiguous(shape).order());
-        let _subject = subject::enter(Descent::new(Fingerprint::of(hash(variable)), Name::NONE));
-        Ok(Sharded::new(&local, mesh, layout, &order, *on_use)?.into_tensor().into())
+        let label = Label::new("deferred", Name::NONE, *fingerprint);
+        Ok(Sharded::new(&local, mesh, layout, &order, *fsdp_axes, &label)?.into_tensor().into())
     }
 
     fn follow(&self, shape: &[i64]) -> Result<Value> {
-        let run = || {
-            self.instructions.iter().try_fold(self.empty(&self.start, shape)?, |tensor, instruction| {
-                let mut arguments: Values =
-                    std::iter::once(tensor).chain(instruction.arguments.iter().cloned()).collect();
-                if let Some(index) = instruction.op.position("generator").filter(|_| self.place.is_none()) {
-                    instruction.seeded.store(true, Relaxed);
-                    arguments[index] =
-                        Value::generator(&arguments[0].to_tensor().unwrap_or_default(), instruction.seed)?;
-                }
-                Ok(instruction.op.call(arguments)?.remove(0))
-            })
-        };
-        let Some(Place { mesh, stream: (seed, offset), .. }) = &self.place else { return run() };
-        let stream = mesh.world().stream();
-        let current = std::mem::replace(&mut *stream.lock(), Stream { seed: *seed, offset: *offset });
-        let result = run();
-        *stream.lock() = current;
-        result
+        match &self.place {
+            Some(Place { mesh, stream, .. }) => mesh.world().with_stream(*stream, || self.run(shape)),
+            None => self.run(shape),
+        }
+    }
+
+    fn run(&self, shape: &[i64]) -> Result<Value> {
+        let mut tensor = self.empty(&self.start, shape)?;
+        for Instruction { call, seed, seeded } in self.instructions.iter().map(|it| &**it) {
+            let mut arguments = call.arguments(|()| Ok(tensor.clone()))?;
+            let generator = call.callee.op().and_then(|op| op.arguments.iter().position(|it| it.ty == Type::Generator));
+            if let (Some(index), Some(seed), None) = (generator, seed, &self.place) {
+                seeded.store(true, Relaxed);
+                arguments[index] = Value::generator(&tensor.to_tensor().unwrap_or_default(), *seed)?;
+            }
+            tensor = call.callee.call(arguments)?.remove(0);
+        }
+        Ok(tensor)
     }
 }

@@ -2,18 +2,17 @@
 
 use tch::Tensor;
 
-use super::descent::attach;
 use super::movement::positions;
-use crate::ffi::autograd::in_backward;
+use crate::ffi::autograd::attach;
 use crate::ffi::devices::upload;
 use crate::layout::{Ranges, count, intersect};
-use crate::{Mesh, Result, trace};
+use crate::trace::Label;
+use crate::{Mesh, Result};
 
 /// One all-to-all along `axis`. Both lists say, for each member, which indices of a dim it has: before, and after.
 #[derive(Clone)]
 pub(crate) struct Exchange {
-    /// For the trace.
-    pub op: &'static str,
+    pub label: Label,
     pub mesh: Mesh,
     pub axis: usize,
     pub dim: i64,
@@ -35,7 +34,6 @@ impl Exchange {
     ///
     /// Several members may want one index. In the reverse, which is also the backward, their slices are summed.
     pub(crate) fn apply(&self, local: &Tensor) -> Result<Tensor> {
-        let _label = trace::in_op(self.op, in_backward());
         let slices = local.f_detach()?.f_movedim(self.dim, 0)?;
         let slice = &slices.size()[1..];
         // Where among `mine` the indices are that each member shares with it, and how many elements those hold.
@@ -48,9 +46,9 @@ impl Exchange {
         let (from, sent) = shared(&self.held[self.mesh.coords()[self.axis]], &self.wanted)?;
         let (to, received) = shared(self.own(), &self.held)?;
         let mut flat = slices.f_index_select(0, &from)?;
-        // The members hold nothing if the tensor lies on another stage.
+        // The members hold nothing if the tensor is placed on another stage.
         if self.held.iter().any(|held| !held.is_empty()) {
-            flat = self.mesh.group(self.axis).all_to_all(&flat, &sent, &received)?;
+            flat = self.mesh.group(self.axis).all_to_all(&self.label, &flat, &sent, &received)?;
         }
         let mut result = Tensor::f_zeros([&[count(self.own())], slice].concat(), (local.f_kind()?, local.device()))?;
         let result = result.f_index_add_(0, &to, &flat.f_view(&[&to.size(), slice].concat()[..])?)?;

@@ -8,8 +8,7 @@ use super::copies::{copy_as, dtype_name};
 use crate::ffi::Geometry;
 use crate::ffi::devices::upload;
 use crate::layout::{Dims, Layout, Part, Ranges, Step, count, intersect, strides};
-use crate::lineage::subject;
-use crate::trace::Motion;
+use crate::trace::{Label, Moved, Name};
 use crate::{Error, Mesh, Reduce, Result};
 
 /// The global indices that a local tensor holds, per dim.
@@ -19,22 +18,22 @@ type Region = Vec<Ranges>;
 ///
 /// `order` lists the dims from the slowest in memory to the fastest, alike on all ranks. Data travels in that order,
 /// so a transposed tensor is not transposed again on its way.
-pub(crate) fn apply(local: &Tensor, steps: &[Step], order: &[i64], mesh: &Mesh) -> Result<Tensor> {
+pub(crate) fn apply(label: &Label, local: &Tensor, steps: &[Step], order: &[i64], mesh: &Mesh) -> Result<Tensor> {
     if steps.is_empty() {
         return Ok(local.shallow_clone());
     }
-    let start = local.f_resolve_conj()?.f_resolve_neg()?.f_permute(order)?;
-    let end = steps.iter().try_fold(start, |tensor, step| {
-        let motion = || motion(local, mesh, &step.from, &step.to);
-        mesh.world().recorder().moving(motion, || change(&tensor, step, order, mesh))
-    })?;
-    Ok(end.f_permute(&strides::inverse(order)[..])?)
+    let mut tensor = local.f_resolve_conj()?.f_resolve_neg()?.f_permute(order)?;
+    for step in steps {
+        let describe = || describe_move(label.name, local, mesh, &step.from, &step.to);
+        tensor = change(&mesh.world().recorder().describing(label, describe), &tensor, step, order, mesh)?;
+    }
+    Ok(tensor.f_permute(&strides::inverse(order)[..])?)
 }
 
-/// What a trace says when the thread's subject, which has the dtype of `like`, changes its layout.
-pub(super) fn motion(like: &Tensor, mesh: &Mesh, before: &Layout, after: &Layout) -> Motion {
+/// What a trace says when a tensor with this name and the dtype of `like` changes its layout.
+pub(crate) fn describe_move(name: Name, like: &Tensor, mesh: &Mesh, before: &Layout, after: &Layout) -> Moved {
     let describe = |layout: &Layout| layout.describe(&dtype_name(like), mesh.names());
-    Motion { variable: subject::current().name.in_trace(), layouts: Some((describe(before), describe(after))) }
+    Moved { variable: name.in_trace(), layouts: Some((describe(before), describe(after))) }
 }
 
 /// The region of `layout` that a member of the step's axis holds, with its dims in `order`.
@@ -45,16 +44,16 @@ fn region(layout: &Layout, step: &Step, member: usize, order: &[i64], mesh: &Mes
 }
 
 /// A gather or a reduce-scatter whose collective is left to the caller.
-pub(super) struct Journey {
+pub(crate) struct Transfer {
     /// What each member gives to a gather.
     pieces: Option<Vec<Region>>,
     wanted: Region,
     order: Dims,
 }
 
-impl Journey {
+impl Transfer {
     /// Takes what [`apply`] does, and gives the tensor and the counts for the collective.
-    pub(super) fn start(
+    pub(crate) fn start(
         local: &Tensor,
         step: &Step,
         order: &[i64],
@@ -64,7 +63,7 @@ impl Journey {
     }
 
     /// The local tensor after the step, from the collective's result.
-    pub(super) fn end(self, flat: &Tensor) -> Result<Tensor> {
+    pub(crate) fn end(self, flat: &Tensor) -> Result<Tensor> {
         Ok(self.end_in_order(flat)?.f_permute(&strides::inverse(&self.order)[..])?)
     }
 
@@ -90,7 +89,7 @@ impl Journey {
     }
 }
 
-fn change(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<Tensor> {
+fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<Tensor> {
     let (group, me) = (mesh.group(step.axis), mesh.coords()[step.axis]);
     let region = |layout: &Layout, member: usize| region(layout, step, member, order, mesh);
     let options = || Ok::<_, Error>((tensor.f_kind()?, tensor.device()));
@@ -104,27 +103,27 @@ fn change(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<Te
         _ if step.passes_by(mesh.coords()) => nothing(),
         (Part::At(from), Part::At(to)) => {
             let shape = shape(&region(&step.from, from.member));
-            group.hand_over(tensor, &shape, [from.member, to.member])?.map_or_else(nothing, Ok)
+            group.send_between(label, tensor, &shape, [from.member, to.member])?.map_or_else(nothing, Ok)
         }
-        (Part::At(holder), Part::Partial(_)) if me == holder.member => Ok(tensor.shallow_clone()),
+        (Part::At(owner), Part::Partial(_)) if me == owner.member => Ok(tensor.shallow_clone()),
         // Unlike 0, this term leaves a -0 as it is.
         (Part::At(_), Part::Partial(_)) => Ok(Tensor::f_full(shape(&region(&step.to, me)), -0.0, options()?)?),
-        (Part::At(holder), Part::Replicate) => {
+        (Part::At(owner), Part::Replicate) => {
             let mut all = Tensor::f_empty(shape(&region(&step.to, me)), options()?)?;
-            if me == holder.member {
+            if me == owner.member {
                 all.f_copy_(tensor)?;
             }
-            group.broadcast(&all, holder.member).map(|()| all)
+            group.broadcast(label, &all, owner.member).map(|()| all)
         }
         (Part::Replicate, Part::Partial(Reduce::Sum)) if me > 0 => Ok(tensor.f_zeros_like()?),
         (Part::Replicate, _) => take(tensor, &region(&step.from, me), &region(&step.to, me)),
         (Part::Partial(op), Part::Cut(_)) => {
-            let (journey, (sent, counts)) = Journey::in_order(tensor, step, order, mesh)?;
-            journey.end_in_order(&group.reduce_scatter(&sent, &counts, op)?)
+            let (transfer, (sent, counts)) = Transfer::in_order(tensor, step, order, mesh)?;
+            transfer.end_in_order(&group.reduce_scatter(label, &sent, &counts, op)?)
         }
         (Part::Partial(op), _) => {
             let total = copy_as(tensor, &Geometry::contiguous(&tensor.size()))?;
-            group.all_reduce(&total, op)?;
+            group.all_reduce(label, &total, op)?;
             Ok(total)
         }
         (_, Part::Cut(_) | Part::At(_)) => {
@@ -134,12 +133,12 @@ fn change(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<Te
             };
             let (held, wanted) = (region(&step.from, me), region(&step.to, me));
             let (sent, received) = (common(&step.to, &held), common(&step.from, &wanted));
-            let flat = group.all_to_all(&pack(tensor, &held, &sent)?, &volumes(&sent), &volumes(&received))?;
+            let flat = group.all_to_all(label, &pack(tensor, &held, &sent)?, &volumes(&sent), &volumes(&received))?;
             unpack(&flat, &received, &wanted)
         }
         (Part::Cut(_), _) => {
-            let (journey, (sent, counts)) = Journey::in_order(tensor, step, order, mesh)?;
-            journey.end_in_order(&group.all_gather(&sent, &counts)?)
+            let (transfer, (sent, counts)) = Transfer::in_order(tensor, step, order, mesh)?;
+            transfer.end_in_order(&group.all_gather(label, &sent, &counts)?)
         }
     }
 }

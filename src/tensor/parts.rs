@@ -4,16 +4,17 @@ use tch::Tensor;
 
 use super::copies::dtype_name;
 use crate::ffi::Info;
-use crate::ffi::autograd::{attach, in_backward};
+use crate::ffi::autograd::attach;
+use crate::fingerprint::{Coverage, Sample};
 use crate::layout::{Layout, Placement, wrap_dim};
-use crate::lineage::{Reach, Sample};
-use crate::{Error, Mesh, Result, trace};
+use crate::trace::Label;
+use crate::{Error, Mesh, Result};
 
 /// The most dims that ranks can compare.
 const MAX_DIMS: usize = 30;
 
 /// One rank's plain tensor, as all ranks know it.
-pub(super) struct Offer {
+pub(super) struct LocalInfo {
     pub shape: Vec<i64>,
     /// Its dims from the slowest in memory to the fastest.
     pub order: Vec<i64>,
@@ -30,12 +31,12 @@ pub(crate) fn layout_for(op: &str, shape: &[i64], mesh: &Mesh, placements: &[Pla
 /// A sample that reads all of a tensor of integers, and so has their range.
 fn sample(op: &'static str, tensor: &Tensor) -> Sample {
     let integers = matches!(tensor.f_kind(), Ok(tch::Kind::Int64 | tch::Kind::Int));
-    Sample::of(op, tensor, if integers { Reach::All } else { Reach::Bounded })
+    Sample::of(op, tensor, if integers { Coverage::All } else { Coverage::Sampled })
 }
 
-/// Every rank's offer of `tensor`, whose dtype they must agree on.
-pub(super) fn offers(op: &'static str, tensor: &Tensor, mesh: &Mesh) -> Result<Vec<Offer>> {
-    let _label = trace::in_op(op, in_backward());
+/// Every rank's description of `tensor`, whose dtype they must agree on.
+pub(super) fn gather_infos(label: &Label, tensor: &Tensor, mesh: &Mesh) -> Result<Vec<LocalInfo>> {
+    let op = label.op;
     // The dtype, the number of dims, the sample's bits and range, the shape and the order.
     let info = Info::of(tensor).filter(|info| info.is_strided() && info.shape().len() <= MAX_DIMS);
     let mut row = info.map_or(vec![0, -1], |info| {
@@ -45,8 +46,9 @@ pub(super) fn offers(op: &'static str, tensor: &Tensor, mesh: &Mesh) -> Result<V
     });
     row.resize(5 + 2 * MAX_DIMS, 0);
     let group = mesh.world().group();
-    let rows = Vec::<i64>::try_from(group.all_gather(&Tensor::f_from_slice(&row)?, &vec![row.len(); group.size()])?)?;
-    let offer = |(rank, row): (usize, &[i64])| match row[1] {
+    let rows =
+        Vec::<i64>::try_from(group.all_gather(label, &Tensor::f_from_slice(&row)?, &vec![row.len(); group.size()])?)?;
+    let read_row = |(rank, row): (usize, &[i64])| match row[1] {
         -1 => Err(Error::invalid(
             op,
             format!("rank {rank}'s tensor is undefined, not dense, or has over {MAX_DIMS} dims"),
@@ -54,10 +56,10 @@ pub(super) fn offers(op: &'static str, tensor: &Tensor, mesh: &Mesh) -> Result<V
         _ if row[0] != rows[0] => Err(Error::invalid(op, format!("ranks 0 and {rank} pass different dtypes"))),
         ndim => {
             let (shape, order) = row[5..5 + 2 * ndim as usize].split_at(ndim as usize);
-            Ok(Offer { shape: shape.into(), order: order.into(), bits: row[2] as u64, range: [row[3], row[4]] })
+            Ok(LocalInfo { shape: shape.into(), order: order.into(), bits: row[2] as u64, range: [row[3], row[4]] })
         }
     };
-    rows.chunks(row.len()).enumerate().map(offer).collect()
+    rows.chunks(row.len()).enumerate().map(read_row).collect()
 }
 
 /// The dim that a placement cuts.
@@ -77,8 +79,8 @@ pub(super) fn assemble(
     mesh: &Mesh,
     placements: &[Placement],
 ) -> Result<(Layout, Tensor)> {
-    let holder = |&it: &Placement| if matches!(it, Placement::At(_)) { it } else { Placement::Replicate };
-    let held = layout_for("from_local", &[], mesh, &Vec::from_iter(placements.iter().map(holder)))?;
+    let owner = |&it: &Placement| if matches!(it, Placement::At(_)) { it } else { Placement::Replicate };
+    let held = layout_for("from_local", &[], mesh, &Vec::from_iter(placements.iter().map(owner)))?;
     let (all_coords, first) = (held.all_coords(), held.first_coords());
     let ranks = || all_coords.iter().zip(shapes);
     let ndim = ranks().find(|(coords, _)| **coords == first).map_or(0, |(_, shape)| shape.len());
@@ -99,7 +101,9 @@ pub(super) fn assemble(
     let free: Vec<(usize, usize)> = layout.cuts().map(|(axis, cut)| (axis, cut.dim)).filter(is_free).collect();
     let expected = |coords: &[usize]| {
         let mut shape = layout.local_shape(coords);
-        free.iter().for_each(|&(axis, dim)| shape[dim] = sizes[dim][coords[axis]]);
+        for &(axis, dim) in &free {
+            shape[dim] = sizes[dim][coords[axis]];
+        }
         shape
     };
     if let Some((rank, (_, shape))) =
@@ -142,7 +146,6 @@ pub(super) fn assemble(
 
 /// This rank's part when the members of an axis, which hold `before` indices of `dim` in turn, hold `after`.
 fn resplit(local: &Tensor, mesh: &Mesh, axis: usize, dim: i64, [before, after]: [Vec<i64>; 2]) -> Result<Tensor> {
-    let _label = trace::in_op("from_local", in_backward());
     let (me, rows) = (mesh.coords()[axis], local.f_detach()?.f_movedim(dim, 0)?);
     let mut shape = rows.size();
     let row: i64 = shape[1..].iter().product();
@@ -155,7 +158,12 @@ fn resplit(local: &Tensor, mesh: &Mesh, axis: usize, dim: i64, [before, after]: 
         theirs.iter().scan(0, overlap).collect::<Vec<usize>>()
     };
     shape[0] = after[me];
-    let moved = mesh.group(axis).all_to_all(&rows, &overlaps(&before, &after), &overlaps(&after, &before))?;
+    let moved = mesh.group(axis).all_to_all(
+        &Label::unchecked("from_local"),
+        &rows,
+        &overlaps(&before, &after),
+        &overlaps(&after, &before),
+    )?;
     let (moved, mesh) = (moved.f_view(&shape[..])?.f_movedim(0, dim)?.f_data()?, mesh.clone());
     attach(moved, &[local], &[], move |grad, _, _| {
         Ok(vec![Some(resplit(grad, &mesh, axis, dim, [after.clone(), before.clone()])?)])

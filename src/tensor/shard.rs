@@ -1,41 +1,49 @@
 //! What a DTensor's wrapper carries.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::buffer::{Buffer, Pending};
-use super::movement::motion;
+use super::buffer::Buffer;
+use super::expression::Expression;
+use super::memory::Memory;
+use super::movement::describe_move;
+use super::pending::Pending;
 use super::sharding::Sharding;
-use super::source::Source;
+use crate::divergence::{Effect, PendingMismatch};
 use crate::ffi::{self, Template, TensorRef, Value};
+use crate::fingerprint::Fingerprint;
 use crate::layout::{Axes, Layout, Part};
-use crate::lineage::{Descent, Doubt, Fingerprint, Lineage, subject};
-use crate::{Reduce, Result, comm};
+use crate::trace::Label;
+use crate::{Error, Reduce, Result};
 
 /// The payload of a wrapper.
 ///
-/// The local tensor has its dims in the wrapper's order, so a view of the one is a view of the other. Where it is the
-/// whole tensor it has exactly the wrapper's strides and offset, so tch can read it through the data pointer.
+/// The local tensor has its dims in the wrapper's order, so a view of the wrapper is the same view of the local tensor. A local
+/// tensor that is whole has exactly the wrapper's strides and offset, so tch can read it through the data pointer.
 #[derive(Clone)]
 pub(crate) struct Shard {
     pub local: Value,
     pub sharding: Arc<Sharding>,
     /// `None` where the wrapper simply shares the local tensor's storage.
     pub buffer: Option<Arc<Buffer>>,
-    pub lineage: Lineage,
-    /// For a tensor that follows from fully sharded variables alone.
-    pub source: Option<Arc<Source>>,
+    pub memory: Arc<Memory>,
+    /// A hash of the ops that lead from the memory's first tensor to this view of it, or 0 for that tensor.
+    pub view: u64,
+    pub expression: Option<Arc<Expression>>,
 }
 
 impl ffi::Payload for Shard {
     #[inline]
     fn release(self) {
-        self.buffer.into_iter().for_each(Buffer::keep_spare);
+        if let Some(buffer) = self.buffer {
+            Buffer::keep_spare(buffer);
+        }
     }
 
     #[inline]
     fn goes_to_top(&self) -> bool {
-        self.sharding.has_holder
+        self.sharding.has_owner
     }
 }
 
@@ -48,11 +56,29 @@ impl Shard {
         sharding: Arc<Sharding>,
         pending: Pending,
         elements: usize,
-        descent: &Descent,
+        label: &Label,
     ) -> Self {
         let readable = sharding.unsplit && pending.is_empty();
         let buffer = (!readable).then(|| Buffer::shared(&local, elements, sharding.unsplit, pending));
-        Self { local, sharding, buffer, lineage: Lineage::new(descent), source: None }
+        Self { local, sharding, buffer, memory: Memory::new(label), view: 0, expression: None }
+    }
+
+    /// For a local tensor that is whole, and shares its storage with the wrapper.
+    #[inline]
+    pub(crate) fn whole(local: Value, sharding: Arc<Sharding>, label: &Label) -> Self {
+        Self { local, sharding, buffer: None, memory: Memory::new(label), view: 0, expression: None }
+    }
+
+    /// For a view of this tensor, which a call with this effect has taken.
+    #[inline]
+    pub(crate) fn view(&self, local: Value, sharding: Arc<Sharding>, effect: Effect) -> Self {
+        let (buffer, memory, view) = (self.buffer.clone(), self.memory.clone(), effect.view_of(self.view));
+        Self { local, sharding, buffer, memory, view, expression: None }
+    }
+
+    #[inline]
+    pub(crate) fn is_view(&self) -> bool {
+        self.view != 0
     }
 
     /// The DTensor, with the local tensor's geometry unless another is given.
@@ -78,52 +104,70 @@ impl Shard {
         Layout { shape: shape.into(), mesh: self.sharding.mesh.sizes().into(), parts }
     }
 
-    /// Brings the local tensor up to date, but for pending reductions. Call it before reading or writing.
+    /// `span` gives the elements of the global memory that the wrapper covers, and is seldom called.
     #[inline]
-    pub(crate) fn ready(&self) -> Result<()> {
-        self.buffer.as_ref().filter(|buffer| !buffer.is_current()).map_or(Ok(()), |buffer| {
-            let _turn = self.sharding.mesh.world().turn();
-            self.moving_all(|| buffer.update())
-        })
+    pub(crate) fn fingerprint(&self, span: impl FnOnce() -> Range<i64>) -> Fingerprint {
+        self.memory.history.fingerprint_of(self.view, span)
+    }
+
+    /// The label under which `op` moves all of the memory, whichever view of it this is.
+    pub(crate) fn memory_label(&self, op: &'static str) -> Label {
+        Label::new(op, self.memory.name(), self.memory.history.fingerprint())
+    }
+
+    /// Brings the local tensor up to date, but for pending reductions. Call it before `op` reads or writes the tensor.
+    #[inline]
+    pub(crate) fn update(&self, op: &'static str) -> Result<()> {
+        let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.is_current()) else { return Ok(()) };
+        let _turn = self.sharding.mesh.world().turn();
+        buffer.update(None, &self.memory_label(op))
     }
 
     /// Makes the memory of a gathered view readable exactly if it is up to date. This does not communicate.
-    pub(crate) fn vouch(&self) {
-        self.buffer.iter().for_each(|buffer| buffer.vouch());
+    pub(crate) fn refresh_access(&self) {
+        if let Some(buffer) = &self.buffer {
+            buffer.refresh_access();
+        }
     }
 
-    /// Ends the job if the values are in doubt.
-    pub(crate) fn trusted(&self) -> Result<()> {
-        self.lineage.history.notes().doubt.map_or(Ok(()), |doubt| Err(self.sharding.mesh.world().fail(doubt.error())))
+    /// Ends the job if the memory has been retired.
+    #[inline]
+    pub(crate) fn check_not_retired(&self) -> Result<()> {
+        match self.memory.why_retired() {
+            Some(why) => Err(self.sharding.mesh.world().fail(Error::Job(why))),
+            None => Ok(()),
+        }
     }
 
-    /// This whole tensor with memory that cannot be read. The wrapper's storage holds `elements`.
-    pub(crate) fn withheld(self, elements: usize, doubt: &Doubt) -> Self {
-        let why = CString::new(doubt.error().to_string()).unwrap_or_default();
+    /// Ends the job if the values are known to be wrong.
+    pub(crate) fn check_readable(&self) -> Result<()> {
+        match self.memory.history.notes().mismatch {
+            Some(mismatch) => Err(self.sharding.mesh.world().fail(mismatch.error())),
+            None => self.check_not_retired(),
+        }
+    }
+
+    /// This whole tensor, with a data pointer that gives `error`. The wrapper's storage holds `elements`.
+    pub(crate) fn withheld(self, elements: usize, error: &Error) -> Self {
+        let why = CString::new(error.to_string()).unwrap_or_default();
         Self { buffer: Some(Buffer::withheld(&self.local, elements, &why)), ..self }
     }
 
-    /// Whether the local tensor can be read and written with no word to any other rank.
+    /// Whether the local tensor can be read and written without communication.
     #[inline]
     pub(crate) fn is_current(&self) -> bool {
         self.buffer.as_ref().is_none_or(|buffer| buffer.is_current())
     }
 
-    /// Whether every axis replicates it, so that ops can run on the local tensor as on one device.
+    /// Whether every axis replicates the tensor, so that ops can run on the local tensor as on one device.
     #[inline]
     pub(crate) fn is_replicated(&self) -> bool {
         self.sharding.uncut && self.pending().is_empty()
     }
 
-    /// Whether it may be a fully sharded variable, or follow from such.
-    #[inline]
-    pub(crate) fn may_have_source(&self) -> bool {
-        self.source.is_some() || !self.sharding.on_use.is_empty()
-    }
-
-    /// Whether tch's `Display` may communicate to print it, on all ranks. That holds a lock, which threads would wait for.
+    /// Whether tch's `Display` may communicate to print the tensor. `Display` holds a lock, for which ranks that are threads would wait.
     pub(crate) fn can_be_printed(&self) -> bool {
-        let is_whole_or_row = |part: &Part| *part == Part::Replicate || part.holder().is_some_and(|it| !it.is_stage);
+        let is_whole_or_row = |part: &Part| *part == Part::Replicate || part.owner().is_some_and(|it| !it.is_stage);
         self.sharding.parts.iter().all(is_whole_or_row)
             && self.pending().is_empty()
             && !self.sharding.mesh.world().is_in_threads()
@@ -136,53 +180,67 @@ impl Shard {
     }
 
     /// Does the pending reductions of these axes, in place and for every view of the same memory. `shape` is the wrapper's.
-    pub(crate) fn reduce(&self, shape: &[i64], axes: Axes) -> Result<()> {
+    pub(crate) fn reduce(&self, op: &'static str, shape: &[i64], axes: Axes) -> Result<()> {
+        let mesh = &self.sharding.mesh;
+        self.reduce_by(op, shape, axes, |axis, label, local, reduce| mesh.group(axis).all_reduce(label, local, reduce))
+    }
+
+    /// As [`reduce`](Self::reduce) on all axes, for a number that may be one term of a total. If the ranks have reduced different
+    /// tensors, it returns the mismatch and the job goes on.
+    pub(crate) fn reduce_term(&self, op: &'static str, shape: &[i64]) -> Result<Option<PendingMismatch>> {
+        let mut total: Option<PendingMismatch> = None;
+        self.reduce_by(op, shape, Axes::ALL, |axis, label, local, reduce| {
+            // The other ranks of this axis must learn of a mismatch on an earlier one.
+            let so_far = total.as_ref().map_or(Fingerprint::NONE, |it| it.discrepancy);
+            let label = Label { fingerprint: label.fingerprint + so_far, ..label.clone() };
+            if let Some(mismatch) = self.sharding.mesh.group(axis).all_reduce_term(&label, local, reduce)? {
+                let discrepancy = so_far + mismatch.discrepancy;
+                total.get_or_insert(mismatch).discrepancy = discrepancy;
+            }
+            Ok(())
+        })?;
+        Ok(total)
+    }
+
+    fn reduce_by(
+        &self,
+        op: &'static str,
+        shape: &[i64],
+        axes: Axes,
+        mut all_reduce: impl FnMut(usize, &Label, &tch::Tensor, Reduce) -> Result<()>,
+    ) -> Result<()> {
         let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.pending().is_empty()) else { return Ok(()) };
         let mesh = &self.sharding.mesh;
         let (_turn, pending) = (mesh.world().turn(), buffer.pending());
-        let owed = || (0..mesh.sizes().len()).filter_map(|axis| Some((axis, pending.on(axis)?)));
+        let reductions = || (0..mesh.sizes().len()).filter_map(|axis| Some((axis, pending.on(axis)?)));
         // Reductions of different kinds do not commute, so they are all done together, in mesh order.
-        let mixed = Reduce::differ(owed().map(|(_, op)| op));
+        let mixed = Reduce::differ(reductions().map(|(_, reduce)| reduce));
         // A rank that is absent from one row may hold other rows of the same memory.
         let has_nothing = self.sharding.is_absent && buffer.base().size().iter().all(|&size| size == 0);
-        for (axis, op) in owed().filter(|&(axis, _)| mixed && !axes.is_empty() || axes.contains(axis)) {
-            if has_nothing {
-                buffer.mark_reduced(axis);
-                continue;
+        for (axis, reduce) in reductions().filter(|&(axis, _)| mixed && !axes.is_empty() || axes.contains(axis)) {
+            if !has_nothing {
+                self.update(op)?;
+                let label = mesh.world().recorder().describing(&self.memory_label(op), || {
+                    let before = self.layout(shape);
+                    let after = before.map(|other, part| if other == axis { Part::Replicate } else { part });
+                    describe_move(self.memory.name(), &self.local(), mesh, &before, &after)
+                });
+                all_reduce(axis, &label, &buffer.base(), reduce)?;
             }
-            self.ready()?;
-            let motion = || {
-                let before = self.layout(shape);
-                let after = before.map(|other, part| if other == axis { Part::Replicate } else { part });
-                motion(&self.local(), mesh, &before, &after)
-            };
-            self.moving_all(|| {
-                mesh.world().recorder().moving(motion, || mesh.group(axis).all_reduce(&buffer.base(), op))
-            })?;
             buffer.mark_reduced(axis);
         }
         Ok(())
     }
 
-    /// As [`Self::moving`], for all of the memory, whichever view of it this is.
-    fn moving_all<T>(&self, f: impl FnOnce() -> T) -> T {
-        self.moving(self.lineage.history.fingerprint(), f)
-    }
-
-    /// Runs `f`, which moves what has this fingerprint. Its collectives carry that, and the name of the variable that this
-    /// is, so ranks that move different tensors get an error in place of each other's values.
-    pub(crate) fn moving<T>(&self, fingerprint: Fingerprint, f: impl FnOnce() -> T) -> T {
-        let name = self.lineage.history.name();
-        let _subject = subject::enter(Descent::new(fingerprint, name));
-        match name.is_variable().then(|| name.text()).flatten() {
-            Some(variable) => comm::named(variable, f),
-            None => f(),
-        }
-    }
-
-    /// Tells the views that hold gathered copies. Call it after writing to the local tensor.
+    /// Records that the call with this label and effect has written the local tensor. `span` is that of [`Self::fingerprint`].
     #[inline]
-    pub(crate) fn written(&self) -> Result<()> {
-        self.buffer.as_ref().map_or(Ok(()), |buffer| buffer.written(None))
+    pub(crate) fn record_write(&self, label: &Label, effect: Effect, span: impl FnOnce() -> Range<i64>) -> Result<()> {
+        // Counting the write makes every gathered copy stale, so the values reach their parents first.
+        if let Some(buffer) = &self.buffer {
+            buffer.pass_on_write(None, label)?;
+        }
+        self.memory.count_write(label.name);
+        self.memory.history.write(label.fingerprint, effect, self.view, span);
+        Ok(())
     }
 }

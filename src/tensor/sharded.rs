@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use tch::Tensor;
 
-use super::buffer::Pending;
 use super::copies::{conform, copy_as, copy_into, dtype_name};
 use super::movement;
+use super::pending::Pending;
 use super::shard::Shard;
 use super::sharding::Sharding;
+use super::variable::VariableInfo;
 use crate::ffi::{self, Geometry, Info};
+use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Cut, Layout, Step, strides};
-use crate::lineage::{Fingerprint, Lineage, Name, subject};
+use crate::trace::Label;
 use crate::{Error, Mesh, Result};
 
 /// A shard with the geometry of its wrapper.
@@ -32,21 +34,34 @@ impl Sharded {
         info.payload::<Shard>().map(|shard| Self { shard: shard.clone(), geometry: info.geometry() })
     }
 
-    /// As [`Self::of`], with a plain tensor counting as replicated on `mesh`, and as made by the thread's subject.
-    pub(crate) fn on(tensor: &Tensor, mesh: &Mesh, op: &str) -> Result<Self> {
+    /// As [`Self::of`], with a plain tensor counting as replicated on `mesh`. Use it to read a tensor, and
+    /// [`labelled`](Self::labelled) to make a DTensor of one.
+    pub(crate) fn on(tensor: &Tensor, mesh: &Mesh, op: &'static str) -> Result<Self> {
+        Self::labelled(tensor, mesh, &Label::unchecked(op))
+    }
+
+    /// As [`Self::on`]. A plain tensor gets this label.
+    pub(crate) fn labelled(tensor: &Tensor, mesh: &Mesh, label: &Label) -> Result<Self> {
+        let op = label.op;
         if let Some(sharded) = Self::of(tensor)? {
             return same_mesh(op, mesh, sharded.mesh()).map(|()| sharded);
         }
         let info = Info::of(tensor).filter(Info::is_strided);
         let geometry = info.ok_or_else(|| Error::invalid(op, "the tensor is undefined or not dense"))?.geometry();
         let sharding = Sharding::new(mesh, &Layout::replicated(&geometry.shape, mesh.sizes()), Axes::NONE);
-        let (local, lineage) = (ffi::alias(tensor, None)?.into(), Lineage::new(&subject::current()));
-        Ok(Self { shard: Shard { local, sharding, buffer: None, lineage, source: None }, geometry })
+        Ok(Self { shard: Shard::whole(ffi::alias(tensor, None)?.into(), sharding, label), geometry })
     }
 
     /// Takes `local` as this rank's part, copying it unless it is dense in `order`. If the layout has a pending
-    /// reduction, nothing else may hold the memory of `local`. It descends from the thread's subject.
-    pub(crate) fn new(local: &Tensor, mesh: &Mesh, layout: &Layout, order: &[i64], on_use: Axes) -> Result<Self> {
+    /// reduction, nothing else may hold the memory of `local`.
+    pub(crate) fn new(
+        local: &Tensor,
+        mesh: &Mesh,
+        layout: &Layout,
+        order: &[i64],
+        fsdp_axes: Axes,
+        label: &Label,
+    ) -> Result<Self> {
         let shape = layout.local_shape(mesh.coords());
         assert_eq!(local.size(), shape.as_slice(), "the shard of {layout:?}");
         let offset = Info::of(local).map_or(0, |info| info.offset());
@@ -58,10 +73,10 @@ impl Sharded {
         let geometry = Geometry { offset, ..Geometry::dense(&layout.shape, order) };
         let shard = Shard::fresh(
             local.into(),
-            Sharding::new(mesh, layout, on_use),
+            Sharding::new(mesh, layout, fsdp_axes),
             Pending::of(layout),
             geometry.elements(),
-            &subject::current(),
+            label,
         );
         Ok(Self { shard, geometry })
     }
@@ -71,19 +86,29 @@ impl Sharded {
         self.shard.wrap(Some(&(&self.geometry).into())).to_tensor().unwrap_or_default()
     }
 
-    /// Says that this is the variable of this name, which the ranks are to compare.
-    pub(crate) fn enrol(&self, name: &str) {
-        self.shard.lineage.history.set_name(Name::variable(name));
-        self.mesh().world().enrol(&self.shard.lineage.history);
+    /// Makes this the memory of `variable`, which the ranks are to compare.
+    pub(crate) fn assign_to(&self, variable: &Arc<VariableInfo>) {
+        self.shard.memory.set_variable(variable);
+        self.mesh().world().track(self.shard.memory.clone());
     }
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
-        self.shard.lineage.fingerprint(|| self.geometry.span())
+        self.shard.fingerprint(|| self.geometry.span())
+    }
+
+    /// The label under which `op` moves this tensor.
+    pub(crate) fn label(&self, op: &'static str) -> Label {
+        Label::new(op, self.shard.memory.name(), self.fingerprint())
+    }
+
+    /// The label of a copy of this tensor that `op` makes in the layout `target`.
+    pub(crate) fn label_of_copy(&self, op: &'static str, target: &Layout) -> Label {
+        Label::new(op, self.shard.memory.name().copied(), self.fingerprint().with(hash(&target.parts)))
     }
 
     /// Does all pending reductions, in place.
-    pub(crate) fn reduce(&self) -> Result<()> {
-        self.shard.reduce(&self.geometry.shape, Axes::ALL)
+    pub(crate) fn reduce(&self, op: &'static str) -> Result<()> {
+        self.shard.reduce(op, &self.geometry.shape, Axes::ALL)
     }
 
     pub(crate) fn mesh(&self) -> &Mesh {
@@ -96,42 +121,41 @@ impl Sharded {
     }
 
     /// This rank's memory, in no graph. It holds terms where the layout is `Partial`.
-    pub(crate) fn local(&self) -> Result<Tensor> {
-        self.shard.trusted()?;
-        self.shard.ready()?;
+    pub(crate) fn local(&self, op: &'static str) -> Result<Tensor> {
+        self.shard.check_readable()?;
+        self.shard.update(op)?;
         Ok(self.shard.local().shallow_clone())
     }
 
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
-    pub(crate) fn local_as(&self, target: &Layout) -> Result<Tensor> {
+    pub(crate) fn local_as(&self, op: &'static str, target: &Layout) -> Result<Tensor> {
         let _turn = self.mesh().world().turn();
-        self.after(&self.layout().steps_to(target))
+        self.after(op, &self.layout().steps_to(target))
     }
 
     /// As [`Self::local_as`], in memory of its own that has this geometry.
-    pub(super) fn copied_as(&self, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
+    pub(crate) fn copied_as(&self, op: &'static str, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
         let _turn = self.mesh().world().turn();
         let steps = self.layout().steps_to(target);
-        let local = self.after(&steps)?;
+        let local = self.after(op, &steps)?;
         if steps.last().is_some_and(Step::communicates) { conform(&local, geometry) } else { copy_as(&local, geometry) }
     }
 
-    fn after(&self, steps: &[Step]) -> Result<Tensor> {
-        let local = self.local()?;
-        self.shard.moving(self.fingerprint(), || movement::apply(&local, steps, &self.geometry.order(), self.mesh()))
+    fn after(&self, op: &'static str, steps: &[Step]) -> Result<Tensor> {
+        movement::apply(&self.label(op), &self.local(op)?, steps, &self.geometry.order(), self.mesh())
     }
 
-    /// The layout with its holders, and only those cuts that pass `keep` and are not gathered on use.
+    /// The layout with its owners, and only those cuts that pass `keep` and do not only save memory.
     pub(crate) fn lasting_cuts(&self, keep: impl Fn(Cut) -> bool) -> Layout {
-        let lasts = |axis: usize| !self.shard.sharding.on_use.contains(axis);
+        let lasts = |axis: usize| !self.shard.sharding.fsdp_axes.contains(axis);
         self.layout()
             .map(|axis, part| if lasts(axis) && part.cut().is_some_and(&keep) { part } else { part.gathered() })
     }
 
     /// Overwrites this tensor, which must have nothing pending, with values that are placed as `layout`.
-    pub(crate) fn store(&self, values: &Tensor, layout: &Layout) -> Result<()> {
+    pub(crate) fn store(&self, label: &Label, values: &Tensor, layout: &Layout) -> Result<()> {
         let steps = layout.steps_to(&self.layout());
-        copy_into(&self.local()?, &movement::apply(values, &steps, &self.geometry.order(), self.mesh())?)
+        copy_into(&self.local(label.op)?, &movement::apply(label, values, &steps, &self.geometry.order(), self.mesh())?)
     }
 
     /// Whether any tensor but this one's wrapper views the same spread-out memory.
@@ -152,9 +176,9 @@ impl Sharded {
 }
 
 /// A contiguous DTensor whose part on this rank is `local`; see [`Sharded::new`].
-pub(crate) fn wrap(local: &Tensor, mesh: &Mesh, layout: &Layout) -> Result<Tensor> {
+pub(crate) fn wrap(local: &Tensor, mesh: &Mesh, layout: &Layout, label: &Label) -> Result<Tensor> {
     let order: Vec<i64> = (0..layout.shape.len() as i64).collect();
-    Ok(Sharded::new(local, mesh, layout, &order, Axes::NONE)?.into_tensor())
+    Ok(Sharded::new(local, mesh, layout, &order, Axes::NONE, label)?.into_tensor())
 }
 
 pub(crate) fn same_mesh(op: &str, a: &Mesh, b: &Mesh) -> Result<()> {

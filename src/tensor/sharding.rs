@@ -21,37 +21,38 @@ pub(crate) struct Sharding {
     pub mesh: Mesh,
     /// Never `Partial`: pending reductions belong to the [`Buffer`](super::Buffer).
     pub parts: Parts,
-    /// The axes whose cuts only save memory, and give way to any other operand's.
-    pub on_use: Axes,
+    /// The axes whose cuts only save memory. The engine gathers along them sooner than move any other operand.
+    pub fsdp_axes: Axes,
     /// Stands for all of the above in cache keys: shardings with one id are equal, and equal ones mostly have one id.
     pub id: i64,
-    /// No axis has a cut or a holder, not even an axis of one rank.
+    /// No axis has a cut or an owner, not even an axis of one rank.
     pub uncut: bool,
     /// No axis of several ranks has either.
     pub(super) unsplit: bool,
-    /// Some axis of several ranks has a holder.
-    pub has_holder: bool,
-    /// That is another rank.
+    /// Some axis of several ranks has an owner.
+    pub has_owner: bool,
+    /// Some owner is another rank.
     pub is_absent: bool,
 }
 
 impl Sharding {
-    pub(crate) fn new(mesh: &Mesh, layout: &Layout, on_use: Axes) -> Arc<Self> {
+    pub(crate) fn new(mesh: &Mesh, layout: &Layout, fsdp_axes: Axes) -> Arc<Self> {
         let parts = layout.reduced().parts;
         let cuts = || parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.cut()?)));
-        let on_use = cuts().map(|(axis, _)| axis).filter(|&axis| on_use.contains(axis)).collect::<Axes>();
-        let mut key = SmallVec::from_slice(&[mesh.id() as i64, i64::from(on_use.bits()) << 8 | cuts().count() as i64]);
+        let fsdp_axes = cuts().map(|(axis, _)| axis).filter(|&axis| fsdp_axes.contains(axis)).collect::<Axes>();
+        let mut key =
+            SmallVec::from_slice(&[mesh.id() as i64, i64::from(fsdp_axes.bits()) << 8 | cuts().count() as i64]);
         let shares = |cut: Cut| cut.shares.iter().fold(0, |bits, &share| bits << 16 | i64::from(share));
         key.extend(cuts().flat_map(|(axis, cut)| [(cut.dim << 8 | axis) as i64, cut.outer, cut.extent, shares(cut)]));
-        let holders = parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.holder()?)));
-        key.extend(holders.map(|(axis, it)| (it.member << 9 | usize::from(it.is_stage) << 8 | axis) as i64));
+        let owners = parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.owner()?)));
+        key.extend(owners.map(|(axis, it)| (it.member << 9 | usize::from(it.is_stage) << 8 | axis) as i64));
         Arc::new(Self {
             mesh: mesh.clone(),
-            on_use,
+            fsdp_axes,
             id: id_of(key),
             uncut: parts.iter().all(|part| *part == Part::Replicate),
             unsplit: !layout.is_spread(),
-            has_holder: layout.holders().next().is_some(),
+            has_owner: layout.owners().next().is_some(),
             is_absent: layout.is_absent(mesh.coords()),
             parts,
         })

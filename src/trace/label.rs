@@ -1,59 +1,62 @@
-//! The op that a thread is running, by which traces and errors label its collectives.
+//! What a collective or a new DTensor is for.
 
-use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
-thread_local! {
-    static OP: Cell<(&'static str, bool)> = const { Cell::new(("", false)) };
-    static MOTION: RefCell<Motion> = const { RefCell::new(Motion { variable: None, layouts: None }) };
+use super::name::Name;
+use crate::ffi::autograd::in_backward;
+use crate::fingerprint::Fingerprint;
+
+/// Every collective and every new DTensor takes a label. Traces and errors show it, and the divergence check compares it.
+#[derive(Clone)]
+pub(crate) struct Label {
+    /// The op or function that is running. It is empty for a collective that the program calls itself.
+    pub op: &'static str,
+    pub name: Name,
+    pub fingerprint: Fingerprint,
+    /// Set for the work at the end of a backward pass, which libtorch no longer counts as backward.
+    pub ends_backward: bool,
+    /// Only filled in while a trace is open.
+    pub moved: Option<Arc<Moved>>,
 }
 
-/// Restores the outer label when it is dropped.
-#[must_use]
-pub(crate) struct Guard((&'static str, bool));
-
-impl Drop for Guard {
+impl Label {
     #[inline]
-    fn drop(&mut self) {
-        OP.set(self.0);
+    pub(crate) const fn new(op: &'static str, name: Name, fingerprint: Fingerprint) -> Self {
+        Self { op, name, fingerprint, ends_backward: false, moved: None }
     }
-}
 
-/// Labels the collectives that this thread makes until the guard is dropped.
-#[inline]
-pub(crate) fn in_op(name: &'static str, backward: bool) -> Guard {
-    Guard(OP.replace((name, backward)))
-}
+    /// For values that may differ by rank, so that there is nothing to compare.
+    pub(crate) const fn unchecked(op: &'static str) -> Self {
+        Self::new(op, Name::NONE, Fingerprint::NONE)
+    }
 
-/// The innermost label: the op's name, and whether backward runs it.
-pub(crate) fn current_op() -> (&'static str, bool) {
-    OP.get()
+    #[must_use]
+    pub(crate) fn with_op(&self, op: &'static str) -> Self {
+        Self { op, ..self.clone() }
+    }
+
+    /// The label of a call's result at `index`.
+    #[inline]
+    #[must_use]
+    pub(crate) fn nth(&self, index: usize) -> Self {
+        let fingerprint = if index == 0 { self.fingerprint } else { self.fingerprint.with(index as u64) };
+        Self::new(self.op, self.name, fingerprint)
+    }
+
+    pub(crate) fn is_backward(&self) -> bool {
+        self.ends_backward || in_backward()
+    }
 }
 
 /// What a trace says of the tensor that a collective moves; see [`Collective`](super::Collective).
 #[derive(Clone, Default)]
-pub(crate) struct Motion {
+pub(crate) struct Moved {
     pub variable: Option<String>,
     pub layouts: Option<(String, String)>,
 }
 
-impl Motion {
-    pub(crate) fn of_several(variables: impl Iterator<Item = String>) -> Self {
-        Self { variable: Some(variables.collect::<Vec<_>>().join(", ")), layouts: None }
+impl Moved {
+    pub(crate) fn several(names: impl Iterator<Item = Name>) -> Self {
+        Self { variable: Some(Vec::from_iter(names.filter_map(Name::in_trace)).join(", ")), layouts: None }
     }
-}
-
-/// Runs `f`, whose collectives make this motion.
-pub(super) fn in_motion<T>(motion: Motion, f: impl FnOnce() -> T) -> T {
-    struct Outer(Motion);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            MOTION.set(std::mem::take(&mut self.0));
-        }
-    }
-    let _outer = Outer(MOTION.replace(motion));
-    f()
-}
-
-pub(super) fn current_motion() -> Motion {
-    MOTION.with_borrow(Motion::clone)
 }

@@ -2,6 +2,7 @@
 
 mod events;
 mod label;
+mod name;
 mod recorder;
 mod report;
 #[cfg(test)]
@@ -9,7 +10,8 @@ mod tests;
 
 pub(crate) use events::Pass;
 pub use events::{Collective, CollectiveKind, Fallback};
-pub(crate) use label::{Motion, current_op, in_op};
+pub(crate) use label::{Label, Moved};
+pub(crate) use name::Name;
 pub(crate) use recorder::Recorder;
 pub use recorder::trace;
 pub use report::Trace;

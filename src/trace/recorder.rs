@@ -1,7 +1,7 @@
 //! Collects one rank's events while a trace is open.
 
-use std::cell::RefCell;
 use std::fmt;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -10,12 +10,15 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::events::{Collective, CollectiveKind, Fallback, Pass};
-use super::label::{Motion, current_motion, current_op, in_motion};
+use super::label::{Label, Moved};
 use super::report::Trace;
+use crate::context::{self, Mode};
 
-thread_local! {
-    static THREAD_RANK: RefCell<Option<Arc<Recorder>>> = const { RefCell::new(None) };
-}
+/// The recorder of the rank that this thread runs.
+struct ThreadRank(Arc<Recorder>);
+
+impl Mode for ThreadRank {}
+
 static PROCESS_RANK: Mutex<Option<Arc<Recorder>>> = Mutex::new(None);
 
 /// Runs `f` and returns what this rank communicated meanwhile, backward passes on other threads included.
@@ -56,7 +59,7 @@ impl Recorder {
 
     /// Makes this the recorder of traces opened on this thread.
     pub(crate) fn adopt_thread(self: &Arc<Self>) {
-        THREAD_RANK.set(Some(self.clone()));
+        context::replace(Some(Rc::new(ThreadRank(self.clone()))));
     }
 
     /// Makes this the recorder of traces opened on threads that have none of their own.
@@ -65,7 +68,7 @@ impl Recorder {
     }
 
     fn current() -> Option<Arc<Self>> {
-        THREAD_RANK.with_borrow(Clone::clone).or_else(|| PROCESS_RANK.lock().clone())
+        context::current::<ThreadRank>().map(|it| it.0.clone()).or_else(|| PROCESS_RANK.lock().clone())
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -111,9 +114,17 @@ impl Recorder {
     }
 
     /// The event of a collective that this thread has been in from `began` until now.
-    pub(crate) fn collective(&self, kind: CollectiveKind, axis: &str, bytes: usize, began: Instant) -> Collective {
-        let ((op, backward), Motion { variable, layouts }) = (current_op(), current_motion());
-        let (op, axis, start, time) = (op.into(), axis.into(), began - self.epoch, began.elapsed());
+    pub(crate) fn collective(
+        &self,
+        label: &Label,
+        kind: CollectiveKind,
+        axis: &str,
+        bytes: usize,
+        began: Instant,
+    ) -> Collective {
+        let (backward, Moved { variable, layouts }) =
+            (label.is_backward(), label.moved.as_deref().cloned().unwrap_or_default());
+        let (op, axis, start, time) = (label.op.into(), axis.into(), began - self.epoch, began.elapsed());
         Collective { kind, op, axis, variable, layouts, bytes, backward, start, time, waited: time, last_wait: None }
     }
 
@@ -137,9 +148,9 @@ impl Recorder {
         }
     }
 
-    /// Runs `f`, whose collectives make a motion that is only worded if a trace is open.
-    pub(crate) fn moving<T>(&self, motion: impl FnOnce() -> Motion, f: impl FnOnce() -> T) -> T {
-        if self.is_open() { in_motion(motion(), f) } else { f() }
+    /// `label` with a description of what moves. `describe` formats text, so it runs only while a trace is open.
+    pub(crate) fn describing(&self, label: &Label, describe: impl FnOnce() -> Moved) -> Label {
+        Label { moved: self.is_open().then(|| Arc::new(describe())), ..label.clone() }
     }
 
     /// Logs the first warning about an op. All ranks make the same calls, so one speaks for all.

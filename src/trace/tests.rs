@@ -4,21 +4,23 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use super::CollectiveKind::{AllReduce, Barrier};
-use super::{Trace, in_op, trace};
+use super::{Label, Trace, trace};
 use crate::{Reduce, World, simulate};
 
 /// Two forward all-reduces, and a fallback with one more in a backward pass on another thread.
 fn step(world: &World) -> Trace {
     let mesh = world.mesh(&[("one", 1), ("t\"p", 2)]).unwrap();
-    let sum = |axis| mesh.all_reduce(&Tensor::from_slice(&[1f32; 3]), axis, Reduce::Sum).unwrap();
+    let sum =
+        |label: &Label, axis| mesh.group(axis).all_reduce(label, &Tensor::from_slice(&[1f32; 3]), Reduce::Sum).unwrap();
     let backward = || {
-        let (_label, began) = (in_op("trace_test_op", true), Instant::now());
-        sum("t\"p");
+        let began = Instant::now();
+        sum(&Label { ends_backward: true, ..Label::unchecked("trace_test_op") }, 1);
         world.recorder().fallback("trace_test_op", true, began);
     };
     let (_, trace) = trace(|| {
-        let _label = in_op("mm", false);
-        ["t\"p", "one", "t\"p"].into_iter().for_each(sum);
+        for axis in [1, 0, 1] {
+            sum(&Label::unchecked("mm"), axis);
+        }
         std::thread::scope(|scope| scope.spawn(backward).join().unwrap());
     });
     trace

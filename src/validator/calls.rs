@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
 use super::inputs::{Memory, describe, same_metadata, same_values, spreads, tolerance};
-use super::{EXHAUSTIVE, OFFERED, SABOTAGE, Sabotage, Steering, meshes, on_mesh, rng, steer};
+use super::{EXHAUSTIVE, Sabotage, Steering, meshes, on_mesh, rng, state, steer};
 use crate::dispatch::Operands;
 use crate::ffi::{self, Info, Op, Parameter, Value, Values, View};
-use crate::ops::Handling;
+use crate::ops::OpSpec;
 use crate::{DTensor, Mesh, trace};
 
 /// How many calls of one overload, and how many layouts of each per mesh, a run that is not exhaustive takes.
@@ -61,13 +61,13 @@ pub(super) fn select(recorded: &[Recorded]) -> Vec<Recorded> {
 }
 
 impl Recorded {
-    pub(super) fn of(handling: &Handling, operands: &Operands) -> Self {
-        let arguments = operands.substitute(handling, |_, operand| {
+    pub(super) fn of(spec: &OpSpec, operands: &Operands) -> Self {
+        let arguments = operands.substitute(spec, |_, operand| {
             let local = operand.local().to_tensor().unwrap();
             Ok(if is_opaque(&local) { local } else { Memory::of(&local).plain(&ffi::alias(&local, None)?).unwrap() }
                 .into())
         });
-        Self { op: handling.op, arguments: arguments.unwrap() }
+        Self { op: spec.op, arguments: arguments.unwrap() }
     }
 
     pub(super) fn label(&self) -> String {
@@ -114,7 +114,7 @@ impl Recorded {
         };
         let arguments = self.arguments.iter().map(argument).collect();
         // A copy of a mask has lost the padding that libtorch gave it.
-        Ok(if is_plain { Handling::of(self.op).call_plain(arguments)? } else { self.op.call(arguments)? })
+        Ok(if is_plain { OpSpec::of(self.op).call_plain(arguments)? } else { self.op.call(arguments)? })
     }
 
     /// The results, and the operands afterwards. What draws random numbers runs on a mesh of one rank.
@@ -170,7 +170,7 @@ impl Recorded {
             };
             let spreads = spreads(&originals, sizes.len(), few, &mut rng);
             runs += on_mesh(sizes, |mesh| {
-                SABOTAGE.set(sabotage);
+                state().sabotage.set(sabotage);
                 let (originals, mut runs) = (tensors(&self.arguments), 0);
                 for spreads in &spreads {
                     for choice in 0.. {
@@ -182,7 +182,7 @@ impl Recorded {
                         self.compare(&operands, mesh, &results, &after)
                             .with_context(|| format!("choice {choice} for {described} on {sizes:?}"))?;
                         runs += 1;
-                        if choice + 1 >= OFFERED.get() {
+                        if choice + 1 >= state().offered.get() {
                             break;
                         }
                     }

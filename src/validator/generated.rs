@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::programs::Sample;
 use crate::ffi::{Op, Parameter, Type, Value, Values};
-use crate::ops::{Handling, How, functional_name};
+use crate::ops::{How, OpSpec, functional_name};
 
 /// Ops that libtorch does not tag as pointwise, and whose samples can be made in the same way.
 const UNTAGGED: [&str; 6] = ["__irshift__", "linalg__powsum", "floor_divide", "_add_relu", "complex", "polar"];
@@ -14,7 +14,7 @@ pub(super) fn all() -> Vec<Sample> {
         let name = functional_name(&op.name);
         let pointwise = UNTAGGED.contains(&name) || Op::named(name).iter().any(|it| it.pointwise);
         // In-place forms follow from the recorded calls, where there is a functional form.
-        pointwise && name == op.name && matches!(Handling::of(op).how, How::Rule(_)) && name != "equal"
+        pointwise && name == op.name && matches!(OpSpec::of(op).how, How::Rule(_)) && name != "equal"
             || name.starts_with("_foreach_") && !op.arguments.iter().any(|it| it.out)
     };
     let mut ops: Vec<&'static Op> = Op::all().filter(wanted).collect();

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::{DEVICE, EXHAUSTIVE};
 use crate::ffi::{self, Geometry, Info};
-use crate::layout::{Axes, Holder, Layout, Part, strides};
+use crate::layout::{Axes, Layout, Owner, Part, strides};
 use crate::tensor::{Sharded, copy_as};
 use crate::{DTensor, Mesh, Placement, Reduce};
 
@@ -110,12 +110,13 @@ impl Memory {
             let layout = Layout::from_placements(&values.size(), mesh.sizes(), placements).unwrap();
             // No placement says that a tensor follows from a row, so some inputs are taken to.
             let is_stage = !(values.numel() + mesh.sizes()[0]).is_multiple_of(3);
-            let layout = layout.map(|_, part| part.holder().map_or(part, |it| Part::At(Holder { is_stage, ..it })));
+            let layout = layout.map(|_, part| part.owner().map_or(part, |it| Part::At(Owner { is_stage, ..it })));
             let terms = layout.partials().collect::<Vec<_>>().into_iter().rev();
             let term = terms.fold(values.shallow_clone(), |whole, (axis, op)| term(&whole, mesh, axis, op));
-            let local = Sharded::on(&term, mesh, "spread")?.local_as(&layout.reduced())?;
+            let local = Sharded::on(&term, mesh, "spread")?.local_as("validate", &layout.reduced())?;
             let local = copy_as(&local, &Geometry::dense(&local.size(), order))?;
-            Ok(Sharded::new(&local, mesh, &layout, order, Axes::NONE)?.into_tensor())
+            Ok(Sharded::new(&local, mesh, &layout, order, Axes::NONE, &crate::trace::Label::unchecked(""))?
+                .into_tensor())
         })
     }
 }
@@ -208,7 +209,10 @@ pub(super) fn same_values(ours: &Tensor, expected: &Tensor, mesh: &Mesh, toleran
     }
     let sharded = Sharded::on(ours, mesh, "compare")?;
     let layout = sharded.layout().reduced();
-    let (local, part) = (sharded.local_as(&layout)?, Sharded::on(expected, mesh, "compare")?.local_as(&layout)?);
+    let (local, part) = (
+        sharded.local_as("validate", &layout)?,
+        Sharded::on(expected, mesh, "compare")?.local_as("validate", &layout)?,
+    );
     ensure!(local.size() == part.size(), "{} holds {:?}", ours.describe(), local.size());
     let finite = || expected.abs().nan_to_num(0.0, 0.0, 0.0).max().double_value(&[]);
     let scale = if expected.is_floating_point() && expected.numel() > 0 { finite().max(1.0) } else { 1.0 };

@@ -13,6 +13,7 @@ mod samples;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
+use std::rc::Rc;
 
 use fastrand::Rng;
 use once_cell::sync::Lazy;
@@ -20,59 +21,75 @@ use tch::Device;
 
 use self::calls::Recorded;
 use self::programs::Sample;
+use crate::context::{self, Mode};
 use crate::dispatch::{self, Inspector, Operands};
 use crate::layout::Step;
-use crate::ops::{self, Handling, How, functional_name, ops_with_rules};
+use crate::ops::{self, How, OpSpec, functional_name, ops_with_rules};
 use crate::rules::engine::{Choice, Engine};
 use crate::{Launcher, Mesh, Reduce, Rule};
 
 /// Breaks a rule on purpose.
 type Sabotage = fn(Rule) -> Rule;
 
+#[derive(Default)]
 enum Steering {
+    #[default]
     Cheapest,
     /// The next decision takes the choice of this index.
     Next(usize),
     Random(Rng),
     /// The cheapest, with a note of each op that gathers an operand other than a mask for it.
-    Watching,
+    NotingGathers,
 }
 
-thread_local! {
-    static STEERING: RefCell<Steering> = const { RefCell::new(Steering::Cheapest) };
+/// What the test wants of the calls on this thread, and what they have shown.
+#[derive(Default)]
+struct State {
+    steering: RefCell<Steering>,
     /// How many choices the decision that `Steering::Next` steered had.
-    static OFFERED: Cell<usize> = const { Cell::new(0) };
-    static GATHERERS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
-    static SABOTAGE: Cell<Option<Sabotage>> = const { Cell::new(None) };
-    static RECORD: RefCell<Option<Vec<Recorded>>> = const { RefCell::new(None) };
+    offered: Cell<usize>,
+    gatherers: RefCell<Vec<String>>,
+    sabotage: Cell<Option<Sabotage>>,
+    record: RefCell<Option<Vec<Recorded>>>,
 }
 
-/// Does what the thread's variables above say.
+impl Mode for State {}
+
+fn state() -> Rc<State> {
+    if context::current::<State>().is_none() {
+        context::replace(Some(Rc::new(State::default())));
+    }
+    context::current().unwrap()
+}
+
+/// Does what the thread's [`State`] says.
 struct Validator;
 
 impl Inspector for Validator {
-    fn observe(&self, handling: &Handling, operands: &Operands) {
-        RECORD.with_borrow_mut(|record| {
-            let covered = handling.is_covered() || matches!(handling.how, How::Decompose);
-            if let Some(record) = record.as_mut().filter(|_| covered) {
-                record.push(Recorded::of(handling, operands));
-            }
-        });
+    fn observe(&self, spec: &OpSpec, operands: &Operands) {
+        let state = state();
+        let mut record = state.record.borrow_mut();
+        let covered = spec.is_covered() || matches!(spec.how, How::Decompose);
+        if let Some(record) = record.as_mut().filter(|_| covered) {
+            record.push(Recorded::of(spec, operands));
+        }
     }
 
     fn rule(&self, rule: Rule) -> Rule {
-        SABOTAGE.get().into_iter().fold(rule, |rule, sabotage| sabotage(rule))
+        state().sabotage.get().into_iter().fold(rule, |rule, sabotage| sabotage(rule))
     }
 
-    fn choose(&self, engine: &Engine, cheapest: Choice) -> Choice {
-        STEERING.with_borrow_mut(|steering| match steering {
+    fn choose(&self, op: &str, engine: &Engine, cheapest: Choice) -> Choice {
+        let state = state();
+        let steering = &mut *state.steering.borrow_mut();
+        match steering {
             Steering::Cheapest => cheapest,
-            Steering::Watching => {
+            Steering::NotingGathers => {
                 let gathers = |(index, step): (usize, Step)| {
                     step.from.parts[step.axis].cut().is_some() && !engine.call.operands[index].mask
                 };
                 if engine.moves(&cheapest).any(gathers) {
-                    GATHERERS.with_borrow_mut(|ops| ops.push(crate::trace::current_op().0.into()));
+                    state.gatherers.borrow_mut().push(op.into());
                 }
                 cheapest
             }
@@ -80,17 +97,18 @@ impl Inspector for Validator {
             &mut Steering::Next(index) => {
                 let mut choices = engine.choices();
                 *steering = Steering::Cheapest;
-                OFFERED.set(choices.len());
+                state.offered.set(choices.len());
                 choices.swap_remove(index)
             }
-        })
+        }
     }
 }
 
 fn steer(steering: Steering) {
-    dispatch::inspect(&Validator);
-    OFFERED.set(0);
-    STEERING.set(steering);
+    context::replace(Some(Rc::new(dispatch::Inspecting(&Validator))));
+    dispatch::forget_decisions();
+    state().offered.set(0);
+    state().steering.replace(steering);
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -205,8 +223,9 @@ fn the_manual_lists_the_ops_of_the_table() {
     const MARK: &str = "<!-- generated -->";
     // The table's own names do not depend on which ops this version of libtorch has.
     let table = ops::builtin();
-    let sharding =
-        table.entries().filter(|(_, it)| it.rule.is_some() || it.decomposes || it.intercept.or(it.rewrite).is_some());
+    let sharding = table
+        .entries()
+        .filter(|(_, it)| it.rule.is_some() || it.decomposes || it.intercept.is_some() || it.rewrite.is_some());
     let names: BTreeSet<&str> = sharding.map(|(name, _)| name.trim_end_matches(".default")).collect();
     let mut lines = vec![String::new()];
     for name in names {

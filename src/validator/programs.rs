@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use super::calls::{Recorded, seed};
 use super::inputs::{Input, Memory, Spread, describe, same_metadata, same_values, spreads, tolerance};
-use super::{RECORD, Steering, meshes, on_mesh, rng, steer};
+use super::{Steering, meshes, on_mesh, rng, state, steer};
 use crate::ffi::Value;
 use crate::tensor::Sharded;
 use crate::{CollectiveKind, DTensor, Mesh, Placement, trace};
@@ -86,9 +86,9 @@ impl Sample {
         let record = |mesh: &Mesh| {
             let inputs = self.leaves(|_, input| Ok(input.values.distribute(mesh, &[Placement::Replicate])?))?;
             steer(Steering::Cheapest);
-            RECORD.set(Some(vec![]));
+            state().record.replace(Some(vec![]));
             drop(self.run(&inputs, 2));
-            Ok(RECORD.take().unwrap_or_default())
+            Ok(state().record.take().unwrap_or_default())
         };
         on_mesh(&[1], record).unwrap()
     }
@@ -192,11 +192,11 @@ impl Sample {
                 let spread: Spread = Some(vec![input.marked.map_or(Placement::Replicate, Placement::Shard)]);
                 Memory::of(&input.values).spread(&input.values, mesh, &spread)
             })?;
-            steer(Steering::Watching);
+            steer(Steering::NotingGathers);
             let ((stages, outcome), record) = trace(|| self.run(&inputs, 2));
             outcome.or_else(|error| if error.to_string().contains("implemented") { Ok(()) } else { Err(error) })?;
             ensure!(record.fallbacks().is_empty(), "{} falls back", record.fallbacks()[0].op);
-            ensure!(super::GATHERERS.with_borrow(Vec::is_empty), "{:?} gather", super::GATHERERS.take());
+            ensure!(state().gatherers.borrow().is_empty(), "{:?} gather", state().gatherers.take());
             let moved =
                 record.collectives().iter().find(|it| it.kind == CollectiveKind::AllToAll || it.op == "redistribute");
             ensure!(moved.is_none(), "{moved:?}");

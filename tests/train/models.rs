@@ -180,13 +180,6 @@ fn each_option_shows_in_the_losses_of_transformers() -> Result<()> {
 }
 
 #[test]
-fn stages_are_balanced_by_their_cost() {
-    assert_eq!(plans::balanced(&[1, 1, 1, 1, 1, 1, 4], 2), [5, 2]);
-    assert_eq!(plans::balanced(&[3, 1, 1, 1, 9], 3), [1, 3, 1]);
-    assert_eq!(plans::balanced(&[1, 1, 9], 3), [1, 1, 1]);
-}
-
-#[test]
 fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_nothing() -> Result<()> {
     for (name, width) in MODELS.into_iter().zip([12, 12, 24, 12, 24, 24, 12]) {
         // With 3 heads or groups, 2 ranks get uneven shards and 5 leave some empty.

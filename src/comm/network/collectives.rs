@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use super::connection::C10d;
 use super::flat::{bytes, flat, lengths, reduce};
 use super::parcels;
-use crate::comm::backend::{Backend, Delivery, Lane, Parcel};
+use crate::comm::backend::{Backend, Channel, Delivery, Parcel};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::{Reduce, Result};
 
@@ -105,14 +105,14 @@ impl Backend for C10d {
     }
 
     // Gloo's own `send` and `recv` cannot be polled, so a message is a broadcast in a group of two.
-    fn send(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], t: &Tensor) -> Result<()> {
-        let (pair, label) = (self.pair(call, lane), Tensor::f_from_slice(&label.map(u64::cast_signed))?);
+    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()> {
+        let (pair, label) = (self.pair(call, channel), Tensor::f_from_slice(&label.map(u64::cast_signed))?);
         let mut parts = [label, t.copy()].into_iter().filter(|part| part.numel() > 0);
         parts.try_for_each(|part| pair.leave(call, |group| group.broadcast(&bytes(&part)?, 0)))
     }
 
-    fn receive(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], out: &Tensor) -> Result<bool> {
-        let (pair, theirs) = (self.pair(call, lane), Tensor::f_from_slice(&[0i64; 2])?);
+    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool> {
+        let (pair, theirs) = (self.pair(call, channel), Tensor::f_from_slice(&[0i64; 2])?);
         pair.run(call, |group| group.broadcast(&bytes(&theirs)?, 0))?;
         let is_expected = Vec::<i64>::try_from(theirs)? == label.map(u64::cast_signed);
         if is_expected && out.numel() > 0 {
@@ -121,8 +121,8 @@ impl Backend for C10d {
         Ok(is_expected)
     }
 
-    fn open(&self, call: &CollectiveCall, lane: Lane) -> Result<()> {
-        self.pair(call, lane).connected(call).map(drop)
+    fn open(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
+        self.pair(call, channel).connected(call).map(drop)
     }
 
     fn sum_each(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
@@ -167,7 +167,7 @@ impl C10d {
         }
         let mine = [call.digest(), call.fingerprint.calls, call.fingerprint.data];
         let all: Vec<u64> = bytemuck::pod_collect_to_vec(&self.gather_bytes(call, bytemuck::cast_slice(&mine))?);
-        call.parted.set(all.chunks(mine.len()).any(|theirs| theirs != mine));
+        call.diverged.set(all.chunks(mine.len()).any(|theirs| theirs != mine));
         let Some(other) = all.chunks(mine.len()).position(|theirs| theirs[0] != all[0]) else { return Ok(()) };
         let mut text = call.to_string().into_bytes();
         text.resize(TEXT_BYTES, b' ');

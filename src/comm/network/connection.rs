@@ -8,7 +8,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tch::Device;
 
 use super::monitor::Monitor;
-use crate::comm::backend::Lane;
+use crate::comm::backend::Channel;
 use crate::comm::call::CollectiveCall;
 use crate::comm::settings::Settings;
 use crate::comm::signals;
@@ -30,8 +30,8 @@ pub(super) struct C10d {
     connection: Mutex<Option<ProcessGroup>>,
     /// Gloo works through its queue in order. What travels while the rank computes has this second group, and holds up nothing.
     pub background: Option<Arc<Self>>,
-    /// For the same reason, each lane has a group of its two ranks.
-    pairs: Mutex<BTreeMap<Lane, Arc<Self>>>,
+    /// For the same reason, each channel has a group of its two ranks.
+    pairs: Mutex<BTreeMap<Channel, Arc<Self>>>,
 }
 
 impl C10d {
@@ -77,10 +77,10 @@ impl C10d {
         Ok(())
     }
 
-    /// The group of a lane, in which the sender comes first.
-    pub fn pair(&self, call: &CollectiveCall, lane: Lane) -> Arc<Self> {
+    /// The group of a channel, in which the sender comes first.
+    pub fn pair(&self, call: &CollectiveCall, channel: Channel) -> Arc<Self> {
         let make = || {
-            let name = format!("{}-from-{}-to-{}-{}", self.name, lane.from, lane.to, u8::from(lane.backward));
+            let name = format!("{}-from-{}-to-{}-{}", self.name, channel.from, channel.to, u8::from(channel.backward));
             Arc::new(Self::new(
                 self.monitor.clone(),
                 name,
@@ -90,7 +90,7 @@ impl C10d {
                 self.settings,
             ))
         };
-        self.pairs.lock().entry(lane).or_insert_with(make).clone()
+        self.pairs.lock().entry(channel).or_insert_with(make).clone()
     }
 
     /// The first half of [`run`](Self::run).

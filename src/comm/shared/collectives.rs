@@ -9,7 +9,7 @@ use tch::{Device, Tensor};
 use super::endpoint::Endpoint;
 use super::reduce::reduce;
 use super::segment::SLOT;
-use crate::comm::backend::{Backend, Lane};
+use crate::comm::backend::{Backend, Channel};
 use crate::comm::call::CollectiveCall;
 use crate::{Error, Reduce, Result};
 
@@ -35,9 +35,9 @@ impl Shared {
         Some(Self { endpoint: endpoint.clone(), members, index })
     }
 
-    /// The same lane between positions on the machine.
-    fn on_machine(&self, lane: Lane) -> Lane {
-        Lane { from: self.members[lane.from], to: self.members[lane.to], ..lane }
+    /// The same channel between positions on the machine.
+    fn on_machine(&self, channel: Channel) -> Channel {
+        Channel { from: self.members[channel.from], to: self.members[channel.to], ..channel }
     }
 
     /// The bytes of a slot that are meant for one member, leaving a line at the slot's end.
@@ -169,21 +169,21 @@ impl Backend for Shared {
         self.endpoint.enter(call, &self.members)?.step(&mut (), |_, _| (), |_, _| ())
     }
 
-    fn send(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], t: &Tensor) -> Result<()> {
-        let (endpoint, lane) = (&self.endpoint, self.on_machine(lane));
+    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()> {
+        let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
         endpoint.admit(call)?;
         // SAFETY: the caller lends the tensor.
-        let sent = endpoint.mail.send(lane, label, unsafe { bytes(t)? });
+        let sent = endpoint.mail.send(channel, label, unsafe { bytes(t)? });
         sent.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))?;
-        endpoint.wake(lane.to);
+        endpoint.wake(channel.to);
         Ok(())
     }
 
-    fn receive(&self, call: &CollectiveCall, lane: Lane, label: [u64; 2], out: &Tensor) -> Result<bool> {
-        let (endpoint, lane) = (&self.endpoint, self.on_machine(lane));
-        endpoint.wait_for_mail(call, lane)?;
+    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool> {
+        let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
+        endpoint.wait_for_mail(call, channel)?;
         // SAFETY: `out` is new, so nothing else refers to its memory.
-        let taken = endpoint.mail.take(lane, label, unsafe { bytes_mut(out)? });
+        let taken = endpoint.mail.take(channel, label, unsafe { bytes_mut(out)? });
         taken.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))
     }
 }

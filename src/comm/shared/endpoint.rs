@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::mail::Mail;
 use super::segment::{ELSEWHERE, RankStatus, SLOT, Segment, Topic};
-use crate::comm::backend::{Lane, Notice};
+use crate::comm::backend::{Channel, Notice};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::comm::stopwatch::{Stopwatch, TICK};
 use crate::{Error, Result};
@@ -206,10 +206,10 @@ impl Endpoint {
         result
     }
 
-    /// Waits until a message has arrived on a lane to this rank.
-    pub(super) fn wait_for_mail(&self, call: &CollectiveCall, lane: Lane) -> Result<()> {
+    /// Waits until a message has arrived on a channel to this rank.
+    pub(super) fn wait_for_mail(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
         self.admit(call)?;
-        self.wait(call, lane.from, || self.mail.has_arrived(lane), || self.publish(call))
+        self.wait(call, channel.from, || self.mail.has_arrived(channel), || self.publish(call))
     }
 
     fn publish(&self, call: &CollectiveCall) {
@@ -290,7 +290,7 @@ impl Exchange<'_> {
                     return Err(self.disagree(member, its_step));
                 }
                 if letter.fingerprint.get() != self.call.fingerprint {
-                    self.call.parted.set(true);
+                    self.call.diverged.set(true);
                 }
                 self.progress.readers[this].push((member, its_step));
             }

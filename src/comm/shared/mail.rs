@@ -13,24 +13,24 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::segment::Segment;
-use crate::comm::backend::Lane;
+use crate::comm::backend::Channel;
 
-/// The message's number on its lane, where the one before is, and its label.
+/// The message's number on its channel, where the one before is, and its label.
 type Header = [u64; 4];
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 
-/// One rank's messages. Its lanes name ranks by their positions on the machine.
+/// One rank's messages. Its channels name ranks by their positions on the machine.
 pub(super) struct Mail {
     segment: Arc<Segment>,
     blocks: Mutex<Blocks>,
-    /// By lane, where the next messages to this rank are.
-    arrived: Mutex<FxHashMap<Lane, VecDeque<u64>>>,
+    /// By channel, where the next messages to this rank are.
+    arrived: Mutex<FxHashMap<Channel, VecDeque<u64>>>,
 }
 
 #[derive(Default)]
 struct Blocks {
-    /// By lane, the starts and sizes of those whose messages may not have been taken, the oldest first.
-    underway: FxHashMap<Lane, VecDeque<(u64, u64)>>,
+    /// By channel, the starts and sizes of those whose messages may not have been taken, the oldest first.
+    work: FxHashMap<Channel, VecDeque<(u64, u64)>>,
     /// By their size, which is a power of two.
     free: FxHashMap<u64, Vec<u64>>,
 }
@@ -40,34 +40,34 @@ impl Mail {
         Self { segment, blocks: Mutex::default(), arrived: Mutex::default() }
     }
 
-    pub fn send(&self, lane: Lane, label: [u64; 2], bytes: &[u8]) -> io::Result<()> {
-        let (mailbox, file) = (self.segment.mailbox(lane.from, lane.to, lane.backward), self.segment.file());
-        let Blocks { underway, free } = &mut *self.blocks.lock();
-        let (underway, sent) = (underway.entry(lane).or_default(), mailbox.sent.load(SeqCst));
-        let taken = underway.len() - (sent - mailbox.taken.load(SeqCst)) as usize;
-        underway.drain(..taken).for_each(|(start, size)| free.entry(size).or_default().push(start));
+    pub fn send(&self, channel: Channel, label: [u64; 2], bytes: &[u8]) -> io::Result<()> {
+        let (mailbox, file) = (self.segment.mailbox(channel.from, channel.to, channel.backward), self.segment.file());
+        let Blocks { work, free } = &mut *self.blocks.lock();
+        let (work, sent) = (work.entry(channel).or_default(), mailbox.sent.load(SeqCst));
+        let taken = work.len() - (sent - mailbox.taken.load(SeqCst)) as usize;
+        work.drain(..taken).for_each(|(start, size)| free.entry(size).or_default().push(start));
 
         let size = (HEADER_BYTES + bytes.len() as u64).next_power_of_two();
         let start = free.entry(size).or_default().pop().unwrap_or_else(|| self.segment.claim(size));
         let header: Header = [sent + 1, mailbox.newest.load(SeqCst), label[0], label[1]];
         file.write_all_at(bytemuck::bytes_of(&header), start)?;
         file.write_all_at(bytes, start + HEADER_BYTES)?;
-        underway.push_back((start, size));
+        work.push_back((start, size));
         mailbox.newest.store(start, SeqCst);
         mailbox.sent.store(sent + 1, SeqCst);
         Ok(())
     }
 
-    pub fn has_arrived(&self, lane: Lane) -> bool {
-        let mailbox = self.segment.mailbox(lane.from, lane.to, lane.backward);
+    pub fn has_arrived(&self, channel: Channel) -> bool {
+        let mailbox = self.segment.mailbox(channel.from, channel.to, channel.backward);
         mailbox.sent.load(SeqCst) > mailbox.taken.load(SeqCst)
     }
 
     /// Takes the next message, which must have arrived. False if it has another label.
-    pub fn take(&self, lane: Lane, label: [u64; 2], out: &mut [u8]) -> io::Result<bool> {
-        let mailbox = self.segment.mailbox(lane.from, lane.to, lane.backward);
+    pub fn take(&self, channel: Channel, label: [u64; 2], out: &mut [u8]) -> io::Result<bool> {
+        let mailbox = self.segment.mailbox(channel.from, channel.to, channel.backward);
         let (mut all, wanted) = (self.arrived.lock(), mailbox.taken.load(SeqCst) + 1);
-        let arrived = all.entry(lane).or_default();
+        let arrived = all.entry(channel).or_default();
         let mut start = arrived.pop_front().unwrap_or_else(|| mailbox.newest.load(SeqCst));
         let theirs = loop {
             let mut header = Header::default();

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::lineage::Fingerprint;
+use crate::fingerprint::Fingerprint;
 use crate::{Error, Result};
 
 /// The most that a rank sends in one step: small enough to stay in cache between its writer and its readers.
@@ -146,7 +146,7 @@ pub(super) struct Letter {
     pub fingerprint: SharedFingerprint,
 }
 
-/// The state of a lane from one rank to another.
+/// The state of a channel from one rank to another.
 #[repr(C)]
 pub(super) struct Mailbox {
     /// Where in the file the newest message is.

@@ -49,15 +49,16 @@ impl Attention<'_> {
         let local = |operand: usize| {
             let (tensor, of_grad) = self.beside(operand, &query)?;
             let words = ["because only the batch and the heads can be split", "Shard only those"];
-            scopes::judge_change(OP, &Sharded::on(&tensor, mesh, OP)?, &of_grad.reduced(), words)?;
+            scopes::check_change(OP, &Sharded::on(&tensor, mesh, OP)?, &of_grad.reduced(), words)?;
             local_part(&tensor, mesh, &of_grad)
         };
         let locals = (0..self.operands.len()).map(local).collect::<Result<Vec<_>>>()?;
 
-        let (_subject, key) = (self.enter()?, mesh.world().next_key());
+        let mut label = self.label()?;
+        let key = mesh.world().next_key(&mut label);
         let [rows, heads] = [0, HEADS].map(|dim| Vec::from_iter(query.owned(dim, mesh.coords()).into_iter().flatten()));
         if rows.is_empty() || heads.is_empty() {
-            return self.result(&empty_result(&locals)?, &query);
+            return self.result(&label, &empty_result(&locals)?, &query);
         }
         // Per operand, row and head. Taken apart at once, an operand gets its gradient in one piece.
         let split = |it: &Tensor| it.f_split(1, 0)?.iter().map(|row| row.f_split(1, HEADS as i64)).collect();
@@ -73,6 +74,6 @@ impl Attention<'_> {
         };
         let of_row =
             |row| Ok(Tensor::f_cat(&(0..heads.len()).map(|head| attend(row, head)).collect::<Result<Vec<_>>>()?, 2)?);
-        self.result(&Tensor::f_cat(&(0..rows.len()).map(of_row).collect::<Result<Vec<_>>>()?, 0)?, &query)
+        self.result(&label, &Tensor::f_cat(&(0..rows.len()).map(of_row).collect::<Result<Vec<_>>>()?, 0)?, &query)
     }
 }

@@ -9,6 +9,7 @@ use crate::layout::{Axes, Cut, Layout, Part, Ranges, append, gcd};
 use crate::scopes::{self, Move};
 use crate::tensor::convert::{from_local, redistribute};
 use crate::tensor::{Exchange, Sharded};
+use crate::trace::Label;
 use crate::{Mesh, Result};
 
 impl Attention<'_> {
@@ -23,27 +24,27 @@ impl Attention<'_> {
     ///
     /// Nine heads in three groups on two ranks: the first has five queries, and takes the groups 0, 0, 0, 1, 1 for them.
     pub(super) fn ungroup(&mut self) -> Result<()> {
-        let (_subject, query) = (self.enter()?, self.query_cuts(|cut| cut.dim == HEADS)?);
+        let (label, query) = (self.label()?, self.query_cuts(|cut| cut.dim == HEADS)?);
         for operand in [KEY, VALUE] {
-            self.operands[operand] = self.ungrouped(operand, &query)?;
+            self.operands[operand] = self.ungrouped(&label, operand, &query)?;
         }
         Ok(())
     }
 
-    fn ungrouped(&self, operand: usize, query: &Layout) -> Result<Tensor> {
+    fn ungrouped(&self, label: &Label, operand: usize, query: &Layout) -> Result<Tensor> {
         let (mesh, tensor, source) = (&self.mesh, &self.operands[operand], self.sharded(operand)?);
         let (heads, held) = (query.shape[HEADS], source.lasting_cuts(|cut| cut.dim <= SEQUENCE));
-        let held = held.map(|_, part| if part.holder().is_some() { Part::Replicate } else { part }).or_held_as(query);
+        let held = held.map(|_, part| if part.owner().is_some() { Part::Replicate } else { part }).or_owned_as(query);
         let per_group = heads / held.shape[HEADS];
         let is_of_heads =
             |axis: usize| [query, &held].iter().any(|it| it.parts[axis].cut().is_some_and(|it| it.dim == HEADS));
         let with_all_heads = held.map(|axis, part| if is_of_heads(axis) { Part::Replicate } else { part });
-        scopes::judge_steps(OP, Move::Operand, &source, &with_all_heads)?;
+        scopes::check_steps(OP, Move::Operand, &source, &with_all_heads)?;
 
         let axes: Vec<usize> = query.axes_cutting(HEADS).collect();
         if axes.len() > 1 || !held.axes_cutting(HEADS).eq(axes.iter().copied()) {
             let words = ["because the queries' heads are cut along other axes", "Replicate the keys and values"];
-            scopes::judge_change(OP, &source, &with_all_heads, words)?;
+            scopes::check_change(OP, &source, &with_all_heads, words)?;
             let groups = Tensor::f_arange(heads, (Kind::Int64, tensor.device()))?.f_floor_divide_scalar(per_group)?;
             let parts = query.parts.iter().map(|it| it.cut().map_or(*it, |cut| Part::Cut(Cut { dim: 0, ..cut })));
             let groups = redistribute(&groups, mesh, &Layout::new(&[heads], mesh.sizes(), parts))?;
@@ -54,12 +55,14 @@ impl Attention<'_> {
         // Each group goes from the rank that holds it to those that have its queries.
         let (axis, needed) = (axes[0], |heads: &Ranges| {
             let mut groups = Ranges::new();
-            heads.iter().for_each(|run| append(&mut groups, run.start / per_group..(run.end - 1) / per_group + 1));
+            for run in heads {
+                append(&mut groups, run.start / per_group..(run.end - 1) / per_group + 1);
+            }
             groups
         });
         let wanted = query.owned_along(axis, HEADS, mesh.coords()).iter().map(needed).collect();
         let (dim, before) = (HEADS as i64, held.owned_along(axis, HEADS, mesh.coords()));
-        let exchange = Exchange { op: OP, mesh: mesh.clone(), axis, dim, held: before, wanted };
+        let exchange = Exchange { label: label.clone(), mesh: mesh.clone(), axis, dim, held: before, wanted };
         let own = Vec::from_iter(exchange.own().iter().cloned().flatten());
         let position = |head: i64| own.partition_point(|&group| group < head / per_group) as i64;
         let positions = Vec::from_iter(query.owned(HEADS, mesh.coords()).into_iter().flatten().map(position));
@@ -67,7 +70,7 @@ impl Attention<'_> {
         let local = exchange.apply(&local_part(tensor, mesh, &held)?)?.f_index_select(dim, &positions)?;
         let parts = (0..).zip(&held.parts).map(|(other, &part)| if other == axis { query.parts[axis] } else { part });
         let shape = [held.shape[0], heads, held.shape[SEQUENCE], held.shape[3]];
-        from_local(&local, mesh, &Layout::new(&shape, mesh.sizes(), parts), false)
+        from_local(&local, mesh, &Layout::new(&shape, mesh.sizes(), parts), false, label)
     }
 
     /// An axis that cuts the sequence, and the cut of the heads that it could have instead.

@@ -18,6 +18,7 @@ use crate::ffi::devices::{autocast_operand, without_autocast};
 use crate::ffi::{Op, Value, Values, values};
 use crate::rules::{Call, Number, Rule, sig};
 use crate::tensor::Sharded;
+use crate::trace::Label;
 use crate::{Error, Result};
 
 /// The efficient kernel reads a mask's rows in words of up to this many elements.
@@ -29,12 +30,12 @@ pub(super) fn register(table: &mut Table) {
     let aligned = |it: &mut Quirks| it.arrange = Some(align_mask);
     let unseeded = |it: &mut Quirks| it.left_unset = &["philox_seed", "philox_offset"];
 
-    table.ops("scaled_dot_product_attention").redirect(for_any_mesh).quirk(|it| it.meets = true);
+    table.ops("scaled_dot_product_attention").redirect(for_any_mesh).quirk(|it| it.colocates = true);
     table
         .ops("_scaled_dot_product_flash_attention_for_cpu")
         .rule(forward)
         .faster(faster::attention)
-        .blanks(blank_results)
+        .fake(fake_results)
         .multiplications(|shapes| 2.0 * product(shapes[0], shapes[1]));
     table
         .ops("_scaled_dot_product_flash_attention.default _scaled_dot_product_cudnn_attention")
@@ -45,7 +46,7 @@ pub(super) fn register(table: &mut Table) {
         .ops("_scaled_dot_product_flash_attention_for_cpu_backward")
         .rule(backward("b h ~, b h ~, b h ~, b h ~, b h ~, b h ~, b h _ _ -> b h ~"))
         .faster(faster::attention)
-        .blanks(|_, arguments| Ok(Some(values(like_each(&arguments[1..4])?))))
+        .fake(|_, arguments| Ok(Some(values(like_each(&arguments[1..4])?))))
         .multiplications(|shapes| 5.0 * product(shapes[1], shapes[2]));
     table
         .ops("_scaled_dot_product_flash_attention_backward")
@@ -101,7 +102,7 @@ fn attention(call: &Call, signature: &str, combined: bool) -> Option<Rule> {
     (call.number("dropout_p")? == Number::Zero).then_some(rule)
 }
 
-fn refuse_dropout(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn refuse_dropout(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option<Values>> {
     if op.argument(arguments, "dropout_p").and_then(Value::float) == Some(0.0) {
         return Ok(None);
     }
@@ -135,7 +136,7 @@ fn like_each(tensors: &[Value]) -> Result<Vec<Tensor>> {
 }
 
 /// The result, and one statistic for each query.
-fn blank_results(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn fake_results(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let query = op.tensor(arguments, "query")?;
     let (batch, heads, length, _) = query.size4()?;
     let statistics = Tensor::f_empty([batch, length, heads], (accumulator(query.f_kind()?), query.device()))?;

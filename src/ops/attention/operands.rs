@@ -3,11 +3,12 @@
 use tch::{Kind, Tensor};
 
 use crate::ffi::{Op, Value};
+use crate::fingerprint::hash;
 use crate::layout::{Cut, Layout, Part};
-use crate::lineage::{hash, subject};
 use crate::scopes::{self, Move};
 use crate::tensor::convert::{from_local, redistribute, to_local};
-use crate::tensor::{Sharded, descent};
+use crate::tensor::{Sharded, label_of};
+use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
 pub(super) const OP: &str = "scaled_dot_product_attention";
@@ -106,15 +107,14 @@ impl Attention<'_> {
             if part.cut().is_some_and(|cut| is_shared(cut.dim)) { Part::Partial(Reduce::Sum) } else { part }
         };
         let of_grad = Layout::new(&shape, self.mesh.sizes(), query.parts.iter().map(part));
-        scopes::judge_steps(OP, Move::Operand, &Sharded::on(&tensor, &self.mesh, OP)?, &of_grad.reduced())?;
+        scopes::check_steps(OP, Move::Operand, &Sharded::on(&tensor, &self.mesh, OP)?, &of_grad.reduced())?;
         Ok((tensor, of_grad))
     }
 
-    /// Makes what follows from the operands the thread's subject.
-    pub(super) fn enter(&self) -> Result<impl Drop + use<>> {
+    pub(super) fn label(&self) -> Result<Label> {
         let numbers = Vec::from_iter(self.options.iter().filter_map(Value::float));
-        let salt = hash((numbers.len(), self.is_causal()));
-        Ok(subject::enter(descent(&self.mesh, OP, salt, &Vec::from_iter(&self.operands), &numbers)?))
+        let options = hash((numbers.len(), self.is_causal()));
+        label_of(&self.mesh, OP, options, &Vec::from_iter(&self.operands), &numbers)
     }
 
     /// Calls the op on these operands, of which the mask may be left out.
@@ -125,11 +125,11 @@ impl Attention<'_> {
     }
 
     /// The result whose part on this rank is `local`. As from the kernels, that lies as `[batch, sequence, heads, ..]`.
-    pub(super) fn result(&self, local: &Tensor, query: &Layout) -> Result<Tensor> {
+    pub(super) fn result(&self, label: &Label, local: &Tensor, query: &Layout) -> Result<Tensor> {
         let swapped = |cut: Cut| Part::Cut(Cut { dim: [0, SEQUENCE, HEADS][cut.dim], ..cut });
         let shape = [query.shape[0], query.shape[SEQUENCE], query.shape[HEADS], self.size(VALUE, 3)];
         let layout = Layout::new(&shape, self.mesh.sizes(), query.parts.iter().map(|it| it.cut().map_or(*it, swapped)));
-        Ok(from_local(local, &self.mesh, &layout, false)?.f_transpose(1, 2)?)
+        Ok(from_local(local, &self.mesh, &layout, false, label)?.f_transpose(1, 2)?)
     }
 }
 

@@ -8,10 +8,11 @@ use super::heads::repeat_heads;
 use super::operands::{Attention, HEADS, KEY, MASK, OP, QUERY, SEQUENCE, VALUE, empty_result, local_part};
 use crate::Result;
 use crate::layout::{Layout, Part, Ranges, append, count, part_of};
+use crate::parallel::fsdp::Temporaries;
 use crate::scopes::{self, Move};
 use crate::tensor::convert::redistribute;
-use crate::tensor::units::Loans;
 use crate::tensor::{Exchange, Sharded};
+use crate::trace::Label;
 
 /// The most causal queries in one call of the kernel. Each call reads only the keys up to its last query.
 const TILE: i64 = 512;
@@ -30,8 +31,8 @@ impl Attention<'_> {
     }
 
     pub(super) fn by_queries(&self) -> Result<Tensor> {
-        let (_subject, query) = (self.enter()?, self.query_cuts(|cut| cut.dim <= SEQUENCE)?);
-        let (deal, mut loans) = (self.deal(&query), Loans::default());
+        let (label, query) = (self.label()?, self.query_cuts(|cut| cut.dim <= SEQUENCE)?);
+        let (deal, mut temporaries) = (self.deal(&label, &query), Temporaries::default());
         let own = query.local_shape(self.mesh.coords());
         let on_gpu = self.operands[QUERY].device().is_cuda();
         let mut local = |operand: usize| {
@@ -48,23 +49,23 @@ impl Attention<'_> {
                 (local, None) if repeats > 1 => Ok(repeat_heads(&local, repeats)?.f_contiguous()?),
                 (local, None) => Ok(local),
             };
-            if is_new && operand != MASK { loans.lend(&tensor, make) } else { make(&tensor) }
+            if is_new && operand != MASK { temporaries.make(&tensor, make) } else { make(&tensor) }
         };
         let locals = (0..self.operands.len()).map(&mut local).collect::<Result<Vec<_>>>()?;
         let positions = deal.as_ref().map_or_else(|| query.owned(SEQUENCE, self.mesh.coords()), |it| it.own().clone());
         let result = match self.is_causal() {
             _ if locals[QUERY].numel() == 0 => empty_result(&locals)?,
             false => self.call(&locals, false)?.f_transpose(1, 2)?,
-            true => self.tile_by_tile(&locals, &positions, &mut loans)?,
+            true => self.tile_by_tile(&locals, &positions, &mut temporaries)?,
         };
-        let result = loans.secure(result)?;
-        loans.end();
+        let result = temporaries.refill_before(result)?;
+        temporaries.free();
         let undeal = |deal: Exchange| Exchange { dim: 1, ..deal.reversed() }.apply(&result);
-        self.result(&deal.map_or_else(|| Ok(result.shallow_clone()), undeal)?, &query)
+        self.result(&label, &deal.map_or_else(|| Ok(result.shallow_clone()), undeal)?, &query)
     }
 
     /// How the ranks are to swap causal queries, of which the later ones cost more.
-    fn deal(&self, query: &Layout) -> Option<Exchange> {
+    fn deal(&self, label: &Label, query: &Layout) -> Option<Exchange> {
         let axis = query.axes_cutting(SEQUENCE).last()?;
         if !self.is_causal() || !scopes::allows(OP, Move::Operand) {
             return None;
@@ -72,18 +73,18 @@ impl Attention<'_> {
         let (mesh, coords) = (self.mesh.clone(), self.mesh.coords());
         let all = query.map(|other, part| if other == axis { Part::Replicate } else { part }).owned(SEQUENCE, coords);
         let (held, wanted) = (query.owned_along(axis, SEQUENCE, coords), dealt(&all, mesh.sizes()[axis]));
-        Some(Exchange { op: OP, mesh, axis, dim: SEQUENCE as i64, held, wanted })
+        Some(Exchange { label: label.clone(), mesh, axis, dim: SEQUENCE as i64, held, wanted })
     }
 
     /// Causal attention for the queries at these `positions`, as `[batch, sequence, heads, ..]`.
-    fn tile_by_tile(&self, locals: &[Tensor], positions: &Ranges, loans: &mut Loans) -> Result<Tensor> {
+    fn tile_by_tile(&self, locals: &[Tensor], positions: &Ranges, temporaries: &mut Temporaries) -> Result<Tensor> {
         let tiles =
             positions.iter().flat_map(|run| run.clone().step_by(TILE as usize).map(|at| at..run.end.min(at + TILE)));
         let tiles: Vec<Range<i64>> = tiles.collect();
         let lengths = Vec::from_iter(tiles.iter().map(|tile| tile.end - tile.start));
         let (kind, device, keys) = (locals[QUERY].f_kind()?, locals[QUERY].device(), self.size(KEY, SEQUENCE));
         let (rows, shift) = (lengths.iter().copied().max().unwrap_or(0), whole_words(tiles[tiles.len() - 1].start));
-        let triangle = loans.lend(&self.operands[QUERY], move |_| triangle(rows, shift, kind, device))?;
+        let triangle = temporaries.make(&self.operands[QUERY], move |_| triangle(rows, shift, kind, device))?;
         let attend = |(tile, queries): (&Range<i64>, Tensor)| {
             let seen = tile.end.min(keys);
             let mut terms = triangle.f_narrow(0, 0, tile.end - tile.start)?.f_narrow(1, shift - tile.start, seen)?;

@@ -6,29 +6,30 @@ use tch::{Kind, Reduction, Tensor};
 
 use super::frame::split_classes;
 use super::fused::cross_entropy;
-use super::labels::LossOptions;
+use super::targets::LossOptions;
 use super::{nll, pointwise};
+use crate::Result;
 use crate::ffi::{Info, Op, Type, Value, Values, values};
-use crate::ops::entry::{Override, Purpose, Table, one};
-use crate::scopes::{self, Move};
-use crate::{Result, registry, trace};
+use crate::ops::entry::{Override, Table, one};
+use crate::scopes::{self, Move, registry};
+use crate::trace::Label;
 
 pub(in crate::ops) fn register(table: &mut Table) {
     pointwise::register(table);
     table.ops("cross_entropy_loss").above_autograd(fused).quirk(|it| it.known_as = Some("cross_entropy"));
     table
         .ops("nll_loss_nd nll_loss2d")
-        .above_autograd(|op, arguments| fused_if_registered("nll_loss", op, arguments))
+        .above_autograd(|op, arguments, label| fused_if_registered("nll_loss", op, arguments, label))
         .quirk(|it| it.known_as = Some("nll_loss"));
-    table.ops("nll_loss_forward").intercept(|op, arguments| nll_loss(op, arguments, 1..=2));
-    table.ops("nll_loss_backward").intercept(|op, arguments| nll_loss_backward(op, arguments, 1..=2));
+    table.ops("nll_loss_forward").intercept(|op, arguments, label| nll_loss(op, arguments, label, 1..=2));
+    table.ops("nll_loss_backward").intercept(|op, arguments, label| nll_loss_backward(op, arguments, label, 1..=2));
     table
         .ops("nll_loss2d_forward")
-        .intercept(|op, arguments| nll_loss(op, arguments, 4..=4))
+        .intercept(|op, arguments, label| nll_loss(op, arguments, label, 4..=4))
         .quirk(|it| it.known_as = Some("nll_loss_forward"));
     table
         .ops("nll_loss2d_backward")
-        .intercept(|op, arguments| nll_loss_backward(op, arguments, 4..=4))
+        .intercept(|op, arguments, label| nll_loss_backward(op, arguments, label, 4..=4))
         .quirk(|it| it.known_as = Some("nll_loss_backward"));
 }
 
@@ -36,30 +37,31 @@ pub(in crate::ops) fn register(table: &mut Table) {
 pub(in crate::ops) fn override_by_registry(op: &Op) -> Option<Override> {
     let first_two = op.arguments.iter().take(2).map(|it| (it.name.as_str(), it.ty));
     let is_loss = first_two.eq([("self", Type::Tensor), ("target", Type::Tensor)]) && op.returns.len() == 1;
-    (is_loss && op.is_builtin() && !op.arguments.iter().any(|it| it.written)).then_some(Override {
-        run: |op, arguments| fused_if_registered(&op.name, op, arguments),
-        purpose: Purpose::Compute,
-    })
+    (is_loss && op.is_builtin() && !op.arguments.iter().any(|it| it.written))
+        .then_some(Override::Compute(|op, arguments, label| fused_if_registered(&op.name, op, arguments, label)))
 }
 
 /// An added name keeps its own meaning unless the classes are split.
-fn fused_if_registered(name: &str, op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn fused_if_registered(name: &str, op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let taken = registry::is_loss_parallel_op(name) && split_classes(&op.tensor(arguments, "self")?)?.is_some();
-    if taken { fused(op, arguments) } else { Ok(None) }
+    if taken { fused(op, arguments, label) } else { Ok(None) }
 }
 
-fn fused(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+fn fused(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     let (logits, target) = (call.tensor("self")?, call.tensor("target")?);
     // Without classes libtorch has its own answers.
     if logits.size().into_iter().take(2).next_back().is_none_or(|classes| classes == 0) {
         return Ok(None);
     }
-    let _label = trace::in_op(&op.name, false);
-    one(cross_entropy(&logits, &target, &call.options())?)
+    one(cross_entropy(label, &logits, &target, &call.options())?)
 }
 
-pub(in crate::ops) fn postpone_log_softmax(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+pub(in crate::ops) fn postpone_log_softmax(
+    op: &'static Op,
+    arguments: &[Value],
+    label: &Label,
+) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     // Where the join applies, the scopes refuse the op in the words of its rule.
     let allowed = [Move::Operand, Move::AcrossShards].into_iter().all(|kind| scopes::allows("log_softmax", kind));
@@ -68,31 +70,45 @@ pub(in crate::ops) fn postpone_log_softmax(op: &'static Op, arguments: &[Value])
     if !allowed || !call.along_classes() || widens && !(logits.device().is_cuda() && logits.f_kind()? == Kind::Half) {
         return Ok(None);
     }
-    nll::log_softmax(&logits, if widens { Kind::Float } else { logits.f_kind()? })?.map_or(Ok(None), one)
+    nll::log_softmax(label, &logits, if widens { Kind::Float } else { logits.f_kind()? })?.map_or(Ok(None), one)
 }
 
-pub(in crate::ops) fn join_log_softmax_backward(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+pub(in crate::ops) fn join_log_softmax_backward(
+    op: &'static Op,
+    arguments: &[Value],
+    label: &Label,
+) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     let output = call.tensor("output")?;
     let narrows = call.int("input_dtype") != Info::of(&output).map(|info| info.dtype().into());
     if !call.along_classes() || narrows && !(output.device().is_cuda() && output.f_kind()? == Kind::Float) {
         return Ok(None);
     }
-    let Some(grad) = nll::log_softmax_backward(&call.tensor("grad_output")?, &output)? else { return Ok(None) };
+    let Some(grad) = nll::log_softmax_backward(label, &call.tensor("grad_output")?, &output)? else { return Ok(None) };
     one(if narrows { grad.f_to_kind(Kind::Half)? } else { grad })
 }
 
-fn nll_loss(op: &'static Op, arguments: &[Value], ndim: RangeInclusive<usize>) -> Result<Option<Values>> {
+fn nll_loss(
+    op: &'static Op,
+    arguments: &[Value],
+    label: &Label,
+    ndim: RangeInclusive<usize>,
+) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     let Some(input) = call.nll_input("nll_loss", ndim)? else { return Ok(None) };
-    Ok(Some(values(nll::forward(&input, &call.tensor("target")?, &call.options())?)))
+    Ok(Some(values(nll::forward(label, &input, &call.tensor("target")?, &call.options())?)))
 }
 
-fn nll_loss_backward(op: &'static Op, arguments: &[Value], ndim: RangeInclusive<usize>) -> Result<Option<Values>> {
+fn nll_loss_backward(
+    op: &'static Op,
+    arguments: &[Value],
+    label: &Label,
+    ndim: RangeInclusive<usize>,
+) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     let Some(input) = call.nll_input("nll_loss_backward", ndim)? else { return Ok(None) };
     let (grad, target, total) = (call.tensor("grad_output")?, call.tensor("target")?, call.tensor("total_weight")?);
-    one(nll::backward(&grad, &input, &target, &call.options(), &total)?)
+    one(nll::backward(label, &grad, &input, &target, &call.options(), &total)?)
 }
 
 struct LossArguments<'a> {
@@ -141,8 +157,8 @@ impl LossArguments<'_> {
             return Ok(None);
         }
         if let Some(refusal) = split_classes(&input)? {
-            scopes::judge(name, Move::AcrossShards, &refusal)?;
-            scopes::judge(name, Move::Operand, &refusal)?;
+            scopes::check(name, Move::AcrossShards, &refusal)?;
+            scopes::check(name, Move::Operand, &refusal)?;
         }
         Ok(Some(input))
     }

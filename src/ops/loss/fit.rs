@@ -3,8 +3,8 @@
 use tch::{Kind, Tensor};
 
 use super::frame::Frame;
-use super::labels::{Labels, Target, pick};
 use super::rows;
+use super::targets::{Target, Targets, pick};
 use crate::Result;
 
 /// Per row, `softmax(x) = share * exp(x - max)` on this rank's classes.
@@ -60,29 +60,29 @@ pub(super) struct Fit {
 
 impl Fit {
     /// `logits` has this rank's classes last.
-    pub(super) fn of(logits: &Tensor, labels: &Labels) -> Result<Self> {
-        let spread = labels.spread(logits)?;
+    pub(super) fn of(logits: &Tensor, targets: &Targets) -> Result<Self> {
+        let spread = targets.spread(logits)?;
         let found = rows::statistics(logits, spread.as_ref())?;
         let (max, sum, mut gap) = (found.f_select(-1, 0)?, found.f_select(-1, 1)?, found.f_select(-1, 2)?);
-        let (column, weight) = match &labels.target {
-            Target::Index { column, .. } => (column.shallow_clone(), labels.weight_at(column)?),
+        let (column, weight) = match &targets.target {
+            Target::Index { column, .. } => (column.shallow_clone(), targets.weight_at(column)?),
             Target::Probabilities(_) => (max.f_full_like(-1)?, max.f_zeros_like()?),
         };
-        let hot = weight.f_mul_scalar(1.0 - labels.smoothing)?;
-        if let Target::Index { column, .. } = &labels.target {
+        let hot = weight.f_mul_scalar(1.0 - targets.smoothing)?;
+        if let Target::Index { column, .. } = &targets.target {
             gap = gap.f_addcmul(&hot, &max.f_sub(&pick(logits, column)?)?.f_masked_fill(&column.f_lt(0)?, 0)?)?;
         }
         let mass = match spread {
             Some(spread) => hot.f_add(&spread.f_sum_dim_intlist(-1, false, None)?.f_to_kind(Kind::Double)?)?,
             None => hot.shallow_clone(),
         };
-        let merged = Merged::of(&labels.frame, &Tensor::f_stack(&[max, sum, gap, mass, weight], -1)?)?;
+        let merged = Merged::of(&targets.frame, &Tensor::f_stack(&[max, sum, gap, mass, weight], -1)?)?;
 
         let of_ranks = |index| merged.all.f_select(-1, index);
         let mass = over_ranks(&of_ranks(3)?)?;
         let loss = over_ranks(&of_ranks(2)?.f_addcmul(&of_ranks(3)?, &merged.drop)?)?;
-        let loss = labels.mask(&loss.f_addcmul(&mass, &merged.sum.f_log()?)?)?;
-        let weight = match labels.target {
+        let loss = targets.mask(&loss.f_addcmul(&mass, &merged.sum.f_log()?)?)?;
+        let weight = match targets.target {
             Target::Index { .. } => over_ranks(&of_ranks(4)?)?,
             Target::Probabilities(_) => loss.f_ones_like()?,
         };
@@ -90,11 +90,11 @@ impl Fit {
     }
 
     /// Writes the logits' gradient to `out`, which is contiguous and may be `logits`.
-    pub(super) fn gradient(&self, logits: &Tensor, labels: &Labels, upstream: &Tensor, out: &Tensor) -> Result<()> {
+    pub(super) fn gradient(&self, logits: &Tensor, targets: &Targets, upstream: &Tensor, out: &Tensor) -> Result<()> {
         let (Softmax { max, share }, upstream) =
-            (&self.merged.softmax, labels.mask(&upstream.f_expand_as(&self.mass)?)?);
+            (&self.merged.softmax, targets.mask(&upstream.f_expand_as(&self.mass)?)?);
         let scale = upstream.f_mul(&self.mass)?.f_mul(share)?;
         let terms = Tensor::f_stack(&[max, &scale, &upstream, &self.column.f_to_kind(Kind::Double)?, &self.hot], -1)?;
-        rows::gradient(logits, labels.spread(logits)?.as_ref(), &terms, out)
+        rows::gradient(logits, targets.spread(logits)?.as_ref(), &terms, out)
     }
 }

@@ -5,14 +5,18 @@ use tch::Tensor;
 use crate::comm::Group;
 use crate::ffi::autograd::in_backward;
 use crate::layout::{Axes, Cut, Layout, Part};
+use crate::parallel::fsdp;
 use crate::rules::refusal::{Names, Refusal};
 use crate::scopes::{self, Move};
-use crate::tensor::{Sharded, dtype_name, units};
+use crate::tensor::{Sharded, dtype_name};
+use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
 #[derive(Clone)]
 pub(super) struct Frame {
+    /// The name for errors and scopes.
     pub op: &'static str,
+    pub label: Label,
     /// What the scopes take it for when an operand has to move.
     pub moves: Move,
     /// `None` if all operands are plain.
@@ -29,14 +33,14 @@ pub(super) fn mesh_of(tensors: &[&Tensor]) -> Result<Option<Mesh>> {
 }
 
 /// How `tensor` is placed on `mesh`. A plain one is replicated.
-pub(super) fn layout_of(op: &str, tensor: &Tensor, mesh: Option<&Mesh>) -> Result<Layout> {
+pub(super) fn layout_of(op: &'static str, tensor: &Tensor, mesh: Option<&Mesh>) -> Result<Layout> {
     match mesh {
         Some(mesh) => Ok(Sharded::on(tensor, mesh, op)?.layout()),
         None => Ok(Layout::replicated(&tensor.size(), &[])),
     }
 }
 
-/// A layout of `shape` with the cuts of `layout` on the dims that `moved` gives them. It has the same holders, and other axes
+/// A layout of `shape` with the cuts of `layout` on the dims that `moved` gives them. It has the same owners, and other axes
 /// replicate it.
 pub(super) fn project(layout: &Layout, shape: &[i64], moved: impl Fn(usize) -> Option<usize>) -> Layout {
     let part = |part: &Part| part.cut().and_then(|cut| Some(Part::Cut(Cut { dim: moved(cut.dim)?, ..cut })));
@@ -44,25 +48,31 @@ pub(super) fn project(layout: &Layout, shape: &[i64], moved: impl Fn(usize) -> O
 }
 
 /// `layout` on the stage where the `others` lie, if it has none of its own.
-pub(super) fn held_with(op: &str, layout: Layout, others: &[&Tensor]) -> Result<Layout> {
+pub(super) fn held_with(op: &'static str, layout: Layout, others: &[&Tensor]) -> Result<Layout> {
     let mesh = mesh_of(others)?;
     others.iter().filter(|_| mesh.is_some()).try_fold(layout, |layout, other| {
         let theirs = layout_of(op, other, mesh.as_ref())?;
-        Ok(if theirs.mesh == layout.mesh { layout.or_held_as(&theirs) } else { layout })
+        Ok(if theirs.mesh == layout.mesh { layout.or_owned_as(&theirs) } else { layout })
     })
 }
 
 /// Says so if the classes of `logits` are split.
 pub(super) fn split_classes(logits: &Tensor) -> Result<Option<Refusal>> {
-    Ok(Frame::of("", logits, &[], Move::Allowed)?.split_classes(logits))
+    Ok(Frame::of("", &Label::unchecked(""), logits, &[], Move::Allowed)?.split_classes(logits))
 }
 
 impl Frame {
     /// The frame of `logits` as they are placed, with classes where libtorch's losses have them.
-    pub(super) fn of(op: &'static str, logits: &Tensor, others: &[&Tensor], moves: Move) -> Result<Self> {
+    pub(super) fn of(
+        op: &'static str,
+        label: &Label,
+        logits: &Tensor,
+        others: &[&Tensor],
+        moves: Move,
+    ) -> Result<Self> {
         let mesh = mesh_of(&[&[logits], others].concat())?;
         let layout = held_with(op, layout_of(op, logits, mesh.as_ref())?.reduced(), others)?;
-        Ok(Self { op, moves, mesh, dim: usize::from(layout.shape.len() > 1), logits: layout })
+        Ok(Self { op, label: label.clone(), moves, mesh, dim: usize::from(layout.shape.len() > 1), logits: layout })
     }
 
     /// `like` has the logits' dtype.
@@ -74,7 +84,7 @@ impl Frame {
 
     /// Fails if a scope refuses the fused loss's collective. `like` has the logits' dtype.
     pub(super) fn admit(&self, like: &Tensor) -> Result<()> {
-        self.split_classes(like).map_or(Ok(()), |refusal| scopes::judge(self.op, Move::FusedLoss, &refusal))
+        self.split_classes(like).map_or(Ok(()), |refusal| scopes::check(self.op, Move::FusedLoss, &refusal))
     }
 
     pub(super) fn with_unsplit_classes(&self) -> Self {
@@ -111,9 +121,9 @@ impl Frame {
     pub(super) fn take(&self, tensor: &Tensor, layout: &Layout) -> Result<Tensor> {
         let Some(mesh) = &self.mesh else { return Ok(tensor.f_detach()?) };
         let source = Sharded::on(tensor, mesh, self.op)?;
-        scopes::judge_steps(self.op, self.moves, &source, layout)?;
+        scopes::check_steps(self.op, self.moves, &source, layout)?;
         if self.moves != Move::Allowed && !source.layout().is_whole() {
-            scopes::judge_change(
+            scopes::check_change(
                 self.op,
                 &source,
                 layout,
@@ -121,18 +131,19 @@ impl Frame {
             )?;
         }
         if mesh.world().checking() && !in_backward() && !source.shard.sharding.is_absent {
-            let (local, what) = (source.local()?, format!("the operand {} of {}", source.describe(), self.op));
+            let (local, what) =
+                (source.local(self.label.op)?, format!("the operand {} of {}", source.describe(), self.op));
             for (axis, _) in source.layout().parts.iter().enumerate().filter(|(_, part)| **part == Part::Replicate) {
-                mesh.group(axis).check_equal(&local, &what)?;
+                mesh.group(axis).check_equal(self.label.op, &local, &what)?;
             }
         }
-        units::local_as(&units::with_source(source, tensor), layout)
+        fsdp::local_as(self.label.op, &fsdp::with_expression(source, tensor), layout)
     }
 
     /// The tensor whose part under `layout` is `local`, which is dense and which nothing else holds.
     pub(super) fn put(&self, local: &Tensor, layout: &Layout) -> Result<Tensor> {
         match &self.mesh {
-            Some(mesh) => crate::tensor::wrap(local, mesh, layout),
+            Some(mesh) => crate::tensor::wrap(local, mesh, layout, &self.label),
             None => Ok(local.shallow_clone()),
         }
     }
@@ -147,7 +158,7 @@ impl Frame {
         let (local, dim) = (local.f_movedim(-1, self.dim as i64)?, self.dim as i64);
         let Some(mesh) = &self.mesh else { return Ok(local) };
         let order: Vec<i64> = (0..local.dim() as i64).filter(|&other| other != dim).chain([dim]).collect();
-        Ok(Sharded::new(&local, mesh, &self.logits, &order, Axes::NONE)?.into_tensor())
+        Ok(Sharded::new(&local, mesh, &self.logits, &order, Axes::NONE, &self.label)?.into_tensor())
     }
 
     /// The groups that split the classes, or else those that split the rows. An absent rank has none.
@@ -159,11 +170,14 @@ impl Frame {
 
     /// `local` from every rank that holds other classes of the same rows, along a new first dim.
     pub(super) fn gather_classes(&self, local: &Tensor) -> Result<Tensor> {
-        crate::ops::site::stack(local, self.groups(true))
+        crate::ops::site::stack(&self.label, local, self.groups(true))
     }
 
     /// Sums `local` in place over the ranks that hold other classes, or else other rows.
     pub(super) fn sum_over(&self, classes: bool, local: &Tensor) -> Result<()> {
-        self.groups(classes).try_for_each(|group| group.all_reduce(local, Reduce::Sum))
+        for group in self.groups(classes) {
+            group.all_reduce(&self.label, local, Reduce::Sum)?;
+        }
+        Ok(())
     }
 }

@@ -4,33 +4,34 @@ use tch::{Kind, Reduction, Tensor};
 
 use super::fit::Fit;
 use super::frame::Frame;
-use super::labels::{Labels, LossOptions, Target};
 use super::rows::wide;
+use super::targets::{LossOptions, Target, Targets};
+use crate::Result;
 use crate::ffi::autograd::grad_enabled;
 use crate::scopes::Move;
 use crate::tensor::attach;
-use crate::{Result, trace};
+use crate::trace::Label;
 
 const OP: &str = "cross_entropy";
 
 /// The loss of logits that have at least one dim and one class. Pending sums of the logits are done on a copy.
-pub(super) fn cross_entropy(logits: &Tensor, target: &Tensor, options: &LossOptions) -> Result<Tensor> {
+pub(super) fn cross_entropy(label: &Label, logits: &Tensor, target: &Tensor, options: &LossOptions) -> Result<Tensor> {
     let inputs: Vec<&Tensor> = [logits, target].into_iter().chain(&options.weight).collect();
-    let frame = Frame::of(OP, logits, &inputs, Move::LossOperand)?;
+    let frame = Frame::of(OP, label, logits, &inputs, Move::LossOperand)?;
     frame.admit(logits)?;
-    let labels = Labels::new(frame, logits.f_kind()?, target, options)?;
-    let local = labels.frame.take_rows(logits)?;
-    let fit = Fit::of(&local, &labels)?;
-    let (loss, divisor) = labels.reduce(&fit.loss, &fit.weight)?;
-    attach(loss, &inputs, &[&[&local], &inputs[..]].concat(), move |grad, saved, needed| {
-        let _label = trace::in_op(OP, true);
+    let targets = Targets::new(frame, logits.f_kind()?, target, options)?;
+    let local = targets.frame.take_rows(logits)?;
+    let fit = Fit::of(&local, &targets)?;
+    let (loss, divisor) = targets.reduce(&fit.loss, &fit.weight)?;
+    attach(label, loss, &inputs, &[&[&local], &inputs[..]].concat(), move |label, grad, saved, needed| {
+        let targets = targets.for_backward(label)?;
         let (local, inputs) = (&saved[0], &saved[1..]);
         let fast = needed[0] && !grad_enabled();
-        let mut grads = by_ops(&labels, &divisor, grad, inputs, &[&[needed[0] && !fast], &needed[1..]].concat())?;
+        let mut grads = by_ops(&targets, &divisor, grad, inputs, &[&[needed[0] && !fast], &needed[1..]].concat())?;
         if fast {
             let out = Tensor::f_empty(local.size(), (local.f_kind()?, local.device()))?;
-            fit.gradient(local, &labels, &labels.upstream(grad, &divisor)?, &out)?;
-            grads[0] = Some(labels.frame.put_rows(&out)?);
+            fit.gradient(local, &targets, &targets.upstream(grad, &divisor)?, &out)?;
+            grads[0] = Some(targets.frame.put_rows(&out)?);
         }
         Ok(grads)
     })
@@ -40,7 +41,7 @@ pub(super) fn cross_entropy(logits: &Tensor, target: &Tensor, options: &LossOpti
 ///
 /// It is slower than the kernel and can be differentiated again.
 pub(super) fn by_ops(
-    labels: &Labels,
+    targets: &Targets,
     divisor: &Tensor,
     grad: &Tensor,
     inputs: &[Tensor],
@@ -50,38 +51,38 @@ pub(super) fn by_ops(
     if !needed.contains(&true) {
         return Ok(grads);
     }
-    let (frame, logits) = (&labels.frame, &inputs[0]);
-    let (dim, kind) = (frame.dim as i64, wide(labels.kind));
+    let (frame, logits) = (&targets.frame, &inputs[0]);
+    let (dim, kind) = (frame.dim as i64, wide(targets.kind));
     let log_p = logits.f_log_softmax(dim, kind)?;
     let mut upstream = grad.f_to_kind(kind)?;
-    if labels.reduction == Reduction::Mean {
+    if targets.reduction == Reduction::Mean {
         // As a plain tensor it would count as replicated, and an absent rank has no divisor.
         upstream = upstream.f_div(&frame.put(&divisor.f_to_dtype(kind, false, true)?, &frame.whole(&[]))?)?;
     }
-    let q = match &labels.target {
+    let q = match &targets.target {
         Target::Index { column, counted, .. } => {
             upstream =
                 upstream.f_where_scalarother(&frame.put(&counted.copy(), &frame.per_row())?, 0)?.f_unsqueeze(dim)?;
             let classes = frame.logits.local_shape(frame.coords())[frame.dim];
             let classes = Tensor::f_arange(classes, (Kind::Int64, column.device()))?;
-            let hot = labels.weight_at(column)?.f_mul_scalar(1.0 - labels.smoothing)?.f_to_kind(kind)?;
+            let hot = targets.weight_at(column)?.f_mul_scalar(1.0 - targets.smoothing)?.f_to_kind(kind)?;
             let mut q = hot.f_unsqueeze(-1)?.f_mul(&column.f_unsqueeze(-1)?.f_eq_tensor(&classes)?)?;
-            if let Some(spread) = labels.spread(&q)? {
+            if let Some(spread) = targets.spread(&q)? {
                 q = q.f_add_(&spread)?;
             }
             frame.put_rows(&q)?
         }
         Target::Probabilities(_) => {
-            if labels.reduction == Reduction::None {
+            if targets.reduction == Reduction::None {
                 upstream = upstream.f_unsqueeze(dim)?;
             }
             let mut along = vec![1; logits.dim()];
             along[frame.dim] = frame.classes();
             let weight = inputs.get(2).map(|weight| weight.f_to_kind(kind)?.f_reshape(&along)).transpose()?;
             let weighted = |values: &Tensor| weight.as_ref().map_or(Ok(values.shallow_clone()), |it| values.f_mul(it));
-            let kept = 1.0 - labels.smoothing;
+            let kept = 1.0 - targets.smoothing;
             let smooth = || {
-                inputs[1].f_to_kind(kind)?.f_mul_scalar(kept)?.f_add_scalar(labels.smoothing / along[frame.dim] as f64)
+                inputs[1].f_to_kind(kind)?.f_mul_scalar(kept)?.f_add_scalar(targets.smoothing / along[frame.dim] as f64)
             };
             let of_q = || log_p.f_mul(&upstream.f_neg()?);
             if needed[1] {

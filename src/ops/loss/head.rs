@@ -9,19 +9,20 @@ use tch::{Device, Kind, Reduction, Tensor};
 use super::fit::Fit;
 use super::frame::{Frame, held_with, layout_of, mesh_of, project};
 use super::fused::by_ops;
-use super::labels::{Labels, LossOptions, width};
 use super::rows::wide;
+use super::targets::{LossOptions, Targets, width};
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::devices::{autocast_operand, gpu_memory};
-use crate::ffi::eagerly;
+use crate::fingerprint::hash;
+use crate::graph::trace_function;
 use crate::layout::{Axes, Cut, Layout, Part};
-use crate::lineage::{hash, subject};
 use crate::ops::cpu::CPU;
 use crate::ops::faster::{lacks_instructions, multiply_into, prefers_onednn};
+use crate::parallel::call_function;
 use crate::scopes::Move;
-use crate::tensor::{Sharded, attach, descent};
-use crate::watching::offer_function;
-use crate::{Error, Reduce, Result, stages, trace};
+use crate::tensor::{Sharded, attach};
+use crate::trace::Label;
+use crate::{Error, Reduce, Result};
 
 const OP: &str = "linear_cross_entropy";
 /// On the CPU a chunk of logits takes about this fraction of the weight's memory.
@@ -71,7 +72,6 @@ pub fn linear_cross_entropy(
     target: &Tensor,
     options: &LossOptions,
 ) -> Result<Tensor> {
-    let _label = trace::in_op(OP, false);
     if ![hidden, weight, target].into_iter().chain(bias).chain(&options.weight).all(Tensor::defined) {
         return Err(Error::invalid(OP, "an operand is undefined"));
     }
@@ -87,40 +87,39 @@ pub fn linear_cross_entropy(
         linear_cross_entropy(hidden, weight, all[3].as_ref(), target, &options)
     };
     let operands = [Some(hidden), Some(weight), Some(target), bias, options.weight.as_ref()];
-    if let Some(loss) = offer_function(OP, &operands, again) {
+    if let Some(loss) = trace_function(OP, &operands, again) {
         return loss;
     }
-    eagerly(|| {
-        let head = stages::met(OP, [hidden, weight].into_iter().chain(bias))?;
+    let head = Vec::from_iter([hidden, weight].into_iter().chain(bias));
+    let others = Vec::from_iter([target].into_iter().chain(&options.weight));
+    let hashed = hash((reduction.to_int(), ignore_index, head.len()));
+    call_function(OP, (&head, &others), (hashed, &[label_smoothing]), |head, label| {
         let head = head.iter().map(autocast_operand).collect::<Result<Vec<_>>>()?;
-        head_and_loss(&Vec::from_iter(&head), target, options)
+        head_and_loss(label, &Vec::from_iter(&head), target, options)
     })
 }
 
-fn head_and_loss(head: &[&Tensor], target: &Tensor, options: &LossOptions) -> Result<Tensor> {
+fn head_and_loss(label: &Label, head: &[&Tensor], target: &Tensor, options: &LossOptions) -> Result<Tensor> {
     let (hidden, weight) = (head[0], head[1]);
     let inputs: Vec<&Tensor> = head.iter().copied().chain([target]).chain(&options.weight).collect();
-    let frame = frame_of(head, &inputs)?;
+    let frame = frame_of(label, head, &inputs)?;
     frame.admit(hidden)?;
-    let salt = hash((options.reduction.to_int(), options.ignore_index, head.len()));
-    let descent = frame.mesh.as_ref().map(|mesh| descent(mesh, OP, salt, &inputs, &[options.label_smoothing]));
-    let _subject = descent.transpose()?.map(subject::enter);
     let layouts = layouts(&frame, width(weight));
-    let labels = Labels::new(frame, hidden.f_kind()?, target, options)?;
+    let targets = Targets::new(frame, hidden.f_kind()?, target, options)?;
     // f16 has too little range for gradients that are scaled only afterwards.
-    let eager = grad_enabled() && labels.reduction != Reduction::None && hidden.f_kind()? != Kind::Half;
+    let eager = grad_enabled() && targets.reduction != Reduction::None && hidden.f_kind()? != Kind::Half;
     let wanted = std::array::from_fn(|index| eager && head.get(index).is_some_and(|it| it.requires_grad()));
-    let pass = Pass::run(head, &labels, &Tensor::f_ones([0; 0], (Kind::Double, hidden.device()))?, wanted)?;
-    let (loss, divisor) = labels.reduce(&pass.losses, &pass.weights)?;
+    let pass = Pass::run(head, &targets, &Tensor::f_ones([0; 0], (Kind::Double, hidden.device()))?, wanted)?;
+    let (loss, divisor) = targets.reduce(&pass.losses, &pass.weights)?;
     let (ready, count) = (Mutex::new(eager.then_some(pass.grads)), head.len());
-    attach(loss, &inputs, &inputs, move |grad, inputs, needed| {
-        let _label = trace::in_op(OP, true);
+    attach(label, loss, &inputs, &inputs, move |label, grad, inputs, needed| {
+        let targets = targets.for_backward(label)?;
         let (head, rest) = inputs.split_at(count);
         let ready = ready.lock().take();
         if grad_enabled() || needed[count..].contains(&true) {
-            return with_whole_logits(&labels, &divisor, grad, head, rest, needed);
+            return with_whole_logits(&targets, &divisor, grad, head, rest, needed);
         }
-        let upstream = labels.upstream(grad, &divisor)?;
+        let upstream = targets.upstream(grad, &divisor)?;
         let grads = match ready {
             Some(grads) => {
                 // With every target ignored a mean's factor is not finite, and the gradient is still zero.
@@ -131,22 +130,22 @@ fn head_and_loss(head: &[&Tensor], target: &Tensor, options: &LossOptions) -> Re
             }
             None => {
                 let wanted = std::array::from_fn(|index| index < count && needed[index]);
-                Pass::run(&head.iter().collect::<Vec<_>>(), &labels, &upstream, wanted)?.grads
+                Pass::run(&head.iter().collect::<Vec<_>>(), &targets, &upstream, wanted)?.grads
             }
         };
         let put = |(grad, layout): (Option<Tensor>, &Layout)| {
             // Each rank has the terms from its own rows and classes.
-            let cut = |axis: usize| labels.frame.logits.parts[axis] != Part::Replicate;
+            let cut = |axis: usize| targets.frame.logits.parts[axis] != Part::Replicate;
             let terms = layout
                 .map(|axis, part| if part == Part::Replicate && cut(axis) { Part::Partial(Reduce::Sum) } else { part });
-            grad.map(|grad| labels.frame.put(&grad.f_to_kind(head[0].f_kind()?)?, &terms)).transpose()
+            grad.map(|grad| targets.frame.put(&grad.f_to_kind(head[0].f_kind()?)?, &terms)).transpose()
         };
         grads.into_iter().zip(&layouts).take(count).map(put).collect()
     })
 }
 
 /// Checks the head's operands, and says how its logits would be placed.
-fn frame_of(head: &[&Tensor], inputs: &[&Tensor]) -> Result<Frame> {
+fn frame_of(label: &Label, head: &[&Tensor], inputs: &[&Tensor]) -> Result<Frame> {
     let (hidden, weight) = (head[0].size(), head[1].size());
     let (&[classes @ (1..), features], Some((&last, rows))) = (&weight[..], hidden.split_last()) else {
         let problem =
@@ -165,15 +164,22 @@ fn frame_of(head: &[&Tensor], inputs: &[&Tensor]) -> Result<Frame> {
     }
     let (mesh, dim) = (mesh_of(inputs)?, rows.len());
     let (hidden, weight) = (layout_of(OP, head[0], mesh.as_ref())?, layout_of(OP, head[1], mesh.as_ref())?);
-    let on_use = Sharded::of(head[1])?.map_or(Axes::NONE, |weight| weight.shard.sharding.on_use);
+    let fsdp_axes = Sharded::of(head[1])?.map_or(Axes::NONE, |weight| weight.shard.sharding.fsdp_axes);
     let part = |axis: usize| {
         let of_rows = hidden.parts[axis].cut().filter(|cut| cut.dim < dim);
         let of_classes = weight.parts[axis].cut().filter(|cut| cut.dim == 0).map(|cut| Cut { dim, ..cut });
-        if on_use.contains(axis) { of_rows.or(of_classes) } else { of_classes.or(of_rows) }
+        if fsdp_axes.contains(axis) { of_rows.or(of_classes) } else { of_classes.or(of_rows) }
             .map_or(Part::Replicate, Part::Cut)
     };
     let logits = Layout::new(&[rows, &[classes]].concat(), &hidden.mesh, (0..hidden.mesh.len()).map(part));
-    Ok(Frame { op: OP, moves: Move::LossOperand, mesh, logits: held_with(OP, logits, inputs)?, dim })
+    Ok(Frame {
+        op: OP,
+        label: label.clone(),
+        moves: Move::LossOperand,
+        mesh,
+        logits: held_with(OP, logits, inputs)?,
+        dim,
+    })
 }
 
 fn layouts(frame: &Frame, features: i64) -> PerOperand<Layout> {
@@ -195,21 +201,21 @@ struct Pass {
 }
 
 impl Pass {
-    fn run(head: &[&Tensor], labels: &Labels, upstream: &Tensor, wanted: PerOperand<bool>) -> Result<Self> {
+    fn run(head: &[&Tensor], targets: &Targets, upstream: &Tensor, wanted: PerOperand<bool>) -> Result<Self> {
         // Taken for each pass, so that a gathered weight does not outlive its use.
-        let head = head.iter().zip(layouts(&labels.frame, width(head[1]))).map(|(it, at)| labels.frame.take(it, &at));
+        let head = head.iter().zip(layouts(&targets.frame, width(head[1]))).map(|(it, at)| targets.frame.take(it, &at));
         let head = head.map(|it| it.and_then(as_multiplied)).collect::<Result<Vec<_>>>()?;
         let (weight, bias) = (&head[1], head.get(2));
         let (kind, device, (classes, features)) = (weight.f_kind()?, weight.device(), weight.size2()?);
-        let shape = labels.frame.per_row().local_shape(labels.frame.coords());
+        let shape = targets.frame.per_row().local_shape(targets.frame.coords());
         let rows: i64 = shape.iter().product();
         let flat = |tensor: &Tensor, tail: usize| -> Result<Tensor> {
             Ok(tensor.f_reshape([&[rows], &tensor.size()[tensor.dim() - tail..]].concat())?)
         };
-        let (hidden, labels) = (flat(&head[0], 1)?, labels.of_rows(flat)?);
+        let (hidden, targets) = (flat(&head[0], 1)?, targets.of_rows(flat)?);
         let upstream = flat(&upstream.f_expand(&shape[..], false)?, 0)?;
 
-        let step = rows_per_chunk(&labels.frame, features, device, wanted[1]);
+        let step = rows_per_chunk(&targets.frame, features, device, wanted[1]);
         // One chunk writes the weight's gradient. Several add to it, in a dtype that bears that.
         let sum_kind = if rows > step { wide(kind) } else { kind };
         let empty = |shape: &[i64], kind| Tensor::f_empty(shape, (kind, device));
@@ -227,19 +233,19 @@ impl Pass {
         for (start, count) in pieces(rows, step) {
             let some = |tensor: &Tensor| tensor.f_narrow(0, start, count);
             let (hidden, logits) = (some(&hidden)?, chunk.f_narrow(0, 0, count)?);
-            let labels = labels.of_rows(|tensor, _| Ok(some(tensor)?))?;
+            let targets = targets.of_rows(|tensor, _| Ok(some(tensor)?))?;
             for (first, count) in pieces(classes, tile) {
                 let (weight, mut out) = (weight.f_narrow(0, first, count)?.f_tr()?, logits.f_narrow(1, first, count)?);
                 bias.map_or(Ok(()), |bias| out.f_copy_(&bias.f_narrow(0, first, count)?))?;
                 multiply_into(&out, &hidden, &weight, bias.is_some())?;
             }
-            let fit = Fit::of(&logits, &labels)?;
+            let fit = Fit::of(&logits, &targets)?;
             some(&losses)?.f_copy_(&fit.loss)?;
             some(&weights)?.f_copy_(&fit.weight)?;
             if !wanted.contains(&true) {
                 continue;
             }
-            fit.gradient(&logits, &labels, &some(&upstream)?, &logits)?;
+            fit.gradient(&logits, &targets, &some(&upstream)?, &logits)?;
             if let Some(grad) = &of_hidden {
                 multiply_into(&some(grad)?, &logits, weight, false)?;
             }
@@ -288,7 +294,7 @@ fn pieces(total: i64, step: i64) -> impl Iterator<Item = (i64, i64)> {
 
 /// The gradients by ordinary ops, for a second derivative or for a target that needs a gradient of the logits' size.
 fn with_whole_logits(
-    labels: &Labels,
+    targets: &Targets,
     divisor: &Tensor,
     grad: &Tensor,
     head: &[Tensor],
@@ -298,9 +304,9 @@ fn with_whole_logits(
     let (hidden, weight) = (&head[0], &head[1]);
     let inputs: Vec<_> =
         [hidden.f_linear(weight, head.get(2))?].into_iter().chain(rest.iter().map(Tensor::shallow_clone)).collect();
-    let mut grads = by_ops(labels, divisor, grad, &inputs, &[&[true], &needed[head.len()..]].concat())?;
+    let mut grads = by_ops(targets, divisor, grad, &inputs, &[&[true], &needed[head.len()..]].concat())?;
     let slopes = grads.remove(0).expect("it was asked for");
-    let rows = labels.frame.per_row().shape.iter().product();
+    let rows = targets.frame.per_row().shape.iter().product();
     let flat = |tensor: &Tensor| tensor.f_reshape([rows, width(tensor)]);
     let of_head = |index| match index {
         0 => slopes.f_matmul(weight),

@@ -10,12 +10,12 @@ mod fit;
 mod frame;
 mod fused;
 mod head;
-mod labels;
 mod nll;
 mod pointwise;
 mod rows;
 mod simd;
+mod targets;
 
 pub(super) use entries::{join_log_softmax_backward, override_by_registry, postpone_log_softmax, register};
 pub use head::linear_cross_entropy;
-pub use labels::LossOptions;
+pub use targets::LossOptions;

@@ -5,7 +5,6 @@
 //! Likewise the gradient of `nll_loss` stays one number a row until it is read, and `log_softmax`'s backward takes it
 //! in that form. All this happens below autograd, whose graph is the one that it has on one device.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -13,11 +12,12 @@ use tch::{Kind, Reduction, Tensor};
 
 use super::fit::{Fit, Merged, Softmax};
 use super::frame::Frame;
-use super::labels::{Labels, LossOptions, Target, pick, width};
 use super::rows::{self, wide};
+use super::targets::{LossOptions, Target, Targets, pick, width};
 use crate::Result;
 use crate::scopes::Move;
-use crate::tensor::{Fill, Sharded};
+use crate::tensor::{Derived, Refill, Sharded};
+use crate::trace::Label;
 
 const OP: &str = "nll_loss";
 
@@ -28,16 +28,26 @@ struct Unnormalised {
     statistics: Mutex<Option<Merged>>,
 }
 
-impl Fill for Unnormalised {
-    fn fill(&self, local: &Tensor) -> Result<()> {
-        let known = self.statistics.lock().take();
-        let merged = known.map_or_else(|| Merged::of(&self.frame, &rows::statistics(local, None)?), Ok)?;
+impl Unnormalised {
+    fn of<'a>(derived: &'a Derived, frame: &Frame) -> Option<&'a Self> {
+        derived.refill::<Self>().filter(|it| is_alike(&it.frame, frame))
+    }
+}
+
+impl Refill for Unnormalised {
+    fn values(&self, local: &Tensor, _: Option<&Tensor>, label: &Label) -> Result<Option<Tensor>> {
+        let (known, _guard) = (self.statistics.lock().take(), tch::no_grad_guard());
+        let merged = match known {
+            Some(merged) => merged,
+            None => Merged::of(&Frame { label: label.clone(), ..self.frame.clone() }, &rows::statistics(local, None)?)?,
+        };
         let kind = wide(local.f_kind()?);
         let mut values = local.f_to_kind(kind)?;
         for term in merged.log_sum_exp()? {
             values = values.f_sub_(&term.f_to_kind(kind)?.f_unsqueeze(-1)?)?;
         }
-        Ok(local.shallow_clone().f_copy_(&values)?)
+        local.shallow_clone().f_copy_(&values)?;
+        Ok(None)
     }
 }
 
@@ -47,15 +57,16 @@ struct Spikes {
     column_and_pull: Mutex<[Tensor; 2]>,
 }
 
-impl Fill for Spikes {
-    fn fill(&self, local: &Tensor) -> Result<()> {
+impl Refill for Spikes {
+    fn values(&self, local: &Tensor, _: Option<&Tensor>, _: &Label) -> Result<Option<Tensor>> {
+        let _guard = tch::no_grad_guard();
         let [column, pull] = &*self.column_and_pull.lock();
         let mut rows = local.f_movedim(self.frame.dim as i64, -1)?.f_zero_()?;
         if width(&rows) > 0 {
             let values = pull.f_neg()?.f_masked_fill(&column.f_lt(0)?, 0)?.f_to_kind(local.f_kind()?)?;
             let _ = rows.f_scatter_(-1, &column.f_clamp_min(0)?.f_unsqueeze(-1)?, &values.f_unsqueeze(-1)?)?;
         }
-        Ok(())
+        Ok(None)
     }
 }
 
@@ -66,29 +77,32 @@ fn joins(frame: &Frame) -> bool {
         && frame.logits.axes_cutting(frame.dim).next().is_some()
 }
 
-fn later(frame: &Frame, local: &Tensor, fill: impl Fill) -> Result<Tensor> {
+/// The DTensor whose part is `local`, which `refill` completes in place when it is first read.
+fn lazy(frame: &Frame, local: &Tensor, refill: impl Refill) -> Result<Tensor> {
     let tensor = frame.put(local, &frame.logits)?;
     match Sharded::of(&tensor)?.and_then(|sharded| sharded.shard.buffer).filter(|_| joins(frame)) {
-        Some(buffer) => buffer.fill_later(Arc::new(fill)),
-        None => fill.fill(local)?,
+        Some(buffer) => buffer.derive(Derived::new(refill)),
+        None => drop(refill.values(local, None, &frame.label)?),
     }
     Ok(tensor)
 }
 
-/// The fill that all of `tensor` waits for, if it is an `F` made in `frame`, and the memory as it is now.
-fn waiting<F: Fill>(tensor: &Tensor, frame: &Frame, made_in: fn(&F) -> &Frame) -> Result<Option<(Arc<F>, Tensor)>> {
+/// If `tensor` is placed as the logits and is still [`lazy`]: how it is to be completed, and its local tensor as it is now.
+fn unfilled(tensor: &Tensor, frame: &Frame) -> Result<Option<(Arc<Derived>, Tensor)>> {
     let Some(sharded) = Sharded::of(tensor)?.filter(|it| tensor.is_contiguous() && it.layout() == frame.logits) else {
         return Ok(None);
     };
-    let fill = sharded.shard.buffer.as_ref().and_then(|buffer| buffer.unfilled());
-    let fill = fill.and_then(|fill| (fill as Arc<dyn Any + Send + Sync>).downcast::<F>().ok());
-    let fill = fill.filter(|fill| made_in(fill).logits == frame.logits && made_in(fill).mesh == frame.mesh);
-    Ok(fill.map(|fill| (fill, sharded.shard.local().shallow_clone())))
+    let derived = sharded.shard.buffer.as_ref().and_then(|buffer| buffer.derived());
+    Ok(derived.map(|derived| (derived, sharded.shard.local().shallow_clone())))
+}
+
+fn is_alike(a: &Frame, b: &Frame) -> bool {
+    a.logits == b.logits && a.mesh == b.mesh
 }
 
 /// `_log_softmax` over the classes with a result of `kind`, if `nll_loss` could join it.
-pub(super) fn log_softmax(logits: &Tensor, kind: Kind) -> Result<Option<Tensor>> {
-    let frame = Frame::of("log_softmax", logits, &[], Move::Allowed)?;
+pub(super) fn log_softmax(label: &Label, logits: &Tensor, kind: Kind) -> Result<Option<Tensor>> {
+    let frame = Frame::of("log_softmax", label, logits, &[], Move::Allowed)?;
     let supported = matches!(logits.f_kind()?, Kind::Float | Kind::Double | Kind::BFloat16 | Kind::Half);
     if !(supported && joins(&frame)) {
         return Ok(None);
@@ -97,19 +111,18 @@ pub(super) fn log_softmax(logits: &Tensor, kind: Kind) -> Result<Option<Tensor>>
     let local = frame.take(logits, &frame.logits)?;
     let mut copy = Tensor::f_empty(local.size(), (kind, local.device()))?;
     copy.f_copy_(&local)?;
-    later(&frame, &copy, Unnormalised { frame: frame.clone(), statistics: Mutex::default() }).map(Some)
+    lazy(&frame, &copy, Unnormalised { frame: frame.clone(), statistics: Mutex::default() }).map(Some)
 }
 
 /// `_log_softmax_backward_data` over the classes, if `grad` comes straight from `nll_loss`.
-pub(super) fn log_softmax_backward(grad: &Tensor, output: &Tensor) -> Result<Option<Tensor>> {
-    let frame = Frame::of("log_softmax", output, &[grad], Move::Allowed)?;
-    let Some((spikes, _)) = waiting::<Spikes>(grad, &frame, |it| &it.frame)? else {
-        return Ok(None);
-    };
+pub(super) fn log_softmax_backward(label: &Label, grad: &Tensor, output: &Tensor) -> Result<Option<Tensor>> {
+    let frame = Frame::of("log_softmax", label, output, &[grad], Move::Allowed)?;
+    let Some((lazy_grad, _)) = unfilled(grad, &frame)? else { return Ok(None) };
+    let Some(spikes) = lazy_grad.refill::<Spikes>().filter(|it| is_alike(&it.frame, &frame)) else { return Ok(None) };
     let [column, pull] = &spikes.column_and_pull.lock().each_ref().map(Tensor::shallow_clone);
     let one = pull.f_ones_like()?;
-    let of_logits = waiting::<Unnormalised>(output, &frame, |it| &it.frame)?.and_then(|(fill, logits)| {
-        let statistics = fill.statistics.lock();
+    let of_logits = unfilled(output, &frame)?.and_then(|(derived, logits)| {
+        let statistics = Unnormalised::of(&derived, &frame)?.statistics.lock();
         let Softmax { max, share } = &statistics.as_ref()?.softmax;
         Some((logits, max.shallow_clone(), share.shallow_clone()))
     });
@@ -124,42 +137,46 @@ pub(super) fn log_softmax_backward(grad: &Tensor, output: &Tensor) -> Result<Opt
 }
 
 /// The labels in `frame`, and the target's column.
-fn indices(frame: Frame, input: &Tensor, target: &Tensor, options: &LossOptions) -> Result<(Labels, Tensor)> {
-    let labels = Labels::new(frame, input.f_kind()?, target, options)?;
-    let Target::Index { column, .. } = &labels.target else {
+fn indices(frame: Frame, input: &Tensor, target: &Tensor, options: &LossOptions) -> Result<(Targets, Tensor)> {
+    let targets = Targets::new(frame, input.f_kind()?, target, options)?;
+    let Target::Index { column, .. } = &targets.target else {
         return Err(crate::Error::invalid(OP, "the target must hold class indices, not probabilities"));
     };
     let column = column.shallow_clone();
-    Ok((labels, column))
+    Ok((targets, column))
 }
 
 /// `nll_loss_forward` and `nll_loss2d_forward`: the loss and the total weight.
-pub(super) fn forward(input: &Tensor, target: &Tensor, options: &LossOptions) -> Result<[Tensor; 2]> {
+pub(super) fn forward(label: &Label, input: &Tensor, target: &Tensor, options: &LossOptions) -> Result<[Tensor; 2]> {
     let others: Vec<&Tensor> = [target].into_iter().chain(&options.weight).collect();
-    let (labels, column) = indices(Frame::of(OP, input, &others, Move::Operand)?, input, target, options)?;
-    let frame = &labels.frame;
-    let (losses, weights) = match waiting::<Unnormalised>(input, frame, |it| &it.frame)? {
-        Some((fill, logits)) => {
-            let Fit { merged, loss, weight, .. } = Fit::of(&logits, &labels)?;
-            *fill.statistics.lock() = Some(merged);
+    let (targets, column) = indices(Frame::of(OP, label, input, &others, Move::Operand)?, input, target, options)?;
+    let frame = &targets.frame;
+    let lazy_input = unfilled(input, frame)?;
+    let unnormalised =
+        lazy_input.as_ref().and_then(|(derived, logits)| Some((Unnormalised::of(derived, frame)?, logits)));
+    let (losses, weights) = match unnormalised {
+        Some((unnormalised, logits)) => {
+            let Fit { merged, loss, weight, .. } = Fit::of(logits, &targets)?;
+            *unnormalised.statistics.lock() = Some(merged);
             (loss, weight)
         }
         None => {
-            let weights = labels.weight_at(&column)?;
+            let weights = targets.weight_at(&column)?;
             let terms =
                 Tensor::f_stack(&[pick(&frame.take_rows(input)?, &column)?.f_mul(&weights)?.f_neg()?, weights], 0)?;
             frame.sum_over(true, &terms)?;
-            (labels.mask(&terms.f_get(0)?)?, terms.f_get(1)?)
+            (targets.mask(&terms.f_get(0)?)?, terms.f_get(1)?)
         }
     };
-    let (loss, total) = labels.reduce(&losses, &weights)?;
+    let (loss, total) = targets.reduce(&losses, &weights)?;
     // libtorch leaves the total at zero for a batch that is not reduced.
     let total = if options.reduction == Reduction::None && input.dim() > 1 { total.f_zeros_like()? } else { total };
-    Ok([loss, frame.put(&total.f_to_dtype(labels.kind, false, true)?, &frame.whole(&[]))?])
+    Ok([loss, frame.put(&total.f_to_dtype(targets.kind, false, true)?, &frame.whole(&[]))?])
 }
 
 /// `nll_loss_backward` and `nll_loss2d_backward`.
 pub(super) fn backward(
+    label: &Label,
     grad: &Tensor,
     input: &Tensor,
     target: &Tensor,
@@ -167,10 +184,10 @@ pub(super) fn backward(
     total: &Tensor,
 ) -> Result<Tensor> {
     let others: Vec<&Tensor> = [target, grad, total].into_iter().chain(&options.weight).collect();
-    let (labels, column) = indices(Frame::of(OP, input, &others, Move::Operand)?, input, target, options)?;
-    let frame = &labels.frame;
+    let (targets, column) = indices(Frame::of(OP, label, input, &others, Move::Operand)?, input, target, options)?;
+    let frame = &targets.frame;
     let total = frame.take(total, &frame.whole(&total.size()))?.f_to_kind(Kind::Double)?;
-    let mut pull = labels.upstream(grad, &total)?.f_expand_as(&column)?;
+    let mut pull = targets.upstream(grad, &total)?.f_expand_as(&column)?;
     if options.weight.is_some() {
         // `log_softmax`'s backward needs the target's weight on every rank, not only on the one that has its class.
         let frame = if joins(frame) { frame.with_unsplit_classes() } else { frame.clone() };
@@ -178,5 +195,5 @@ pub(super) fn backward(
         pull = pull.f_mul(&unsplit.weight_at(&column)?)?;
     }
     let local = Tensor::f_empty(&frame.logits.local_shape(frame.coords())[..], (input.f_kind()?, input.device()))?;
-    later(frame, &local, Spikes { frame: frame.clone(), column_and_pull: Mutex::new([column, labels.mask(&pull)?]) })
+    lazy(frame, &local, Spikes { frame: frame.clone(), column_and_pull: Mutex::new([column, targets.mask(&pull)?]) })
 }

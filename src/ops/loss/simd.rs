@@ -73,7 +73,7 @@ macro_rules! operations {
         #[inline(always)]
         fn power_of_two<S: Simd>(simd: S, rounded: S::$vector) -> S::$vector {
             let rounded = if size_of::<Self>() == 8 {
-                // pulp shifts only 32-bit lanes, so move the integer to the bottom of the upper one.
+                // pulp shifts only 32-bit channels, so move the integer to the bottom of the upper one.
                 simd.$sub(rounded, simd.$splat(((1u64 << 52) - (1 << 20)) as Self))
             } else {
                 rounded

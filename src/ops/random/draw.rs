@@ -17,13 +17,13 @@ const GPU_PIECE: usize = 1 << 23;
 
 /// Fills the contiguous `out`, which has the first operand's local shape.
 pub(super) fn draw<T: Element + Copy>(
-    site: &Site,
+    site: &mut Site,
     out: Tensor,
     on_cpu: impl Fn(u64) -> T,
     on_gpu: impl Fn(Bits) -> Result<Tensor>,
 ) -> Result<Tensor> {
     check_arguments(site)?;
-    let (key, steps) = (site.mesh.world().next_key(), strides::contiguous(&site.layout().shape));
+    let (key, steps) = (site.mesh.world().next_key(site.label), strides::contiguous(&site.layout().shape));
     if out.device() == Device::Cpu {
         by_numbers(site, &out, &steps, |position| on_cpu(split_mix(key, position)))?;
     } else if out.numel() > 0 {

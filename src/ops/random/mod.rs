@@ -95,7 +95,7 @@ fn exponential(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![draw(site, target(site)?, |bits| -(-unit(bits, 53)).ln_1p() / rate, on_gpu)?])
 }
 
-fn normal(site: &Site) -> Result<Tensor> {
+fn normal(site: &mut Site) -> Result<Tensor> {
     let (mean, deviation) = (number(site, "mean"), number(site, "std"));
     let gauss = |bits| (-2.0 * (1.0 - unit(bits, 53)).ln()).sqrt() * (TAU * unit(split_mix(bits, 0), 53)).cos();
     draw(
@@ -132,7 +132,7 @@ fn integers(site: &mut Site) -> Result<Vec<Tensor>> {
 }
 
 /// Fills `out` with ones at this chance, and else with zeros.
-fn coins(site: &Site, out: Tensor, chance: f64) -> Result<Tensor> {
+fn coins(site: &mut Site, out: Tensor, chance: f64) -> Result<Tensor> {
     draw(site, out, |bits| unit(bits, 53) < chance, |bits| bits.unit_is_below(chance))
 }
 

@@ -1,0 +1,8 @@
+//! What a program calls on tensors and meshes, and the modes that it enters.
+
+mod dtensor;
+mod mesh;
+mod modes;
+
+pub use dtensor::DTensor;
+pub use modes::{autocast, deferred, recompute};

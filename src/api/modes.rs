@@ -1,0 +1,75 @@
+//! Mixed precision, deferred initialisation and activation recomputation.
+
+use tch::Kind;
+
+use crate::dispatch;
+use crate::ffi::autograd::grad_enabled;
+use crate::ffi::devices::{is_narrow, with_autocast};
+use crate::parallel::recompute;
+use crate::tensor::deferred;
+
+/// Runs `f` with this thread's matrix products, convolutions and attention in `kind`, on the CPU and on CUDA.
+///
+/// It holds for plain tensors too. Variables and their gradients keep their dtype, and losses are f32. Put forward and the
+/// loss inside, and backward after it. Scopes nest, and `Kind::Float` turns autocast off. On a CPU with no instructions for
+/// `kind`, the rounded operands are multiplied in f32.
+///
+/// # Panics
+/// If `kind` is not `BFloat16`, `Half` or `Float`.
+///
+/// ```
+/// use tch::{Device, Kind, Tensor, nn, nn::Module};
+///
+/// let vs = nn::VarStore::new(Device::Cpu);
+/// let layer = nn::linear(vs.root(), 4, 2, Default::default());
+/// let y = tch_dtensor::autocast(Kind::BFloat16, || layer.forward(&Tensor::ones([3, 4], tch::kind::FLOAT_CPU)));
+/// y.sum(Kind::Float).backward();
+/// assert_eq!((y.kind(), layer.ws.grad().kind()), (Kind::BFloat16, Kind::Float));
+/// ```
+#[track_caller]
+pub fn autocast<T>(kind: Kind, f: impl FnOnce() -> T) -> T {
+    assert!(is_narrow(kind) || kind == Kind::Float, "autocast takes BFloat16, Half, or Float for off, not {kind:?}");
+    if let Err(error) = dispatch::install_faster_kernels() {
+        panic!("{error}");
+    }
+    with_autocast(kind, f)
+}
+
+/// Runs `f` with the tensors that it creates holding no memory, so that a model too large for one rank can be built.
+///
+/// A tensor stays deferred while it comes from `zeros`, `ones`, `empty`, `rand` or `randn` and meets only fills, casts
+/// and arithmetic with numbers, as in all of tch's initialisers but the orthogonal one. Any other use gives it its
+/// values on the spot. After a [`Plan`](crate::Plan), a variable initialises only its shard, when it is first used, and
+/// not at all if [`checkpoint`](crate::checkpoint) loads it first.
+pub fn deferred<T>(f: impl FnOnce() -> T) -> T {
+    // Only a second library that claims the same dispatch keys can make this fail.
+    dispatch::install().expect("libtorch's dispatcher takes our kernels");
+    deferred::scope(f)
+}
+
+/// Runs `f` without keeping its activations for backward, which computes them again. It works on plain tensors too.
+///
+/// `f` runs once: its calls are recorded, and those that backward needs are replayed. The gradients are the same as without
+/// it, and scopes nest. Writing to one of its inputs between its end and backward is an error in backward.
+/// [`Plan::recompute`](crate::Plan::recompute) does the same for a model that you cannot edit.
+///
+/// # Panics
+/// If another library has replaced libtorch's autograd engine, as Python's `torch` does.
+///
+/// ```
+/// use tch::{Device, Tensor, nn};
+///
+/// let vs = nn::VarStore::new(Device::Cpu);
+/// let [up, down] = [(4, 64), (64, 4)].map(|(from, to)| nn::linear(vs.root(), from, to, Default::default()));
+/// let x = Tensor::ones([3, 4], tch::kind::FLOAT_CPU);
+/// let gradient = |y: Tensor| Tensor::run_backward(&[y.sum(None)], &[&up.ws], false, false);
+/// let block = || x.apply(&up).gelu("none").apply(&down);
+/// assert_eq!(gradient(tch_dtensor::recompute(block)), gradient(block()));
+/// ```
+#[track_caller]
+pub fn recompute<T>(f: impl FnOnce() -> T) -> T {
+    if let Err(error) = dispatch::install_recomputation() {
+        panic!("{error}");
+    }
+    if grad_enabled() { recompute::scope(f) } else { f() }
+}

@@ -1,0 +1,149 @@
+//! The fast path of the commonest ops: a call that moves no data runs on its local tensors without being boxed.
+//!
+//! No scope refuses such a call and no trace shows it, so neither is asked. Any other call goes to [`Low`].
+
+use std::mem::replace;
+
+use super::decision::{FastPath, Route};
+use super::keys::Low;
+use super::operands::Operands;
+use super::{cache, labels, local, mismatches, unsharded};
+use crate::Result;
+use crate::ffi::{Handler, Op, Unboxed, UnboxedHandler, Value, deliver};
+use crate::ops::{OpSpec, Quirks};
+use crate::parallel::fsdp;
+use crate::parallel::recompute::{has_layers, is_recording};
+use crate::rules::{Algebra, Number};
+use crate::tensor::{LabelBuilder, Shard};
+
+pub(super) struct FastPaths;
+
+impl UnboxedHandler for FastPaths {
+    /// `None` if the table allows the op no fast path, as it may with another version of libtorch.
+    type Known = Option<Quirks>;
+
+    fn learn(op: &'static Op) -> Self::Known {
+        Some(OpSpec::of(op)).filter(OpSpec::allows_fast_path).map(|spec| spec.quirks)
+    }
+
+    #[inline]
+    fn handle(known: &Self::Known, call: &mut Unboxed, results: &mut [Value]) -> Result<()> {
+        match known {
+            Some(quirks) if !is_recording() && run(quirks, call, results)? => Ok(()),
+            _ => boxed(call, results),
+        }
+    }
+}
+
+#[inline(never)]
+fn boxed(call: &Unboxed, results: &mut [Value]) -> Result<()> {
+    let mut arguments = call.boxed();
+    if !Low::handle(call.op, &mut arguments, results)? {
+        deliver(call.op.call(arguments)?, results);
+    }
+    Ok(())
+}
+
+/// Whether the boxed path would do nothing with this operand but pass its local tensor to the kernel.
+#[inline]
+fn is_ordinary(shard: &Shard) -> bool {
+    shard.is_current()
+        && !shard.memory.affects_reads()
+        && !shard.memory.history.has_details()
+        && !fsdp::applies_to(shard)
+}
+
+/// False if the call has no fast path.
+#[inline]
+fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
+    let (op, mut first, mut turn) = (call.op, None, None);
+    let in_place = op.arguments[0].written;
+    for position in 0..op.arguments.len() {
+        let Some(shard) = call.wrapper::<Shard>(position) else { continue };
+        let Some(shard) = shard.filter(|it| is_ordinary(it)) else {
+            return Ok(false);
+        };
+        let (at, first) = *first.get_or_insert((position, shard));
+        let overlaps = position != at && op.arguments[at].written && shard.shares_buffer(first);
+        let may_begin_region = has_layers() && shard.memory.name().is_variable();
+        if shard.sharding.mesh != first.sharding.mesh || overlaps || may_begin_region {
+            return Ok(false);
+        }
+        if turn.is_none() && !shard.pending().is_empty() {
+            turn = Some(shard.sharding.mesh.world().turn());
+        }
+        call.replace_tensor(position, &shard.local);
+        call.add_word(shard.sharding.id << 3 | position as i64);
+        call.add_word(shard.pending().0 as i64);
+    }
+    let Some((position, first)) = first else { return Ok(false) };
+    let (world, own) = (first.sharding.mesh.world(), Some(first).filter(|_| position == 0));
+    if world.checking() || in_place && own.is_some_and(Shard::is_view) {
+        return Ok(false);
+    }
+    // The op comes last, so it can be read off any key, and it says how to read the rest.
+    let numbers = call.numbers().iter().fold(0, |bits, &number| bits << 2 | Number::of(Some(number)) as usize);
+    call.add_word((op.index << 32 | numbers) as i64);
+    let Some(key) = call.words() else { return Ok(false) };
+    let Some(path) = cache::fast_path(key, || find(op, &call.boxed()))? else { return Ok(false) };
+
+    // This must give what `CallLabel::of` gives, since another rank may take the other path. A view needs no fingerprint.
+    let mut builder = LabelBuilder::new(world, &op.name);
+    let unread = quirks.algebra == Algebra::Constant || in_place && (own.is_none() || quirks.algebra == Algebra::Same);
+    for position in usize::from(unread)..if quirks.view { 0 } else { op.arguments.len() } {
+        if let Some(Some(shard)) = call.wrapper::<Shard>(position) {
+            builder.add(shard, shard.fingerprint(|| unreachable!("its history has no details")));
+        } else if let Some(plain) = call.plain(position) {
+            builder.add_plain(&plain);
+        }
+    }
+    let (label, effect) = builder.finish(quirks.algebra, path.options, call.numbers());
+
+    call.run(path.sizes.as_ref().map(|(position, sizes)| (*position, &sizes[..])), results)?;
+    if in_place {
+        if let Some(own) = own {
+            own.record_write(&label, effect, || unreachable!("it is no view"))?;
+        }
+        return Ok(true);
+    }
+    for (index, result) in results.iter_mut().enumerate() {
+        let (local, label, effect) = (replace(result, Value::none()), label.nth(index), effect.nth(index));
+        *result = match &path.run {
+            None => unsharded::wrap(local, &first.sharding, own.filter(|_| quirks.view), &label, effect),
+            Some(run) => {
+                let output = &run.outputs[index];
+                local::shard_of(local, output, own, &label, effect)?.wrap(Some(&output.template))
+            }
+        };
+    }
+    Ok(true)
+}
+
+#[cold]
+fn find(op: &'static Op, arguments: &[Value]) -> Result<Option<FastPath>> {
+    let spec = cache::spec(op);
+    let (operands, options) = (Operands::of(&spec, arguments), labels::hash_options(&spec, arguments));
+    // The result gets notes.
+    if spec.quirks.algebra == Algebra::Multiple && mismatches::is_uniform(&operands[0].info) {
+        return Ok(None);
+    }
+    if operands.replicated() {
+        return Ok(Some(FastPath { run: None, options, sizes: None }));
+    }
+    let Some(mesh) = operands.mesh(op)?.filter(|_| !spec.registered) else { return Ok(None) };
+    let decision = cache::decision(&spec, &operands, mesh)?;
+    let Route::Local(run) = &decision.route else { return Ok(None) };
+    let reduces =
+        run.inputs.iter().any(|it| !it.reduce.is_empty()) || run.outputs.iter().any(|it| it.reduce || it.broadcast);
+    if !decision.moves.is_empty() || !run.direct || reduces || run.outputs.len() != op.returns.len() {
+        return Ok(None);
+    }
+    let sizes = match &run.sizes[..] {
+        [] => None,
+        [(position, sizes)] if spec.size == Some(*position) => {
+            Some((*position, sizes.items().iter().filter_map(Value::int).collect()))
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(FastPath { run: Some(run.clone()), options, sizes }))
+}

@@ -1,0 +1,100 @@
+//! A forward pass as a list of calls, which can be made again on other tensors.
+
+use tch::{Kind, Tensor};
+
+use crate::Result;
+use crate::ffi::devices::with_autocast;
+use crate::ffi::{Geometry, Info, Op, Value, Values};
+use crate::layout::{Cut, Dims};
+use crate::scopes::Scopes;
+use crate::tensor::{RecordedCall, flatten};
+
+/// All of a tensor but its values.
+#[derive(Clone)]
+pub(crate) struct TensorMeta {
+    pub geometry: Geometry,
+    pub dtype: i8,
+    pub itemsize: usize,
+}
+
+impl TensorMeta {
+    pub(crate) fn of(info: &Info) -> Self {
+        Self { geometry: info.geometry(), dtype: info.dtype(), itemsize: info.itemsize() }
+    }
+
+    /// A new plain tensor on the CPU. In fake mode it holds zeros.
+    pub(crate) fn make(&self) -> Result<Tensor> {
+        let Geometry { shape, strides, .. } = &self.geometry;
+        let form = [shape[..].into(), strides[..].into(), i64::from(self.dtype).into()];
+        let arguments = form.into_iter().chain(std::iter::repeat_with(Value::none).take(3));
+        Ok(Op::call_named("empty_strided", arguments)?[0].to_tensor().unwrap_or_default())
+    }
+}
+
+/// Where an operand comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Variable(usize),
+    Input(usize),
+    /// A node, and an index among its flattened results.
+    Result(usize, usize),
+}
+
+/// A tensor that follows from no variable, such as a batch or a mask.
+#[derive(Clone)]
+pub(crate) struct Input {
+    pub meta: TensorMeta,
+    /// By the name of the mesh axis.
+    pub cuts: Vec<(String, Cut)>,
+}
+
+/// A call, with the modes that it ran in.
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub call: RecordedCall<Source>,
+    /// The shapes of its results.
+    pub shapes: Vec<Dims>,
+    pub multiplications: f64,
+    pub(super) grad_enabled: bool,
+    pub(super) autocast: Kind,
+    pub(super) scopes: Scopes,
+}
+
+impl Node {
+    /// Its results, with the operands that `tensor` gives.
+    pub(super) fn run(&self, tensor: impl Fn(Source) -> Value) -> Result<Values> {
+        let _guard = (!self.grad_enabled).then(tch::no_grad_guard);
+        self.scopes.enter(|| with_autocast(self.autocast, || self.call.replay(|&source| Ok(tensor(source)))))
+    }
+
+    /// The variables among its operands.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = usize> {
+        self.call.inputs.iter().filter_map(|it| if let Source::Variable(index) = *it { Some(index) } else { None })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Graph {
+    pub variables: Vec<TensorMeta>,
+    /// Per variable, whether a call writes to it.
+    pub written: Vec<bool>,
+    pub inputs: Vec<Input>,
+    pub nodes: Vec<Node>,
+    pub loss: Source,
+}
+
+impl Graph {
+    /// The loss for these variables and inputs.
+    pub(crate) fn replay(&self, variables: &[Tensor], inputs: &[Tensor]) -> Result<Tensor> {
+        let tensor = |results: &[Vec<Value>], source| match source {
+            Source::Variable(index) => Value::from(&variables[index]),
+            Source::Input(index) => Value::from(&inputs[index]),
+            Source::Result(node, index) => results[node][index].clone(),
+        };
+        let mut results = Vec::new();
+        for node in &self.nodes {
+            results.push(flatten(&node.run(|source| tensor(&results, source))?));
+        }
+        Ok(tensor(&results, self.loss).to_tensor().unwrap_or_default())
+    }
+}

@@ -1,0 +1,246 @@
+//! Records a thread's outermost calls. Those that follow from variables, random ops or sharded tensors run on fake tensors.
+//!
+//! Any other call really runs, because a model may keep its result, as it does a table of positions.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tch::{Device, Kind, Tensor};
+
+use super::calls::{Graph, Input, Node, Source, TensorMeta};
+use crate::context::{self, Mode};
+use crate::ffi::autograd::grad_enabled;
+use crate::ffi::devices::autocast_kind;
+use crate::ffi::{self, Info, Meter, Op, StorageWatch, Value, Values, View};
+use crate::scopes::Scopes;
+use crate::tensor::convert::placed;
+use crate::tensor::{Callee, RecordedCall, flatten};
+use crate::{Error, Result};
+
+struct Tracing {
+    meter: Meter,
+    tracer: RefCell<Tracer>,
+}
+
+impl Mode for Tracing {}
+
+#[derive(Default)]
+struct Tracer {
+    meter: Meter,
+    /// By a tensor's identity.
+    known: FxHashMap<usize, Known>,
+    /// By its identity, each storage that no call may really touch, with the identity of the result that was made in it.
+    protected: FxHashMap<usize, (StorageWatch, Option<usize>)>,
+    /// By its identity, each storage that a call has really made.
+    real: FxHashMap<usize, StorageWatch>,
+    inputs: Vec<Input>,
+    nodes: Vec<Node>,
+}
+
+struct Known {
+    source: Source,
+    fake: Tensor,
+    /// Keeps the tensor's identity from being used again.
+    _tensor: Tensor,
+}
+
+/// The calls by which `loss` follows from `variables`. `op` is the name for errors.
+pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() -> Tensor) -> Result<Graph> {
+    if ffi::is_tracing() {
+        return Err(Error::invalid(op, "it was called inside a step that is being traced"));
+    }
+    let (mut tracer, metas) =
+        (Tracer::default(), variables.iter().map(|it| meta_of(op, it)).collect::<Result<Vec<_>>>()?);
+    let fakes = tracer.meter.run(|| metas.iter().map(TensorMeta::make).collect::<Result<Vec<_>>>())?;
+    for (index, (&tensor, fake)) in variables.iter().zip(&fakes).enumerate() {
+        tracer.learn(tensor, Source::Variable(index), fake);
+        for tensor in [tensor, &tensor.grad(), fake] {
+            tracer.protect(tensor, None);
+        }
+    }
+    // `set_data` is no op, so it cannot be traced, only undone.
+    let plain = variables.iter().filter(|it| Info::of(it).is_some_and(|info| !info.is_wrapper()));
+    let plain = Vec::from_iter(plain.map(|it| (it.shallow_clone(), it.data())));
+    let (loss, tracer) = {
+        let mode = context::enter(Tracing { meter: tracer.meter.clone(), tracer: tracer.into() });
+        let loss = tch::with_grad(|| catch_unwind(AssertUnwindSafe(|| ffi::tracing(true, loss))));
+        (loss, mode.tracer.take())
+    };
+    tracer.forbid_fakes();
+    for (mut variable, before) in plain {
+        if storage(&variable).map(|it| it.identity()) != storage(&before).map(|it| it.identity()) {
+            variable.f_set_data(&before)?;
+        }
+    }
+    // A panic may well have come of the shapes that zeros gave, so that error goes first.
+    check_shapes_known(op, &tracer.meter)?;
+    let loss = loss.unwrap_or_else(|panic| resume_unwind(panic));
+    let reads_variables = tracer.nodes.iter().any(|it| it.variables().next().is_some());
+    let Some(source) = tracer.find(&loss).filter(|_| reads_variables).map(|it| it.source) else {
+        return Err(Error::invalid(op, "the loss does not follow from the variables"));
+    };
+    if loss.numel() != 1 {
+        return Err(Error::invalid(op, format!("the loss must be one number, but has the shape {:?}", loss.size())));
+    }
+    let written = fakes.iter().map(|it| ffi::version(it) > 0).collect();
+    Ok(Graph { variables: metas, written, inputs: tracer.inputs, nodes: tracer.nodes, loss: source })
+}
+
+/// Fails if a run in fake mode has met an op whose shapes depend on values.
+pub(crate) fn check_shapes_known(op: &str, meter: &Meter) -> Result<()> {
+    match meter.usage().needs_values {
+        Some(cause) => Err(lacking_values(op, cause)),
+        None => Ok(()),
+    }
+}
+
+/// Fails in fake mode or in a traced step. Call it in a function whose shapes depend on values.
+pub(crate) fn need_values(function: &'static str) -> Result<()> {
+    let Some(meter) = Meter::current().or_else(|| Some(context::current::<Tracing>()?.meter.clone())) else {
+        return Ok(());
+    };
+    let cause = *meter.usage().needs_values.get_or_insert(function);
+    Err(lacking_values(function, cause))
+}
+
+fn lacking_values(op: &str, cause: &str) -> Error {
+    let reason = format!("the step calls {cause}, whose shapes depend on values, and planning runs no kernels");
+    Error::refused(op, reason, "Plan a step that does without it, or write the plan by hand")
+}
+
+/// `None` unless the tensor is dense.
+fn storage(tensor: &Tensor) -> Option<StorageWatch> {
+    Info::of(tensor).filter(Info::is_strided).map(|_| StorageWatch::of(tensor))
+}
+
+fn meta_of(op: &str, tensor: &Tensor) -> Result<TensorMeta> {
+    let info = Info::of(tensor).filter(Info::is_strided);
+    Ok(TensorMeta::of(&info.ok_or_else(|| Error::invalid(op, "a step can be planned only if its tensors are dense"))?))
+}
+
+/// The results of a call, if this thread is being traced.
+pub(crate) fn trace_op(op: &'static Op, arguments: &[Value]) -> Option<Result<Values>> {
+    with_tracer(|tracer| tracer.call(Callee::Op(op), arguments))
+}
+
+/// As [`trace_op`], for a function of the crate that is no op. `function` gives its one result for these operands.
+pub(crate) fn trace_function(
+    name: &'static str,
+    operands: &[Option<&Tensor>],
+    function: impl Fn(&[Option<Tensor>]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Option<Result<Tensor>> {
+    let callee = move |all: Values| Ok(ffi::values([function(&Vec::from_iter(all.iter().map(Value::to_tensor)))?]));
+    let call = |tracer: &mut Tracer| {
+        tracer.call(Callee::Function(name, Arc::new(callee)), &ffi::values(operands.iter().copied()))
+    };
+    Some(with_tracer(call)?.map(|all| all[0].to_tensor().unwrap_or_default()))
+}
+
+/// The calls that `f` makes are not traced.
+fn with_tracer<T>(f: impl FnOnce(&mut Tracer) -> T) -> Option<T> {
+    if !ffi::is_tracing() {
+        return None;
+    }
+    let mode = context::current::<Tracing>()?;
+    Some(ffi::tracing(false, || f(&mut mode.tracer.borrow_mut())))
+}
+
+impl Tracer {
+    fn learn(&mut self, tensor: &Tensor, source: Source, fake: &Tensor) {
+        let known = Known { source, fake: fake.shallow_clone(), _tensor: tensor.shallow_clone() };
+        self.known.extend(Info::of(tensor).map(|info| (info.identity(), known)));
+    }
+
+    /// A factory hands out an alias of its result, which counts as that result.
+    fn find(&self, tensor: &Tensor) -> Option<&Known> {
+        let info = Info::of(tensor)?;
+        let aliased = || self.known.get(&self.protected.get(&storage(tensor)?.identity())?.1?);
+        let is_alike = |it: &&Known| Info::of(&it.fake).is_some_and(|it| it.geometry() == info.geometry());
+        self.known.get(&info.identity()).or_else(|| aliased().filter(is_alike))
+    }
+
+    fn protect(&mut self, tensor: &Tensor, result: Option<usize>) {
+        if let Some(storage) = storage(tensor) {
+            self.protected.entry(storage.identity()).or_insert((storage, result));
+        }
+    }
+
+    fn needs_fake(&self, tensor: &Tensor) -> bool {
+        storage(tensor).is_some_and(|it| self.protected.contains_key(&it.identity()))
+            || placed(tensor).is_some_and(|(_, layout, _)| !layout.is_whole())
+    }
+
+    /// Makes it an error to use any tensor that was made in the step and lacks its values.
+    fn forbid_fakes(&self) {
+        let why = c"this tensor was made while a step was traced for a plan, and has no values; do not keep it";
+        for storage in self.known.values().filter_map(|it| storage(&it.fake)) {
+            storage.forbid(why);
+        }
+        for (identity, storage) in &self.real {
+            if self.protected.contains_key(identity) {
+                storage.forbid(why);
+            }
+        }
+    }
+
+    fn call(&mut self, callee: Callee, arguments: &[Value]) -> Result<Values> {
+        let operands =
+            || arguments.iter().flat_map(Value::items).filter_map(Value::tensor).filter(|it| !it.info().is_number());
+        if callee.op().is_none_or(|op| op.random) || operands().any(|it| self.needs_fake(&it)) {
+            return self.call_on_fakes(callee, arguments);
+        }
+        let results = callee.call(arguments.iter().cloned().collect())?;
+        let read = Vec::from_iter(operands().filter_map(|it| Some(storage(&it)?.identity())));
+        let made = flatten(&results).into_iter().filter_map(|it| storage(&*it.tensor()?));
+        self.real.extend(made.map(|it| (it.identity(), it)).filter(|(identity, _)| !read.contains(identity)));
+        Ok(results)
+    }
+
+    fn call_on_fakes(&mut self, callee: Callee, arguments: &[Value]) -> Result<Values> {
+        let on_cpu = |it: &Value| if let View::Device(_) = it.view() { Value::cpu_device() } else { it.clone() };
+        let (name, op, mut fakes) = (callee.name(), callee.op(), Vec::new());
+        let call = RecordedCall::new(callee, &Vec::from_iter(arguments.iter().map(on_cpu)), |index, operand| {
+            if op.is_some_and(|op| op.arguments[index].written) {
+                self.protect(operand, None);
+            }
+            let known = self.known_or_input(name, operand)?;
+            fakes.push((known.source, Value::from(&known.fake)));
+            Ok(known.source)
+        })?;
+        let mut node = Node {
+            call,
+            shapes: Vec::new(),
+            multiplications: 0.0,
+            grad_enabled: grad_enabled(),
+            autocast: autocast_kind(Device::Cpu).or(autocast_kind(Device::Cuda(0))).unwrap_or(Kind::Float),
+            scopes: Scopes::current(),
+        };
+        let fake = |source| fakes.iter().find(|(other, _)| *other == source).map(|(_, it)| it.clone()).into();
+        self.meter.usage().multiplications = 0.0;
+        let results = self.meter.run(|| node.run(fake))?;
+        node.multiplications = self.meter.usage().multiplications;
+        for (index, result) in flatten(&results).iter().enumerate() {
+            let Some(tensor) = result.to_tensor() else { continue };
+            node.shapes.push(tensor.size().into());
+            self.learn(&tensor, Source::Result(self.nodes.len(), index), &tensor);
+            self.protect(&tensor, Info::of(&tensor).map(|it| it.identity()));
+        }
+        self.nodes.push(node);
+        Ok(results)
+    }
+
+    fn known_or_input(&mut self, op: &str, tensor: &Tensor) -> Result<&Known> {
+        if self.find(tensor).is_none() {
+            let (meta, placed) = (meta_of(op, tensor)?, placed(tensor));
+            let cuts = placed
+                .iter()
+                .flat_map(|(mesh, layout, _)| layout.cuts().map(|(axis, cut)| (mesh.names()[axis].clone(), cut)));
+            let fake = self.meter.run(|| meta.make())?;
+            self.learn(tensor, Source::Input(self.inputs.len()), &fake);
+            self.inputs.push(Input { meta, cuts: cuts.collect() });
+        }
+        Ok(self.find(tensor).expect("it has just been learnt"))
+    }
+}

@@ -1,0 +1,29 @@
+//! The axes of a mesh, and this rank's group along each.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::comm::{Group, Links};
+use crate::divergence::InputLog;
+
+pub(super) struct Grid {
+    pub id: u64,
+    pub names: Vec<String>,
+    pub sizes: Vec<usize>,
+    pub coords: Vec<usize>,
+    pub groups: Vec<Group>,
+}
+
+impl Grid {
+    pub(super) fn new(links: &Links, inputs: &Arc<InputLog>, names: Vec<String>, sizes: Vec<usize>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let along = |axis: usize| {
+            let stride: usize = sizes[axis + 1..].iter().product();
+            let coord = links.rank / stride % sizes[axis];
+            let members = (0..sizes[axis]).map(|i| links.rank - coord * stride + i * stride);
+            (coord, links.group(&names[axis], members.collect(), inputs))
+        };
+        let (coords, groups) = (0..sizes.len()).map(along).unzip();
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), names, sizes, coords, groups }
+    }
+}

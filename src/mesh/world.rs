@@ -1,0 +1,201 @@
+//! One rank's handle on its job.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use rustc_hash::FxHashMap;
+use tch::Device;
+
+use super::grid::Grid;
+use super::random::{Stream, split_mix};
+use crate::comm::{Group, JobKind, Links, RankStop};
+use crate::context::{self, Mode};
+use crate::divergence::{InputLog, Replicas};
+use crate::ffi::{self, devices};
+use crate::trace::{Label, Recorder};
+use crate::{Error, Result};
+
+/// One rank's handle on all ranks of a job. Clones are cheap.
+#[derive(Clone)]
+pub struct World(pub(super) Arc<RankState>);
+
+pub(super) struct RankState {
+    pub links: Links,
+    group: Group,
+    stream: Mutex<Stream>,
+    pub meshes: Mutex<Vec<Arc<Grid>>>,
+    pub inputs: Arc<InputLog>,
+    pub replicas: Mutex<Replicas>,
+    /// By topic.
+    pub notices_posted: Mutex<FxHashMap<u64, u64>>,
+    turn: ReentrantMutex<()>,
+    gpu_memory: OnceLock<usize>,
+    stop: Mutex<RankStop>,
+}
+
+/// The thread that runs a rank's function is in this mode.
+impl Mode for World {}
+
+impl World {
+    pub(crate) fn new(links: Links, seed: u64) -> Self {
+        let inputs = Arc::new(InputLog::new(links.settings.compare));
+        let group = links.group("world", (0..links.size).collect(), &inputs);
+        let stream = Mutex::new(Stream { seed, offset: 0 });
+        let (meshes, replicas, notices_posted, turn, gpu_memory, stop) = Default::default();
+        Self(Arc::new(RankState {
+            links,
+            group,
+            stream,
+            meshes,
+            inputs,
+            replicas,
+            notices_posted,
+            turn,
+            gpu_memory,
+            stop,
+        }))
+    }
+
+    /// The world whose rank runs its function on this thread.
+    pub(crate) fn of_this_thread() -> Option<Self> {
+        context::current::<Self>().as_deref().cloned()
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.links.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.links.size
+    }
+
+    /// The device on which this rank computes.
+    pub fn device(&self) -> Device {
+        self.0.links.settings.device
+    }
+
+    /// Restarts the stream that random ops on DTensors draw from, and seeds tch. All ranks must give the same seed.
+    ///
+    /// The ranks of [`simulate`](crate::simulate) share tch's generator, so their random *plain* tensors differ.
+    pub fn manual_seed(&self, seed: u64) {
+        *self.stream().lock() = Stream { seed, offset: 0 };
+        tch::manual_seed(seed as i64);
+    }
+
+    /// Waits until every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        // The other ranks may go on to read what this one has written.
+        ffi::commit_open_files();
+        self.group().barrier(&Label::unchecked(""))
+    }
+
+    /// Whether SIGTERM or SIGINT has reached any process of the job. Every rank must call it, usually once per step.
+    ///
+    /// All ranks get `true` at the same call, and from then on, in the program's later jobs too. The job catches these
+    /// signals from the first call until it ends, except one that the process ignores. Another signal, more than a second
+    /// after the first, ends the job at once.
+    ///
+    /// ```
+    /// tch_dtensor::simulate(2, |world| {
+    ///     for _step in 0..3 {
+    ///         if world.should_stop()? {
+    ///             // Save a checkpoint here.
+    ///             break;
+    ///         }
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tch_dtensor::Error>(())
+    /// ```
+    pub fn should_stop(&self) -> Result<bool> {
+        self.0.stop.lock().ask(&self.0.links, self.group())
+    }
+
+    /// Finds the least memory that a rank has on its GPU. All ranks call it as they start.
+    pub(crate) fn agree_on_gpu_memory(&self) -> Result<()> {
+        if self.device().is_cuda() {
+            let Links { settings, host, network, .. } = &self.0.links;
+            // The threads of `simulate` all use the first GPU.
+            let gpus = if network.is_none() && !settings.share_gpu { 1 } else { tch::Cuda::device_count() as usize };
+            let own = devices::gpu_memory(self.device()) / host.neighbours().div_ceil(gpus);
+            let _ = self.0.gpu_memory.set(self.group().exchange(own)?.into_iter().fold(own, usize::min));
+        }
+        Ok(())
+    }
+
+    /// The bytes that each rank may count on, in a job on GPUs. They are the same on every rank.
+    pub(crate) fn gpu_memory(&self) -> Option<usize> {
+        self.0.gpu_memory.get().copied()
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        &self.0.group
+    }
+
+    pub(crate) fn timeout(&self) -> std::time::Duration {
+        self.0.links.settings.timeout
+    }
+
+    /// Whether the user asked for check mode.
+    pub(crate) fn checking(&self) -> bool {
+        self.0.links.settings.check
+    }
+
+    pub(crate) fn is_in_threads(&self) -> bool {
+        self.0.links.settings.kind == JobKind::Simulated
+    }
+
+    pub(crate) fn stream(&self) -> &Mutex<Stream> {
+        &self.0.stream
+    }
+
+    /// Runs `f` with the random stream at an earlier position, and then puts the stream back.
+    pub(crate) fn with_stream<T>(&self, position: Stream, f: impl FnOnce() -> T) -> T {
+        let now = std::mem::replace(&mut *self.stream().lock(), position);
+        let _restore = scopeguard::guard(now, |now| *self.stream().lock() = now);
+        f()
+    }
+
+    /// The next key of the random stream, which is the same on every rank. It becomes part of the fingerprint in `label`.
+    pub(crate) fn next_key(&self, label: &mut Label) -> u64 {
+        let mut stream = self.stream().lock();
+        stream.offset += 1;
+        let key = split_mix(split_mix(stream.seed, 0), stream.offset);
+        label.fingerprint = self.inputs().with_draw(label.fingerprint, key);
+        key
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        &self.0.links.recorder
+    }
+
+    #[inline]
+    pub(crate) fn inputs(&self) -> &InputLog {
+        &self.0.inputs
+    }
+
+    /// Keeps this rank's other threads from reducing or refreshing a tensor, or from acting on how it was placed before.
+    #[inline]
+    pub(crate) fn turn(&self) -> ReentrantMutexGuard<'_, ()> {
+        self.0.turn.lock()
+    }
+
+    /// Undoes what [`should_stop`](Self::should_stop) has done to the process, once this rank's function has returned.
+    pub(crate) fn release_signals(&self) {
+        self.0.stop.lock().end();
+    }
+
+    /// Ends the job, and returns its first failure.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.0.links.host.fail(error)
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

@@ -1,0 +1,36 @@
+//! What the arguments of a call mean. Dispatch asks here, and knows no parameter's name.
+
+use super::spec::OpSpec;
+use crate::ffi::Value;
+
+impl OpSpec {
+    /// Whether the call draws random values.
+    pub(crate) fn draws(&self, arguments: &[Value]) -> bool {
+        self.op.random && self.op.argument(arguments, "dropout_p").is_none_or(|chance| chance.float() != Some(0.0))
+    }
+
+    /// Whether the call writes the operands that count as written. Batch norm writes its statistics only in training, so one rank
+    /// may evaluate alone.
+    #[inline]
+    pub(crate) fn writes(&self, arguments: &[Value]) -> bool {
+        self.quirks.also_writes.is_empty() || self.op.argument(arguments, "training").and_then(Value::int) != Some(0)
+    }
+
+    /// Whether the call does not read the tensor parameter at `slot`.
+    #[inline]
+    pub(crate) fn ignores(&self, arguments: &[Value], slot: usize) -> bool {
+        let name = || self.op.arguments[self.tensors[slot].0].name.as_str();
+        self.quirks.ignores_in_training.iter().any(|&ignored| ignored == name())
+            && self.op.argument(arguments, "train").and_then(Value::int) == Some(1)
+    }
+
+    /// The dims that the call names, as it gives them.
+    pub(crate) fn dims(&self, arguments: &[Value]) -> Vec<i64> {
+        self.op.argument(arguments, "dim").map_or(&[][..], Value::items).iter().filter_map(Value::int).collect()
+    }
+
+    /// libtorch's number for the dtype that the call asks for.
+    pub(crate) fn dtype(&self, arguments: &[Value]) -> Option<i64> {
+        self.op.argument(arguments, "dtype")?.int()
+    }
+}

@@ -1,0 +1,47 @@
+//! Ties FSDP to a backward pass, at whose end all gradients have been reduced and no unit is gathered.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tch::Tensor;
+
+use super::expressions::applies_to;
+use super::membership::{Membership, MeshState};
+use super::reduce_scatter::{ReduceScatters, only_step};
+use crate::ffi::autograd::{after_backward, backward_accumulates, backward_pass, grad_enabled};
+use crate::tensor::Sharded;
+use crate::{Mesh, Result};
+
+/// The gradients of the running backward pass, or `None` outside one. The first call in a pass queues the clean-up for its end.
+pub(super) fn join_backward(state: &Arc<MeshState>, mesh: &Mesh) -> Result<Option<Arc<Mutex<ReduceScatters>>>> {
+    let Some(pass) = backward_pass() else { return Ok(None) };
+    let mut last = state.backward.lock();
+    if let Some(known) = last.as_ref().filter(|(number, _)| *number == pass).and_then(|(_, it)| it.upgrade()) {
+        return Ok(Some(known));
+    }
+    let gradients = Arc::new(Mutex::new(ReduceScatters::default()));
+    *last = Some((pass, Arc::downgrade(&gradients)));
+    let (state, mesh, owned) = (state.clone(), mesh.clone(), gradients.clone());
+    after_backward(move || {
+        let _turn = mesh.world().turn();
+        state.all_gathers.lock().release(&mesh)?;
+        owned.lock().finish(&mesh)
+    })?;
+    Ok(Some(gradients))
+}
+
+/// Takes over the gradient of a variable if it can be reduce-scattered with its unit's, and says whether it did.
+pub(crate) fn take_gradient(variable: &Tensor, sharded: &Sharded, grad: &Tensor) -> Result<bool> {
+    let mesh = sharded.mesh();
+    if !applies_to(&sharded.shard) {
+        return Ok(false);
+    }
+    let Some(membership) = Membership::of(variable, mesh) else { return Ok(false) };
+    let gradients = join_backward(&membership.state, mesh)?;
+    let Some(gradients) = gradients.filter(|_| backward_accumulates() && !grad_enabled()) else { return Ok(false) };
+    let fits = |grad: &Sharded| grad.mesh() == mesh && only_step(sharded, grad, membership.unit.axis).is_some();
+    let Some(grad) = Sharded::of(grad)?.filter(fits) else { return Ok(false) };
+    let _turn = mesh.world().turn();
+    gradients.lock().add(membership.unit.clone(), variable, grad)?;
+    Ok(true)
+}

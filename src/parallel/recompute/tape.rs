@@ -1,0 +1,233 @@
+//! A thread's open regions, and where they begin and end.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use tch::Tensor;
+
+use super::layers::LayerId;
+use super::live::LiveTensors;
+use super::node::{Call, Node};
+use super::region::{Region, Slot};
+use crate::Result;
+use crate::context::{self, Mode};
+use crate::ffi::autograd::in_backward;
+use crate::ffi::{self, Saved, Value};
+
+/// The most calls by which a region makes one of its inputs from its others. A norm takes about six.
+const MOST_CALLS_FOR_INPUT: usize = 16;
+
+/// A thread is in this mode while it has an open region. A plan's regions begin and end inside calls, so no guard can hold it.
+#[derive(Default)]
+struct Recomputing(RefCell<Tape>);
+
+impl Mode for Recomputing {}
+
+#[derive(Default)]
+pub(crate) struct Tape {
+    /// From the outermost.
+    open: Vec<Open>,
+    live: LiveTensors,
+    /// The number of the last call.
+    calls: u64,
+    /// The nodes of the region before, which the outermost has read and so saves.
+    carried: Vec<Arc<Node>>,
+}
+
+struct Open {
+    region: Arc<Region>,
+    /// The number of the last call before it.
+    began_after: u64,
+    /// `None` for a [`scope`].
+    visit: Option<Visit>,
+}
+
+/// One pass through a layer, with the identities of the variables that it has read.
+struct Visit {
+    layer: LayerId,
+    read: FxHashSet<usize>,
+    last_read: usize,
+}
+
+/// Whether this thread's calls are to be recorded. Those that make up a recorded call are not.
+#[inline]
+pub(crate) fn is_recording() -> bool {
+    context::current::<Recomputing>().is_some_and(|mode| mode.0.try_borrow().is_ok())
+}
+
+/// Runs `f` on this thread's tape, unless this is called from within another such function.
+pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
+    let mode = context::current::<Recomputing>().unwrap_or_else(|| {
+        let mode = Rc::new(Recomputing::default());
+        context::replace(Some(mode.clone()));
+        mode
+    });
+    let mut tape = scopeguard::guard(mode.0.try_borrow_mut().ok()?, |tape| {
+        if !tape.is_open() {
+            context::replace::<Recomputing>(None);
+        }
+    });
+    Some(f(&mut tape))
+}
+
+/// Runs `f` as a region.
+pub(crate) fn scope<T>(f: impl FnOnce() -> T) -> T {
+    let began = with_tape(|tape| {
+        tape.leave_layer();
+        tape.begin(None);
+    });
+    scopeguard::defer! {
+        if began.is_some() {
+            with_tape(|tape| {
+                tape.leave_layer();
+                tape.close();
+            });
+        }
+    }
+    ffi::intercept_all(f)
+}
+
+/// Call it before the crate writes to a program's tensor other than by an op.
+pub(crate) fn before_raw_write(tensor: &Tensor) -> Result<()> {
+    if !is_recording() {
+        return Ok(());
+    }
+    with_tape(|tape| tape.before_write(tensor)).unwrap_or(Ok(()))
+}
+
+impl Tape {
+    pub(crate) fn is_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// Says that a call reads a variable, which belongs to this recomputed layer or to none.
+    ///
+    /// A layer that comes back to a variable is taken to run once more, as a shared layer does.
+    pub(crate) fn note_variable(&mut self, variable: usize, layer: Option<LayerId>) {
+        if let Some(visit) = self.open.last_mut().and_then(|it| it.visit.as_mut())
+            && Some(visit.layer) == layer
+            && (std::mem::replace(&mut visit.last_read, variable) == variable || visit.read.insert(variable))
+        {
+            return;
+        }
+        self.leave_layer();
+        if let Some(layer) = layer {
+            self.begin(Some(Visit { layer, read: FxHashSet::from_iter([variable]), last_read: variable }));
+        }
+    }
+
+    /// Ends the innermost region if it is a layer's.
+    pub(crate) fn leave_layer(&mut self) {
+        if self.open.last().is_some_and(|it| it.visit.is_some()) {
+            self.close();
+        }
+    }
+
+    fn begin(&mut self, visit: Option<Visit>) {
+        self.open.push(Open { region: Arc::default(), began_after: self.calls, visit });
+    }
+
+    fn close(&mut self) {
+        self.open.pop();
+        if self.open.is_empty() {
+            self.prune_carried();
+        }
+        self.live.sweep();
+    }
+
+    /// Saves only those of the carried nodes that do not follow from the others.
+    ///
+    /// A block that begins with `x * rsqrt(mean(x * x)) * weight` reads its first variable only in the last product. So both `x`
+    /// and the normed `x` come from the region before, and the first is enough.
+    fn prune_carried(&mut self) {
+        self.carried.sort_by_key(|node| node.made_at);
+        let mut saved = FxHashSet::default();
+        for node in std::mem::take(&mut self.carried) {
+            if follows_from(&node, &saved) {
+                node.drop_saved();
+            } else {
+                node.forget_recipe();
+                saved.insert(node.identity());
+            }
+        }
+    }
+
+    /// The node for the values that a tensor has now, which the innermost region is to read.
+    pub(crate) fn read(&mut self, tensor: &Tensor) -> Result<Arc<Node>> {
+        let Some(node) = self.live.find(tensor)? else {
+            let node = Node::saved(tensor)?;
+            self.live.insert(tensor, ffi::version(tensor), &node);
+            return Ok(node);
+        };
+        let is_input = |open: &Open| node.made_at <= open.began_after && !node.is_saved();
+        for pair in self.open.windows(2).filter(|pair| is_input(&pair[1])) {
+            pair[1].region.take_input_from(&pair[0].region, &node);
+        }
+        if self.open.first().is_some_and(is_input) {
+            node.save(tensor)?;
+            self.carried.push(node.clone());
+        }
+        Ok(node)
+    }
+
+    /// Call it for each operand that a call has reduced.
+    pub(crate) fn note_reduced(&mut self, tensor: &Tensor) -> Result<()> {
+        self.live.find(tensor).map(drop)
+    }
+
+    pub(crate) fn before_write(&mut self, tensor: &Tensor) -> Result<()> {
+        self.live.before_write(tensor)
+    }
+
+    /// Gives the results of a call their nodes. Each comes with the version that autograd is about to give it.
+    pub(crate) fn record<'a>(&mut self, call: Call, results: impl Iterator<Item = (&'a Value, i64)>) {
+        let call = Arc::new(call);
+        self.calls += 1;
+        for (index, (result, version)) in results.enumerate() {
+            if let Some(tensor) = result.tensor() {
+                self.live.insert(&tensor, version, &Node::made(&tensor, self.calls, call.clone(), index));
+            }
+        }
+    }
+}
+
+/// Whether a few calls make `node` from the nodes with these identities alone.
+fn follows_from(node: &Arc<Node>, given: &FxHashSet<usize>) -> bool {
+    let (mut unvisited, mut calls) = (vec![node.clone()], FxHashSet::default());
+    while let Some(node) = unvisited.pop() {
+        match node.recipe() {
+            _ if given.contains(&node.identity()) => {}
+            Some((call, _)) if calls.len() < MOST_CALLS_FOR_INPUT => {
+                if calls.insert(node.made_at) {
+                    unvisited.extend(call.recorded.inputs.iter().map(|input| input.node.clone()));
+                }
+            }
+            _ => return false,
+        }
+    }
+    true
+}
+
+/// What autograd holds in place of a tensor that it saved in a region.
+pub(crate) struct Packed(Arc<Slot>);
+
+impl Saved for Packed {
+    fn is_active() -> bool {
+        is_recording() && !in_backward()
+    }
+
+    fn pack(tensor: &Tensor) -> Result<Self> {
+        let pack = |tape: &mut Tape| {
+            ffi::realize(tensor)?;
+            let node = tape.read(tensor)?;
+            Ok(Self(tape.open[tape.open.len() - 1].region.slot(node)))
+        };
+        with_tape(pack).expect("a thread that records has its tape free")
+    }
+
+    fn unpack(&self) -> Result<Value> {
+        self.0.read()
+    }
+}

@@ -1,0 +1,203 @@
+//! Shards the variables of a `VarStore` in place.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use globset::GlobBuilder;
+use tch::nn::VarStore;
+
+use super::aliases::{self, Destination, Placed, Vacated};
+use super::builder::Plan;
+use super::directive::{Directive, Style, layout};
+use super::layers::{layers_of, named_layers};
+use crate::ffi::{Exclusive, autograd};
+use crate::fingerprint::{Fingerprint, hash};
+use crate::layout::{Axes, Layout};
+use crate::parallel::gradients::shard_gradient;
+use crate::parallel::{fsdp, recompute};
+use crate::tensor::{Sharded, Sharding, VariableInfo, convert, deferred, dtype_name};
+use crate::trace::{Label, Name};
+use crate::variable::Variable;
+use crate::{Error, Mesh, Result, dispatch};
+
+/// What a plan makes of a variable.
+struct Change {
+    layout: Layout,
+    fsdp_axes: Axes,
+    /// The layers around it that the plan's `layers` and `recompute` name.
+    layer: Option<String>,
+    recomputed: Option<String>,
+}
+
+impl Plan {
+    /// Turns every variable of `vs` into a DTensor in place, so the layers that hold them follow.
+    ///
+    /// Every rank must call it, before an optimizer has taken a step. Gradients are dropped. A mistake in the plan, such
+    /// as a glob that matches nothing, leaves the variables as they were.
+    ///
+    /// A view of a variable from before the plan follows it only if the variable stays replicated. If it is sharded, using
+    /// such a view after the variable has changed is an error.
+    pub fn apply(&self, vs: &mut VarStore, mesh: &Mesh) -> Result<()> {
+        dispatch::install()?;
+        let variables = Variable::all(&vs.variables_);
+        let changes = self.changes(vs, &variables, mesh)?;
+        if !self.recomputed.is_empty() {
+            dispatch::install_recomputation()?;
+        }
+        let both = || variables.iter().zip(&changes);
+        let placed = both().map(|(it, change)| Placed { name: it.name(), tensor: &it.tensor, layout: &change.layout });
+        let destinations = aliases::destinations(&Vec::from_iter(placed), mesh.device())?;
+        let (_guard, exclusive) = (tch::no_grad_guard(), Exclusive::variables(vs));
+        for ((variable, change), destination) in both().zip(destinations) {
+            let (tensor, info) = (&variable.tensor, info_of(variable)?);
+            if change.layer.is_some() {
+                info.chosen_layer.lock().clone_from(&change.layer);
+            }
+            if deferred::place(tensor, &info, mesh, &change.layout, change.fsdp_axes) {
+                continue;
+            }
+            let vacated = if destination == Destination::Same { None } else { Some(Vacated::by(tensor)?) };
+            let sharded = match destination {
+                Destination::SharedWith(other) => convert::required(&variables[other].tensor, "Plan")?,
+                _ => change.place(variable, mesh, destination == Destination::Same)?,
+            };
+            sharded.assign_to(&info);
+            let memory = sharded.shard.memory.clone();
+            exclusive.adopt(tensor, &sharded.into_tensor())?;
+            autograd::set_grad(tensor, None);
+            if let Some(vacated) = vacated {
+                vacated.guard(variable.name(), &memory);
+            }
+        }
+        if !self.recomputed.is_empty() {
+            recompute::mark_layers(both().map(|(it, change)| (&it.tensor, change.recomputed.as_deref())))?;
+        }
+        let layers = layers_of(&variables);
+        fsdp::form_units(
+            mesh,
+            both().zip(&layers).map(|((it, change), layer)| (&it.tensor, &**layer, change.fsdp_axes)),
+        )
+    }
+
+    /// A table of the layout that [`apply`](Self::apply) gives each variable, and of the bytes that each rank then holds.
+    /// It changes nothing and does not communicate.
+    pub fn describe(&self, vs: &VarStore, mesh: &Mesh) -> Result<String> {
+        let ranks = Layout::replicated(&[], mesh.sizes()).all_coords();
+        let (mut rows, mut totals) =
+            (vec![["variable".to_owned(), "layout".into(), "bytes per rank".into()]], vec![0; ranks.len()]);
+        let spread = |bytes: &[i64]| match (bytes.iter().min(), bytes.iter().max()) {
+            (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
+            _ => bytes[0].to_string(),
+        };
+        let variables = Variable::all(&vs.variables_);
+        for (Variable { names, tensor, .. }, Change { layout, fsdp_axes, .. }) in
+            variables.iter().zip(self.changes(vs, &variables, mesh)?)
+        {
+            let itemsize = tensor.f_kind()?.elt_size_in_bytes() as i64;
+            let held = |coords: &[usize]| {
+                if layout.is_absent(coords) { 0 } else { layout.local_shape(coords).iter().product() }
+            };
+            let bytes: Vec<i64> = ranks.iter().map(|coords| held(coords) * itemsize).collect();
+            for (total, bytes) in totals.iter_mut().zip(&bytes) {
+                *total += bytes;
+            }
+            let note = if fsdp_axes.is_empty() { "" } else { " FSDP" };
+            rows.push([names.join(" = "), layout.describe(&dtype_name(tensor), mesh.names()) + note, spread(&bytes)]);
+        }
+        rows.push(["total".into(), String::new(), spread(&totals)]);
+        let [a, b, c] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+        Ok(rows.iter().map(|[name, layout, bytes]| format!("{name:a$}  {layout:b$}  {bytes:>c$}\n")).collect())
+    }
+
+    /// The change of each of the `variables` of `vs`.
+    fn changes(&self, vs: &VarStore, variables: &[Variable], mesh: &Mesh) -> Result<Vec<Change>> {
+        let invalid = |problem: String| Error::invalid("Plan", problem);
+        let axis = mesh.axis(&self.axis)?;
+        if let Some(mistake) = &self.mistake {
+            return Err(invalid(mistake.clone()));
+        }
+        let stages = self
+            .directives
+            .iter()
+            .filter_map(|it| if let Style::Stage(stage) = it.style { Some(stage + 1) } else { None });
+        if let Some(stages) = stages.max().filter(|&stages| stages > mesh.sizes()[axis]) {
+            let ranks = mesh.sizes()[axis];
+            return Err(invalid(format!(
+                "there are {stages} stages, but the axis {:?} has only {ranks} ranks",
+                self.axis
+            )));
+        }
+        if vs.device() != mesh.device() {
+            return Err(invalid(format!(
+                "the VarStore is on {:?}, not on the mesh's {:?}",
+                vs.device(),
+                mesh.device()
+            )));
+        }
+        // By variable, the directives that match it.
+        let mut matches: BTreeMap<String, Vec<&Directive>> =
+            vs.variables().into_keys().map(|name| (name, vec![])).collect();
+        for directive in &self.directives {
+            let glob = GlobBuilder::new(&directive.glob).build().map_err(|error| invalid(error.to_string()))?;
+            // Only the names that begin with the glob's plain text can match, so an entry per layer costs little.
+            let (glob, start) =
+                (glob.compile_matcher(), directive.glob.split(['*', '?', '[', '{', '\\']).next().unwrap_or_default());
+            let near = matches.range_mut(start.to_owned()..).take_while(|(name, _)| name.starts_with(start));
+            let mut is_used = false;
+            for (_, all) in near.filter(|(name, _)| directive.matches(&glob, name)) {
+                all.push(directive);
+                is_used = true;
+            }
+            if !is_used {
+                let what = if matches!(directive.style, Style::Place(_) | Style::FullyShard | Style::Stage(_)) {
+                    "variable"
+                } else {
+                    "layer with a weight"
+                };
+                let names: Vec<&String> = matches.keys().take(8).collect();
+                return Err(invalid(format!(
+                    "{:?} matches no {what}; the first variables are {names:?}",
+                    directive.glob
+                )));
+            }
+        }
+
+        let layers = named_layers("layers", &self.layers, variables).map_err(invalid)?;
+        let recomputed = named_layers("recompute", &self.recomputed, variables).map_err(invalid)?;
+        let change = |((Variable { names, tensor, .. }, layer), recomputed): ((&Variable, _), _)| {
+            let matched = names.iter().flat_map(|name| matches[name].iter().map(move |&directive| (directive, name)));
+            let (layout, fsdp_axes) = layout(tensor, &matched.collect::<Vec<_>>(), mesh, axis)
+                .map_err(|error| invalid(format!("{}: {error}", names[0])))?;
+            Ok(Change { layout, fsdp_axes, layer, recomputed })
+        };
+        variables.iter().zip(layers).zip(recomputed).map(change).collect()
+    }
+}
+
+/// The first plan to place a variable also hooks its gradient.
+fn info_of(variable: &Variable) -> Result<Arc<VariableInfo>> {
+    if let Some(info) = VariableInfo::of(&variable.tensor) {
+        return Ok(info);
+    }
+    shard_gradient(&variable.tensor)?;
+    VariableInfo::attach(&variable.tensor, variable.name())
+}
+
+impl Change {
+    /// The variable's values in its new layout. They keep their memory if `in_place`.
+    fn place(&self, variable: &Variable, mesh: &Mesh, in_place: bool) -> Result<Sharded> {
+        let Self { layout, fsdp_axes, .. } = self;
+        match Sharded::of(&variable.tensor)? {
+            Some(mut current) if in_place => {
+                current.shard.sharding = Sharding::new(mesh, layout, *fsdp_axes);
+                Ok(current)
+            }
+            Some(current) => convert::moved(&current, layout, *fsdp_axes),
+            None => {
+                let label =
+                    Label::new("distribute", Name::variable(variable.name()), Fingerprint::of(hash(variable.name())));
+                convert::distribute(&label, &variable.tensor, mesh, |_| Ok(layout.clone()), *fsdp_axes, in_place)
+            }
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Which memory a DTensor is in, whose it is, and whether it has been written.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tch::Tensor;
+
+use super::variable::VariableInfo;
+use super::version::VersionCounter;
+use crate::Result;
+use crate::divergence::{History, Replica};
+use crate::ffi::Info;
+use crate::trace::{Label, Name};
+
+/// The most version counters that a memory follows. Each `data()` has one of its own, and is soon dropped.
+const MOST_COUNTERS: usize = 8;
+
+/// The global memory of a DTensor. Its address is its identity.
+///
+/// All views of the DTensor share it, also those that alias a gathered copy or hold nothing on this rank. One thread of a rank uses
+/// it at a time, so its atomics need no ordering.
+pub(crate) struct Memory {
+    /// How many calls have written it. All ranks count alike.
+    writes: AtomicU64,
+    name: AtomicU32,
+    /// Whether the details matter to a call that reads the memory.
+    affects_reads: AtomicBool,
+    /// Whether they matter to a call that writes it.
+    affects_writes: AtomicBool,
+    details: Mutex<Option<Box<Details>>>,
+    /// Belongs to the divergence check.
+    pub history: History,
+}
+
+/// What few memories have.
+#[derive(Default)]
+struct Details {
+    variable: Weak<VariableInfo>,
+    range: Option<[i64; 2]>,
+    retired: Option<String>,
+    on_write: Option<Box<dyn FnOnce() + Send>>,
+    /// By its identity, the counter of each DTensor whose local tensor the program has had.
+    counters: Vec<(usize, VersionCounter)>,
+    /// The writes of the counters that are no longer followed.
+    earlier_local_writes: i64,
+}
+
+impl Memory {
+    #[inline]
+    pub(crate) fn new(label: &Label) -> Arc<Self> {
+        let (writes, affects_reads, affects_writes, details) = Default::default();
+        let (name, history) = (label.name.0.into(), History::new(label.fingerprint));
+        Arc::new(Self { writes, name, affects_reads, affects_writes, details, history })
+    }
+
+    fn with_details<T>(&self, f: impl FnOnce(&mut Details) -> T) -> T {
+        f(self.details.lock().get_or_insert_default())
+    }
+
+    /// The variable that this memory holds, is the gradient of, or was computed from.
+    #[inline]
+    pub(crate) fn name(&self) -> Name {
+        Name(self.name.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn set_name(&self, name: Name) {
+        self.name.store(name.0, Relaxed);
+    }
+
+    /// The variable that a plan has placed in this memory.
+    pub(crate) fn variable(&self) -> Option<Arc<VariableInfo>> {
+        self.details.lock().as_ref()?.variable.upgrade()
+    }
+
+    pub(crate) fn set_variable(&self, variable: &Arc<VariableInfo>) {
+        self.set_name(Name::variable(&variable.name));
+        self.with_details(|details| details.variable = Arc::downgrade(variable));
+    }
+
+    /// Whether it has a [range](Self::range) or is [retired](Self::retire).
+    #[inline]
+    pub(crate) fn affects_reads(&self) -> bool {
+        self.affects_reads.load(Relaxed)
+    }
+
+    /// The least and the greatest of its integers, if all ranks know such bounds. A write forgets them.
+    #[inline]
+    pub(crate) fn range(&self) -> Option<[i64; 2]> {
+        if self.affects_reads() { self.with_details(|details| details.range) } else { None }
+    }
+
+    pub(crate) fn set_range(&self, range: Option<[i64; 2]>) {
+        if range.is_some() {
+            self.with_details(|details| details.range = range);
+            self.affects_reads.store(true, Relaxed);
+            self.affects_writes.store(true, Relaxed);
+        }
+    }
+
+    /// Makes every later read an error with this message.
+    pub(crate) fn retire(&self, why: String) {
+        self.with_details(|details| details.retired = Some(why));
+        self.affects_reads.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn why_retired(&self) -> Option<String> {
+        if self.affects_reads() { self.with_details(|details| details.retired.clone()) } else { None }
+    }
+
+    /// Has `action` run when the memory is next written.
+    pub(crate) fn on_write(&self, action: Box<dyn FnOnce() + Send>) {
+        self.with_details(|details| details.on_write = Some(action));
+        self.affects_writes.store(true, Relaxed);
+    }
+
+    pub(crate) fn take_on_write(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        self.details.lock().as_mut()?.on_write.take()
+    }
+
+    /// Counts a write by a call whose results have this name. A variable and a gradient keep their names.
+    #[inline]
+    pub(super) fn count_write(&self, name: Name) {
+        self.writes.store(self.writes() + 1, Relaxed);
+        if !self.name().is_variable() && !self.name().is_gradient() {
+            self.set_name(name);
+        }
+        if self.affects_writes.load(Relaxed) {
+            self.write_details();
+        }
+    }
+
+    #[cold]
+    fn write_details(&self) {
+        self.affects_writes.store(false, Relaxed);
+        let action = self.with_details(|details| {
+            details.range = None;
+            self.affects_reads.store(details.retired.is_some(), Relaxed);
+            details.on_write.take()
+        });
+        if let Some(action) = action {
+            action();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn writes(&self) -> u64 {
+        self.writes.load(Relaxed)
+    }
+
+    /// Call it when the program gets the local tensor of `wrapper`. Writes to that reach no handler, but they do advance the
+    /// version counter of `wrapper`.
+    pub(super) fn follow_local_writes(&self, wrapper: &Tensor) -> Result<()> {
+        let (identity, counter) = (Info::of(wrapper).map_or(0, |it| it.identity()), VersionCounter::of(wrapper)?);
+        self.with_details(|details| {
+            let same = details.counters.iter().position(|(other, _)| *other == identity);
+            let oldest = (details.counters.len() == MOST_COUNTERS).then_some(0);
+            if let Some(replaced) = same.or(oldest) {
+                details.earlier_local_writes += details.counters.remove(replaced).1.writes();
+            }
+            details.counters.push((identity, counter));
+        });
+        Ok(())
+    }
+
+    /// Grows with every write through `to_local()`, and perhaps with others. Each rank has its own count.
+    pub(super) fn local_writes(&self) -> i64 {
+        let details = self.details.lock();
+        let Some(details) = details.as_ref() else { return 0 };
+        details.earlier_local_writes + details.counters.iter().map(|(_, counter)| counter.writes()).sum::<i64>()
+    }
+}
+
+impl Replica for Memory {
+    fn variable_name(&self) -> Option<&'static str> {
+        self.name().text()
+    }
+
+    fn history(&self) -> &History {
+        &self.history
+    }
+}
