@@ -103,11 +103,11 @@ impl Exporter {
         );
         for file in self.model_files()? {
             let path = self.folder.join(&file);
-            let is_ours = manifest.is_pending && is_weights(&file)
+            let is_ours = manifest.is_pending && Export::replaces(&file)
                 || manifest.files.get(&file).is_some_and(|hash| file_hash(&path).is_ok_and(|it| it == *hash))
                 || self.settings.get(&*file).is_some_and(|ours| fs::read(&path).is_ok_and(|it| it == ours.as_bytes()));
             ensure!(is_ours, "{name} holds a {file} that this run did not write; {remedy}");
-            if is_weights(&file) && (manifest.run != self.run || manifest.step > self.step) {
+            if Export::replaces(&file) && (manifest.run != self.run || manifest.step > self.step) {
                 bail!("{name} holds the export of another run, or of a later step; {remedy}");
             }
         }
@@ -121,7 +121,7 @@ impl Exporter {
         let mut names = Vec::new();
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            if is_weights(&name) || SETTINGS.contains(&&*name) || STALE.contains(&&*name) && !self.is_own_model {
+            if Export::replaces(&name) || SETTINGS.contains(&&*name) || STALE.contains(&&*name) && !self.is_own_model {
                 names.push(name);
             }
         }
@@ -136,7 +136,7 @@ impl Exporter {
         let mut files = BTreeMap::new();
         for file in self.model_files()? {
             let path = self.folder.join(&file);
-            if is_weights(&file) || self.settings.contains_key(&*file) {
+            if Export::replaces(&file) || self.settings.contains_key(&*file) {
                 files.insert(file, file_hash(&path)?);
             } else if path.is_dir() {
                 fs::remove_dir_all(path)?;
@@ -169,9 +169,4 @@ impl Exporter {
         new.persist(path)?;
         Ok(())
     }
-}
-
-fn is_weights(name: &str) -> bool {
-    let is_part = name.starts_with("model-") && name.contains("-of-") && name.ends_with(".safetensors");
-    is_part || name == "model.safetensors" || name == "model.safetensors.index.json"
 }

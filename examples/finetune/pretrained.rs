@@ -59,10 +59,7 @@ impl Pretrained {
     pub fn follow_stored_head(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
         let has_own_head = match checkpoint {
             Some(variables) => variables.iter().any(|name| name == head::HEAD),
-            None => {
-                let (path, files) = self.weights()?;
-                head::is_separate(&path, &files, self.config.is_tied())?
-            }
+            None => head::is_separate(&self.weights()?.0, self.config.is_tied())?,
         };
         if has_own_head {
             self.config.untie();
@@ -139,8 +136,9 @@ impl Pretrained {
     /// Tells the weights from those of other models: their name on the hub, or a hash that does not change with a folder's path.
     pub fn name_of_weights(&self) -> Result<String> {
         let Ok(entries) = fs::read_dir(&self.name) else { return Ok(self.name.clone()) };
-        let is_weights = |name: &str| name.starts_with("model") && name.ends_with(".safetensors");
-        let files = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_weights));
+        // The index is left out, and the parts need not be numbered as an export numbers them.
+        let holds_tensors = |name: &str| name.starts_with("model") && name.ends_with(".safetensors");
+        let files = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(holds_tensors));
         let hashes: BTreeSet<String> = files.map(|entry| file_hash(&entry.path())).collect::<Result<_>>()?;
         Ok(text::hex(Sha256::new_with_prefix(String::from_iter(hashes))))
     }

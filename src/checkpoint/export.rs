@@ -131,6 +131,21 @@ impl<'a> Export<'a> {
         ranks.on_first(folder, || publish(folder, &files, self.removes_others)).map(drop)
     }
 
+    /// True if [`write`](Self::write) takes a file of this name for older weights, which it replaces or removes.
+    ///
+    /// ```
+    /// use tch_dtensor::checkpoint::Export;
+    ///
+    /// assert!(Export::replaces("model.safetensors") && Export::replaces("model-00001-of-00002.safetensors"));
+    /// assert!(!Export::replaces("adapter_model.safetensors") && !Export::replaces("config.json"));
+    /// ```
+    pub fn replaces(file_name: &str) -> bool {
+        let numbers =
+            file_name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
+        let is_part = numbers.is_some_and(|(part, count)| part.parse::<u32>().is_ok() && count.parse::<u32>().is_ok());
+        is_part || file_name == FILE || file_name == INDEX
+    }
+
     fn items(&self, folder: &Path) -> Result<Vec<Item>> {
         let is_float = |kind| matches!(kind, Kind::Half | Kind::BFloat16 | Kind::Float | Kind::Double);
         if let Some(kind) = self.kind.filter(|&kind| !is_float(kind)) {
@@ -185,7 +200,7 @@ fn partial(folder: &Path, name: &str) -> PathBuf {
 /// The file whose permissions the new weights get: of those that the folder holds, the one that the fewest can read.
 fn most_private_weights(folder: &Path) -> Result<PathBuf> {
     let readers = |path: &PathBuf| fs::metadata(path).map_or(u32::MAX, |it| (it.mode() & 0o044).count_ones());
-    let weights = files_named(folder, is_weights)?.into_iter().min_by_key(readers);
+    let weights = files_named(folder, Export::replaces)?.into_iter().min_by_key(readers);
     Ok(weights.unwrap_or_else(|| folder.join(FILE)))
 }
 
@@ -242,13 +257,8 @@ fn publish(folder: &Path, files: &Files, removes_others: bool) -> Result<()> {
 
 /// Removes older weights, and what an interrupted export has left.
 fn remove_weights_except(folder: &Path, kept: &BTreeSet<&str>) -> Result<()> {
-    let is_stale = |name: &str| is_weights(name.trim_end_matches(".partial")) && !kept.contains(name);
+    let is_stale = |name: &str| Export::replaces(name.trim_end_matches(".partial")) && !kept.contains(name);
     files_named(folder, is_stale)?.iter().try_for_each(|path| fs::remove_file(path).at(path))
-}
-
-fn is_weights(name: &str) -> bool {
-    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once("-of-"));
-    name == FILE || name == INDEX || numbers.is_some_and(|(a, b)| a.parse::<u32>().is_ok() && b.parse::<u32>().is_ok())
 }
 
 fn files_named(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {

@@ -15,12 +15,10 @@ use super::checksum::{BLOCK, Checksums};
 use super::error::{At, problem};
 use super::footprint::Run;
 use crate::Result;
-use crate::files::create_like;
+use crate::files::{LONGEST_SAFETENSORS_HEADER, create_like};
 
 /// The most bytes of a tensor that pass through memory at once.
 const BAND: usize = 1 << 20;
-/// The format's limit.
-const LONGEST_HEADER: u64 = 100_000_000;
 
 const KINDS: [(Kind, Dtype); 15] = [
     (Kind::Bool, Dtype::BOOL),
@@ -68,7 +66,7 @@ impl FileHeader {
         let mut prefix = [0; 8];
         file.read_exact(&mut prefix).at(path)?;
         let header_length = u64::from_le_bytes(prefix);
-        if header_length > LONGEST_HEADER {
+        if header_length > LONGEST_SAFETENSORS_HEADER {
             return Err(problem(path, "is not a safetensors file"));
         }
         let data_start = 8 + header_length;
@@ -101,7 +99,7 @@ pub(super) struct FileTensor {
     path: PathBuf,
     version: Version,
     start: u64,
-    kind: Kind,
+    pub kind: Kind,
     pub dtype: Dtype,
     pub shape: Vec<i64>,
 }

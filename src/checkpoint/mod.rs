@@ -2,8 +2,8 @@
 //!
 //! [`save`], [`load`] and [`export`] serve one store. [`Save`], [`Load`] and [`Export`] are the same calls with options.
 //!
-//! Every rank makes the same call, and an error on one is an error on all, except in [`Weights::open`], which does not
-//! communicate. `docs/checkpoints.md` has the format.
+//! Every rank makes the same call, and an error on one is an error on all, except in [`Weights::open`] and
+//! [`Weights::read`], which do not communicate. `docs/checkpoints.md` has the format.
 
 mod background;
 mod checksum;

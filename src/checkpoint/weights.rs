@@ -1,10 +1,11 @@
 //! Safetensors files of unsharded tensors, as model hubs hold them: reading each rank's slices.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Bound, RangeBounds};
 use std::path::{Component, Path, PathBuf};
 
-use tch::Tensor;
 use tch::nn::VarStore;
+use tch::{Device, Tensor};
 
 use super::disk::read_json;
 use super::error::problem;
@@ -14,6 +15,7 @@ use super::footprint::Footprint;
 use super::lock::Lock;
 use super::ranks::Ranks;
 use crate::Result;
+use crate::ffi::eagerly;
 use crate::variable::Variable;
 
 pub(super) const FILE: &str = "model.safetensors";
@@ -27,8 +29,8 @@ pub struct Weights {
     /// The one file, or the index.
     path: PathBuf,
     files: Vec<FileHeader>,
-    /// Each tensor's place in `files`.
-    homes: BTreeMap<String, usize>,
+    /// For each tensor, the position of its file in `files`.
+    file_of: BTreeMap<String, usize>,
 }
 
 impl Weights {
@@ -52,8 +54,8 @@ impl Weights {
         };
         if path.extension().is_none_or(|extension| extension != "json") {
             let header = FileHeader::read(path)?;
-            let homes = header.tensors.offset_keys().into_iter().map(|name| (name, 0)).collect();
-            return Ok(Self { given: given.into(), path: path.into(), files: vec![header], homes });
+            let file_of = header.tensors.offset_keys().into_iter().map(|name| (name, 0)).collect();
+            return Ok(Self { given: given.into(), path: path.into(), files: vec![header], file_of });
         }
         let HubIndex { weight_map } = read_json(path)?;
         let names = Vec::from_iter(BTreeSet::from_iter(weight_map.values()));
@@ -62,14 +64,66 @@ impl Weights {
             false => Err(problem(path, format!("names the file {name:?}, which is outside its folder"))),
         };
         let files = names.iter().map(open).collect::<Result<_>>()?;
-        let homes =
+        let file_of =
             weight_map.iter().map(|(tensor, file)| (tensor.clone(), names.partition_point(|name| *name < file)));
-        Ok(Self { given: given.into(), path: path.into(), files, homes: homes.collect() })
+        Ok(Self { given: given.into(), path: path.into(), files, file_of: file_of.collect() })
     }
 
     /// Whether a tensor of this name was stored when the files were opened.
     pub fn contains(&self, name: &str) -> bool {
-        self.homes.contains_key(name)
+        self.file_of.contains_key(name)
+    }
+
+    /// The shape that the stored tensor of this name had when the files were opened.
+    pub fn shape(&self, name: &str) -> Result<Vec<i64>> {
+        Ok(self.find(name)?.shape)
+    }
+
+    /// Reads some rows of one stored tensor, or all of it with `..`, as a plain CPU tensor of the stored dtype.
+    ///
+    /// This does not communicate, and holds only those rows and a buffer of 1 MiB. It fails if the tensor's file has been
+    /// replaced since [`open`](Self::open), so several reads never mix old and new weights.
+    ///
+    /// ```
+    /// use tch::Tensor;
+    /// use tch_dtensor::checkpoint::Weights;
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// let table = Tensor::arange(12, tch::kind::FLOAT_CPU).view([4, 3]);
+    /// Tensor::write_safetensors(&[("table", &table)], &path)?;
+    ///
+    /// let weights = Weights::open(&path)?;
+    /// assert_eq!(weights.shape("table")?, [4, 3]);
+    /// assert_eq!(weights.read("table", ..)?, table);
+    /// assert_eq!(weights.read("table", 1..3)?, table.narrow(0, 1, 2));
+    /// # Ok::<(), tch_dtensor::Error>(())
+    /// ```
+    pub fn read(&self, name: &str, rows: impl RangeBounds<i64>) -> Result<Tensor> {
+        let stored = self.find(name)?;
+        let mut wanted = Footprint::full(&stored.shape);
+        if (rows.start_bound(), rows.end_bound()) != (Bound::Unbounded, Bound::Unbounded) {
+            let Some(&count) = stored.shape.first() else {
+                return Err(problem(&self.path, format!("{name:?} is a scalar, which has no rows; read it with `..`")));
+            };
+            let [start, end] = start_and_end(&rows, count);
+            if ![0, start, end, count].is_sorted() {
+                return Err(problem(&self.path, format!("{name:?} has the rows 0..{count}, not {start}..{end}")));
+            }
+            wanted.0[0] = vec![[start, end]];
+        }
+        eagerly(|| {
+            let tensor = Tensor::f_empty(wanted.shape(), (stored.kind, Device::Cpu))?;
+            read_slice(&stored, &wanted, &tensor)?;
+            Ok(tensor)
+        })
+    }
+
+    fn find(&self, name: &str) -> Result<FileTensor> {
+        match self.file_of.get(name) {
+            Some(&file) => self.files[file].find(name),
+            None => Err(problem(&self.path, format!("has no tensor {name:?}"))),
+        }
     }
 
     /// Fills each variable from the tensor of its name. See [`load_renamed`](Self::load_renamed).
@@ -103,7 +157,7 @@ impl Weights {
         // The files may have been written again since they were opened.
         let current = ranks.agree(&self.path, Self::read_headers(&self.given))?;
         let (mut unasked, mut missing, mut sources) =
-            (BTreeSet::from_iter(current.homes.keys()), Vec::new(), Vec::new());
+            (BTreeSet::from_iter(current.file_of.keys()), Vec::new(), Vec::new());
         let located = variables.iter().try_for_each(|variable| {
             let names = Vec::from_iter(variable.names.iter().map(|name| stored_name(name)));
             let rows = variable.tensor.size().first().copied().unwrap_or(0);
@@ -124,16 +178,7 @@ impl Weights {
         ranks.agree(&self.path, located)?;
         let read = sources.iter().try_for_each(|(variable, stored)| {
             let held = Footprint::held(&variable.tensor);
-            overwrite(variable, |local| match stored {
-                Stored::Whole(stored) => read(stored, &held, local),
-                Stored::Rows(rows) => {
-                    let (own, of_row) =
-                        (held.0[0].iter().flat_map(|&[start, end]| start..end), Footprint(held.0[1..].into()));
-                    (0..)
-                        .zip(own)
-                        .try_for_each(|(position, row)| read(&rows[row as usize], &of_row, &local.f_get(position)?))
-                }
-            })
+            overwrite(variable, |local| stored.read_into(local, &held))
         });
         ranks.agree(&self.path, read)?;
         Ok(Unmatched { missing, unexpected: unasked.into_iter().cloned().collect() })
@@ -142,7 +187,7 @@ impl Weights {
     /// `names` are those under which the variable may be stored.
     fn locate(&self, variable: &Variable, names: &[String]) -> Result<Stored> {
         let find = |name: &str, shape: &[i64]| {
-            let Some(file) = self.homes.get(name).map(|&home| &self.files[home]) else {
+            let Some(file) = self.file_of.get(name).map(|&file| &self.files[file]) else {
                 let reader = if variable.name() == name {
                     String::new()
                 } else {
@@ -187,11 +232,134 @@ enum Stored {
     Rows(Vec<FileTensor>),
 }
 
+impl Stored {
+    /// Fills `local` with the elements of the variable that this rank holds.
+    fn read_into(&self, local: &Tensor, held: &Footprint) -> Result<()> {
+        match self {
+            Self::Whole(stored) => read_slice(stored, held, local),
+            Self::Rows(rows) => {
+                let own_rows = held.0[0].iter().flat_map(|&[start, end]| start..end);
+                let within_row = Footprint(held.0[1..].into());
+                for (position, row) in (0..).zip(own_rows) {
+                    read_slice(&rows[row as usize], &within_row, &local.f_get(position)?)?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
 pub(super) fn row_name(stack: &str, row: i64) -> String {
     stack.replacen('*', &row.to_string(), 1)
 }
 
-/// Fills `local`, which has this part of the stored tensor.
-fn read(stored: &FileTensor, held: &Footprint, local: &Tensor) -> Result<()> {
-    Footprint::full(&stored.shape).overlap(held).map_or(Ok(()), |runs| stored.read_into(local, &runs))
+/// The half-open form of a range among `count` rows.
+fn start_and_end(rows: &impl RangeBounds<i64>, count: i64) -> [i64; 2] {
+    let start = match rows.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match rows.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => count,
+    };
+    [start, end]
+}
+
+/// Fills `local` with the `wanted` elements of the stored tensor.
+fn read_slice(stored: &FileTensor, wanted: &Footprint, local: &Tensor) -> Result<()> {
+    match Footprint::full(&stored.shape).overlap(wanted) {
+        Some(runs) => stored.read_into(local, &runs),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+    use std::io::Write;
+
+    use tch::Kind;
+
+    use super::*;
+
+    fn numbered(shape: &[i64], kind: Kind) -> Tensor {
+        Tensor::arange(shape.iter().product::<i64>(), tch::kind::INT64_CPU).reshape(shape).to_kind(kind)
+    }
+
+    fn assert_fails<T>(result: Result<T>, expected: &str) {
+        let message = result.err().expect("an error").to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+
+    #[test]
+    fn a_read_gives_what_tch_reads() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        let tensors = [
+            ("cube", numbered(&[5, 3, 2], Kind::BFloat16)),
+            ("several buffers long", numbered(&[700, 1000], Kind::Float)),
+            ("vector", numbered(&[7], Kind::Int64)),
+            ("no columns", numbered(&[4, 0], Kind::Half)),
+            ("no rows", numbered(&[0, 4], Kind::Float)),
+            ("scalar", numbered(&[], Kind::Double) + 3),
+        ];
+        Tensor::write_safetensors(&tensors, &path)?;
+        let weights = Weights::open(&folder)?;
+        for (name, expected) in Tensor::read_safetensors(&path)? {
+            let whole = weights.read(&name, ..)?;
+            assert!(whole.kind() == expected.kind() && whole.equal(&expected), "{name}");
+            assert_eq!(weights.shape(&name)?, expected.size());
+            if let Some(rows @ 4..) = expected.size().first().copied() {
+                assert!(weights.read(&name, 1..)?.equal(&expected.narrow(0, 1, rows - 1)), "{name}");
+                assert!(weights.read(&name, ..=2)?.equal(&expected.narrow(0, 0, 3)), "{name}");
+                assert!(weights.read(&name, 2..2)?.equal(&expected.narrow(0, 2, 0)), "{name}");
+                assert!(weights.read(&name, rows..)?.equal(&expected.narrow(0, rows, 0)), "{name}");
+            }
+        }
+        // A read has its values at once, so the file may go.
+        let vector = crate::deferred(|| weights.read("vector", ..))?;
+        fs::remove_file(&path).unwrap();
+        assert!(vector.equal(&tensors[2].1));
+        Ok(())
+    }
+
+    #[test]
+    fn a_read_refuses_what_is_not_stored() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("part.safetensors");
+        Tensor::write_safetensors(&[("table", numbered(&[4, 3], Kind::Float)), ("scalar", 1.0.into())], &path)?;
+        let files = ["table", "scalar", "listed"].map(|name| (name, "part.safetensors"));
+        let index = serde_json::json!({"weight_map": BTreeMap::from(files)});
+        fs::write(folder.path().join(INDEX), index.to_string()).unwrap();
+        let weights = Weights::open(&folder)?;
+
+        assert_fails(weights.shape("other"), "index.json: has no tensor \"other\"");
+        assert_fails(weights.read("other", ..), "index.json: has no tensor \"other\"");
+        assert_fails(weights.read("listed", ..), "part.safetensors: has no tensor \"listed\"");
+        assert_fails(weights.read("scalar", 0..1), "is a scalar");
+        for (start, end) in [(-1, 2), (3, 2), (0, 5), (5, 5), (i64::MIN, i64::MAX)] {
+            assert_fails(weights.read("table", start..end), &format!("has the rows 0..4, not {start}..{end}"));
+        }
+        assert_fails(weights.read("table", ..=i64::MAX), "has the rows 0..4");
+        Tensor::write_safetensors(&[("table", numbered(&[4, 3], Kind::Double))], &path)?;
+        assert_fails(weights.read("table", ..), "was replaced");
+        Ok(())
+    }
+
+    #[test]
+    fn a_read_holds_only_its_rows() -> Result<()> {
+        // A sparse file whose one tensor takes 1 TiB.
+        let (rows, bytes) = (1_i64 << 30, 1_u64 << 40);
+        let header = format!(r#"{{"huge":{{"dtype":"F32","shape":[{rows},256],"data_offsets":[0,{bytes}]}}}}"#);
+        let folder = tempfile::tempdir().unwrap();
+        let mut file = File::create_new(folder.path().join(FILE)).unwrap();
+        file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat()).unwrap();
+        file.set_len(8 + header.len() as u64 + bytes).unwrap();
+        let last = Weights::open(&folder)?.read("huge", rows - 2..)?;
+        assert!(last.equal(&Tensor::zeros([2, 256], tch::kind::FLOAT_CPU)));
+        Ok(())
+    }
 }

@@ -11,7 +11,8 @@ const EXTENSIONS: [&str; 3] = ["safetensors", "npy", "npz"];
 const NPY: &[u8] = b"\x93NUMPY\x01\x00";
 /// More than any header that tch writes for an array, or that zip writes for an entry.
 const LONGEST_HEADER: u64 = 4096;
-const LONGEST_SAFETENSORS_HEADER: u64 = 100_000_000;
+/// The limit that the safetensors format sets, in bytes.
+pub(crate) const LONGEST_SAFETENSORS_HEADER: u64 = 100_000_000;
 
 enum Format {
     Safetensors,

@@ -5,5 +5,5 @@ mod formats;
 mod replacement;
 
 pub(crate) use access::{copy_access, create_like};
-pub(crate) use formats::{is_abandoned, is_tensor_file};
+pub(crate) use formats::{LONGEST_SAFETENSORS_HEADER, is_abandoned, is_tensor_file};
 pub(crate) use replacement::{Replacement, is_at};
