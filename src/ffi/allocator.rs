@@ -27,9 +27,9 @@ const SLACK_DIVISOR: usize = 4;
 #[derive(Default)]
 struct Blocks {
     lent: FxHashMap<usize, usize>,
-    /// No two of these touch.
+    /// The free blocks. Adjacent ones are joined.
     spare: BTreeMap<usize, usize>,
-    /// The same, as lengths and addresses.
+    /// The free blocks again, as lengths and addresses.
     by_length: BTreeSet<(usize, usize)>,
     lent_bytes: usize,
     spare_bytes: usize,
@@ -44,7 +44,7 @@ pub(crate) fn reuse_large_blocks() {
     install(THRESHOLD);
 }
 
-/// Routes the tensors of dry runs, and those of `threshold` bytes or more. Only the first call counts.
+/// Installs the allocator for fake tensors, and for tensors of `threshold` bytes or more. Only the first call counts.
 pub(super) fn install(threshold: usize) {
     // SAFETY: both functions return aligned memory of the asked size, or null, and the deleter accepts what they return.
     FREE_SMALL.get_or_init(|| unsafe { sys::dt_install_allocator(threshold, take, dry::take, give) });
@@ -121,7 +121,7 @@ impl Blocks {
         Some(())
     }
 
-    /// Unmaps spare blocks, the smallest first, until at most `bytes` are left. Returns how many went.
+    /// Unmaps spare blocks, the smallest first, until at most `bytes` are left. Returns the bytes that were unmapped.
     fn unmap_down_to(&mut self, bytes: usize) -> usize {
         let before = self.spare_bytes;
         while let Some(&(length, start)) = self.by_length.first().filter(|_| self.spare_bytes > bytes) {
@@ -187,7 +187,9 @@ mod tests {
         blocks.take_back(whole);
         let parts = [1, 3, 2].map(|count| blocks.lend(count * HUGE_PAGE).unwrap());
         assert_eq!(blocks.spare_bytes, 0);
-        [0, 2, 1].iter().for_each(|&index| assert!(blocks.take_back(parts[index])));
+        for index in [0, 2, 1] {
+            assert!(blocks.take_back(parts[index]));
+        }
         assert_eq!(blocks.lend(6 * HUGE_PAGE), Some(whole));
     }
 

@@ -85,7 +85,7 @@ unsafe impl Sync for Store {}
 /// # Safety
 /// `text` must be null or a C string from `malloc` that nothing else frees.
 unsafe fn take(text: *mut c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller's promise.
     (!text.is_null()).then(|| unsafe {
         let copy = CStr::from_ptr(text).to_string_lossy().into_owned();
         libc::free(text.cast());
@@ -95,8 +95,11 @@ unsafe fn take(text: *mut c_char) -> Option<String> {
 
 /// Calls a function of the C++ file, whose last argument receives its result.
 fn call<T>(mut out: T, f: impl FnOnce(*mut T) -> Status) -> Result<T> {
-    // SAFETY: all those functions return such a pointer.
-    unsafe { take(f(&raw mut out)) }.map_or(Ok(out), |message| Err(Error::Job(message)))
+    // SAFETY: each of those functions returns null or a string from `strdup`.
+    match unsafe { take(f(&raw mut out)) } {
+        Some(message) => Err(Error::Job(message)),
+        None => Ok(out),
+    }
 }
 
 fn text(text: &str) -> Result<CString> {
@@ -136,14 +139,14 @@ impl Store {
         call(null_mut(), |out| unsafe { dtensor_file_store(path.as_ptr(), millis(timeout), out) }).map(Self)
     }
 
-    /// Without `replace`, the first value stays.
+    /// Sets a key. Without `replace`, a key that already has a value keeps it.
     pub(crate) fn set(&self, key: &str, value: &str, replace: bool) -> Result<()> {
         let (key, value) = (text(key)?, text(value)?);
         // SAFETY: the handle and the strings outlive the call.
         call((), |_| unsafe { dtensor_store_set(self.0, key.as_ptr(), value.as_ptr(), replace) })
     }
 
-    /// Does not wait for the key.
+    /// The key's value, or `None` at once if no rank has set it.
     pub(crate) fn get(&self, key: &str) -> Result<Option<String>> {
         let key = text(key)?;
         // SAFETY: the handle and the string outlive the call, which yields null or a string from `strdup`.
@@ -193,7 +196,7 @@ impl ProcessGroup {
         handle.map(Self)
     }
 
-    /// Ends its work at once. What it holds is never freed, since that could wait for the members that are gone.
+    /// Ends the group's work at once. The group is leaked, since freeing it could wait for the members that are gone.
     pub(crate) fn abort(self) {
         // SAFETY: the handle outlives the call.
         let _ = call((), |_| unsafe { dtensor_backend_abort(self.0) });
@@ -242,7 +245,7 @@ impl ProcessGroup {
 }
 
 impl Work {
-    /// Whether the work completed within the limit. With none, NCCL's work only makes the current stream wait.
+    /// Whether the work completed within the limit. With no limit, NCCL's work only makes the current stream wait.
     pub(crate) fn wait(&self, limit: Option<Duration>) -> Result<bool> {
         // SAFETY: the handle outlives the call.
         call(false, |done| unsafe { dtensor_work_wait(self.0, limit.map_or(0, millis), done) })

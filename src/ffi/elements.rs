@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::info::Info;
 use super::sys;
 
-/// Takes elements in turn. A complex one comes as two reals.
+/// Takes elements in turn. A complex element comes as two reals.
 pub(crate) trait ElementSink {
     fn real(&mut self, value: f64);
     /// Also for bools, and for the bits of floats of one byte.
@@ -41,8 +41,12 @@ pub(crate) fn read_elements(
         Kind::Double => each!(f64, |value| sink.real(value)),
         Kind::Half => each!(f16, |value| sink.real(value.into())),
         Kind::BFloat16 => each!(bf16, |value| sink.real(value.into())),
-        Kind::ComplexFloat => each!([f32; 2], |parts| parts.into_iter().for_each(|part| sink.real(part.into()))),
-        Kind::ComplexDouble => each!([f64; 2], |parts| parts.into_iter().for_each(|part| sink.real(part))),
+        Kind::ComplexFloat => each!([f32; 2], |parts| for part in parts {
+            sink.real(part.into());
+        }),
+        Kind::ComplexDouble => each!([f64; 2], |parts| for part in parts {
+            sink.real(part);
+        }),
         Kind::Int8 => each!(i8, |value| sink.integer(value.into())),
         _ => match info.itemsize() {
             1 => each!(u8, |value| sink.integer(value.into())),
@@ -67,7 +71,9 @@ fn for_each_offset(info: &Info, runs: impl Iterator<Item = Range<i64>>, mut visi
             let (offset, length) =
                 (shape.iter().zip(strides).rev().fold((position, 0), unravel).1, row - position % row);
             let length = length.min(run.end - position);
-            (0..length).for_each(|index| visit((offset + index * step) as isize));
+            for index in 0..length {
+                visit((offset + index * step) as isize);
+            }
             position += length;
         }
     }

@@ -32,17 +32,17 @@ impl Geometry {
         strides::order(&self.shape, &self.strides)
     }
 
-    /// Whether its elements fill a stretch of memory, each once.
+    /// True if the elements fill a range of memory with no gap and no overlap.
     pub(crate) fn is_dense(&self) -> bool {
         strides::equivalent(&self.shape, &self.strides, &strides::dense(&self.shape, &self.order()))
     }
 
-    /// The stretch of a storage, in elements, from its first element to its last.
+    /// The range of the storage, in elements, from the tensor's first element to its last.
     pub(crate) fn span(&self) -> Range<i64> {
         self.offset..self.offset + strides::span(&self.shape, &self.strides)
     }
 
-    /// The elements that a storage for it holds.
+    /// How many elements a storage needs to hold a tensor of this geometry.
     pub(crate) fn elements(&self) -> usize {
         self.span().end as usize
     }
@@ -68,7 +68,7 @@ pub(super) struct Tagged<T> {
 
 impl<'a> Info<'a> {
     /// # Safety
-    /// `tensor` must point at a defined `at::Tensor` for all of `'a`.
+    /// `tensor` must point at an `at::Tensor` for all of `'a`.
     #[inline]
     pub(super) unsafe fn read(tensor: sys::TensorPtr) -> Self {
         // SAFETY: the shim fills the struct, and a payload starts with its type.
@@ -119,7 +119,7 @@ impl<'a> Info<'a> {
         self.0.device
     }
 
-    /// False for sparse, nested and quantized tensors, whose shape reads as empty.
+    /// False for sparse, nested, quantized and symbolic tensors, whose shape reads as empty.
     pub(crate) fn is_strided(&self) -> bool {
         self.0.strided
     }
@@ -134,7 +134,7 @@ impl<'a> Info<'a> {
         self.0.number
     }
 
-    /// The value of such a tensor, unless it is complex.
+    /// The number that libtorch made this tensor of, unless the number is complex.
     pub(crate) fn number(&self) -> Option<f64> {
         (!self.0.value.is_nan()).then_some(self.0.value)
     }
@@ -169,10 +169,10 @@ pub(super) unsafe fn downcast<'a, T: 'static>(payload: *const c_void) -> Option<
 
 /// What a wrapper carries.
 pub(crate) trait Payload: Sized + Send + Sync + 'static {
-    /// Called when the last tensor that carries it is dropped.
+    /// Called when the last tensor that carries the payload is dropped.
     fn release(self) {}
 
-    /// Whether the ops on its tensors go first to the handler at the top key.
+    /// True if ops on the wrapper go first to the handler at the top key.
     fn goes_to_top(&self) -> bool {
         false
     }

@@ -53,15 +53,15 @@ pub(crate) struct Op {
     pub pointwise: bool,
     pub random: bool,
     pub reshapes_in_place: bool,
-    /// Defined by other ops for autograd too.
+    /// True if libtorch decomposes the op above autograd (`CompositeImplicitAutograd`).
     pub composite: bool,
-    /// Whether it has a meta kernel of its own, and not one made of other ops.
+    /// True if the op has a meta kernel of its own, and not one made of other ops.
     pub meta_kernel: bool,
-    /// Whether libtorch says that the shapes of its results depend on the data.
+    /// True if libtorch says that the shapes of the op's results depend on the data.
     pub shaped_by_data: bool,
 }
 
-/// Every op met so far, by the address of its schema.
+/// Every op seen so far, by the address of its schema.
 static KNOWN: Lazy<Mutex<FxHashMap<usize, &'static Op>>> = Lazy::new(Mutex::default);
 
 static BY_NAME: Lazy<FxHashMap<&'static str, Vec<&'static Op>>> = Lazy::new(|| {
@@ -74,7 +74,9 @@ static BY_NAME: Lazy<FxHashMap<&'static str, Vec<&'static Op>>> = Lazy::new(|| {
     unsafe { sys::dt_op_each((&raw mut ops).cast(), visit) };
     ops.sort_by_key(|op| &op.overload);
     let mut by_name = FxHashMap::<_, Vec<_>>::default();
-    ops.into_iter().for_each(|op| by_name.entry(op.name.as_str()).or_default().push(op));
+    for op in ops {
+        by_name.entry(op.name.as_str()).or_default().push(op);
+    }
     by_name
 });
 
@@ -99,12 +101,12 @@ impl Op {
         self.handle as OpPtr
     }
 
-    /// Whether it is in libtorch's own namespace, `aten`.
+    /// True if the op is in libtorch's own namespace, `aten`.
     pub(crate) fn is_builtin(&self) -> bool {
         !self.name.contains("::")
     }
 
-    /// Whether it is an `out=` form.
+    /// True if the op is an `out=` form.
     pub(crate) fn has_outs(&self) -> bool {
         self.arguments.iter().any(|parameter| parameter.out)
     }
@@ -113,7 +115,7 @@ impl Op {
         self.arguments.iter().position(|parameter| parameter.name == argument)
     }
 
-    /// The one of `arguments` that has this name.
+    /// The value among `arguments` of the parameter with this name.
     pub(crate) fn argument<'a>(&self, arguments: &'a [Value], name: &str) -> Option<&'a Value> {
         self.position(name).map(|index| &arguments[index])
     }
@@ -137,7 +139,10 @@ impl Op {
 
     /// As [`call`](Self::call), but `None` where libtorch has no kernel for these arguments.
     pub(crate) fn call_if_implemented(&self, arguments: Values) -> Result<Option<Values>> {
-        self.call(arguments).map(Some).or_else(|error| if sys::dt_was_unimplemented() { Ok(None) } else { Err(error) })
+        match self.call(arguments) {
+            Err(_) if sys::dt_was_unimplemented() => Ok(None),
+            results => results.map(Some),
+        }
     }
 
     /// Runs the op's definition in terms of other ops.

@@ -1,4 +1,4 @@
-//! Holds, in autograd's place, the tensors that it saves for backward.
+//! Saved-tensor hooks: Rust packs and unpacks the tensors that autograd saves for backward.
 
 use std::ffi::c_void;
 
@@ -13,16 +13,16 @@ use crate::Result;
 pub(crate) trait Saved: Sized + Send + Sync {
     /// Whether this thread's tensors are to be packed now.
     fn is_active() -> bool;
-    /// Autograd no longer checks that nothing writes to the tensor.
+    /// Autograd does not check a packed tensor for later writes.
     fn pack(tensor: &Tensor) -> Result<Self>;
-    /// The tensor's values. It runs below autograd and autocast, as the low handler does.
+    /// Returns the tensor's values. This runs below autograd and autocast, as the low handler does.
     fn unpack(&self) -> Result<Value>;
 }
 
-/// It lasts as long as the process, and may be called once.
+/// Installs the hooks for the rest of the process. Call this once.
 pub(crate) fn install_saver<S: Saved>() -> Result<()> {
-    extern "C" fn is_active<S: Saved>() -> bool {
-        S::is_active()
+    extern "C" fn is_active<S: Saved>() -> Outcome {
+        answer(|| Ok(if S::is_active() { Outcome::Done } else { Outcome::Passed }))
     }
     extern "C" fn pack<S: Saved>(tensor: TensorPtr, state: &mut *mut c_void) -> Outcome {
         answer(|| {

@@ -1,4 +1,6 @@
 //! Everything that the shim in `cpp` exports. A call that returns `bool` for success leaves its error in `dt_message`.
+//!
+//! Nothing unwinds across these calls in either direction; `errors.rs` says how.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
@@ -147,12 +149,12 @@ pub(super) struct UnboxedCall {
     pub numbers: [MaybeUninit<f64>; ARGUMENTS],
     pub arguments: *const c_void,
     pub run: unsafe extern "C" fn(*const c_void, *const Substitute, *mut Value) -> bool,
-    pub boxed: unsafe extern "C" fn(*const c_void, *mut Value),
+    pub boxed: unsafe extern "C" fn(*const c_void, *mut Value) -> bool,
 }
 
 #[repr(C)]
 pub(super) struct Saver {
-    pub is_active: extern "C" fn() -> bool,
+    pub is_active: extern "C" fn() -> Outcome,
     pub pack: extern "C" fn(TensorPtr, &mut *mut c_void) -> Outcome,
     pub unpack: extern "C" fn(*const c_void, &mut Value) -> Outcome,
     pub drop: Deleter,
@@ -194,7 +196,7 @@ unsafe extern "C" {
     pub(super) fn dt_install_views(views: *const OpPtr, count: usize) -> bool;
     pub(super) fn dt_install_unboxed(
         handle: extern "C" fn(*const c_void, &mut UnboxedCall, *mut Value) -> Outcome,
-        intern: extern "C" fn(OpPtr) -> *const c_void,
+        intern: extern "C" fn(OpPtr, &mut *const c_void) -> Outcome,
     ) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
     pub(super) safe fn dt_set_watched(on: bool) -> bool;
@@ -203,7 +205,7 @@ unsafe extern "C" {
     pub(super) fn dt_install_dry(handler: Handler, ops: *const OpPtr, count: usize) -> bool;
 
     pub(super) fn dt_info(tensor: TensorPtr, out: *mut Info);
-    pub(super) fn dt_template(out: *mut Value, geometry: &Geometry);
+    pub(super) fn dt_template(out: *mut Value, geometry: &Geometry) -> bool;
     pub(super) fn dt_has_strides(tensor: &Value, strides: *const i64, ndim: usize, offset: i64) -> bool;
     pub(super) fn dt_wrap(
         out: *mut Value,
@@ -212,25 +214,25 @@ unsafe extern "C" {
         template: Option<&Value>,
         payload: &Payload,
         top: bool,
-    );
+    ) -> bool;
     pub(super) fn dt_adopt(tensor: TensorPtr, source: TensorPtr) -> bool;
     pub(super) fn dt_alias(out: &mut Value, tensor: TensorPtr, counter: TensorPtr) -> bool;
     pub(super) fn dt_version(tensor: TensorPtr) -> i64;
     pub(super) fn dt_host_memory(tensor: TensorPtr) -> *const c_void;
-    pub(super) fn dt_meta(out: *mut Value, tensor: TensorPtr);
+    pub(super) fn dt_meta(out: *mut Value, tensor: TensorPtr) -> bool;
 
-    pub(super) fn dt_storage_new(out: *mut Value, like: &Value, elements: usize, why: *const c_char);
+    pub(super) fn dt_storage_new(out: *mut Value, like: &Value, elements: usize, why: *const c_char) -> bool;
     pub(super) fn dt_storage_reuse(storage: &Value, like: &Value, elements: usize) -> bool;
     pub(super) fn dt_storage_forbid(storage: &Value, why: *const c_char);
-    pub(super) fn dt_storage_expose(storage: &Value, local: TensorPtr);
-    pub(super) fn dt_memory_free(tensor: TensorPtr, why: *const c_char);
+    pub(super) fn dt_storage_expose(storage: &Value, local: TensorPtr) -> bool;
+    pub(super) fn dt_memory_free(tensor: TensorPtr, why: *const c_char) -> bool;
     pub(super) fn dt_memory_restore(tensor: TensorPtr) -> bool;
     pub(super) fn dt_weak_new(tensor: TensorPtr) -> *mut c_void;
     pub(super) fn dt_weak_get(out: *mut Value, weak: *const c_void);
     pub(super) fn dt_weak_drop(weak: *mut c_void);
-    pub(super) fn dt_storage_watch(tensor: TensorPtr) -> *mut c_void;
-    pub(super) fn dt_watched_forbid(watch: *mut c_void, why: *const c_char) -> bool;
-    pub(super) fn dt_watch_drop(watch: *mut c_void);
+    pub(super) fn dt_weak_storage_new(out: *mut *mut c_void, tensor: TensorPtr) -> bool;
+    pub(super) fn dt_weak_storage_forbid(weak: *mut c_void, why: *const c_char) -> bool;
+    pub(super) fn dt_weak_storage_drop(weak: *mut c_void);
 
     pub(super) safe fn dt_backward_pass() -> c_int;
     pub(super) safe fn dt_backward_accumulates() -> bool;
@@ -263,11 +265,11 @@ unsafe extern "C" {
         grain: i64,
         state: *const c_void,
         body: extern "C" fn(*const c_void, i64, i64),
-    );
+    ) -> bool;
     pub(super) fn dt_install_allocator(
         threshold: usize,
         take: extern "C" fn(usize) -> *mut c_void,
-        take_dry: extern "C" fn(usize) -> *mut c_void,
+        take_fake: extern "C" fn(usize) -> *mut c_void,
         give: Deleter,
     ) -> Option<Deleter>;
 }

@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use parking_lot::Mutex;
 
+use super::errors::or_panic;
 use super::sys;
 
 /// Splits `0..count` among this rank's threads, in pieces of `grain` or more.
@@ -22,7 +23,7 @@ pub(crate) fn parallel_for(count: usize, grain: usize, body: &(dyn Fn(Range<usiz
         }
     };
     // SAFETY: `run` does not unwind, and the call returns when every thread is done.
-    unsafe { sys::dt_parallel_for(count as i64, grain as i64, (&raw const piece).cast(), run) };
+    or_panic(unsafe { sys::dt_parallel_for(count as i64, grain as i64, (&raw const piece).cast(), run) });
     if let Some(panic) = panicked.into_inner() {
         resume_unwind(panic);
     }

@@ -1,9 +1,9 @@
-//! Calls of the commonest ops, whose arguments stay as libtorch passed them.
+//! The fast path: calls of the commonest ops, whose arguments stay as libtorch passed them.
 
 use std::ffi::c_void;
 use std::ptr::null;
 
-use super::errors::{answer, check};
+use super::errors::{answer, check, or_panic};
 use super::info::downcast;
 use super::op::Op;
 use super::sys::{self, ARGUMENTS, OpPtr, Outcome, Substitute, Value, WORDS, slice};
@@ -39,7 +39,7 @@ impl<'a> Unboxed<'a> {
     /// The arguments that are data: scalars, floats, and tensors that libtorch made of numbers. NaN for a complex one.
     #[inline]
     pub(crate) fn numbers(&self) -> &[f64] {
-        // SAFETY: the shim wrote that many.
+        // SAFETY: the shim wrote `number_count` numbers.
         unsafe { slice(self.raw.numbers.as_ptr().cast(), self.raw.number_count) }
     }
 
@@ -82,14 +82,14 @@ impl<'a> Unboxed<'a> {
     pub(crate) fn boxed(&self) -> Values {
         let mut values: Values = self.op.arguments.iter().map(|_| Value::none()).collect();
         // SAFETY: the shim assigns a value per argument.
-        unsafe { (self.raw.boxed)(self.raw.arguments, values.as_mut_ptr()) };
+        or_panic(unsafe { (self.raw.boxed)(self.raw.arguments, values.as_mut_ptr()) });
         values
     }
 }
 
 /// What runs at the low key for these ops.
 pub(crate) trait UnboxedHandler {
-    /// What it wants to know of an op on every call.
+    /// What the handler computes once per op, and gets with every call.
     type Known: Sync + 'static;
 
     fn learn(op: &'static Op) -> Self::Known;
@@ -98,14 +98,17 @@ pub(crate) trait UnboxedHandler {
 
 /// Sends the commonest ops on a wrapper to `H` instead of the boxed handler.
 pub(crate) fn install_unboxed<H: UnboxedHandler>() -> Result<()> {
-    extern "C" fn intern<H: UnboxedHandler>(handle: OpPtr) -> *const c_void {
-        // SAFETY: the shim passes the live handle of an op whose schema it found.
-        let op = unsafe { Op::intern(handle) };
-        Box::into_raw(Box::new((op, H::learn(op)))).cast()
+    extern "C" fn intern<H: UnboxedHandler>(handle: OpPtr, out: &mut *const c_void) -> Outcome {
+        answer(|| {
+            // SAFETY: the shim passes the live handle of an op whose schema it found.
+            let op = unsafe { Op::intern(handle) };
+            *out = Box::into_raw(Box::new((op, H::learn(op)))).cast();
+            Ok(Outcome::Done)
+        })
     }
     extern "C" fn handle<H: UnboxedHandler>(op: *const c_void, raw: &mut sys::UnboxedCall, out: *mut Value) -> Outcome {
         answer(|| {
-            // SAFETY: `op` is what `intern` returned, and the shim passes as many values as the op has results.
+            // SAFETY: `op` is what `intern` made, and the shim passes as many values as the op has results.
             let (&(op, ref known), results) = unsafe {
                 let interned = &*op.cast::<(&'static Op, H::Known)>();
                 (interned, std::slice::from_raw_parts_mut(out, interned.0.returns.len()))

@@ -14,7 +14,7 @@
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write as _};
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -43,7 +43,7 @@ struct Writers {
     replace: unsafe extern "C" fn(*const c_char, *const c_void, Write) -> Outcome,
 }
 
-/// The shim finds it by name. It must work before any call of this crate's, since ranks may save before `launch` too.
+/// The shim finds this table by name. The table must work before any call of this crate's, since ranks may save before `launch` too.
 #[unsafe(export_name = "dtensor_writers")]
 static WRITERS: Writers = Writers { open, close, write_failed, before_rename: commit_open_files, replace };
 
@@ -52,7 +52,7 @@ struct OpenFile {
     fd: c_int,
     thread: libc::pthread_t,
     target: PathBuf,
-    /// `None` if the path had no file to keep, and shows this one already.
+    /// `None` if the path had no file to keep, so that the new file is already at the path.
     replacement: Option<Replacement>,
     has_failed: bool,
 }
@@ -63,10 +63,12 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// Moves the tensor files that this thread has open into place. Later writes go to their paths.
 pub(crate) extern "C" fn commit_open_files() {
-    take(OpenFile::is_own).into_iter().for_each(OpenFile::commit);
+    for file in take(OpenFile::is_own) {
+        file.commit();
+    }
 }
 
-/// `None` if there are none.
+/// Locks the list of open files. `None` if this process has no open file.
 fn open_files() -> Option<MutexGuard<'static, Vec<OpenFile>>> {
     let owner = OWNER.load(SeqCst);
     (owner != 0 && owner == std::process::id()).then(|| OPEN_FILES.lock())
@@ -106,20 +108,25 @@ impl OpenFile {
         self.thread == this_thread()
     }
 
-    /// Rust's `File` ignores what `close` returns, so an error can only be printed.
     fn commit(self) {
         let Some(replacement) = self.replacement.filter(|_| !self.has_failed) else { return };
         let temporary = replacement.temporary().to_owned();
         if let Err(error) = replacement.commit() {
-            eprintln!("error: cannot move {} to {}: {error}", temporary.display(), self.target.display());
+            print_error(format_args!("cannot move {} to {}: {error}", temporary.display(), self.target.display()));
         }
     }
+}
+
+/// Rust's `File` ignores what `close` returns, so an error can only be printed. `eprintln!` would panic if stderr is a closed
+/// pipe or on the full disk too, and a panic in these callbacks aborts.
+fn print_error(message: std::fmt::Arguments) {
+    let _ = writeln!(io::stderr(), "error: {message}");
 }
 
 /// # Safety
 /// `path` must be a C string that outlives the result.
 unsafe fn as_path<'a>(path: *const c_char) -> &'a Path {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller's promise.
     Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
 }
 
@@ -129,7 +136,9 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, result: &mut c_int)
     let is_opened_again = |file: &OpenFile| {
         fs::canonicalize(&file.target).is_ok_and(|target| fs::canonicalize(path).is_ok_and(|path| path == target))
     };
-    take(|file| file.is_own() && is_opened_again(file)).into_iter().for_each(OpenFile::commit);
+    for file in take(|file| file.is_own() && is_opened_again(file)) {
+        file.commit();
+    }
     if flags != CREATE || !is_tensor_file(path) {
         return false;
     }
@@ -166,7 +175,7 @@ extern "C" fn close(fd: c_int, result: &mut c_int) -> bool {
         file.commit();
     } else {
         // NFS reports a full disk only now.
-        eprintln!("error: cannot write {}: {}", file.target.display(), io::Error::last_os_error());
+        print_error(format_args!("cannot write {}: {}", file.target.display(), io::Error::last_os_error()));
     }
     true
 }

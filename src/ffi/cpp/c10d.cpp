@@ -1,6 +1,8 @@
 // libtorch's stores and network back ends, for c10d.rs. Each function that can fail returns null or a message to free.
 #define USE_C10D_GLOO
 
+#include "shim.h"
+
 #include <c10/util/Logging.h>
 
 #include <cstring>
@@ -28,14 +30,7 @@ namespace {
 
 template <class F>
 char* attempt(F f) noexcept {
-  try {
-    f();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    return strdup(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    return strdup(error.what());
-  }
+  return dtensor::guarded(f) ? nullptr : strdup(dtensor::thread_objects().message.c_str());
 }
 
 // A TCP store logs a stack for each error that it also throws, and warns of any address that has no name. libtorch has
@@ -69,7 +64,7 @@ c10d::ReduceOp reduction(int op) { return std::array{c10d::ReduceOp::SUM, c10d::
 extern "C" {
 
 // torchrun's agent serves this kind of store. Only a test that stands in for the agent passes `serve`.
-char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t to_connect, int64_t timeout, Store** out) {
+char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t to_connect, int64_t timeout, Store** out) noexcept {
   return quietly([&] {
     const c10d::TCPStoreOptions options{.port = port, .isServer = serve, .waitWorkers = false, .timeout = Millis(to_connect)};
     *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
@@ -77,30 +72,30 @@ char* dtensor_tcp_store(const char* host, uint16_t port, bool serve, int64_t to_
   });
 }
 
-char* dtensor_file_store(const char* path, int64_t timeout, Store** out) {
+char* dtensor_file_store(const char* path, int64_t timeout, Store** out) noexcept {
   return attempt([&] {
     *out = new Store(c10::make_intrusive<c10d::FileStore>(path, /*numWorkers=*/-1));
     (**out)->setTimeout(Millis(timeout));
   });
 }
 
-char* dtensor_store_set(const Store* store, const char* key, const char* value, bool replace) {
+char* dtensor_store_set(const Store* store, const char* key, const char* value, bool replace) noexcept {
   return quietly([&] { replace ? (*store)->set(key, std::string(value)) : void((*store)->compareSet(key, "", value)); });
 }
 
 // Leaves `out` alone if the key is absent.
-char* dtensor_store_get(const Store* store, const char* key, char** out) {
+char* dtensor_store_get(const Store* store, const char* key, char** out) noexcept {
   return quietly([&] {
     if ((*store)->check({key})) *out = strdup((*store)->get_to_str(key).c_str());
   });
 }
 
-char* dtensor_store_increment(const Store* store, const char* key, int64_t* out) {
+char* dtensor_store_increment(const Store* store, const char* key, int64_t* out) noexcept {
   return quietly([&] { *out = (*store)->add(key, 1); });
 }
 
 char* dtensor_gloo(const Store* store, const char* name, int rank, int size, const char* via, bool via_interface,
-                   int64_t timeout, Backend** out) {
+                   int64_t timeout, Backend** out) noexcept {
   return quietly([&] {
     using Gloo = c10d::ProcessGroupGloo;
     auto options = Gloo::Options::create(Millis(timeout));
@@ -110,7 +105,7 @@ char* dtensor_gloo(const Store* store, const char* name, int rank, int size, con
   });
 }
 
-char* dtensor_nccl_usable() {
+char* dtensor_nccl_usable() noexcept {
   return attempt([] {
     TORCH_CHECK(dtensor_check_nccl, "this program was built without NCCL; set CUDA_HOME and build again");
     dtensor_check_nccl();
@@ -118,7 +113,7 @@ char* dtensor_nccl_usable() {
 }
 
 // Left alone, NCCL would connect in its first collective, where nothing could interrupt it.
-char* dtensor_nccl(const Store* store, const char* name, int rank, int size, int gpu, int64_t timeout, Backend** out) {
+char* dtensor_nccl(const Store* store, const char* name, int rank, int size, int gpu, int64_t timeout, Backend** out) noexcept {
   if (char* error = dtensor_nccl_usable()) return error;
   return attempt([&] {
     auto backend = dtensor_make_nccl(scoped(*store, name, timeout), name, rank, size, gpu, Millis(timeout));
@@ -127,28 +122,28 @@ char* dtensor_nccl(const Store* store, const char* name, int rank, int size, int
   });
 }
 
-char* dtensor_all_reduce(const Backend* backend, const at::Tensor* tensor, int op, Work** out) {
+char* dtensor_all_reduce(const Backend* backend, const at::Tensor* tensor, int op, Work** out) noexcept {
   return attempt([&] {
     std::vector tensors{*tensor};
     *out = new Work((*backend)->allreduce(tensors, {.reduceOp = reduction(op)}));
   });
 }
 
-char* dtensor_reduce_scatter(const Backend* backend, const at::Tensor* input, const at::Tensor* output, int op, Work** out) {
+char* dtensor_reduce_scatter(const Backend* backend, const at::Tensor* input, const at::Tensor* output, int op, Work** out) noexcept {
   return attempt([&] {
     at::Tensor from = *input, to = *output;
     *out = new Work((*backend)->_reduce_scatter_base(to, from, {.reduceOp = reduction(op)}));
   });
 }
 
-char* dtensor_broadcast(const Backend* backend, const at::Tensor* tensor, int64_t root, Work** out) {
+char* dtensor_broadcast(const Backend* backend, const at::Tensor* tensor, int64_t root, Work** out) noexcept {
   return attempt([&] {
     std::vector tensors{*tensor};
     *out = new Work((*backend)->broadcast(tensors, {.rootRank = root}));
   });
 }
 
-char* dtensor_all_gather(const Backend* backend, const at::Tensor* input, const at::Tensor* output, Work** out) {
+char* dtensor_all_gather(const Backend* backend, const at::Tensor* input, const at::Tensor* output, Work** out) noexcept {
   return attempt([&] {
     at::Tensor from = *input, to = *output;
     *out = new Work((*backend)->_allgather_base(to, from));
@@ -156,7 +151,7 @@ char* dtensor_all_gather(const Backend* backend, const at::Tensor* input, const 
 }
 
 char* dtensor_all_to_all(const Backend* backend, size_t size, const at::Tensor* input, const int64_t* send,
-                         const at::Tensor* output, const int64_t* receive, Work** out) {
+                         const at::Tensor* output, const int64_t* receive, Work** out) noexcept {
   return attempt([&] {
     at::Tensor from = *input, to = *output;
     std::vector<int64_t> sent(send, send + size), received(receive, receive + size);
@@ -164,7 +159,7 @@ char* dtensor_all_to_all(const Backend* backend, size_t size, const at::Tensor* 
   });
 }
 
-char* dtensor_work_wait(const Work* work, int64_t limit, bool* done) {
+char* dtensor_work_wait(const Work* work, int64_t limit, bool* done) noexcept {
   return attempt([&] {
     try {
       *done = (*work)->wait(Millis(limit));
@@ -176,15 +171,16 @@ char* dtensor_work_wait(const Work* work, int64_t limit, bool* done) {
   });
 }
 
-void dtensor_store_free(Store* store) { delete store; }
-void dtensor_work_free(Work* work) { delete work; }
+void dtensor_store_free(Store* store) noexcept { delete store; }
+void dtensor_work_free(Work* work) noexcept { delete work; }
 
-char* dtensor_backend_abort(const Backend* backend) {
+char* dtensor_backend_abort(const Backend* backend) noexcept {
   return attempt([&] { (*backend)->abort(); });
 }
 
-void dtensor_backend_free(Backend* backend) {
+void dtensor_backend_free(Backend* backend) noexcept {
   free(attempt([&] { (*backend)->shutdown(); }));
   delete backend;
 }
-}
+
+}  // extern "C"

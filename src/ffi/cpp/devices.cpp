@@ -30,32 +30,31 @@ namespace {
 // Rust gives a GPU's index, or -1 for the CPU.
 c10::Device device(int gpu) { return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu); }
 
-thread_local at::Generator own_generator;
-
 }  // namespace
 
 // libtorch finds its default generator through this function, which the program's definition replaces.
 const at::Generator& at::detail::getDefaultCPUGenerator() {
   static auto* const original = shadowed<const at::Generator&()>("_ZN2at6detail22getDefaultCPUGeneratorEv");
-  return own_generator.defined() ? own_generator : original();
+  const auto* objects = this_thread.objects;
+  return objects && objects->generator.defined() ? objects->generator : original();
 }
 
 extern "C" {
 
-void dt_use_own_generator(bool on) { own_generator = on ? at::detail::createCPUGenerator() : at::Generator(); }
+void dt_use_own_generator(bool on) noexcept { thread_objects().generator = on ? at::detail::createCPUGenerator() : at::Generator(); }
 
-bool dt_release_gpu_memory() {
+bool dt_release_gpu_memory() noexcept {
   return guarded([] { c10::getDeviceAllocator(c10::kCUDA)->emptyCache(); });
 }
 
-bool dt_set_gpu(int gpu) {
+bool dt_set_gpu(int gpu) noexcept {
   return guarded([&] {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device(gpu));
   });
 }
 
-bool dt_gpu_memory(int gpu, size_t* bytes) {
+bool dt_gpu_memory(int gpu, size_t* bytes) noexcept {
   return guarded([&] {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     *bytes = c10::getDeviceAllocator(c10::kCUDA)->getMemoryInfo(gpu).second;
@@ -63,7 +62,7 @@ bool dt_gpu_memory(int gpu, size_t* bytes) {
 }
 
 // Whether the backward passes that this thread starts may use autograd's threads. Returns the old setting.
-bool dt_use_autograd_threads(bool on) {
+bool dt_use_autograd_threads(bool on) noexcept {
   auto& state = c10::AutogradState::get_tls_state();
   const bool before = state.get_multithreading_enabled();
   state.set_multithreading_enabled(on);
@@ -71,24 +70,24 @@ bool dt_use_autograd_threads(bool on) {
 }
 
 // The dtype to which this thread's autocast brings products on the device, or -1.
-int dt_autocast_dtype(int gpu) {
+int dt_autocast_dtype(int gpu) noexcept {
   const auto type = device(gpu).type();
   return at::autocast::is_autocast_enabled(type) ? static_cast<int>(at::autocast::get_autocast_dtype(type)) : -1;
 }
 
-void dt_set_autocast(int gpu, bool on) { at::autocast::set_autocast_enabled(device(gpu).type(), on); }
+void dt_set_autocast(int gpu, bool on) noexcept { at::autocast::set_autocast_enabled(device(gpu).type(), on); }
 
-void dt_set_autocast_dtype(int gpu, int dtype) { at::autocast::set_autocast_dtype(device(gpu).type(), static_cast<at::ScalarType>(dtype)); }
-int dt_get_autocast_dtype(int gpu) { return static_cast<int>(at::autocast::get_autocast_dtype(device(gpu).type())); }
+void dt_set_autocast_dtype(int gpu, int dtype) noexcept { at::autocast::set_autocast_dtype(device(gpu).type(), static_cast<at::ScalarType>(dtype)); }
+int dt_get_autocast_dtype(int gpu) noexcept { return static_cast<int>(at::autocast::get_autocast_dtype(device(gpu).type())); }
 
 // Whether this thread's autocast keeps its casts of variables. Returns the old setting.
-bool dt_cache_autocasts(bool on) {
+bool dt_cache_autocasts(bool on) noexcept {
   const bool before = at::autocast::is_autocast_cache_enabled();
   at::autocast::set_autocast_cache_enabled(on);
   return before;
 }
 
-bool dt_cpu_is_amd() {
+bool dt_cpu_is_amd() noexcept {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
 #else
@@ -96,11 +95,11 @@ bool dt_cpu_is_amd() {
 #endif
 }
 
-bool dt_onednn_product(const Tensor* a, const Tensor* b, const Tensor* out, bool add) {
+bool dt_onednn_product(const Tensor* a, const Tensor* b, const Tensor* out, bool add) noexcept {
   return guarded([&] { at::native::mkldnn_matmul(*a, *b, *out, add, 1); });
 }
 
-bool dt_onednn_linear(IValue* out, const Tensor* input, const Tensor* weight) {
+bool dt_onednn_linear(IValue* out, const Tensor* input, const Tensor* weight) noexcept {
   return guarded([&] {
     static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
     torch::jit::Stack stack{*input, *weight, IValue(), "none", c10::List<std::optional<at::Scalar>>(), IValue()};
@@ -110,7 +109,7 @@ bool dt_onednn_linear(IValue* out, const Tensor* input, const Tensor* weight) {
 }
 
 // Exchanges the states of a generator and of its device's default one.
-bool dt_swap_generator(const IValue* value, int gpu) {
+bool dt_swap_generator(const IValue* value, int gpu) noexcept {
   return guarded([&] {
     auto given = value->toGenerator(), own = at::globalContext().defaultGenerator(device(gpu));
     std::lock_guard lock(own.mutex());
@@ -120,7 +119,7 @@ bool dt_swap_generator(const IValue* value, int gpu) {
   });
 }
 
-bool dt_event_record(int gpu, c10::Event** out) {
+bool dt_event_record(int gpu, c10::Event** out) noexcept {
   return guarded([&] {
     auto event = std::make_unique<c10::Event>(c10::kCUDA);
     event->record(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device(gpu)));
@@ -128,13 +127,13 @@ bool dt_event_record(int gpu, c10::Event** out) {
   });
 }
 
-bool dt_event_query(const c10::Event* event, bool* passed) {
+bool dt_event_query(const c10::Event* event, bool* passed) noexcept {
   return guarded([&] {
     const c10::DeviceGuard guard(event->device());
     *passed = event->query();
   });
 }
 
-void dt_event_drop(c10::Event* event) { delete event; }
+void dt_event_drop(c10::Event* event) noexcept { delete event; }
 
 }  // extern "C"

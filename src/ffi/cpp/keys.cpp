@@ -15,7 +15,7 @@ using namespace dtensor;
 namespace {
 
 using Handler = Outcome (*)(const OperatorHandle*, const void* identity, IValue* arguments, IValue* returns);
-Handler low_handler, high_handler, top_handler, last_handler, dry_handler;
+Handler low_handler, high_handler, top_handler, last_handler, fake_handler;
 
 bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -39,11 +39,11 @@ void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   if (is_below_autograd() || !handled(high_handler, op, stack)) op.redispatchBoxed(keys & kBelowHigh, stack);
 }
 
-bool is_watched() { return c10::impl::tls_is_dispatch_key_included(kTop); }
+bool is_tracing() { return c10::impl::tls_is_dispatch_key_included(kTop); }
 
-// tch calls its factories below autograd, and a watch must see those too.
+// tch calls its factories below autograd, and a trace must record those too.
 void top_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if ((is_below_autograd() && !is_watched()) || !handled(top_handler, op, stack)) op.redispatchBoxed(keys & kBelowTop, stack);
+  if ((is_below_autograd() && !is_tracing()) || !handled(top_handler, op, stack)) op.redispatchBoxed(keys & kBelowTop, stack);
 }
 
 struct Overridden {
@@ -51,7 +51,7 @@ struct Overridden {
   bool backward_only;
 };
 
-// For an override that only supplies a backward. Where none is needed, the call passes without the cost of being boxed.
+// The kernel of an override that only supplies a backward. A call that needs no gradient skips it without being boxed.
 template <class Op, class Signature = typename Op::schema>
 struct BackwardOnly;
 
@@ -80,11 +80,11 @@ void last_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   if (!handled(last_handler, op, stack)) op.redispatchBoxed(keys & kBelowLast, stack);
 }
 
-void dry_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (!handled(dry_handler, op, stack)) op.redispatchBoxed(keys & kBelowDry, stack);
+void fake_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (!handled(fake_handler, op, stack)) op.redispatchBoxed(keys & kBelowFakeMode, stack);
 }
 
-// Gives this thread's ops a key, or takes it away. Returns the old setting.
+// Adds a key to all of this thread's ops, or removes the key. Returns the old setting.
 bool include(DispatchKey key, bool on) {
   const bool before = c10::impl::tls_is_dispatch_key_included(key);
   c10::impl::tls_set_dispatch_key_included(key, on);
@@ -102,7 +102,7 @@ struct Screened;
 template <class Op, class... Rest>
 struct Screened<Op, Tensor(const Tensor&, Rest...)> {
   static Tensor call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
-    if (!self.is_cpu() || !(on_local_tensors || self.itemsize() == 2) || (self.numel() + ... + elements(rest)) < fewest_elements) {
+    if (!self.is_cpu() || !(this_thread.on_local_tensors || self.itemsize() == 2) || (self.numel() + ... + elements(rest)) < fewest_elements) {
       return Op::redispatch(keys & kBelowLast, self, rest...);
     }
     static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
@@ -122,7 +122,7 @@ torch::CppFunction last_kernel_of(const c10::OperatorName& name) {
 
 extern "C" {
 
-bool dt_install_last(Handler handler, const OperatorHandle* const* ops, size_t count, int64_t fewest) {
+bool dt_install_last(Handler handler, const OperatorHandle* const* ops, size_t count, int64_t fewest) noexcept {
   return guarded([&] {
     last_handler = handler;
     fewest_elements = fewest;
@@ -134,9 +134,9 @@ bool dt_install_last(Handler handler, const OperatorHandle* const* ops, size_t c
   });
 }
 
-bool dt_on_local_tensors() { return on_local_tensors; }
+bool dt_on_local_tensors() noexcept { return this_thread.on_local_tensors; }
 
-bool dt_install(Handler low, Handler high, Handler top, const Overridden* overridden, size_t count) {
+bool dt_install(Handler low, Handler high, Handler top, const Overridden* overridden, size_t count) noexcept {
   return guarded([&] {
     TORCH_CHECK(!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kLow), "DTensors need libtorch's dispatch key ", kLow,
                 ", and another library, such as Python's torch from 2.16 on, has taken it");
@@ -158,19 +158,21 @@ bool dt_install(Handler low, Handler high, Handler top, const Overridden* overri
 }
 
 // Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
-bool dt_intercept_all(bool on) { return include(kLow, on); }
-bool dt_set_watched(bool on) { return include(kTop, on); }
-bool dt_is_watched() { return is_watched(); }
-bool dt_set_dry(bool on) { return include(kDry, on); }
+bool dt_intercept_all(bool on) noexcept { return include(kLow, on); }
+// The same for the top key, while a forward pass is traced.
+bool dt_set_watched(bool on) noexcept { return include(kTop, on); }
+bool dt_is_watched() noexcept { return is_tracing(); }
+// The same for fake mode.
+bool dt_set_dry(bool on) noexcept { return include(kFakeMode, on); }
 
 // Each op gets a kernel of its own, since a fallback at this key would give way to libtorch's kernels that serve any device.
-bool dt_install_dry(Handler handler, const OperatorHandle* const* ops, size_t count) {
+bool dt_install_dry(Handler handler, const OperatorHandle* const* ops, size_t count) noexcept {
   return guarded([&] {
-    dry_handler = handler;
-    (new torch::Library(torch::Library::IMPL, "_", kDry, __FILE__, __LINE__))->fallback(torch::CppFunction::makeFallthrough());
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", kDry, __FILE__, __LINE__);
+    fake_handler = handler;
+    (new torch::Library(torch::Library::IMPL, "_", kFakeMode, __FILE__, __LINE__))->fallback(torch::CppFunction::makeFallthrough());
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", kFakeMode, __FILE__, __LINE__);
     for (size_t i = 0; i < count; ++i) {
-      library->impl(c10::toString(ops[i]->operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunction<&dry_kernel>());
+      library->impl(c10::toString(ops[i]->operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunction<&fake_kernel>());
     }
   });
 }

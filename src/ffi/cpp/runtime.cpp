@@ -9,7 +9,7 @@ namespace {
 
 struct BlockAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    void* block = c10::impl::tls_is_dispatch_key_included(dtensor::kDry) ? take_dry(bytes) : bytes >= threshold ? take(bytes) : nullptr;
+    void* block = c10::impl::tls_is_dispatch_key_included(dtensor::kFakeMode) ? take_fake(bytes) : bytes >= threshold ? take(bytes) : nullptr;
     return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);
   }
   // oneDNN asks for raw memory and frees it through this, without a DataPtr.
@@ -18,7 +18,7 @@ struct BlockAllocator final : c10::Allocator {
   c10::Allocator* small;
   size_t threshold;
   void* (*take)(size_t);
-  void* (*take_dry)(size_t);
+  void* (*take_fake)(size_t);
   c10::DeleterFnPtr give;
 };
 
@@ -26,18 +26,18 @@ struct BlockAllocator final : c10::Allocator {
 
 extern "C" {
 
-void dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) {
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); });
+bool dt_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) noexcept {
+  return dtensor::guarded([&] { at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(state, begin, end); }); });
 }
 
-// Sends CPU allocations of `threshold` bytes or more to `take`, and all of a dry run to `take_dry`. `give` must free blocks of any
+// Sends CPU allocations of `threshold` bytes or more to `take`, and all in fake mode to `take_fake`. `give` must free blocks of any
 // origin.
-c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), void* (*take_dry)(size_t), c10::DeleterFnPtr give) {
+c10::DeleterFnPtr dt_install_allocator(size_t threshold, void* (*take)(size_t), void* (*take_fake)(size_t), c10::DeleterFnPtr give) noexcept {
   static BlockAllocator allocator;
   allocator.small = c10::GetCPUAllocator();
   allocator.threshold = threshold;
   allocator.take = take;
-  allocator.take_dry = take_dry;
+  allocator.take_fake = take_fake;
   allocator.give = give;
   c10::SetCPUAllocator(&allocator);
   return allocator.small->raw_deleter();

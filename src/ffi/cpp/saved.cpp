@@ -12,7 +12,8 @@ using torch::autograd::variable_list;
 namespace {
 
 struct Saver {
-  bool (*is_active)();
+  // Done if this thread's tensors are to be packed, and otherwise Passed.
+  Outcome (*is_active)();
   Outcome (*pack)(const Tensor* tensor, void** state);
   Outcome (*unpack)(const void* state, IValue* out);
   void (*drop)(void* state);
@@ -46,13 +47,13 @@ struct DelegatingEngine<variable_list (Engine::*)(Parameters...)> : Engine {
 // Autograd asks its engine for the hooks of each tensor that it saves. That is how Python supplies them too.
 struct SavingEngine final : DelegatingEngine<decltype(&Engine::execute)> {
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return saver.is_active() ? std::make_unique<Saved>() : nullptr;
+    return checked(saver.is_active()) == Done ? std::make_unique<Saved>() : nullptr;
   }
 };
 
 }  // namespace
 
-extern "C" bool dt_install_saver(const Saver* given) {
+extern "C" bool dt_install_saver(const Saver* given) noexcept {
   return guarded([&] {
     TORCH_CHECK(&Engine::get_default_engine() == &Engine::get_base_engine(),
                 "recomputation needs libtorch's own autograd engine, and another library, such as Python's torch, has replaced it");

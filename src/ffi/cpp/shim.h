@@ -13,7 +13,7 @@ using c10::DispatchKeySet;
 using c10::IValue;
 using c10::OperatorHandle;
 
-// The only place that names the keys. A wrapper has the first two, and the third if one rank holds it. Every call has the last.
+// The only place that names the keys. A wrapper has kLow and kHigh, and kTop if it has an owner. Every call has kLast.
 //
 // Between autograd and the back ends, only Fake has no fallback in libtorch_cpu. From 2.16 on libtorch_python registers one, and
 // libtorch_cpu treats tensors with this key apart in `data`, `set_data`, `to_dense` and its kernels for views. It allows for
@@ -22,12 +22,12 @@ constexpr DispatchKey kLow = DispatchKey::Fake;
 constexpr DispatchKey kHigh = DispatchKey::DeferredInit;
 constexpr DispatchKey kTop = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKey kLast = DispatchKey::BackendSelect;
-// Only a thread has this one, during a dry run. It comes after all of those.
-constexpr DispatchKey kDry = DispatchKey::CustomRNGKeyId;
+// No tensor has this key; a thread has it while in fake mode. It comes after the four above.
+constexpr DispatchKey kFakeMode = DispatchKey::CustomRNGKeyId;
 constexpr DispatchKeySet kBelowTop(DispatchKeySet::FULL_AFTER, kTop);
 constexpr DispatchKeySet kBelowHigh(DispatchKeySet::FULL_AFTER, kHigh);
 constexpr DispatchKeySet kBelowLast(DispatchKeySet::FULL_AFTER, kLast);
-constexpr DispatchKeySet kBelowDry(DispatchKeySet::FULL_AFTER, kDry);
+constexpr DispatchKeySet kBelowFakeMode(DispatchKeySet::FULL_AFTER, kFakeMode);
 
 // A Rust value and the function that drops it.
 struct Payload {
@@ -74,35 +74,67 @@ Function* shadowed(const char* symbol) {
 
 enum Outcome : int32_t { Done, Passed, Failed };
 
-// The error that this thread caught last, and whether it said that libtorch lacks a kernel.
-inline thread_local std::string message;
-inline thread_local bool unimplemented;
+// The parts of a thread's state that have destructors.
+struct ThreadObjects {
+  // The message of the error that this thread caught last.
+  std::string message;
+  // An empty stack for the next boxed call, which saves an allocation.
+  torch::jit::Stack spare_stack;
+  // If defined, this thread draws from it in place of libtorch's default CPU generator.
+  at::Generator generator;
+};
 
+// All that the shim keeps per thread. It has no destructor, so an access needs no check for initialisation, and stays valid
+// while other thread-locals are destroyed: those may still drop tensors and call ops.
+struct ThreadState {
+  // True while the low handler runs, so that this thread's plain tensors are the local tensors of DTensors.
+  bool on_local_tensors = false;
+  // True if the last error said that libtorch lacks a kernel.
+  bool unimplemented = false;
+  bool is_exiting = false;
+  // A linked list of dropped wrappers that await reuse, and how many more it takes.
+  c10::TensorImpl* spare_wrappers = nullptr;
+  size_t room_for_spares = 0;
+  // Null until `thread_objects` is first called.
+  ThreadObjects* objects = nullptr;
+};
+inline constinit thread_local ThreadState this_thread;
+
+// Creates this thread's objects and gives it room for spare wrappers. Both are freed when the thread exits.
+[[gnu::noinline]] void set_up_thread();
+void destroy_spare_wrappers();
+
+inline ThreadObjects& thread_objects() {
+  if (!this_thread.objects) [[unlikely]] set_up_thread();
+  return *this_thread.objects;
+}
+
+// Makes the exception that is being handled this thread's last error.
+[[gnu::noinline]] void record_exception() noexcept;
+
+// Returns false if `body` throws, and leaves the message for `dt_message`.
+//
+// No exception may reach Rust, so every function that Rust calls is `noexcept`; a test in `ffi/errors.rs` checks the exported
+// ones. Whatever can throw runs in here. Only a failed allocation of a few bytes aborts, as it does in Rust.
 template <class F>
 bool guarded(F&& body) noexcept {
   try {
     body();
     return true;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-    unimplemented = dynamic_cast<const c10::NotImplementedError*>(&error);
-  } catch (const std::exception& error) {
-    message = error.what();
-    unimplemented = false;
+  } catch (...) {
+    record_exception();
+    return false;
   }
-  return false;
 }
 
-// A runtime_error carries no C++ stack, so users read Rust's message alone.
+// Throws if a Rust callback has failed. A runtime_error carries no C++ stack, so users read Rust's message alone.
 inline Outcome checked(Outcome outcome) {
-  if (outcome == Failed) throw std::runtime_error(message);
+  if (outcome == Failed) [[unlikely]] throw std::runtime_error(thread_objects().message);
   return outcome;
 }
 
-// Whether the low handler is running on this thread, so that its plain tensors are the parts of DTensors.
-inline thread_local bool on_local_tensors;
-
-// What a handler calls on local tensors must meet neither autograd, autocast, nor a scope that forces the low key.
+// While this guard lives, ops bypass autograd, autocast and any scope that forces the low key, as a handler's ops on local
+// tensors must.
 class OnLocalTensors {
  public:
   OnLocalTensors() {
@@ -113,10 +145,10 @@ class OnLocalTensors {
     local.excluded_ = local.excluded_ | above;
     guard_.emplace(local);
   }
-  ~OnLocalTensors() { on_local_tensors = outer_; }
+  ~OnLocalTensors() { this_thread.on_local_tensors = outer_; }
 
  private:
-  const bool outer_ = std::exchange(on_local_tensors, true);
+  const bool outer_ = std::exchange(this_thread.on_local_tensors, true);
   std::optional<c10::impl::ForceDispatchKeyGuard> guard_;
 };
 

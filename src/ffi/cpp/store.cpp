@@ -68,7 +68,7 @@ class RustStore final : public c10d::Store {
 
   std::optional<Bytes> find(const std::string& key) {
     std::optional<Bytes> found;
-    checked(calls_.get(state_.get(), key.c_str(), &found, [](void* out, Span value) {
+    checked(calls_.get(state_.get(), key.c_str(), &found, [](void* out, Span value) noexcept {
       const auto* start = static_cast<const uint8_t*>(value.start);
       static_cast<std::optional<Bytes>*>(out)->emplace(start, start + value.length);
     }));
@@ -91,6 +91,6 @@ class RustStore final : public c10d::Store {
 
 }  // namespace
 
-extern "C" c10::intrusive_ptr<c10d::Store>* dtensor_rust_store(void* state, const StoreCalls* calls) {
+extern "C" c10::intrusive_ptr<c10d::Store>* dtensor_rust_store(void* state, const StoreCalls* calls) noexcept {
   return new c10::intrusive_ptr<c10d::Store>(c10::make_intrusive<RustStore>(state, *calls));
 }

@@ -1,4 +1,4 @@
-// Kernels at the low key for the commonest ops, which hand Rust a call without boxing it. They decide nothing either.
+// The fast path: kernels at the low key for the commonest ops, which hand Rust a call without boxing it. They decide nothing.
 // `ffi/unboxed.rs` is the other side.
 
 #include "shim.h"
@@ -30,11 +30,12 @@ struct UnboxedCall {
   size_t number_count = 0;
   double numbers[kArguments];
   const void* arguments;
-  bool (*run)(const void* arguments, const Substitute*, IValue* results);
-  void (*box)(const void* arguments, IValue* out);
+  bool (*run)(const void* arguments, const Substitute*, IValue* results) noexcept;
+  bool (*box)(const void* arguments, IValue* out) noexcept;
 };
 
 using UnboxedHandler = Outcome (*)(const void* op, UnboxedCall*, IValue* results);
+using Intern = Outcome (*)(const OperatorHandle*, const void** op);
 UnboxedHandler handler;
 
 void give_up(UnboxedCall& call) { call.word_count = kWords + 1; }
@@ -143,10 +144,10 @@ struct Kernel<Op, Result(Args...)> {
     else return std::apply([](auto&... values) { return Result(taken(values)...); }, results);
   }
 
-  static bool run(const void* arguments, const Substitute* with, IValue* results) {
+  static bool run(const void* arguments, const Substitute* with, IValue* results) noexcept {
     return guarded([&] {
       const auto& given = *static_cast<const Arguments*>(arguments);
-      // The local tensors have the keys of their wrappers, but for those that make them wrappers.
+      // The local tensors have the keys of their wrappers, except the keys that mark a wrapper.
       const auto keys = (given.keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kLow)).remove_backend(c10::BackendComponent::MetaBit);
       const auto call = [&]<size_t... I>(std::index_sequence<I...>) -> Result {
         return Op::redispatch(keys, substituted(std::get<I>(given.values), with[I])...);
@@ -158,17 +159,19 @@ struct Kernel<Op, Result(Args...)> {
     });
   }
 
-  static void box(const void* arguments, IValue* out) {
-    std::apply([&](auto&... values) { ((*out++ = IValue(values)), ...); }, static_cast<const Arguments*>(arguments)->values);
+  static bool box(const void* arguments, IValue* out) noexcept {
+    return guarded([&] {
+      std::apply([&](auto&... values) { ((*out++ = IValue(values)), ...); }, static_cast<const Arguments*>(arguments)->values);
+    });
   }
 };
 
 template <class... Ops>
-void install(const void* (*intern)(const OperatorHandle*)) {
+void install(Intern intern) {
   auto* library = new torch::Library(torch::Library::IMPL, "aten", kLow, __FILE__, __LINE__);
   const auto add = [&](const char* name, const char* overload, const void*& op, torch::CppFunction kernel) {
     const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    op = intern(&handle);
+    checked(intern(&handle, &op));
     library->impl(c10::toString(handle.operator_name()).c_str(), std::move(kernel));
   };
   (add(Ops::name, Ops::overload_name, Kernel<Ops>::op, torch::CppFunction(TORCH_FN(Kernel<Ops>::call))), ...);
@@ -176,8 +179,8 @@ void install(const void* (*intern)(const OperatorHandle*)) {
 
 }  // namespace
 
-// `intern` gives the value by which `handle` is told the op.
-extern "C" bool dt_install_unboxed(UnboxedHandler handle, const void* (*intern)(const OperatorHandle*)) {
+// `intern` gives, for each op, the value that `handle` then gets as its first argument.
+extern "C" bool dt_install_unboxed(UnboxedHandler handle, Intern intern) noexcept {
   using namespace at::_ops;
   handler = handle;
   return guarded([&] {

@@ -27,7 +27,7 @@ ViewInfo* replay_of(const Tensor& tensor) {
   return replays ? const_cast<ViewInfo*>(&meta->get_backward_view()) : nullptr;
 }
 
-// The first op of a replay. It is meant for the base as that was, and t_ or its kin may have changed the base since.
+// The first op of a replay. It restores the base's old sizes and strides, which an in-place reshape such as t_ may have changed.
 struct FromBase final : ViewFunc {
   FromBase(std::unique_ptr<ViewFunc> view, at::IntArrayRef sizes, at::IntArrayRef strides) : view(std::move(view)), sizes(sizes), strides(strides) {}
 
@@ -80,7 +80,7 @@ Tensor replayed(const Tensor& self, Make make) {
     replay->view_fn_ = std::make_unique<FromBase>(std::move(replay->view_fn_), self.sizes(), self.strides());
   } else if (const size_t depth = depth_of(self) + 1; depth <= Shared::kDeepest) {
     replay->view_fn_ = std::make_unique<Shared>(std::move(replay->view_fn_), depth);
-    // The way back from a view to its base serves only Python's tracers, and holds every view in between.
+    // The reverse function, from a view to its base, serves only Python's tracers, and would keep every view in between alive.
     replay->rev_view_fn_ = [](const Tensor&) -> Tensor { TORCH_CHECK(false, "a view of a DTensor cannot be reversed"); };
   } else {
     replay->view_fn_ = nullptr;
@@ -121,7 +121,7 @@ torch::CppFunction replaying_kernel_for(const c10::OperatorName& op) {
 extern "C" {
 
 // Each op must take a tensor first, and return views of it.
-bool dt_install_views(const OperatorHandle* const* views, size_t count) {
+bool dt_install_views(const OperatorHandle* const* views, size_t count) noexcept {
   using namespace at::_ops;
   return guarded([&] {
     auto* library = new torch::Library(torch::Library::IMPL, "aten", kHigh, __FILE__, __LINE__);
@@ -133,10 +133,10 @@ bool dt_install_views(const OperatorHandle* const* views, size_t count) {
 }
 
 // Turns `tensor` into `source` in place. Its autograd state and version stay.
-bool dt_adopt(const Tensor* tensor, const Tensor* source) {
+bool dt_adopt(const Tensor* tensor, const Tensor* source) noexcept {
   return guarded([&] {
     tensor->unsafeGetTensorImpl()->shallow_copy_from(source->getIntrusivePtr());
-    // If it is a view, its ops no longer lead to it.
+    // If the tensor is a view, replaying its ops no longer gives its data.
     if (auto* replay = replay_of(*tensor)) {
       replay->view_fn_ = nullptr;
       replay->rev_view_fn_ = nullptr;

@@ -13,18 +13,12 @@ struct Geometry {
   int64_t offset;
 };
 
-class Wrapper;
-
-// A wrapper takes four allocations, so each thread keeps some that have been dropped.
-struct Spares {
-  Wrapper* first = nullptr;
-  size_t room = 0;
-};
-thread_local Spares spares;
-
-// It overrides nothing that ops see: a plain TensorImpl that takes over its metadata is a wrapper too.
+// A wrapper takes four allocations, so each thread keeps some that have been dropped, and reuses them.
+//
+// The class overrides nothing that ops see: a plain TensorImpl that takes over a wrapper's metadata is a wrapper too.
 class Wrapper final : public c10::TensorImpl {
  public:
+  // Takes over the payload, unless it throws.
   static Tensor make(TensorImpl& local, c10::Storage storage, const TensorImpl& model, const Payload& payload, bool top) {
     // The meta bit makes backward formulas treat the wrapper as a subclass, which they never write into a plain tensor.
     auto keys = local.key_set() | DispatchKeySet({kLow, kHigh}) | DispatchKeySet(c10::BackendComponent::MetaBit);
@@ -36,39 +30,39 @@ class Wrapper final : public c10::TensorImpl {
     } else {
       wrapper = new Wrapper(std::move(storage), keys, local.dtype());
     }
+    Tensor tensor(c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(wrapper));
     wrapper->copy_geometry(model);
     wrapper->meta()->payload = payload;
-    return Tensor(c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(wrapper));
+    return tensor;
+  }
+
+  static void destroy_spares() {
+    while (auto* wrapper = take_spare()) destroy(wrapper);
+    this_thread.room_for_spares = 0;
   }
 
   void operator delete(Wrapper* wrapper, std::destroying_delete_t) {
     // Emptying one wrapper can drop others, so the room is read last.
-    if (!wrapper->empty() || spares.room == 0) return destroy(wrapper);
-    wrapper->next_ = std::exchange(spares.first, wrapper);
-    --spares.room;
+    if (!wrapper->empty() || this_thread.room_for_spares == 0) return destroy(wrapper);
+    wrapper->next_ = std::exchange(this_thread.spare_wrappers, wrapper);
+    --this_thread.room_for_spares;
   }
   // For a constructor that throws.
   void operator delete(void* memory) { ::operator delete(memory); }
 
  private:
-  // Gives a thread room for spares from its first wrapper until it ends.
-  struct Keeper {
-    Keeper() { spares.room = 1024; }
-    ~Keeper() {
-      while (auto* wrapper = take_spare()) destroy(wrapper);
-      spares.room = 0;
-    }
-  };
-
   Wrapper(c10::Storage&& storage, DispatchKeySet keys, caffe2::TypeMeta dtype) : TensorImpl(std::move(storage), keys, dtype) {
-    static thread_local Keeper keeper;
+    // This gives the thread room for spares.
+    thread_objects();
     set_backend_meta(c10::make_intrusive<Meta>());
   }
 
   static Wrapper* take_spare() {
-    if (!spares.first) return nullptr;
-    ++spares.room;
-    return std::exchange(spares.first, spares.first->next_);
+    auto* spare = static_cast<Wrapper*>(this_thread.spare_wrappers);
+    if (!spare) return nullptr;
+    ++this_thread.room_for_spares;
+    this_thread.spare_wrappers = spare->next_;
+    return spare;
   }
 
   static void destroy(Wrapper* wrapper) {
@@ -78,7 +72,8 @@ class Wrapper final : public c10::TensorImpl {
 
   Meta* meta() { return static_cast<Meta*>(extra_meta_->backend_meta_.get()); }
 
-  // Lets go of all that the tensor held. False if it has become a plain one, or a copy shares its payload.
+  // Releases all that the wrapper holds. False if the wrapper cannot be reused: it has become a plain tensor, or a copy shares
+  // its payload.
   bool empty() {
     if (!key_set_.has(kHigh)) return false;
     if (autograd_meta()) set_autograd_meta(nullptr);
@@ -103,7 +98,7 @@ class Wrapper final : public c10::TensorImpl {
     }
   }
 
-  // As set_sizes_and_strides, without deriving again what follows from them.
+  // As set_sizes_and_strides, but copies numel and the contiguity flags and does not compute them again.
   void copy_geometry(const TensorImpl& model) {
     sizes_and_strides_ = model.*&Wrapper::sizes_and_strides_;
     storage_offset_ = model.*&Wrapper::storage_offset_;
@@ -116,24 +111,31 @@ class Wrapper final : public c10::TensorImpl {
     is_non_overlapping_and_dense_ = model.is_non_overlapping_and_dense();
   }
 
-  Wrapper* next_;
+  // The next in the thread's list of spares.
+  TensorImpl* next_;
 };
 
 }  // namespace
 
+void dtensor::destroy_spare_wrappers() { Wrapper::destroy_spares(); }
+
 extern "C" {
 
 // A tensor that has a geometry and nothing else.
-void dt_template(IValue* out, const Geometry* geometry) {
-  auto impl = c10::make_intrusive<c10::TensorImpl>(DispatchKeySet(DispatchKey::Meta), caffe2::TypeMeta::Make<uint8_t>(), c10::Device(c10::kMeta));
-  impl->set_sizes_and_strides(at::IntArrayRef(geometry->sizes, geometry->ndim), at::IntArrayRef(geometry->strides, geometry->ndim), geometry->offset);
-  new (out) IValue(Tensor(std::move(impl)));
+bool dt_template(IValue* out, const Geometry* geometry) noexcept {
+  return guarded([&] {
+    auto impl = c10::make_intrusive<c10::TensorImpl>(DispatchKeySet(DispatchKey::Meta), caffe2::TypeMeta::Make<uint8_t>(), c10::Device(c10::kMeta));
+    impl->set_sizes_and_strides(at::IntArrayRef(geometry->sizes, geometry->ndim), at::IntArrayRef(geometry->strides, geometry->ndim), geometry->offset);
+    new (out) IValue(Tensor(std::move(impl)));
+  });
 }
 
 // A wrapper with the dtype and device of `local`, and its storage and geometry unless others are given.
-[[gnu::flatten]] void dt_wrap(IValue* out, const IValue* local, const IValue* storage, const IValue* model, const Payload* payload, bool top) {
-  auto& inner = *local->toTensor().unsafeGetTensorImpl();
-  new (out) IValue(Wrapper::make(inner, storage ? storage->toStorage() : inner.storage(), model ? *model->unsafeToTensorImpl() : inner, *payload, top));
+[[gnu::flatten]] bool dt_wrap(IValue* out, const IValue* local, const IValue* storage, const IValue* model, const Payload* payload, bool top) noexcept {
+  return guarded([&] {
+    auto& inner = *local->toTensor().unsafeGetTensorImpl();
+    new (out) IValue(Wrapper::make(inner, storage ? storage->toStorage() : inner.storage(), model ? *model->unsafeToTensorImpl() : inner, *payload, top));
+  });
 }
 
 }  // extern "C"

@@ -26,7 +26,7 @@ extern "C" const Writers dtensor_writers;
 
 namespace {
 
-// Notes a failed write in place of reporting it. libtorch would throw from a destructor, and so abort.
+// Records a failed write and hides it from libtorch, which would throw from a destructor and so abort.
 struct ArchiveFile final : std::filebuf {
   std::streamsize xsputn(const char* bytes, std::streamsize count) override {
     if (!error && std::filebuf::xsputn(bytes, count) != count) error = errno ? errno : EIO;
@@ -37,7 +37,7 @@ struct ArchiveFile final : std::filebuf {
 
 template <class Save>
 void save_archive(const std::string& path, const Save& save) {
-  const Write write = [](const void* state, const char* path) {
+  const Write write = [](const void* state, const char* path) noexcept {
     return guarded([&] {
       ArchiveFile file;
       TORCH_CHECK(file.open(path, std::ios::out | std::ios::binary), "cannot open ", path, ": ", strerror(errno));
@@ -56,26 +56,27 @@ void torch::serialize::OutputArchive::save_to(const std::string& path) {
   save_archive(path, [&](std::ostream& stream) { save_to(stream); });
 }
 
-// And `CModule::save` here.
+// `CModule::save` ends here.
 void torch::jit::Module::save(const std::string& path, const ExtraFilesMap& extra) const {
   save_archive(path, [&](std::ostream& stream) { save(stream, extra); });
 }
 
 extern "C" {
 
-// Rust's `std::fs` calls these. They are hidden, so that shared libraries go on calling the C library's.
-[[gnu::visibility("hidden")]] int dt_open(const char* path, int flags, mode_t mode) __asm__("open64");
-[[gnu::visibility("hidden")]] ssize_t dt_write(int fd, const void* bytes, size_t count) __asm__("write");
-[[gnu::visibility("hidden")]] int dt_close(int fd) __asm__("close");
-[[gnu::visibility("hidden")]] int dt_rename(const char* from, const char* to) __asm__("rename");
+// Rust's `std::fs` calls these. They are hidden, so that shared libraries go on calling the C library's. None throws, but the first
+// three are cancellation points, through which the C library must be able to unwind a thread of C code.
+[[gnu::visibility("hidden")]] int dt_open(const char* path, int flags, mode_t mode) noexcept(false) __asm__("open64");
+[[gnu::visibility("hidden")]] ssize_t dt_write(int fd, const void* bytes, size_t count) noexcept(false) __asm__("write");
+[[gnu::visibility("hidden")]] int dt_close(int fd) noexcept(false) __asm__("close");
+[[gnu::visibility("hidden")]] int dt_rename(const char* from, const char* to) noexcept __asm__("rename");
 
-int dt_open(const char* path, int flags, mode_t mode) {
+int dt_open(const char* path, int flags, mode_t mode) noexcept(false) {
   static auto* const original = shadowed<int(const char*, int, ...)>("open64");
   int result;
   return dtensor_writers.open(path, flags, &result) ? result : original(path, flags, mode);
 }
 
-ssize_t dt_write(int fd, const void* bytes, size_t count) {
+ssize_t dt_write(int fd, const void* bytes, size_t count) noexcept(false) {
   static auto* const original = shadowed<ssize_t(int, const void*, size_t)>("write");
   const ssize_t written = original(fd, bytes, count);
   if (written < 0 && errno != EINTR && errno != EAGAIN) {
@@ -86,13 +87,13 @@ ssize_t dt_write(int fd, const void* bytes, size_t count) {
   return written;
 }
 
-int dt_close(int fd) {
+int dt_close(int fd) noexcept(false) {
   static auto* const original = shadowed<int(int)>("close");
   int result;
   return dtensor_writers.close(fd, &result) ? result : original(fd);
 }
 
-int dt_rename(const char* from, const char* to) {
+int dt_rename(const char* from, const char* to) noexcept {
   static auto* const original = shadowed<int(const char*, const char*)>("rename");
   dtensor_writers.before_rename();
   return original(from, to);
