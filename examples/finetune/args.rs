@@ -148,7 +148,7 @@ impl Args {
 pub enum Planner {
     /// The model's family has one in plans.rs
     Written,
-    /// It is found by watching a step
+    /// The plan is found by tracing a step
     Auto,
 }
 

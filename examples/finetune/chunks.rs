@@ -131,7 +131,7 @@ impl<'a, Pieces: Iterator<Item = Result<String>>> Chunks<'a, Pieces> {
         Ok(None)
     }
 
-    /// Whether these tokens may lie in a run of repeated characters whose first tokens depend on its length. BPE pairs
+    /// Whether these tokens may be part of a run of repeated characters whose first tokens depend on its length. BPE pairs
     /// such a run up from the left, but a unigram model may put the odd piece first.
     fn hides_a_later_change(&self, ids: &[u32]) -> bool {
         !matches!(self.tokenizer.get_model(), ModelWrapper::BPE(_)) && BTreeSet::from_iter(ids).len() < 4

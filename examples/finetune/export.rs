@@ -74,7 +74,7 @@ impl Exporter {
         Ok(Some(exporter))
     }
 
-    /// Every rank calls it, and the first writes.
+    /// Every rank calls this, and rank 0 writes the files.
     pub fn write(&self, vs: &VarStore, is_first_rank: bool) -> Result<()> {
         let failed = || format!("cannot export to {}", self.folder.display());
         if is_first_rank {
@@ -157,7 +157,7 @@ impl Exporter {
         self.replace(MANIFEST, &serde_json::to_string_pretty(&manifest)?)
     }
 
-    /// The file is never half written, and keeps its permissions.
+    /// Replaces a file atomically, and keeps its permissions.
     fn replace(&self, file: &str, content: &str) -> Result<()> {
         let path = self.folder.join(file);
         let usual = fs::Permissions::from_mode(0o666);

@@ -25,7 +25,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(mut options: Options) -> Result<Self> {
-        // Other families name their activation so.
+        // Other families use this key for their activation.
         options.ignore("hidden_act");
         let config = Self {
             vocab_size: options.positive("vocab_size", 50257)?,

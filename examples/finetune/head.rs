@@ -1,4 +1,4 @@
-//! Whether a model's files hold a head of its own. As in transformers, that counts for more than `tie_word_embeddings`.
+//! Whether a model's files hold a head of its own. As in transformers, a stored head overrides `tie_word_embeddings`.
 
 use std::path::Path;
 

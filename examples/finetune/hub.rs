@@ -100,7 +100,7 @@ impl Hub {
         format!("{}/{model}/resolve/main/{file}", self.endpoint)
     }
 
-    /// Mirrors give it only for HEAD.
+    /// The commit that the file's URL resolves to. Mirrors name it only in the answer to a HEAD request.
     fn commit(&self, url: &str) -> Result<String> {
         let answers = self.follow("HEAD", url, 0)?;
         let commit = answers.iter().find_map(|answer| answer.header("x-repo-commit"));
@@ -161,7 +161,7 @@ impl Hub {
                 return Ok(answers);
             }
             url = url.join(answer.header("location").context("the server redirects to nowhere")?)?;
-            // The store that holds large files may refuse a HEAD, and the hub has said all.
+            // The store that holds large files may refuse a HEAD, and the hub's answer already names the commit.
             let is_enough = method == "HEAD" && answer.has("x-repo-commit");
             answers.push(answer);
             if is_enough {

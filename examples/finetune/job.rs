@@ -53,7 +53,7 @@ impl Job {
         );
 
         let mut pretrained = open_model(&args)?;
-        // Found out now, this costs no training.
+        // Check now that the folders are writable, so that no training is lost to a failed save.
         for folder in args.save.iter().chain(&args.export) {
             let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;

@@ -131,7 +131,7 @@ impl Windows {
         };
         let first = match family {
             Qwen2 | Qwen3 => options.take("max_window_layers", 28)?,
-            // Its files on the hub have this key too, but transformers gives the window to all layers or to none.
+            // This family's files on the hub have this key too, but transformers gives the window to all layers or to none.
             Qwen3Moe if size.is_some() => {
                 options.ignore("max_window_layers");
                 0

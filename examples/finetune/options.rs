@@ -1,4 +1,4 @@
-//! The keys of a `config.json`. A family takes those that it implements, and each that is left gets a verdict.
+//! The keys of a `config.json`. A family takes those that it implements, and each other key is refused, reported or ignored.
 
 use std::fmt::Display;
 

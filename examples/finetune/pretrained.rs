@@ -54,8 +54,8 @@ impl Pretrained {
         }
     }
 
-    /// Unties the config if the run starts from a head of its own. That is among the variables of the checkpoint, if there
-    /// is one to resume, and otherwise in the weights, which this fetches.
+    /// Unties the config if the run starts from a head of its own. The head is looked for in the checkpoint, if there is
+    /// one to resume, and otherwise in the weights, which this fetches.
     pub fn follow_stored_head(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
         let has_own_head = match checkpoint {
             Some(variables) => variables.iter().any(|name| name == head::HEAD),

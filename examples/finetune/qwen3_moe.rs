@@ -20,7 +20,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(options: &mut Options) -> Result<Self> {
-        // It weighs a loss that only `output_router_logits` adds, and that is refused.
+        // This key weighs a loss that only `output_router_logits` adds, and that option is refused.
         options.take("router_aux_loss_coef", Some(0.0))?;
         let num_experts = options.take("num_experts", 128)?;
         let config = Self {

@@ -114,7 +114,7 @@ impl StoredRun {
         self.recipe.is_some() || self.hashes.is_some()
     }
 
-    /// Whether a command with this `--resume` wrote it.
+    /// True if a command with this `--resume` wrote the checkpoint.
     pub fn was_resumed_as(&self, args: &Args) -> bool {
         self.recipe.as_ref().is_some_and(|recipe| recipe.resume == resume_flag(args))
     }

@@ -62,9 +62,12 @@ impl<'a> Saver<'a> {
         let folder = args.save.as_deref();
         let recipe = if folder.is_some() { broadcast(&start.recipe, world)? } else { start.recipe.clone() };
         let first_ranks_folder = folder.filter(|_| world.rank() == 0);
-        let _claim = first_ranks_folder.filter(|_| start.saved == Found::Nothing).map(claim).transpose()?;
+        let _claim = match first_ranks_folder {
+            Some(folder) if start.saved == Found::Nothing => Some(claim(folder)?),
+            _ => None,
+        };
         let saver = Self { folder, world, recipe, _claim, underway: None };
-        // Signals are caught from the first question on.
+        // The first call of `should_stop` installs the signal handlers.
         saver.should_stop()?;
         match (first_ranks_folder.map(Path::display), start.saved, &start.checkpoint) {
             (Some(name), Found::OwnRun, Some(run)) => eprintln!("carrying on from step {} in {name}", run.step),
@@ -89,15 +92,21 @@ impl<'a> Saver<'a> {
 
     /// Saves the state before `step`, and returns when that is on the disk.
     pub fn write(&mut self, vs: &VarStore, optimizer: &AdamW, step: u64) -> Result<()> {
-        Ok(self.prepare(vs, optimizer, step)?.map_or(Ok(()), |(folder, save)| save.write(folder))?)
+        if let Some((folder, save)) = self.prepare(vs, optimizer, step)? {
+            save.write(folder)?;
+        }
+        Ok(())
     }
 
-    /// Waits for the save that is under way, and fails if that has.
+    /// Waits for the save that is under way, and returns its error if it has failed.
     pub fn wait(&mut self) -> Result<()> {
-        Ok(self.underway.take().map_or(Ok(()), Saving::finish)?)
+        if let Some(saving) = self.underway.take() {
+            saving.finish()?;
+        }
+        Ok(())
     }
 
-    /// Says that the command has done everything.
+    /// Removes the [`UNFINISHED`] marker, once the command has done everything.
     pub fn mark_finished(&self) -> Result<()> {
         self.with_mark(|path| fs::remove_file(path))
     }

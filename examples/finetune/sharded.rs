@@ -100,7 +100,9 @@ fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dy
             Plan::auto("tp", vs, mesh, || planning::loss(args, &*model, &tokens, &tokens).unwrap())?
         }
     };
-    planning::with_others(args, config, tensor_parallel).iter().try_for_each(|plan| plan.apply(vs, mesh))?;
+    for plan in planning::with_others(args, config, tensor_parallel) {
+        plan.apply(vs, mesh)?;
+    }
     Ok(model)
 }
 
@@ -128,7 +130,7 @@ struct Trainer<'a> {
 
 impl Trainer<'_> {
     fn loss(&self, (inputs, targets, share): &MicroBatch) -> Result<Tensor> {
-        // Sharded while it is on the CPU, where the ranks can compare it. Each then uploads only its rows.
+        // Shard the batch on the CPU, where the divergence check can compare it. Each rank then uploads only its rows.
         let feed = |tokens: &Tensor| -> Result<Tensor> {
             let shard = |mesh: &Mesh| mesh.shard(&mesh.shard_batch(tokens, "dp")?, "cp", 1);
             let tokens = self.mesh.map_or(Ok(tokens.shallow_clone()), shard)?;
@@ -145,11 +147,15 @@ impl Trainer<'_> {
                 let losses = mesh.pipeline("pp", batches.len(), |index| self.loss(&batches[index]).unwrap())?;
                 Tensor::from(losses.iter().sum::<f64>()).f_to_device(mesh.device())?
             }
-            None => batches.iter().try_fold(Tensor::from(0.0), |total, batch| {
-                let loss = self.loss(batch)?;
-                loss.f_backward()?;
-                anyhow::Ok(total.f_add(&loss.detach().full_tensor()?)?)
-            })?,
+            None => {
+                let mut total = Tensor::from(0.0);
+                for batch in &batches {
+                    let loss = self.loss(batch)?;
+                    loss.f_backward()?;
+                    total = total.f_add(&loss.detach().full_tensor()?)?;
+                }
+                total
+            }
         };
         optimizer.set_lr(self.job.args.lr_at(step));
         let norm = optimizer.clip_and_step(1.0)?;

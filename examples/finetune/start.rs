@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use crate::args::Args;
 use crate::recipe::{Recipe, StoredRun};
 
-/// This empty file lies beside a checkpoint until the command that wrote it has done everything, the export included.
+/// This empty file stays beside a checkpoint until the command that wrote it has done everything, the export included.
 pub const UNFINISHED: &str = "unfinished";
 
 pub fn has_checkpoint(folder: &Path) -> bool {
@@ -18,7 +18,7 @@ pub struct Start {
     /// `None` for the pretrained weights.
     pub checkpoint: Option<StoredRun>,
     pub recipe: Recipe,
-    /// What it finds in the `--save` folder.
+    /// What the run finds in the `--save` folder.
     pub saved: Found,
 }
 
@@ -26,7 +26,7 @@ pub struct Start {
 pub enum Found {
     Nothing,
     OwnRun,
-    /// With `--overwrite`.
+    /// Another run, which `--overwrite` allows this one to replace.
     OtherRun,
 }
 
@@ -48,7 +48,11 @@ impl Saved {
         // A command that is repeated may find that the folder which it first resumed has been deleted.
         match saved.0.as_ref().filter(|run| args.resume.is_some() && is_open(run, args) && run.was_resumed_as(args)) {
             Some(run) => run.complete(args)?,
-            None => saved.resumed(args)?.map_or(Ok(()), |run| run.complete(args))?,
+            None => {
+                if let Some(run) = saved.resumed(args)? {
+                    run.complete(args)?;
+                }
+            }
         }
         Ok(saved)
     }
@@ -71,7 +75,7 @@ impl Saved {
         Ok(Start { recipe: run.carried_on(args, recipe), checkpoint: Some(run), saved })
     }
 
-    /// Whether the command carries on from the run in its `--save` folder. Otherwise it replaces that, or is refused.
+    /// Whether the command carries on from the run in its `--save` folder. Otherwise it replaces that run, or is refused.
     fn carries_on(run: &StoredRun, args: &Args, recipe: &Recipe) -> Result<bool> {
         let other = match run.difference(args, recipe) {
             Some(flag) => format!("a run with another {flag}"),

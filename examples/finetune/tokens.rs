@@ -88,7 +88,7 @@ impl Tokens {
         self.read(0, count.min(self.len))
     }
 
-    /// The inputs and targets, `[batch, seq]`, of the windows from `first` on. They lie end to end, and wrap with the text.
+    /// The inputs and targets, `[batch, seq]`, of the windows from `first` on. Windows are consecutive, and wrap with the text.
     pub fn windows(&self, first: u64, batch: i64, seq: i64) -> Result<[Tensor; 2]> {
         let count = (batch * seq) as usize;
         let start = (u128::from(first) * seq as u128 % self.len() as u128) as usize;
@@ -107,7 +107,7 @@ impl Tokens {
     }
 }
 
-/// Where a token lies in the file.
+/// A token's byte offset in the file.
 fn offset(index: usize) -> u64 {
     Header::BYTES as u64 + 4 * index as u64
 }
@@ -161,7 +161,7 @@ impl Request<'_> {
         match self.complete(&file, folder) {
             Ok(count) => Ok((file, count)),
             Err(error) => {
-                // A full disk gets its room back.
+                // The disk may be full, so remove the incomplete file.
                 drop(file);
                 token_cache::remove_if_unused(&entry.path);
                 Err(error)

@@ -1,6 +1,6 @@
 //! A save that threads complete while training goes on.
 //!
-//! Those threads cannot use collectives, which belong to the training threads, so they meet in the folder. Each rank
+//! Those threads cannot use collectives, which belong to the training threads, so they signal through files. Each rank
 //! leaves `rank-<n>.pending` there while it writes, and turns that into its receipt. Rank 0 commits when none is pending.
 
 use std::fs::{self, File};
@@ -32,7 +32,7 @@ pub struct Saving {
 
 struct Outcome {
     written: Result<()>,
-    /// An error here may only follow from another rank's in writing.
+    /// A failed commit may be only the consequence of another rank's failed write, so `written` is reported first.
     committed: Result<()>,
 }
 
@@ -49,15 +49,11 @@ impl Saving {
         let (size, own_folder) = (ranks.size(), folder.to_owned());
         let complete = move || {
             let written = write_pieces(&file, pieces).and_then(|receipt| pending.post(&receipt));
-            let commit = |draft: Draft| {
-                let files = Vec::from_iter((0..size).map(|rank| shard_file(&own_folder, draft.generation(), rank)));
-                if let Err(error) = wait_for_writers(&files, timeout) {
-                    draft.abandon();
-                    return Err(error);
-                }
-                draft.commit(files.iter().map(|file| take_receipt(file)).collect::<Result<_>>()?)
+            let committed = match draft {
+                Some(draft) => commit_when_written(draft, &own_folder, size, timeout),
+                None => Ok(()),
             };
-            Outcome { written, committed: draft.map_or(Ok(()), commit) }
+            Outcome { written, committed }
         };
         Ok(Self { ranks, folder: folder.into(), thread: Some(thread::spawn(complete)) })
     }
@@ -85,7 +81,7 @@ impl Drop for Saving {
     }
 }
 
-/// The sign that a rank is still writing. It goes away however that ends, even on a full disk.
+/// A marker file that says a rank is still writing. The file goes away however the write ends, even on a full disk.
 struct Pending(PathBuf);
 
 impl Pending {
@@ -104,6 +100,16 @@ impl Drop for Pending {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
+}
+
+/// Rank 0's part: waits for the files of all `size` ranks, and commits the checkpoint.
+fn commit_when_written(draft: Draft, folder: &Path, size: usize, timeout: Duration) -> Result<()> {
+    let files = Vec::from_iter((0..size).map(|rank| shard_file(folder, draft.generation(), rank)));
+    if let Err(error) = wait_for_writers(&files, timeout) {
+        draft.abandon();
+        return Err(error);
+    }
+    draft.commit(files.iter().map(|file| take_receipt(file)).collect::<Result<_>>()?)
 }
 
 fn wait_for_writers(files: &[PathBuf], timeout: Duration) -> Result<()> {
@@ -125,5 +131,7 @@ fn take_receipt(file: &Path) -> Result<Receipt> {
     if !path.exists() {
         return Err(problem(file, "was not written: its rank failed, or sees another folder of this name"));
     }
-    read_json(&path).and_then(|receipt| fs::remove_file(&path).at(&path).map(|()| receipt))
+    let receipt = read_json(&path)?;
+    fs::remove_file(&path).at(&path)?;
+    Ok(receipt)
 }

@@ -17,7 +17,9 @@ pub(super) struct Checksums {
 
 impl Checksums {
     pub fn finish(mut self) -> Vec<u32> {
-        self.complete.extend((self.filled > 0).then(|| self.current.finalize()));
+        if self.filled > 0 {
+            self.complete.push(self.current.finalize());
+        }
         self.complete
     }
 }

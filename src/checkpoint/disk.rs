@@ -24,8 +24,10 @@ pub(super) fn sync(folder: &Path) -> Result<()> {
     File::open(folder).and_then(|handle| handle.sync_all()).at(folder)
 }
 
-/// Returns once the file is on the disk. It gets the permissions of `old`, which it is to replace.
+/// Returns once the file is on the disk. The file gets the permissions of `old`, which it will replace.
 pub(super) fn write_json(path: &Path, old: &Path, value: &impl Serialize) -> Result<()> {
     let json = serde_json::to_vec(value).at(path)?;
-    create_like(path, old).and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all())).at(path)
+    let mut file = create_like(path, old).at(path)?;
+    file.write_all(&json).at(path)?;
+    file.sync_all().at(path)
 }

@@ -29,33 +29,35 @@ pub(super) type Receipt = Vec<(String, ShardRecord)>;
 pub(super) struct ShardFile {
     pub rank: usize,
     pub path: PathBuf,
-    /// A file of the last checkpoint, whose permissions it gets.
+    /// A file of the last checkpoint, whose permissions the new file gets.
     pub old: PathBuf,
 }
 
-/// Writes a rank's file, and lets go of each piece as soon as it is written.
+/// Writes a rank's file, and frees each piece as soon as it is written.
 pub(super) fn write_pieces(
     &ShardFile { rank, ref path, ref old }: &ShardFile,
     mut pieces: Vec<Piece>,
 ) -> Result<Receipt> {
     pieces.sort_by_cached_key(|piece| piece.form.place_in_file());
     let mut writer = Writer::create(path, old, pieces.iter().map(|piece| &piece.form))?;
-    let write = |Piece { form, ranges, values }| {
+    let mut receipt = Receipt::new();
+    for Piece { form, ranges, values } in pieces {
         let (dtype, checksums) = (Some(form.dtype(path)?), Some(writer.append(&values)?));
-        Ok((form.name, ShardRecord { rank, ranges, dtype, checksums }))
-    };
-    let receipt = pieces.into_iter().map(write).collect::<Result<_>>()?;
-    writer.finish().map(|()| receipt)
+        receipt.push((form.name, ShardRecord { rank, ranges, dtype, checksums }));
+    }
+    writer.finish()?;
+    Ok(receipt)
 }
 
-/// Rank 0's hold on the folder. Until `commit` renames the new index into place, that has the last checkpoint.
+/// Rank 0's uncommitted save, which locks the folder. The last checkpoint stays valid until `commit` renames the new index
+/// into place.
 pub(super) struct Draft {
     folder: PathBuf,
-    /// It lacks the shards, which the ranks' receipts add.
+    /// The new index. `commit` adds the shards from the ranks' receipts.
     index: Index,
-    /// The generation that it replaces, or 0.
+    /// The generation that this save replaces, or 0.
     pub last: u64,
-    /// Whether the subfolder with the shards outlives this.
+    /// False if dropping the draft removes the subfolder with its shards.
     stays: bool,
     _lock: Lock,
 }
@@ -109,7 +111,7 @@ impl Draft {
     fn complete_index(&mut self, receipts: Vec<Receipt>) -> Result<()> {
         let Self { folder, index, .. } = self;
         for (rank, receipt) in receipts.into_iter().enumerate() {
-            // Shows that the rank wrote into this folder, not into one of that name on another disk.
+            // Reading the header proves that the rank wrote here, and not into a folder of the same name on another disk.
             FileHeader::read(&shard_file(folder, index.generation, rank))?;
             for (key, shard) in receipt {
                 let unknown = || problem(folder, format!("rank {rank} has the tensor {key:?}, and rank 0 does not"));

@@ -48,20 +48,20 @@ pub struct Export<'a> {
     stored_name: Box<dyn Fn(&str) -> String + 'a>,
     kind: Option<Kind>,
     max_file_size: u64,
-    /// Whether older weights under other file names go. [`export`] touches only its one file.
+    /// True if older weights under other file names are removed. [`export`] touches only its one file.
     removes_others: bool,
 }
 
 /// A variable under one of its names.
 struct Item {
     tensor: Tensor,
-    /// Of the variable as a whole, under its stored name.
+    /// The stored name, dtype and shape of the whole variable.
     form: Form,
     by_rows: bool,
 }
 
 impl Item {
-    /// The tensors that its bytes make up in the file: itself, or its rows.
+    /// The variable's entries in the file's header: one in all, or one per row.
     fn entries(&self) -> Vec<Form> {
         let Form { name, kind, shape } = &self.form;
         let form = |name: String, shape: &[i64]| Form { name, kind: *kind, shape: shape.into() };
@@ -118,14 +118,18 @@ impl<'a> Export<'a> {
         let old = ranks.on_first(folder, || most_private_weights(folder))?.unwrap_or_default();
         let partials = Vec::from_iter(files.keys().map(String::as_str).chain([INDEX]).map(|it| partial(folder, it)));
         if lock.is_some() {
-            // A killed export may have left them, with other permissions.
-            partials.iter().filter(|path| path.is_file()).for_each(|path| drop(fs::remove_file(path)));
+            // A killed export may have left partial files, with other permissions.
+            for path in partials.iter().filter(|path| path.is_file()) {
+                let _ = fs::remove_file(path);
+            }
         }
         let written =
             files.iter().try_for_each(|(name, items)| write_file(&ranks, &partial(folder, name), &old, items));
         let written = written.and_then(|()| ranks.on_first(folder, || write_index(folder, &old, &files)));
         if written.is_err() && lock.is_some() {
-            partials.iter().for_each(|path| drop(fs::remove_file(path)));
+            for path in &partials {
+                let _ = fs::remove_file(path);
+            }
         }
         written?;
         ranks.on_first(folder, || publish(folder, &files, self.removes_others)).map(drop)
@@ -171,7 +175,7 @@ impl<'a> Export<'a> {
         }
     }
 
-    /// Fills one file after the other.
+    /// Divides the items among files of at most `max_file_size`, in order.
     fn split(&self, items: Vec<Item>) -> Files {
         let (mut files, mut filled) = (vec![Vec::new()], 0);
         for item in items {
@@ -182,7 +186,9 @@ impl<'a> Export<'a> {
             filled += item.form.bytes();
             files.last_mut().expect("there is one from the start").push(item);
         }
-        files.iter_mut().for_each(|items| items.sort_by_cached_key(|item| item.form.place_in_file()));
+        for items in &mut files {
+            items.sort_by_cached_key(|item| item.form.place_in_file());
+        }
         let count = files.len();
         let name =
             |number| if count == 1 { FILE.into() } else { format!("model-{number:05}-of-{count:05}.safetensors") };
@@ -210,9 +216,17 @@ fn write_file(ranks: &Ranks, path: &Path, old: &Path, items: &[Item]) -> Result<
         ranks.on_first(path, || Writer::create(path, old, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
     for Item { tensor, form, .. } in items {
         let whole = full_tensor(tensor, false)?;
-        ranks.agree(path, writer.as_mut().map(|writer| writer.append(&converted(&whole, form)?)).transpose())?;
+        let appended = match &mut writer {
+            Some(writer) => converted(&whole, form).and_then(|values| writer.append(&values)).map(drop),
+            None => Ok(()),
+        };
+        ranks.agree(path, appended)?;
     }
-    ranks.agree(path, writer.map_or(Ok(()), Writer::finish))
+    let finished = match writer {
+        Some(writer) => writer.finish(),
+        None => Ok(()),
+    };
+    ranks.agree(path, finished)
 }
 
 fn converted(whole: &Tensor, Form { name, kind, .. }: &Form) -> Result<Tensor> {
@@ -223,15 +237,15 @@ fn converted(whole: &Tensor, Form { name, kind, .. }: &Form) -> Result<Tensor> {
     Ok(result)
 }
 
-/// A single file needs none.
+/// Writes the index of several files. A single file needs no index.
 fn write_index(folder: &Path, old: &Path, files: &Files) -> Result<()> {
     if files.len() == 1 {
         return Ok(());
     }
-    let homes =
+    let weight_map =
         files.iter().flat_map(|(file, items)| items.iter().flat_map(Item::entries).map(move |it| (it.name, file)));
     let total: u64 = files.values().flatten().map(|item| item.form.bytes()).sum();
-    let index = json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(homes)});
+    let index = json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(weight_map)});
     write_json(&partial(folder, INDEX), old, &index)
 }
 
@@ -247,7 +261,10 @@ fn publish(folder: &Path, files: &Files, removes_others: bool) -> Result<()> {
         }
         names.push(INDEX);
     }
-    names.iter().try_for_each(|name| fs::rename(partial(folder, name), folder.join(name)).at(&folder.join(name)))?;
+    for name in &names {
+        let path = folder.join(name);
+        fs::rename(partial(folder, name), &path).at(&path)?;
+    }
     sync(folder)?;
     if removes_others {
         remove_weights_except(folder, &BTreeSet::from_iter(names))?;
@@ -258,7 +275,10 @@ fn publish(folder: &Path, files: &Files, removes_others: bool) -> Result<()> {
 /// Removes older weights, and what an interrupted export has left.
 fn remove_weights_except(folder: &Path, kept: &BTreeSet<&str>) -> Result<()> {
     let is_stale = |name: &str| Export::replaces(name.trim_end_matches(".partial")) && !kept.contains(name);
-    files_named(folder, is_stale)?.iter().try_for_each(|path| fs::remove_file(path).at(path))
+    for path in files_named(folder, is_stale)? {
+        fs::remove_file(&path).at(&path)?;
+    }
+    Ok(())
 }
 
 fn files_named(folder: &Path, is_chosen: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {

@@ -17,7 +17,7 @@ use super::footprint::Run;
 use crate::Result;
 use crate::files::{LONGEST_SAFETENSORS_HEADER, create_like};
 
-/// The most bytes of a tensor that pass through memory at once.
+/// The most bytes of a tensor that pass through memory at once. A band is a view of at most this size.
 const BAND: usize = 1 << 20;
 
 const KINDS: [(Kind, Dtype); 15] = [
@@ -170,8 +170,10 @@ impl Reader<'_> {
         let row = element * shape.iter().skip(1).product::<i64>();
         let start = start + row * corner.first().unwrap_or(&0);
         if shape.get(1..) != size.get(1..) {
-            return (0..size[0])
-                .try_for_each(|i| self.read_box(start + i * row, &shape[1..], &corner[1..], &size[1..]));
+            for i in 0..size[0] {
+                self.read_box(start + i * row, &shape[1..], &corner[1..], &size[1..])?;
+            }
+            return Ok(());
         }
         let (filled, length) = (self.bytes.len(), element * size.iter().product::<i64>());
         self.bytes.resize(filled + length as usize, 0);

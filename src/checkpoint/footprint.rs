@@ -23,7 +23,7 @@ impl Footprint {
         Self(shape.iter().map(|&size| vec![[0, size]]).collect())
     }
 
-    /// What this rank holds of a tensor, which stays deferred if it is.
+    /// The elements of a tensor that this rank holds. A deferred tensor stays deferred.
     pub fn held(tensor: &Tensor) -> Self {
         let Some((mesh, layout, _)) = placed(tensor) else { return Self::full(&tensor.size()) };
         let along = |dim| layout.owned(dim, mesh.coords()).iter().map(|range| [range.start, range.end]).collect();

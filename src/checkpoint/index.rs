@@ -41,10 +41,10 @@ pub(super) struct Index {
     /// The stores that were saved with their optimizer.
     #[serde(default)]
     pub optimized: BTreeSet<String>,
-    /// How often its optimizer has updated each variable.
+    /// How often each variable's optimizer has updated it.
     pub updates: Option<BTreeMap<String, u64>>,
     pub tensors: BTreeMap<String, TensorRecord>,
-    /// Of all the other fields.
+    /// The CRC-32 of all the other fields.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checksum: Option<u32>,
 }
@@ -96,7 +96,7 @@ impl Index {
         folder.join(FILE)
     }
 
-    /// Reads any version as the current one. [`verify`](Self::verify) says whether to believe it.
+    /// Reads any version as the current one. [`verify`](Self::verify) checks that the index is undamaged.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = Self::path(folder);
         if !path.exists() {
@@ -133,7 +133,7 @@ impl Index {
         crc(&(self.step, self.random, &self.updates, &self.tensors))
     }
 
-    /// Sets the checksum. It is that of the fields and not of the file, so an editor may reformat the file.
+    /// Sets the checksum, which covers the fields and not the file's bytes, so an editor may reformat the file.
     pub fn seal(&mut self) {
         self.checksum = None;
         self.checksum = Some(crc(self));

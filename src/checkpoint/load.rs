@@ -100,7 +100,7 @@ impl<'a> Load<'a> {
             let mut finder = Finder::new(folder, &index);
             let found = self.sources(&chosen, &mut finder, folder).and_then(|it| Ok((it, values(&mut finder)?)));
             match (soundness, found) {
-                // The damage is the cause, and the other error shows where it lies.
+                // The damage is the cause, and the other error shows where the damage is.
                 (Err(Error::File { path, problem: damage }), Err(sign)) => {
                     Err(problem(&path, format!("{damage} ({sign})")))
                 }
@@ -119,7 +119,7 @@ impl<'a> Load<'a> {
         })
     }
 
-    /// One for each chosen variable; `None` if that is missing, and may be.
+    /// A source for each chosen variable; `None` for a variable that the checkpoint lacks, under `allow_missing`.
     fn sources(&self, chosen: &Chosen, finder: &mut Finder, folder: &Path) -> Result<Vec<Option<Source>>> {
         let index = finder.index;
         let mut sources = Vec::new();
@@ -154,11 +154,13 @@ impl<'a> Load<'a> {
             let Some(Source { weight, updates, moments }) = source else { continue };
             let local = overwrite(variable, |local| weight.read_into(local).map(|()| local.shallow_clone()))?;
             let Some(optimizer) = &mut self.stores[*store].optimizer else { continue };
-            // The old state goes first, so that both are never held.
+            // Free the old state first, so that a rank never holds both the old and the new one.
             optimizer.states().remove(own_name);
             if let Some(updates) = *updates {
                 let state = State::new(variable, &local, moments.len(), updates)?;
-                moments.iter().zip(&state.moments).try_for_each(|(slices, moment)| slices.read_into(moment))?;
+                for (slices, moment) in moments.iter().zip(&state.moments) {
+                    slices.read_into(moment)?;
+                }
                 optimizer.states().insert(own_name.clone(), state);
             }
         }
@@ -174,7 +176,7 @@ impl<'a> Load<'a> {
     }
 }
 
-/// Hosts can have different folders of one name, whose slices would make up a model that never was.
+/// Hosts can have different folders of one name, whose slices would mix two checkpoints into one model.
 fn expect_one_checkpoint(ranks: &Ranks, index: &Index, folder: &Path) -> Result<()> {
     let all = ranks.exchange((index.step, index.identity()))?;
     let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };

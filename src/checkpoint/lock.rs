@@ -1,7 +1,7 @@
-//! The lock on a folder, which keeps two jobs from getting in each other's way.
+//! The lock on a folder, which keeps a job from writing there while another reads or writes.
 //!
 //! It has two parts. The folder's own lock needs no right to write, but holds only within a host, even on NFS. The lock of a
-//! file in it holds between hosts. The last holder removes that file, and the system drops the locks of a killed process.
+//! file in it holds between hosts. The last job to unlock removes that file, and the system drops the locks of a killed process.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -19,14 +19,14 @@ use crate::files::is_at;
 
 const FILE: &str = "dtensor.lock";
 const PAUSE: Duration = Duration::from_millis(20);
-/// On a file system without locks, the holder renews the file's date, and a file that is older than this is a killed job's.
+/// On a file system without locks, the lock's owner renews the file's date, and a file that is older than this is a killed job's.
 const LEASE: Duration = Duration::from_secs(120);
 
 type TryLock = fn(&File) -> Result<(), TryLockError>;
 
-/// Holds the folder while it lives.
+/// Keeps the folder locked until it is dropped.
 pub(super) struct Lock {
-    /// It is dropped first, so a job on this host never finds the file half removed.
+    /// This field is dropped first, so a job on this host never finds the file half removed.
     _file: Option<LockFile>,
     _folder: Option<File>,
 }
@@ -54,7 +54,7 @@ impl Lock {
         })
     }
 
-    /// The ranks wait together, so that none takes another for stalled. `try_take` gives `None` while another job has the lock.
+    /// The ranks wait together, so that no rank reports another as stalled. `try_take` gives `None` while another job has the lock.
     fn wait(
         ranks: &Ranks,
         folder: &Path,
@@ -99,7 +99,7 @@ struct LockFile {
 }
 
 impl LockFile {
-    /// `None` while another job has it.
+    /// `None` while another job has the lock.
     fn try_take(folder: &Path, try_lock: TryLock, is_writer: bool) -> io::Result<Option<Self>> {
         let path = folder.join(FILE);
         // NFS locks only a file that is open for writing.
@@ -118,7 +118,7 @@ impl LockFile {
         }
         let mut _renewal = None;
         let is_held = match try_lock(&file) {
-            // The last holder may have removed the file since it was opened.
+            // The previous owner may have removed the file since it was opened.
             Ok(()) => is_at(&file, &path),
             Err(TryLockError::WouldBlock) => false,
             // On a file system without locks, having made the file is the lock. Readers cannot share that.
@@ -154,8 +154,8 @@ fn renew_lease(file: File) -> mpsc::Sender<()> {
 impl Drop for LockFile {
     fn drop(&mut self) {
         let _ = self.file.unlock();
-        let has_other_holders = matches!(self.file.try_lock(), Err(TryLockError::WouldBlock));
-        if !has_other_holders && is_at(&self.file, &self.path) {
+        let has_other_owners = matches!(self.file.try_lock(), Err(TryLockError::WouldBlock));
+        if !has_other_owners && is_at(&self.file, &self.path) {
             let _ = fs::remove_file(&self.path);
         }
     }

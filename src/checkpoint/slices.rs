@@ -16,7 +16,10 @@ pub(super) struct Slices(Vec<(FileTensor, Vec<Vec<Run>>)>);
 
 impl Slices {
     pub fn read_into(&self, target: &Tensor) -> Result<()> {
-        self.0.iter().try_for_each(|(stored, runs)| stored.read_into(target, runs))
+        for (stored, runs) in &self.0 {
+            stored.read_into(target, runs)?;
+        }
+        Ok(())
     }
 }
 
@@ -56,7 +59,7 @@ impl<'a> Finder<'a> {
         if found == wanted.shape().iter().product::<i64>() { Ok(Slices(slices)) } else { Err(untiled()) }
     }
 
-    /// The shard in its file, if that holds in these runs what the index says.
+    /// Finds the shard in its file, and checks its shape, its dtype and the checksums of these runs against the index.
     fn checked(&mut self, key: &str, shard: &ShardRecord, runs: &[Vec<Run>]) -> Result<FileTensor> {
         let header = match self.headers.entry(shard.rank) {
             Entry::Occupied(known) => known.into_mut(),

@@ -29,7 +29,7 @@ pub(super) fn first_mode(old: &Path) -> u32 {
 pub(crate) fn copy_access(old: &Path, new: &File) {
     let Ok(metadata) = fs::metadata(old) else { return };
     let _ = fchown(new, Some(metadata.uid()), None);
-    // The folder's default ACL may have given it one.
+    // The new file may have inherited the folder's default ACL.
     let _ = new.remove_xattr(ACL);
     let has_group = fchown(new, None, Some(metadata.gid())).is_ok();
     let is_copied = match xattr::get_deref(old, ACL) {
@@ -37,6 +37,6 @@ pub(crate) fn copy_access(old: &Path, new: &File) {
         _ => has_group,
     };
     let mode = if is_copied { metadata.mode() } else { metadata.mode() & !GROUP_BITS };
-    // A folder is yet to be filled.
+    // A new folder is still to be filled, so its owner keeps full access.
     let _ = new.set_permissions(Permissions::from_mode(if metadata.is_dir() { mode | 0o700 } else { mode }));
 }

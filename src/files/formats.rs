@@ -47,7 +47,7 @@ fn format_of(file: &File) -> io::Result<Option<Format>> {
             first_name.is_some_and(|name| name.ends_with(b".npy")).then_some(Format::Npz)
         }
         _ if start.starts_with(NPY) => Some(Format::Npy),
-        // Its JSON follows the length of that, in eight bytes.
+        // Eight bytes give the header's length, and the header is a JSON object.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Format::Safetensors),
         _ => None,
     })
@@ -56,10 +56,10 @@ fn format_of(file: &File) -> io::Result<Option<Format>> {
 fn is_cut_off(safetensors: &File, length: u64) -> io::Result<bool> {
     let header_length = number(&read(safetensors, 0, 8)?).min(LONGEST_SAFETENSORS_HEADER);
     let header: Metadata = serde_json::from_slice(&read(safetensors, 8, header_length)?)?;
-    Ok(length < 8 + header_length + header.data_len() as u64)
+    Ok(length < (8 + header_length).saturating_add(header.data_len() as u64))
 }
 
-/// Whether the bytes before `end` are the start of an array that has elements, and none of those.
+/// True if the bytes before `end` are the header of a non-empty array, or part of one, with no values after it.
 fn ends_without_values(file: &File, end: u64) -> io::Result<bool> {
     let start = end.saturating_sub(LONGEST_HEADER);
     let tail = read(file, start, end - start)?;
@@ -82,7 +82,7 @@ fn read(file: &File, start: u64, length: u64) -> io::Result<Vec<u8>> {
     file.read_exact_at(&mut bytes, start).map(|()| bytes)
 }
 
-/// Little-endian.
+/// Reads a little-endian integer.
 fn number(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }

@@ -12,14 +12,14 @@ use super::access::{copy_access, first_mode};
 
 const READ_ONLY: [ErrorKind; 2] = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
 
-/// A temporary file beside a target, which `commit` renames over that. Dropped, it leaves the target as it was.
+/// A temporary file beside a target, which `commit` renames over the target. Dropping it leaves the target as it was.
 pub(crate) struct Replacement {
     temporary: TempPath,
     target: PathBuf,
 }
 
 impl Replacement {
-    /// Fails as creating the file at `path` would. `None` if a rename cannot replace that, as for a pipe.
+    /// Fails as creating the file at `path` would. `None` if a rename cannot replace what is at `path`, such as a pipe.
     pub(crate) fn begin(path: &Path) -> io::Result<Option<(Self, File)>> {
         // A file with no name is reached through /proc.
         if fs::metadata(path).is_ok_and(|old| !old.is_file() || path.is_symlink() && path.canonicalize().is_err()) {
@@ -68,7 +68,7 @@ impl Replacement {
         temporary.persist_noclobber(&target).map_err(|error| Self { temporary: error.path, target })
     }
 
-    /// After an error the temporary file stays.
+    /// Moves the temporary file over the target. After an error the temporary file stays.
     pub(crate) fn commit(self) -> io::Result<()> {
         let Err(refused) = self.temporary.persist(&self.target) else { return Ok(()) };
         // A file that is mounted into a container cannot be renamed over, and neither can another user's in /tmp.
@@ -82,7 +82,7 @@ impl Replacement {
 
 /// Whether `path` still names this open file.
 pub(crate) fn is_at(file: &File, path: &Path) -> bool {
-    // Opening it again makes NFS ask the server.
+    // Opening the path again makes NFS ask the server.
     let named = File::open(path).and_then(|named| named.metadata());
     file.metadata().is_ok_and(|own| named.is_ok_and(|named| (own.dev(), own.ino()) == (named.dev(), named.ino())))
 }
