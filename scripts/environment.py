@@ -46,20 +46,6 @@ def json_lines(*command: str | Path, env: dict[str, str] | None = None) -> list[
     return [json.loads(line) for line in output(*command, env=env).splitlines() if line.startswith("{")]
 
 
-def output_and_peak(*command: str | Path) -> tuple[str, int]:
-    """What the command prints, and the greatest peak in bytes among its processes."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
-        printed = "".join(process.stdout or ())
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"error: {' '.join(map(str, command))} failed")
-    return printed, usage.ru_maxrss * 1024
-
-
-def peak_bytes(*command: str | Path) -> int:
-    return output_and_peak(*command)[1]
-
-
 def pip(folder: Path, *arguments: str | Path) -> None:
     """Fills `folder` by pip's `download` or `install --target`, which an externally managed Python allows."""
     if not importlib.util.find_spec("pip"):

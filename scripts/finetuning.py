@@ -1,7 +1,7 @@
 """Times a fine-tuning step of SmolLM2-135M in the example and in transformers.
 
 A machine's speed can drift by a factor of two within a minute. So the jobs that are compared take turns, step by step,
-and each is stopped while another runs.
+and each is stopped while another runs. The jobs of one group need about 20 GB of memory together.
 """
 
 import json
@@ -11,19 +11,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import environment
+import namespaces
 import results
 
 # The first is not timed.
 STEPS = 8
-WORK = (
-    *("--model", "HuggingFaceTB/SmolLM2-135M", "--text", str(environment.ROOT / "LICENSE-APACHE")),
-    *("--batch", "4", "--seq", "128", "--steps", str(STEPS)),
-)
+MODEL = ("--model", "HuggingFaceTB/SmolLM2-135M", "--text", str(environment.ROOT / "LICENSE-APACHE"))
+SIZES = ("--batch", "4", "--seq", "128", "--steps", str(STEPS))
 FLAGS = {"tp": (), "dp": ("--dp", "2"), "fsdp": ("--dp", "2", "--fsdp")}
 
 Command = Sequence[str | Path]
@@ -31,15 +30,15 @@ Command = Sequence[str | Path]
 Job = Sequence[Command]
 
 
-def ours(example: Path, precision: str, mode: str) -> Command:
-    return [example, *WORK, *FLAGS[mode], "--precision", precision, "--json"]
+def ours(example: Path, precision: str, mode: str, sizes: Sequence[str] = SIZES) -> Command:
+    return [example, *MODEL, *sizes, *FLAGS[mode], "--precision", precision, "--json"]
 
 
-def theirs(precision: str, mode: str) -> Command:
+def theirs(precision: str, mode: str, sizes: Sequence[str] = SIZES) -> Command:
     python, env = environment.peer("transformers")
     variables = [f"{name}={value}" for name, value in env.items()]
     script = environment.ROOT / "scripts/finetune_peer.py"
-    return ["env", *variables, python, script, mode, *WORK, "--precision", precision]
+    return ["env", *variables, python, script, mode, *MODEL, *sizes, "--precision", precision]
 
 
 def send(processes: Sequence[subprocess.Popen[bytes]], number: signal.Signals) -> None:
@@ -74,19 +73,20 @@ def in_turns(jobs: Mapping[str, Job], steps: int = STEPS) -> results.Figures:
     return {name: {"seconds": statistics.median(seconds[name][1:]), "loss": losses[name]} for name in jobs}
 
 
-def longest(peak: Callable[[int], int], limit: float, most: int, grain: int = 256) -> int:
-    """The greatest multiple of `grain` up to `most` whose peak is within the limit, or 0.
+def on_slow_link(example: Command, megabits: int) -> results.Figures:
+    """Times an FSDP job on two hosts of one rank each, with and without overlap, and on shared memory.
 
-    Long runs take minutes, so each guess is where the line through the last two peaks meets the limit.
+    Overlap is the prefetch of FSDP units and the reduction of their gradients during computation. The hosts are network
+    namespaces, so the two cores that train also run the network.
     """
-    fits, fails = 0, most + grain
-    tried: list[tuple[int, int]] = []
-    guess = 4 * grain
-    while fails - fits > grain:
-        tokens = min(max(guess // grain * grain, fits + grain), fails - grain)
-        tried.append((tokens, peak(tokens)))
-        fits, fails = (tokens, fails) if tried[-1][1] <= limit else (fits, tokens)
-        (before, lower), (_, higher) = tried[-2:][0], tried[-1]
-        slope = (higher - lower) / (tokens - before or 1)
-        guess = tokens + int((limit - higher) / slope) if slope > 0 else 2 * tokens
-    return fits
+    with namespaces.hosts(megabits) as hosts:
+
+        def job(overlap: int) -> Job:
+            switch, port = f"TCH_DTENSOR_OVERLAP={overlap}", namespaces.PORT + overlap
+            return [[*host, *namespaces.as_rank(rank, 2, port), switch, *example] for rank, host in enumerate(hosts)]
+
+        # The first job also downloads the model, which the hosts could not.
+        figures = in_turns({"overlap/shared_memory": [example], "overlap/off": job(0), "overlap/on": job(1)})
+    if figures["overlap/on"]["loss"] != figures["overlap/off"]["loss"]:
+        sys.exit(f"error: overlap changed the last loss: {figures}")
+    return figures

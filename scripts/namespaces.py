@@ -39,5 +39,5 @@ def hosts(megabits: int | None = None) -> Iterator[list[list[str]]]:
 
 
 def as_rank(rank: int, ranks: int, port: int = PORT) -> list[str]:
-    """The words that start a program as this rank of a job which meets on the first host."""
+    """The words that start a program as this rank of a job whose store is on the first host."""
     return ["env", f"RANK={rank}", f"WORLD_SIZE={ranks}", f"MASTER_ADDR={ADDRESSES[0]}", f"MASTER_PORT={port}"]

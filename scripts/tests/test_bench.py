@@ -11,10 +11,12 @@ from xml.etree import ElementTree
 
 import environment
 import results
+import targets
+import workloads
 
-LOSS = results.LOSS
+LOSS = targets.LOSS
 SECONDS = {
-    **{f"dispatch/{op}/{case}": 1e-6 for op in results.OPS for case in ("plain", "uninstalled")},
+    **{f"dispatch/{op}/{case}": 1e-6 for op in targets.OPS for case in ("plain", "uninstalled")},
     **{f"dispatch/{name}": 1.5e-6 for name in ("slice/cached", "add/threads")},
     "dispatch/slice/miss": 2e-5,
     f"{LOSS}/bf16": 0.03,
@@ -22,8 +24,8 @@ SECONDS = {
     "all_reduce/16B": 1e-6,
     "all_reduce/256KiB": 1e-4,
     "all_reduce/16MiB": 4e-3,
-    **{f"step/small/{case}": 0.02 for case in (*results.OPTIMIZERS, "plain", "products")},
-    **{f"step/medium/{case}": 0.8 for case in (*results.OPTIMIZERS, "products")},
+    **{f"step/small/{case}": 0.02 for case in (*targets.OPTIMIZERS, "plain", "products")},
+    **{f"step/medium/{case}": 0.8 for case in (*targets.OPTIMIZERS, "products")},
     "step/medium/plain": 0.9,
     **{f"finetune/f32/products/{split}": 1.7 for split in ("by_tokens", "by_features")},
     **{f"finetune/bf16/products/{split}": 0.9 for split in ("by_tokens", "by_features")},
@@ -32,7 +34,7 @@ SECONDS = {
 OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{
         f"dispatch/{op}/cached": {"seconds": 1.5e-6, "plain_seconds": 1e-6, "overhead_seconds": 0.5e-6}
-        for op in (*results.OPS, "maximum")
+        for op in (*targets.OPS, "maximum")
     },
     "cpu": {"amd_avx512": False, "bf16": True},
     **{f"finetune/f32/{mode}": {"seconds": 2.0, "loss": 3.0} for mode in ("tp", "dp", "fsdp")},
@@ -41,7 +43,16 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     "head_loss/fused": {"plain_seconds": 1.0, "overhead_seconds": 0.0, "extra_bytes": 1e8},
     "head_loss/separate": {"extra_bytes": 1e9},
     "memory/plain": {"bytes": 2e9},
-    "memory/2": {"bytes": 1e9},
+    "memory/idle": {"bytes": 1e8},
+    "memory/1": {"bytes": 2.1e9, "estimate": 1.9e9},
+    "memory/2": {"bytes": 1e9, "estimate": 1e9},
+    "memory/4": {"bytes": 5e8, "estimate": 4.5e8},
+    **{f"overlap/{way}": {"seconds": seconds} for way, seconds in (("on", 3.0), ("off", 4.0), ("shared_memory", 2.0))},
+    **{f"longest/{setup}": {"tokens": 2048, "bytes": 2**31} for setup in targets.SETUPS},
+    **{f"text/{run}": {"seconds": 1.0, "bytes": 2e8} for run in ("default", "large", "cached")},
+    **{f"plan/{source}": {"seconds": 3.0} for source in ("auto", "written")},
+    "traffic": {"seconds": 20.0, "bytes": 4e8},
+    "first_build": {"seconds": 150.0},
     "recompute/kept": {"extra_bytes": 4e8},
     "recompute/dropped": {"extra_bytes": 1e8, "overhead_seconds": 1.0, "plain_seconds": 4.0},
     **{f"context/{heads}_heads/{ranks}": {"extra_bytes": 8e8 / ranks} for heads in (7, 8) for ranks in (1, 2, 4)},
@@ -49,11 +60,11 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{f"pipeline/{count}": {"extra_bytes": 1e8 * min(count, 2)} for count in (1, 2, 8)},
     "experts/pass": {"plain_seconds": 2.0, "overhead_seconds": -0.9},
     "experts/leak": {"bytes": 1e8, "growth": 0},
-    **{f"leak/{name}": {"bytes": 1e8, "growth": 0} for name in results.OPTIMIZERS},
+    **{f"leak/{name}": {"bytes": 1e8, "growth": 0} for name in targets.OPTIMIZERS},
 }
-THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in results.OPS} | {
-    **{f"finetune/f32/{mode}": {"seconds": 3.0, "loss": 3.0} for mode in (*results.THEIR_MODES, "fsdp")},
-    **{f"finetune/bf16/{mode}": {"seconds": 2.0} for mode in (*results.THEIR_MODES, "fsdp")},
+THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in targets.OPS} | {
+    **{f"finetune/f32/{mode}": {"seconds": 3.0, "loss": 3.0} for mode in (*targets.THEIR_MODES, "fsdp")},
+    **{f"finetune/bf16/{mode}": {"seconds": 2.0} for mode in (*targets.THEIR_MODES, "fsdp")},
     LOSS: {"seconds": 0.24, "extra_shards": 4.0},
     "all_reduce/16B": {"seconds": 1e-3},
     "all_reduce/256KiB": {"seconds": 2e-3},
@@ -61,11 +72,13 @@ THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in 
     "step/small": {"seconds": 0.18},
     "step/medium": {"seconds": 1.5},
     "pipeline/step": {"seconds": 2.5},
+    "longest/plain": {"tokens": 512, "bytes": 2**31},
+    "longest/checkpointing": {"tokens": 1536, "bytes": 2**31},
 }
 
 
 def rows(ours=OURS, theirs=THEIRS):
-    return [row for group in results.GROUPS.values() for row in group(ours, theirs)]
+    return [row for group in targets.GROUPS.values() for row in group(ours, theirs)]
 
 
 def changed(name, quantity, value):
@@ -77,9 +90,10 @@ def changed(name, quantity, value):
 def bench(ours, *arguments):
     """What scripts/bench prints, had it measured `ours`."""
     main = runpy.run_path(str(environment.ROOT / "scripts/bench"))["main"]
-    measured = {"build": lambda _: {}, "both_sides": lambda *_: (ours, THEIRS), "traffic": lambda: ""}
+    measured = {"build": lambda _: {}, "both_sides": lambda *_: (ours, THEIRS)}
     with (
-        mock.patch.dict(main.__globals__, measured),
+        mock.patch.multiple(workloads, **measured),
+        mock.patch("namespaces.require_root"),
         mock.patch("sys.argv", ["bench", *arguments]),
         mock.patch("os.sched_setaffinity"),
         redirect_stdout(io.StringIO()) as printed,
@@ -120,6 +134,14 @@ class Targets(unittest.TestCase):
             ("recompute/dropped", "extra_bytes", 1.4e8, "recompute, extra memory"),
             ("recompute/dropped", "overhead_seconds", 1.7, "recompute"),
             ("leak/our_adamw", "growth", 1.1e6, "memory at step 10,000, our AdamW"),
+            ("memory/1", "bytes", 1.66e9, "memory, 2 ranks beside 1"),
+            ("memory/4", "estimate", 3.9e8, "memory, estimate for --ranks 4, relative error"),
+            ("memory/4", "estimate", 6.1e8, "memory, estimate for --ranks 4, relative error"),
+            ("text/large", "bytes", 3.01e8, "text/large, a rank's peak"),
+            ("plan/auto", "seconds", 3.31, "finetune/f32, --plan auto"),
+            ("traffic", "seconds", 61, "planning for 1,024 ranks"),
+            ("traffic", "bytes", 1.08e9, "planning for 1,024 ranks, peak"),
+            ("first_build", "seconds", 201, "first build of the example"),
         ):
             with self.subTest(missed):
                 self.assertEqual(results.misses(rows(changed(name, quantity, value))), [missed])
@@ -140,7 +162,7 @@ class Targets(unittest.TestCase):
 
     def test_ops_that_each_beat_pytorch_can_miss_the_mean(self):
         slow = {"plain_seconds": 1e-6, "overhead_seconds": 0.7e-6}
-        ours = OURS | {f"dispatch/{op}/cached": slow for op in results.OPS}
+        ours = OURS | {f"dispatch/{op}/cached": slow for op in targets.OPS}
         self.assertEqual(results.misses(rows(ours)), ["dispatch, mean of the six ops"])
 
     def test_a_figure_that_was_not_measured_meets_no_target(self):
@@ -162,11 +184,12 @@ class Targets(unittest.TestCase):
 class Output(unittest.TestCase):
     def test_a_row_shows_both_sides_the_baseline_the_ratio_and_the_target(self):
         line = "|step/small, tch's AdamW|20 ms|180 ms|20 ms (matrix products)|9 x as fast|>= 6|met|"
-        self.assertIn(line, re.sub(r" *\| *", "|", bench(OURS)).splitlines())
+        self.assertIn(line, re.sub(r" *\| *", "|", bench(OURS, "--check")).splitlines())
 
     def test_only_check_turns_a_miss_into_a_failure(self):
         slow = changed("all_reduce/16B", "seconds", 1.0)
-        self.assertIn("MISSED", bench(slow))
+        self.assertNotRegex(bench(slow), "Target|MISSED")
+        self.assertIn("MISSED", results.table(rows(slow), targets=True))
         self.assertNotIn("MISSED", bench(OURS, "--check"))
         with self.assertRaisesRegex(SystemExit, "all_reduce/16B"):
             bench(slow, "--check")
@@ -179,6 +202,29 @@ class Output(unittest.TestCase):
     def test_the_quick_form_has_the_comparisons_with_pytorch_and_leads_with_fine_tuning(self):
         names = re.findall(r"^\| (\w+)", bench(OURS, "--quick"), re.MULTILINE)
         self.assertEqual(list(dict.fromkeys(names)), ["Workload", "finetune", "dispatch", "loss", "all_reduce", "step"])
+
+    def test_the_groups_that_need_root_or_much_time_run_only_if_named(self):
+        for group, row in (("overlap", "slow link"), ("longest", "longest/"), ("first_build", "first build")):
+            self.assertNotIn(row, bench(OURS))
+            self.assertIn(row, bench(OURS, group))
+
+    def test_recomputation_stands_beside_pytorchs_checkpointing(self):
+        lines = re.sub(r" *\| *", "|", bench(OURS, "longest")).splitlines()
+        self.assertIn("|longest/1-rank|2,048 tokens|512 tokens|", lines)
+        self.assertIn("|longest/1-rank-recompute|2,048 tokens|1,536 tokens|", lines)
+
+    def test_every_group_says_which_programs_it_needs(self):
+        self.assertEqual(set(workloads.PROGRAMS), set(targets.GROUPS))
+
+    def test_bad_options_are_refused(self):
+        for arguments, message in (
+            ("overlap --megabits 0", "--megabits must be positive"),
+            ("longest --gib nan", "--gib must be positive"),
+            ("memory step -- --seq 512", "only the groups memory and overlap"),
+        ):
+            with redirect_stderr(io.StringIO()) as printed, self.assertRaises(SystemExit):
+                bench(OURS, *arguments.split())
+            self.assertIn(message, printed.getvalue())
 
     def test_an_unknown_group_is_named(self):
         with redirect_stderr(io.StringIO()) as printed, self.assertRaises(SystemExit):

@@ -4,6 +4,7 @@ import sys
 import unittest
 
 import finetuning
+import peaks
 
 # It prints all its steps at once, so that its turns do not depend on any timing.
 COUNTS = "import json, sys; [print(json.dumps({'loss': int(sys.argv[1]) + step}), flush=True) for step in range(3)]"
@@ -30,6 +31,6 @@ class Longest(unittest.TestCase):
         curves = (lambda n: 500 + n, lambda n: max(2600, n * 1.3), lambda n: 100 + n * n / 4000, lambda n: 900 + n / 9)
         for curve in (*curves, lambda n: 5000 + n):
             runs = []
-            found = finetuning.longest(lambda n, runs=runs, curve=curve: runs.append(n) or curve(n), 4000, 8192)
+            found = peaks.longest(lambda n, runs=runs, curve=curve: runs.append(n) or curve(n), 4000, 8192)
             self.assertEqual(found, max((n for n in range(256, 8193, 256) if curve(n) <= 4000), default=0))
             self.assertLessEqual(len(runs), 7, runs)
