@@ -1,4 +1,10 @@
 //! What the dispatcher adds to ops that need no communication, on an 8 x 8 shard.
+//!
+//! A cached op takes turns with the plain op. Two comparisons cannot, so their ratios are noisy: plain ops before and after the
+//! dispatcher is installed, and ranks as threads beside ranks as processes.
+//!
+//! The profile of a cached `cumsum` is flat. On an Intel Skylake, libtorch takes 55% of it, the C library 19%, c10 12% and this
+//! crate 8%.
 
 mod support;
 
@@ -46,7 +52,7 @@ fn on_processes(world: &World, bench: &mut support::Bench) -> Result<()> {
             || op(&local, &weight),
         );
     }
-    // An op that has no unboxed kernel.
+    // An op without a fast path, so that its call is boxed.
     bench.time_beside::<101>(
         "dispatch/maximum/cached",
         || drop(sharded.maximum(&sharded)),

@@ -11,7 +11,7 @@ use tch_dtensor::{Mesh, Placement, Plan, World, launch, mixture_of_experts};
 
 const EXPERTS: i64 = 8;
 const CHOICES: i64 = 2;
-/// Caches and allocators have filled after the first, and the second are watched.
+/// The steps in which caches and allocators fill, and the further steps over which growth is measured.
 const STEPS: [usize; 2] = [200, 1000];
 
 /// A pass with new choices each time, through experts that are twice as wide inside.

@@ -2,6 +2,11 @@
 //!
 //! `-- --footprint [ID]` times nothing and prints a JSON line per workload instead: its collectives, and the peak
 //! memory that it adds to the larger rank, gradients included.
+//!
+//! The fused head is slower than `linear` and the loss because its chunks are small. Here a chunk has 80 rows, and each of the
+//! 52 chunks reads the whole weight twice and adds to its whole gradient. On an Intel Skylake, MKL's products and their packing
+//! take 85% of the call. Products of 80 rows run at 0.76 to 0.88 of a large product's rate. Those of 192 rows reach 0.9 to 1,
+//! but their logits take more than the eighth of the memory that `scripts/bench --check` allows.
 
 mod support;
 

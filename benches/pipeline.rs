@@ -1,5 +1,7 @@
 //! A training step of eight micro-batches on two stages, beside the same step data-parallel.
 //!
+//! The bubble of the 1F1B schedule alone makes the pipeline take 9/8 of the time.
+//!
 //! `-- --footprint [ID]` times nothing and prints a JSON line per workload instead, with the peak memory that the passes add to the
 //! largest rank.
 

@@ -1,4 +1,6 @@
 //! One AdamW step of a tensor-parallel decoder on two processes: forward, loss, backward, update.
+//!
+//! tch's AdamW is slower than ours because each of its ops makes a pass over each variable.
 
 mod decoder;
 mod support;
