@@ -156,6 +156,10 @@ fn deferred<T>(f: impl FnOnce() -> T) -> T {
     tch_dtensor::deferred::<T>(f)
 }
 
+fn balanced_stages(plan: Plan, layers: &[(impl AsRef<str>, f64)], count: usize) -> Plan {
+    plan.balanced_stages(layers, count)
+}
+
 fn stages(plan: Plan, globs: &[impl AsRef<str>]) -> Plan {
     plan.stages(globs)
 }
@@ -169,6 +173,7 @@ pin! {
     Plan::vocab => fn(Plan, &str) -> Plan;
     Plan::place => fn(Plan, &str, Placement) -> Plan;
     Plan::fully_shard => fn(Plan, &str) -> Plan;
+    Plan::layers => fn(Plan, &str) -> Plan;
     Plan::recompute => fn(Plan, &str) -> Plan;
     Plan::heads => fn(Plan, i64) -> Plan;
     Plan::fused => fn(Plan, i64) -> Plan;
@@ -355,6 +360,7 @@ fn export_with_options<'a>(
 }
 
 pin! {
+    Export::replaces => fn(&str) -> bool;
     Weights::shape => fn(&Weights, &str) -> Result<Vec<i64>>;
     Weights::load => fn(&Weights, &mut VarStore) -> Result<()>;
 

@@ -1,4 +1,15 @@
 //! Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen. See docs/finetune.md.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `args.rs`, `job.rs`, `schedule.rs` | The flags, and the inputs and learning rates that follow from them. |
+//! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
+//! | `options.rs`, `llama_config.rs`, `rope.rs` | Reading `config.json`. |
+//! | `plans.rs`, `planning.rs` | How each family is sharded; the plans that the flags ask for, and their estimate. |
+//! | `sharded.rs`, `plain.rs`, `report.rs` | The training loop with this crate, the loop without it, and the output. |
+//! | `recipe.rs`, `start.rs`, `saves.rs`, `export.rs` | What makes two commands one run, where a run begins, its checkpoints and its export. |
+//! | `pretrained.rs`, `head.rs`, `hub.rs` | A model's files. |
+//! | `text.rs`, `chunks.rs`, `tokens.rs`, `token_cache.rs` | A text and its tokens. |
 
 mod args;
 mod chunks;

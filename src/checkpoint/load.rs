@@ -1,4 +1,6 @@
 //! Loading a run's state on any mesh.
+//!
+//! A rank verifies the checksums of a shard's 4 MiB blocks, from the first to the last block that it needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

@@ -1,6 +1,9 @@
 //! The fast path of the commonest ops: a call that moves no data runs on its local tensors without being boxed.
 //!
 //! No scope refuses such a call and no trace shows it, so neither is asked. Any other call goes to [`Low`].
+//!
+//! To add an op, name it in `ffi/cpp/unboxed.cpp`. It must take at most eight arguments and no list of tensors, return only tensors,
+//! draw no random values, and write nothing but its first argument, without reshaping it. A test checks that list against the table.
 
 use std::mem::replace;
 

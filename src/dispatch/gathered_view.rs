@@ -1,7 +1,7 @@
 //! Views that need other ranks' data.
 //!
 //! Such a view cannot alias its base. It aliases a gathered copy instead, which passes writes on to the base, and is gathered
-//! again when it is read after the base has changed.
+//! again when it is read after the base has changed. Views that are alive together share one copy.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{self, Geometry, StorageWatch, Value};
+use crate::ffi::{self, Geometry, Value, WeakStorage};
 use crate::fingerprint::hash;
 use crate::layout::Layout;
 use crate::parallel::fsdp;
@@ -27,7 +27,7 @@ struct Gather {
     /// Shares the version counter of the base's wrapper.
     version_alias: Value,
     /// The storage in a gathered FSDP unit from which the copy was last filled.
-    unit_storage: Mutex<Option<StorageWatch>>,
+    unit_storage: Mutex<Option<WeakStorage>>,
 }
 
 impl Refill for Gather {
@@ -54,7 +54,7 @@ impl Gather {
 
     /// Whether the unit has been gathered anew since it last filled the copy. Its variable is now in `values`.
     fn unit_has_changed(&self, values: &Tensor) -> bool {
-        let now = StorageWatch::of(values);
+        let now = WeakStorage::of(values);
         let identity = now.identity();
         self.unit_storage.lock().replace(now).is_none_or(|last| last.identity() != identity)
     }
@@ -112,7 +112,7 @@ fn new_copy(
         base: base.clone(),
         layout: layout.clone(),
         version_alias: ffi::alias(&base.shard.local(), Some(wrapper))?.into(),
-        unit_storage: from_unit.as_ref().map(StorageWatch::of).into(),
+        unit_storage: from_unit.as_ref().map(WeakStorage::of).into(),
     };
     let parent = base.shard.buffer.as_ref().expect("a tensor that must be gathered has a buffer");
     Ok(parent.add_copy(&local.into(), base.geometry.elements(), layout.is_whole(), Derived::filled(gather)?))

@@ -11,7 +11,7 @@ use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{dry, sys};
+use super::{fake, sys};
 
 /// Below this size malloc reuses memory well.
 const THRESHOLD: usize = 64 << 10;
@@ -47,7 +47,7 @@ pub(crate) fn reuse_large_blocks() {
 /// Installs the allocator for fake tensors, and for tensors of `threshold` bytes or more. Only the first call counts.
 pub(super) fn install(threshold: usize) {
     // SAFETY: both functions return aligned memory of the asked size, or null, and the deleter accepts what they return.
-    FREE_SMALL.get_or_init(|| unsafe { sys::dt_install_allocator(threshold, take, dry::take, give) });
+    FREE_SMALL.get_or_init(|| unsafe { sys::dt_install_allocator(threshold, take, fake::take, give) });
 }
 
 /// Gives the memory of freed CPU tensors back to the system, and returns how many bytes that was.
@@ -66,7 +66,7 @@ extern "C" fn take(bytes: usize) -> *mut c_void {
 
 unsafe extern "C" fn give(start: *mut c_void) {
     // SAFETY: libtorch is done with the block.
-    if unsafe { dry::take_back(start) } {
+    if unsafe { fake::take_back(start) } {
         return;
     }
     // Libraries that free without a size also bring small allocations here. Ours all start a page.

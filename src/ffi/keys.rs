@@ -78,13 +78,13 @@ pub(crate) fn install_last<Last: Handler>(ops: &[&'static Op], fewest: i64) -> R
     check(unsafe { sys::dt_install_last(trampoline::<Last>, ops.as_ptr(), ops.len(), fewest) })
 }
 
-/// Sends the calls of a [dry run](super::Meter::run) to `FakeKernels` in place of libtorch's kernels, and its tensors to its allocator.
+/// In [fake mode](super::Meter::run), sends calls to `FakeKernels` in place of libtorch's kernels, and allocations to the meter.
 pub(crate) fn install_fake<FakeKernels: Handler>() -> Result<()> {
     let has_kernel = |op: &&Op| op.is_builtin() && !op.composite && op.arguments.iter().any(|it| it.ty == Type::Tensor);
     let ops: Vec<OpPtr> = Op::all().filter(has_kernel).map(Op::handle).collect();
     allocator::install(usize::MAX);
     // SAFETY: the handles live for ever, and the handler does not unwind.
-    check(unsafe { sys::dt_install_dry(trampoline::<FakeKernels>, ops.as_ptr(), ops.len()) })
+    check(unsafe { sys::dt_install_fake_mode(trampoline::<FakeKernels>, ops.as_ptr(), ops.len()) })
 }
 
 /// Whether the low handler is running on this thread, so that its plain tensors are the parts of DTensors.
@@ -104,11 +104,11 @@ pub(crate) fn eagerly<T>(f: impl FnOnce() -> T) -> T {
 
 /// Runs `f` with all of this thread's ops sent to the top handler, or else only those that ask for it.
 pub(crate) fn tracing<T>(on: bool, f: impl FnOnce() -> T) -> T {
-    with_key(sys::dt_set_watched, on, f)
+    with_key(sys::dt_set_tracing, on, f)
 }
 
 pub(crate) fn is_tracing() -> bool {
-    sys::dt_is_watched()
+    sys::dt_is_tracing()
 }
 
 /// `set` gives this thread a key or takes it away, and returns the old setting.

@@ -6,10 +6,10 @@ mod allocator;
 pub(crate) mod autograd;
 pub(crate) mod c10d;
 pub(crate) mod devices;
-mod dry;
 mod elements;
 mod errors;
 mod extensions;
+mod fake;
 mod info;
 mod keys;
 mod op;
@@ -26,9 +26,9 @@ mod writers;
 pub(crate) use adopt::{Exclusive, Placeholder, inspect, placeholder, realize, wrap_placeholder};
 pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
-pub(crate) use dry::{Meter, is_dry};
 pub(crate) use elements::{ElementSink, read_elements};
 pub(crate) use extensions::{extension, set_extension};
+pub(crate) use fake::{Meter, is_dry};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
     Handler, Overridden, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,
@@ -43,6 +43,6 @@ pub(crate) use threads::parallel_for;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Values, View, values};
 pub(crate) use wrapper::{
-    Storage, StorageWatch, Template, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,
+    Storage, Template, WeakStorage, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,
 };
 pub(crate) use writers::commit_open_files;

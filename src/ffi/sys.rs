@@ -199,10 +199,10 @@ unsafe extern "C" {
         intern: extern "C" fn(OpPtr, &mut *const c_void) -> Outcome,
     ) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
-    pub(super) safe fn dt_set_watched(on: bool) -> bool;
-    pub(super) safe fn dt_is_watched() -> bool;
-    pub(super) safe fn dt_set_dry(on: bool) -> bool;
-    pub(super) fn dt_install_dry(handler: Handler, ops: *const OpPtr, count: usize) -> bool;
+    pub(super) safe fn dt_set_tracing(on: bool) -> bool;
+    pub(super) safe fn dt_is_tracing() -> bool;
+    pub(super) safe fn dt_set_fake_mode(on: bool) -> bool;
+    pub(super) fn dt_install_fake_mode(handler: Handler, ops: *const OpPtr, count: usize) -> bool;
 
     pub(super) fn dt_info(tensor: TensorPtr, out: *mut Info);
     pub(super) fn dt_template(out: *mut Value, geometry: &Geometry) -> bool;

@@ -162,9 +162,9 @@ impl Storage {
 }
 
 /// A weak reference to a tensor's storage.
-pub(crate) struct StorageWatch(usize);
+pub(crate) struct WeakStorage(usize);
 
-impl StorageWatch {
+impl WeakStorage {
     pub(crate) fn of(tensor: &Tensor) -> Self {
         assert!(Info::of(tensor).is_some_and(|info| info.is_strided()));
         // SAFETY: a live tensor that has a storage.
@@ -189,7 +189,7 @@ impl StorageWatch {
     }
 }
 
-impl Drop for StorageWatch {
+impl Drop for WeakStorage {
     fn drop(&mut self) {
         // SAFETY: the weak reference is this value's own, and is not used again.
         unsafe { sys::dt_weak_storage_drop(self.0 as *mut c_void) }

@@ -13,7 +13,7 @@ use super::calls::{Graph, Input, Node, Source, TensorMeta};
 use crate::context::{self, Mode};
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::devices::autocast_kind;
-use crate::ffi::{self, Info, Meter, Op, StorageWatch, Value, Values, View};
+use crate::ffi::{self, Info, Meter, Op, Value, Values, View, WeakStorage};
 use crate::scopes::Scopes;
 use crate::tensor::convert::placed;
 use crate::tensor::{Callee, RecordedCall, flatten};
@@ -32,9 +32,9 @@ struct Tracer {
     /// By a tensor's identity.
     known: FxHashMap<usize, Known>,
     /// By its identity, each storage that no call may really touch, with the identity of the result that was made in it.
-    protected: FxHashMap<usize, (StorageWatch, Option<usize>)>,
+    protected: FxHashMap<usize, (WeakStorage, Option<usize>)>,
     /// By its identity, each storage that a call has really made.
-    real: FxHashMap<usize, StorageWatch>,
+    real: FxHashMap<usize, WeakStorage>,
     inputs: Vec<Input>,
     nodes: Vec<Node>,
 }
@@ -111,8 +111,8 @@ fn lacking_values(op: &str, cause: &str) -> Error {
 }
 
 /// `None` unless the tensor is dense.
-fn storage(tensor: &Tensor) -> Option<StorageWatch> {
-    Info::of(tensor).filter(Info::is_strided).map(|_| StorageWatch::of(tensor))
+fn storage(tensor: &Tensor) -> Option<WeakStorage> {
+    Info::of(tensor).filter(Info::is_strided).map(|_| WeakStorage::of(tensor))
 }
 
 fn meta_of(op: &str, tensor: &Tensor) -> Result<TensorMeta> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
-use crate::ffi::{self, Geometry, Info, StorageWatch};
+use crate::ffi::{self, Geometry, Info, WeakStorage};
 use crate::layout::Layout;
 use crate::tensor::{Memory, Sharded};
 use crate::{Error, Result};
@@ -37,7 +37,7 @@ pub(super) fn destinations(variables: &[Placed], device: Device) -> Result<Vec<D
         variables.iter().enumerate().filter(|(_, it)| ffi::placeholder(it.tensor).is_none())
     {
         if let Some(info) = Info::of(tensor).filter(Info::is_strided) {
-            by_storage.entry(StorageWatch::of(tensor).identity()).or_default().push((index, info.geometry()));
+            by_storage.entry(WeakStorage::of(tensor).identity()).or_default().push((index, info.geometry()));
         }
     }
     let mut groups: Vec<_> = by_storage.into_values().collect();
@@ -88,22 +88,22 @@ fn overlap(a: &Geometry, b: &Geometry) -> Result<bool> {
 
 /// The memory that a variable is about to leave. This does not keep it alive.
 pub(super) struct Vacated {
-    storages: Vec<StorageWatch>,
+    storages: Vec<WeakStorage>,
     memory: Option<Arc<Memory>>,
 }
 
 impl Vacated {
     pub(super) fn by(tensor: &Tensor) -> Result<Self> {
         let shard = Sharded::of(tensor)?.map(|sharded| sharded.shard);
-        let own = Info::of(tensor).filter(Info::is_strided).map(|_| StorageWatch::of(tensor));
-        let storages = own.into_iter().chain(shard.as_ref().map(|shard| StorageWatch::of(&shard.local()))).collect();
+        let own = Info::of(tensor).filter(Info::is_strided).map(|_| WeakStorage::of(tensor));
+        let storages = own.into_iter().chain(shard.as_ref().map(|shard| WeakStorage::of(&shard.local()))).collect();
         Ok(Self { storages, memory: shard.map(|shard| shard.memory) })
     }
 
     /// Makes the tensors that still hold the memory an error, from the next write to the `variable` of this `name`.
     pub(super) fn guard(self, name: &str, variable: &Memory) {
         let earlier = [self.memory.as_deref().and_then(Memory::take_on_write), variable.take_on_write()];
-        if earlier.iter().all(Option::is_none) && !self.storages.iter().any(StorageWatch::is_held) {
+        if earlier.iter().all(Option::is_none) && !self.storages.iter().any(WeakStorage::is_held) {
             return;
         }
         let why = format!(

@@ -218,9 +218,10 @@ pub(crate) fn from_locals(label: &Label, local: &Tensor, mesh: &Mesh, placements
     let exchanges = placements.len() == mesh.sizes().len() && placements.iter().any(spreads);
     let infos = if exchanges { gather_infos(label, local, mesh)? } else { vec![] };
     let (shapes, bits): (Vec<_>, Vec<_>) = infos.iter().map(|it| (it.shape.clone(), it.bits)).unzip();
-    let (layout, local) = match exchanges {
-        true => assemble(local, &shapes, mesh, placements)?,
-        false => (layout_for("from_local", &local.size(), mesh, placements)?, local.shallow_clone()),
+    let (layout, local) = if exchanges {
+        assemble(local, &shapes, mesh, placements)?
+    } else {
+        (layout_for("from_local", &local.size(), mesh, placements)?, local.shallow_clone())
     };
     // Only a whole tensor has to be equal on all ranks.
     let compared = Vec::from_iter((!exchanges && layout.is_whole()).then_some(&local));

@@ -7,7 +7,9 @@ use serde_json::Value;
 use tch::{Device, Kind, Reduction, Tensor, nn};
 use tch_dtensor::CollectiveKind::{AllGather, Send};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Launcher, Mesh, Plan, Trace, World, autocast, no_gather, simulate, trace, variables};
+use tch_dtensor::{
+    DTensor, Launcher, Mesh, Placement, Plan, Trace, World, autocast, no_gather, simulate, trace, variables,
+};
 
 use crate::support::{assert_fails, assert_same, on_mesh, values};
 
@@ -384,5 +386,57 @@ fn a_fault_on_one_stage_ends_the_job_with_its_cause() {
             Tensor::from(1.0).set_requires_grad(true)
         };
         assert_eq!(mesh.pipeline("a", 1, inner).unwrap(), [1.0]);
+    });
+}
+
+#[test]
+fn the_divergence_check_changes_no_value_and_no_collective() {
+    let collectives = |compare: bool| {
+        let rank = |world: World| {
+            let plans = [Plan::new("dp").fully_shard("*"), staged(&TWO).recompute("layers.*")];
+            let model = Model::new(Kind::Double, Some(&world.mesh(&[("pp", 2), ("dp", 2)])?), &plans);
+            let (seen, record) = trace(|| model.train(Model::in_a_pipeline));
+            assert_all_same(&seen, &Model::new(Kind::Double, None, &[]).train(Model::in_a_loop), "the run");
+            Ok(Vec::from_iter(record.collectives().iter().map(|it| (it.kind, it.op.clone(), it.bytes))))
+        };
+        Launcher::new().compare(compare).simulate(4, rank).unwrap()
+    };
+    assert_eq!(collectives(false), collectives(true));
+}
+
+#[test]
+fn a_store_can_be_cast_after_its_stages_are_placed() {
+    on_axes(&[("pp", 2)], |mesh| {
+        let cast = |mut model: Model| {
+            model.vs.double();
+            model
+        };
+        // The second stage reads the embedding too, which the first plan gives it no copy of and the second replicates.
+        for stages in [TWO, ["layers.0", "{layers.1,layers.2,norm}"]] {
+            let ours = cast(Model::new(Kind::Float, Some(mesh), &[staged(&stages)])).train(Model::in_a_pipeline);
+            assert_all_same(&ours, &cast(Model::new(Kind::Float, None, &[])).train(Model::in_a_loop), stages[0]);
+        }
+    });
+}
+
+#[test]
+fn balanced_stages_place_whole_layers_and_refuse_what_cannot_be_balanced() {
+    on_axes(&[("pp", 2)], |mesh| {
+        let layers = |cost: f64| [("{embed,layers.0}", cost), ("layers.1", 1.0), ("{layers.2,norm}", 1.0)];
+        let stages_of = |cost: f64| {
+            let model = Model::new(Kind::Double, Some(mesh), &[Plan::new("pp").balanced_stages(&layers(cost), 2)]);
+            Vec::from_iter(model.layers.iter().map(|(_, up, _)| up.ws.placements().unwrap()[0]))
+        };
+        assert_eq!(stages_of(0.5), [0, 0, 1].map(Placement::At));
+        assert_eq!(stages_of(3.0), [0, 1, 1].map(Placement::At));
+
+        let mut vs = Model::new(Kind::Double, None, &[]).vs;
+        let mut apply = |cost, count| Plan::new("pp").balanced_stages(&layers(cost), count).apply(&mut vs, mesh);
+        for cost in [-1.0, f64::NAN, f64::INFINITY] {
+            assert_fails(apply(cost, 2), &["finite costs", &cost.to_string()]);
+        }
+        for count in [0, 4, usize::MAX] {
+            assert_fails(apply(1.0, count), &[&format!("cannot make {count} stages of 3 layers")]);
+        }
     });
 }

@@ -160,13 +160,13 @@ bool dt_install(Handler low, Handler high, Handler top, const Overridden* overri
 // Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
 bool dt_intercept_all(bool on) noexcept { return include(kLow, on); }
 // The same for the top key, while a forward pass is traced.
-bool dt_set_watched(bool on) noexcept { return include(kTop, on); }
-bool dt_is_watched() noexcept { return is_tracing(); }
+bool dt_set_tracing(bool on) noexcept { return include(kTop, on); }
+bool dt_is_tracing() noexcept { return is_tracing(); }
 // The same for fake mode.
-bool dt_set_dry(bool on) noexcept { return include(kFakeMode, on); }
+bool dt_set_fake_mode(bool on) noexcept { return include(kFakeMode, on); }
 
 // Each op gets a kernel of its own, since a fallback at this key would give way to libtorch's kernels that serve any device.
-bool dt_install_dry(Handler handler, const OperatorHandle* const* ops, size_t count) noexcept {
+bool dt_install_fake_mode(Handler handler, const OperatorHandle* const* ops, size_t count) noexcept {
   return guarded([&] {
     fake_handler = handler;
     (new torch::Library(torch::Library::IMPL, "_", kFakeMode, __FILE__, __LINE__))->fallback(torch::CppFunction::makeFallthrough());

@@ -5,7 +5,7 @@ mod route;
 
 use tch::{Device, Kind, Tensor};
 
-use self::placing::Placing;
+use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
 use super::{call_function, recompute};
 use crate::ffi::autograd::attach;
@@ -81,7 +81,7 @@ fn check_shapes(per_token: [&Tensor; 3], stacks: &[&Tensor]) -> Result<()> {
 /// The operands are the tokens, their choices, their gates and the stacks.
 fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
     let (per_token, stacks) = operands.split_at(3);
-    let placing = Placing::of(per_token, stacks)?;
+    let placing = ExpertLayouts::of(per_token, stacks)?;
     if placing.experts.cuts().any(|(axis, _)| placing.tokens.parts[axis].cut().is_some()) {
         let (fact, remedy) = ("the tokens travel to their experts".into(), "Call it outside strict".into());
         scopes::check(OP, Move::Operand, &Refusal { fact, remedy })?;
@@ -97,7 +97,7 @@ fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
     let (mut temporaries, per_row) = (Temporaries::default(), per_token[1].size()[1]);
     let own = stacks.iter().map(|it| placing.of_experts(it, &mut temporaries)).collect::<Result<Vec<_>>>()?;
     let (tokens, gates) = (placing.of_tokens(&per_token[0])?, placing.of_tokens(&per_token[2])?);
-    let rows = route.there(&tokens, per_row)?;
+    let rows = route.dispatch(&tokens, per_row)?;
 
     let held = placing.experts.owned(0, placing.coords());
     let counts = Vec::from_iter(held.into_iter().flatten().map(|expert| route.counts[expert as usize] as i64));
@@ -110,7 +110,7 @@ fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
     };
     let results = temporaries.refill_before(tied_to(&results, &Vec::from_iter([&rows].into_iter().chain(&own)))?)?;
     temporaries.free();
-    placing.result(label, route.back(results, &gates, per_row)?)
+    placing.result(label, route.combine(results, &gates, per_row)?)
 }
 
 /// `results` as a function of all these inputs, whatever the experts have read on this rank. Backward then makes the same
@@ -128,7 +128,7 @@ fn tied_to(results: &Tensor, inputs: &[&Tensor]) -> Result<Tensor> {
 }
 
 /// The experts that this rank's tokens have chosen. All ranks that hold tokens learn of an index that is out of range.
-fn choices(label: &Label, placing: &Placing, chosen: &Tensor) -> Result<Vec<i64>> {
+fn choices(label: &Label, placing: &ExpertLayouts, chosen: &Tensor) -> Result<Vec<i64>> {
     let local = placing.of_tokens(chosen)?.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?;
     let chosen = Vec::<i64>::try_from(local.f_flatten(0, 1)?)?;
     // The complement reverses the order, so one reduction finds both ends.

@@ -18,7 +18,7 @@ use crate::{Mesh, Reduce, Result};
 /// | cut | cut | Rows travel to their experts and back. |
 /// | replicated | cut | Each rank serves its own experts, and the result is a pending sum. |
 /// | cut | replicated | Each rank serves its own tokens, and the experts' gradients are pending sums. |
-pub(super) struct Placing {
+pub(super) struct ExpertLayouts {
     /// `None` if all operands are plain.
     pub mesh: Option<Mesh>,
     /// Of one value per token, and of one per expert. They have the same owners.
@@ -26,7 +26,7 @@ pub(super) struct Placing {
     pub experts: Layout,
 }
 
-impl Placing {
+impl ExpertLayouts {
     /// `per_token` are the tokens, their choices and their gates.
     pub(super) fn of(per_token: &[Tensor], stacks: &[Tensor]) -> Result<Self> {
         let sizes = [&per_token[0], &stacks[0]].map(|it| [it.size()[0]]);

@@ -1,4 +1,4 @@
-//! The way of each token's rows to their experts, and back.
+//! Dispatches each token's rows to their experts, and combines the results.
 //!
 //! How many rows go where changes from step to step, so they are plain tensors, and no layout describes them.
 
@@ -13,7 +13,7 @@ use crate::{Mesh, Result};
 pub(super) const OP: &str = "mixture_of_experts";
 
 /// Some rows of a tensor, in a new order.
-struct Pick {
+struct Permutation {
     positions: Vec<i64>,
     /// How many rows the tensor has.
     among: i64,
@@ -21,7 +21,7 @@ struct Pick {
 
 /// One all-to-all of rows.
 #[derive(Clone)]
-struct Hop {
+struct AllToAll {
     label: Label,
     mesh: Mesh,
     axis: usize,
@@ -36,8 +36,8 @@ struct Hop {
 /// Let rank 0 hold experts 0 and 1, and its pairs choose 3, 0 and 2. It picks the pairs 1, 2 and 0, and sends one row to itself
 /// and two to rank 1. If that sends a row for expert 0 and one for expert 1, the three rows are in the order of their experts.
 pub(super) struct Route {
-    first: Pick,
-    legs: Vec<(Hop, Pick)>,
+    first: Permutation,
+    legs: Vec<(AllToAll, Permutation)>,
     /// How many rows each expert gets on this rank.
     pub counts: Vec<usize>,
 }
@@ -59,7 +59,9 @@ impl Route {
         experts: &Layout,
     ) -> Result<Self> {
         let mut rows: ByExpert = vec![Vec::new(); experts.shape[0] as usize];
-        (0..).zip(chosen).for_each(|(pair, &expert)| rows[expert as usize].push(pair));
+        for (pair, &expert) in (0..).zip(chosen) {
+            rows[expert as usize].push(pair);
+        }
         let (mut picks, mut hops, mut among) = (Vec::new(), Vec::new(), chosen.len() as i64);
         for (mesh, (axis, _)) in
             mesh.filter(|it| !experts.is_absent(it.coords())).into_iter().cycle().zip(experts.cuts())
@@ -69,7 +71,9 @@ impl Route {
             let (mine, mut next): (_, ByExpert) = (&shares[mesh.coords()[axis]], vec![Vec::new(); rows.len()]);
             if tokens.parts[axis].cut().is_none() {
                 // All members have these tokens, and each serves its own experts.
-                experts_in(mine).for_each(|expert| next[expert] = std::mem::take(&mut rows[expert]));
+                for expert in experts_in(mine) {
+                    next[expert] = std::mem::take(&mut rows[expert]);
+                }
             } else {
                 let own = Vec::from_iter(rows.iter().map(|it| it.len() as i64));
                 let all =
@@ -85,18 +89,18 @@ impl Route {
                 let sent =
                     shares.iter().map(|share| experts_in(share).map(|expert| rows[expert].len()).sum()).collect();
                 let positions = shares.iter().flat_map(experts_in).flat_map(|expert| &rows[expert]).copied().collect();
-                picks.push(Pick { positions, among: std::mem::replace(&mut among, arrived) });
-                hops.push(Hop { label: label.clone(), mesh: mesh.clone(), axis, sent, received });
+                picks.push(Permutation { positions, among: std::mem::replace(&mut among, arrived) });
+                hops.push(AllToAll { label: label.clone(), mesh: mesh.clone(), axis, sent, received });
             }
             rows = next;
         }
-        picks.push(Pick { positions: rows.concat(), among });
+        picks.push(Permutation { positions: rows.concat(), among });
         let first = picks.remove(0);
         Ok(Self { first, legs: hops.into_iter().zip(picks).collect(), counts: rows.iter().map(Vec::len).collect() })
     }
 
     /// The rows of this rank's experts, in their order. Each of the `tokens` has this many `choices`.
-    pub(super) fn there(&self, tokens: &Tensor, choices: i64) -> Result<Tensor> {
+    pub(super) fn dispatch(&self, tokens: &Tensor, choices: i64) -> Result<Tensor> {
         let rows = tokens.f_index_select(0, &self.tokens(choices, tokens)?)?;
         self.legs
             .iter()
@@ -104,13 +108,13 @@ impl Route {
     }
 
     /// Per token, the sum of this rank's experts' `results` for it, each times its gate.
-    pub(super) fn back(&self, results: Tensor, gates: &Tensor, choices: i64) -> Result<Tensor> {
+    pub(super) fn combine(&self, results: Tensor, gates: &Tensor, choices: i64) -> Result<Tensor> {
         let results = self.legs.iter().rev().try_fold(results, |rows, (hop, pick)| {
-            hop.reversed().apply(&blank(pick.among, &rows)?.f_index_copy(0, &pick.index(&rows)?, &rows)?)
+            hop.reversed().apply(&zero_rows(pick.among, &rows)?.f_index_copy(0, &pick.index(&rows)?, &rows)?)
         })?;
         let own_gates = gates.f_flatten(0, 1)?.f_index_select(0, &self.first.index(gates)?)?;
         let terms = results.f_mul(&own_gates.f_unsqueeze(1)?)?;
-        Ok(blank(gates.size()[0], &terms)?.f_index_add_(0, &self.tokens(choices, gates)?, &terms)?)
+        Ok(zero_rows(gates.size()[0], &terms)?.f_index_add_(0, &self.tokens(choices, gates)?, &terms)?)
     }
 
     /// The tokens of the first pick's pairs, on the device of `like`.
@@ -123,17 +127,17 @@ impl Route {
 }
 
 /// This many rows of zeros, as wide as those of `like`.
-fn blank(rows: i64, like: &Tensor) -> Result<Tensor> {
+fn zero_rows(rows: i64, like: &Tensor) -> Result<Tensor> {
     Ok(Tensor::f_zeros([rows, like.size()[1]], (like.f_kind()?, like.device()))?)
 }
 
-impl Pick {
+impl Permutation {
     fn index(&self, like: &Tensor) -> Result<Tensor> {
         upload(&Tensor::f_from_slice(&self.positions)?, like.device())
     }
 }
 
-impl Hop {
+impl AllToAll {
     fn reversed(&self) -> Self {
         Self { sent: self.received.clone(), received: self.sent.clone(), ..self.clone() }
     }

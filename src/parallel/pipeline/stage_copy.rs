@@ -23,7 +23,7 @@ impl Request {
     /// Fails if a scope refuses the move.
     pub(super) fn new(op: &str, tensor: &Tensor, source: &Sharded, target: &Layout) -> Result<Self> {
         scopes::check_steps(op, Move::Operand, source, target)?;
-        scopes::check_change(op, source, target, ["to meet the other operands", "Place them alike"])?;
+        scopes::check_change(op, source, target, ["to be on the stage of the other operands", "Place them alike"])?;
         if !source.shard.can_be_printed() && ffi::is_printing() {
             return Err(source.unprintable(op));
         }

@@ -7,7 +7,7 @@ use tch::Tensor;
 
 use super::node::Node;
 use crate::Result;
-use crate::ffi::{self, Geometry, Info, StorageWatch};
+use crate::ffi::{self, Geometry, Info, WeakStorage};
 use crate::tensor::{Memory, Pending, Shard};
 
 /// Tensors are known by their memory and their form, and not by their identity, which autograd and `detach` change.
@@ -22,7 +22,7 @@ pub(super) struct LiveTensors {
 /// The live views of one memory. The weak references keep its identities from being used again.
 struct Views {
     /// For a DTensor it is the local one, which plain tensors from `to_local()` share.
-    storage: StorageWatch,
+    storage: WeakStorage,
     /// `None` for a plain tensor.
     global: Option<Weak<Memory>>,
     views: FxHashMap<Form, Entry>,
@@ -42,7 +42,7 @@ struct Entry {
 impl Views {
     fn of(tensor: &Tensor) -> Self {
         let shard = Info::of(tensor).and_then(|info| info.payload::<Shard>());
-        let storage = shard.map_or_else(|| StorageWatch::of(tensor), |shard| StorageWatch::of(&shard.local()));
+        let storage = shard.map_or_else(|| WeakStorage::of(tensor), |shard| WeakStorage::of(&shard.local()));
         Self { storage, global: shard.map(|it| Arc::downgrade(&it.memory)), views: FxHashMap::default() }
     }
 

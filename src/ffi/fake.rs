@@ -1,4 +1,4 @@
-//! FakeKernels runs: a thread's kernels go to a handler that may skip them, and its tensors get zeros that take no memory until written.
+//! Fake mode: a thread's kernels go to a handler that may skip them, and its tensors get zeros that take no memory until written.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ffi::c_void;
@@ -19,14 +19,14 @@ const MAPPED: usize = 64 << 10;
 /// libtorch's own for CPU tensors.
 const ALIGNMENT: usize = 64;
 
-/// What a dry run would have taken.
+/// What a run in fake mode would really have taken.
 #[derive(Default)]
 pub(crate) struct Usage {
     /// The bytes of its live tensors.
     pub held: usize,
     pub peak: usize,
     pub multiplications: f64,
-    /// The first op whose shapes depend on values, which a dry run lacks.
+    /// The first op whose shapes depend on values, which fake tensors lack.
     pub needs_values: Option<&'static str>,
 }
 
@@ -42,7 +42,7 @@ static BLOCKS: Lazy<Mutex<FxHashMap<usize, (usize, Meter)>>> = Lazy::new(Mutex::
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 impl Meter {
-    /// That of this thread's dry run, if it is in one.
+    /// This thread's meter, if it is in fake mode.
     pub(crate) fn current() -> Option<Self> {
         context::current::<Self>().as_deref().cloned()
     }
@@ -52,15 +52,15 @@ impl Meter {
         self.0.lock()
     }
 
-    /// Runs `f` dry.
+    /// Runs `f` in fake mode.
     pub(crate) fn run<T>(&self, f: impl FnOnce() -> T) -> T {
         let _mode = context::enter(self.clone());
-        let _restore = scopeguard::guard(sys::dt_set_dry(true), |outer| _ = sys::dt_set_dry(outer));
+        let _restore = scopeguard::guard(sys::dt_set_fake_mode(true), |outer| _ = sys::dt_set_fake_mode(outer));
         f()
     }
 }
 
-/// Whether this thread is in a dry run. Code that reads or writes a tensor's memory itself must then leave that out.
+/// Whether this thread is in fake mode. Code that reads or writes a tensor's memory itself must then leave that out.
 pub(crate) fn is_dry() -> bool {
     context::current::<Meter>().is_some()
 }
@@ -69,7 +69,7 @@ fn on_heap(bytes: usize) -> Option<Layout> {
     Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| bytes < MAPPED)
 }
 
-/// Zeros for this thread's dry run, or null.
+/// Zeros for a fake tensor, or null outside fake mode.
 pub(super) extern "C" fn take(bytes: usize) -> *mut c_void {
     let Some(meter) = Meter::current().filter(|_| bytes > 0) else { return null_mut() };
     let (access, kind) =

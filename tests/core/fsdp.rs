@@ -292,3 +292,41 @@ fn a_recurrent_layer_takes_three_collectives() {
         assert_fails(stale.f_backward(), &["modified by an inplace operation"]);
     });
 }
+
+/// The all-gathers of one forward pass through six blocks of two matrices each, after these plans.
+fn all_gathers_of_gpt2(mesh: &Mesh, plans: &[Plan]) -> usize {
+    let model = || {
+        let vs = nn::VarStore::new(Device::Cpu);
+        let matrix = |index: u64| {
+            let module = vs.root() / "gpt2" / "h" / (index / 2) / ["attn", "mlp"][index as usize % 2];
+            module.var_copy("weight", &(values(&[4, 4], index) / 2))
+        };
+        (Vec::from_iter((0..12).map(matrix)), vs)
+    };
+    let forward = |x: Tensor, matrices: &[Tensor]| matrices.iter().fold(x, |x, matrix| x.mm(matrix).tanh());
+    let ((ours, mut vs), (plain, _), x) = (model(), model(), values(&[6, 4], 20).to_kind(Kind::Float));
+    for plan in plans {
+        plan.apply(&mut vs, mesh).unwrap();
+    }
+    let (y, record) = trace(|| forward(mesh.shard_batch(&x, "a").unwrap(), &ours));
+    assert_same(&y, &forward(x, &plain), "the output");
+    record.collectives().iter().filter(|it| it.kind == AllGather).count()
+}
+
+#[test]
+fn a_unit_is_a_numbered_layer_unless_a_plan_says_otherwise() {
+    on_mesh(&[2], |mesh| {
+        let fsdp = || Plan::new("a").fully_shard("*");
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp()]), 6);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2")]), 1);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2.h.0.*")]), 7);
+        let halves = || Plan::new("a").layers("gpt2.h.*.{attn,mlp}");
+        assert_eq!(all_gathers_of_gpt2(mesh, &[halves(), fsdp()]), 12);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp(), halves(), Plan::new("a")]), 12);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().recompute("gpt2")]), 6);
+
+        let mut model = Model::new(Kind::Float);
+        assert_fails(fsdp().layers("blocks.*").apply(&mut model.vs, mesh), &["layers(\"blocks.*\") matches no layer"]);
+        assert!(model.layers[0][0].placements().is_none());
+    });
+}
