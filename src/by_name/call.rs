@@ -35,7 +35,7 @@ pub fn call(name: &str, tensors: &[&Tensor], arguments: &[(&str, Argument)]) -> 
             vec![x.f_cross_entropy_loss(tensors[1], weight(3), reduction, ignore_index, request.smoothing)?]
         }
         Family::NllLoss => vec![x.f_nll_loss_nd(tensors[1], weight(3), reduction, ignore_index)?],
-        Family::NllLossForward => unbound(
+        Family::NllLossForward => call_dispatcher(
             "nll_loss_forward",
             [x.into(), tensors[1].into(), weight(3).into(), reduction.to_int().into(), ignore_index.into()],
         )?,
@@ -61,7 +61,7 @@ pub fn call(name: &str, tensors: &[&Tensor], arguments: &[(&str, Argument)]) -> 
         }
         Family::Cumsum => vec![x.f_cumsum(dim, dtype)?],
         Family::Histc => {
-            unbound("histc", [x.into(), request.bins.into(), request.range.0.into(), request.range.1.into()])?
+            call_dispatcher("histc", [x.into(), request.bins.into(), request.range.0.into(), request.range.1.into()])?
         }
         Family::Best { max: true, values: true } => <[Tensor; 2]>::from(x.f_max_dim(dim, keepdim)?).into(),
         Family::Best { max: false, values: true } => <[Tensor; 2]>::from(x.f_min_dim(dim, keepdim)?).into(),
@@ -70,31 +70,31 @@ pub fn call(name: &str, tensors: &[&Tensor], arguments: &[(&str, Argument)]) -> 
     })
 }
 
-fn unbound(name: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Vec<Tensor>> {
+fn call_dispatcher(name: &str, arguments: impl IntoIterator<Item = Value>) -> Result<Vec<Tensor>> {
     Ok(Op::call_named(name, arguments)?.iter().filter_map(Value::to_tensor).collect())
 }
 
-/// libtorch has no op for several dims, so the scopes judge this call, and its pieces run unjudged.
+/// libtorch has no softmax over several dims. So the scopes check this call as a whole, and are suspended for its ops.
 fn softmax_over(name: &str, x: &Tensor, request: &Request, log: bool) -> Result<Tensor> {
     if let Some(sharded) = Sharded::of(x)? {
-        let (layout, names) =
-            (sharded.layout(), Names { operands: vec![sharded.describe()], axes: sharded.mesh().names() });
+        let layout = sharded.layout();
+        let names = Names { operands: vec![sharded.describe()], axes: sharded.mesh().names() };
         if let Some((axis, _)) = layout.cuts().find(|(_, cut)| request.dims.contains(&cut.dim)) {
             scopes::check(name, Move::AcrossShards, &names.refusal(&names.fact(0, &layout, axis), 0, &layout))?;
         }
         if !scopes::allows(name, Move::Operand) {
-            infer::judged(name, request, vec![layout], &names)?;
+            infer::checked_layouts(name, request, vec![layout], &names)?;
         }
         sharded.reduce("")?;
     }
     scopes::suspended(|| {
-        let (dims, kind): (Vec<i64>, _) =
-            (request.dims.iter().map(|&dim| dim as i64).collect(), request.dtype.unwrap_or(x.f_kind()?));
+        let dims: Vec<i64> = request.dims.iter().map(|&dim| dim as i64).collect();
+        let kind = request.dtype.unwrap_or(x.f_kind()?);
         let x = widened(&x.f_to_kind(kind)?)?;
         if !x.f_is_floating_point()? {
             return Err(Error::invalid(name, format!("it needs a floating-point dtype, not {kind:?}")));
         }
-        // Beside a large offset, the logarithm of the sum would be rounded away.
+        // Subtract the maximum first: next to a large maximum, the logarithm of the sum would be rounded away.
         let x = if x.numel() == 0 { x } else { x.f_sub(&x.f_detach()?.f_amax(&dims[..], true)?)? };
         let logs = x.f_sub(&x.f_logsumexp(&dims[..], true)?)?;
         Ok(if log { logs } else { logs.f_exp()? }.f_to_kind(kind)?)

@@ -27,7 +27,7 @@ impl TensorLayout {
 
 /// The layouts of an op's results under [`strict`](crate::strict), or its refusal, with no ranks and no data.
 ///
-/// It covers the softmax, cumsum, histc and max-with-index names, and uses the rules and the engine that calls do.
+/// This covers the softmax, cumsum, histc and max-with-index names, with the same rules and engine as real calls.
 /// `mesh` gives each axis's size; messages name the axes by their numbers.
 ///
 /// ```
@@ -62,12 +62,17 @@ pub fn infer_layouts(
     let axes: Vec<String> = (0..mesh.len()).map(|axis| axis.to_string()).collect();
     let names =
         Names { operands: layouts.iter().map(|layout| layout.describe("tensor", &axes)).collect(), axes: &axes };
-    let results = scopes::suspended(|| scopes::strict(|| judged(name, &request, layouts, &names)))?;
+    let results = scopes::suspended(|| scopes::strict(|| checked_layouts(name, &request, layouts, &names)))?;
     Ok(results.iter().map(|layout| TensorLayout::new(&layout.shape, &layout.placements())).collect())
 }
 
 /// The results' layouts by the table's rule, if the active scopes allow the call.
-pub(super) fn judged(name: &str, request: &Request, layouts: Vec<Layout>, names: &Names) -> Result<Vec<Layout>> {
+pub(super) fn checked_layouts(
+    name: &str,
+    request: &Request,
+    layouts: Vec<Layout>,
+    names: &Names,
+) -> Result<Vec<Layout>> {
     let shape = layouts[0].shape.clone();
     let reduced = || {
         let size = |(dim, &size): (usize, &i64)| {
@@ -107,6 +112,8 @@ pub(super) fn judged(name: &str, request: &Request, layouts: Vec<Layout>, names:
     let rule = ops::rule_of(request.family.op()).and_then(|rule| rule(&call)).ok_or_else(unfit)?;
     let engine = Engine::new(&rule, &call, &outputs).ok_or_else(unfit)?;
     let choice = engine.best(|_| true).ok_or_else(unfit)?;
-    engine.refusal(&choice, names).map_or(Ok(()), |refusal| scopes::check(name, Move::Operand, &refusal))?;
+    if let Some(refusal) = engine.refusal(&choice, names) {
+        scopes::check(name, Move::Operand, &refusal)?;
+    }
     Ok(choice.outputs)
 }

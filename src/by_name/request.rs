@@ -1,4 +1,4 @@
-//! What a name and its arguments ask for, checked.
+//! Parses and checks an op's name and arguments.
 
 use tch::{Kind, Reduction};
 
@@ -6,7 +6,7 @@ use crate::layout::wrap_dim;
 use crate::scopes::registry;
 use crate::{Error, Result};
 
-/// An argument that is no tensor. `.into()` makes one of the matching Rust value.
+/// An argument that is not a tensor. `.into()` makes one from the matching Rust value.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Argument {
@@ -70,7 +70,7 @@ impl Family {
         })
     }
 
-    /// The name in the table of the op that does the work.
+    /// The name, in the table of ops, of the op that does the work.
     pub(super) fn op(self) -> &'static str {
         match self {
             Self::CrossEntropy => "cross_entropy_loss",
@@ -89,7 +89,7 @@ impl Family {
         }
     }
 
-    /// The fewest and the most tensors that it takes.
+    /// The fewest and the most tensors that the family's ops take.
     pub(super) fn tensors(self) -> (usize, usize) {
         match self {
             Self::CrossEntropy | Self::NllLoss | Self::NllLossForward => (2, 3),
@@ -124,7 +124,7 @@ pub(super) struct Request {
 }
 
 impl Request {
-    /// `ndim` is that of the first tensor.
+    /// `ndim` is the first tensor's number of dims.
     pub(super) fn new(name: &str, tensors: usize, ndim: usize, arguments: &[(&str, Argument)]) -> Result<Self> {
         Self::parse(name, tensors, ndim, arguments).map_err(|problem| Error::invalid(name, problem))
     }

@@ -1,4 +1,11 @@
 //! The arithmetic of one mesh axis cutting one dim.
+//!
+//! A [`Layout`](super::Layout) stores each cut in its coarsest equivalent form, so that equal shards compare equal; see
+//! [`Cut::simplified`].
+//!
+//! A cut with equal sections repeats with the period `size / outer`. A cut with unequal sections has no period. It
+//! survives only the splits and slices that take whole sections, backward's `cat` of those pieces, and the reshapes
+//! that leave its `outer` in one dim.
 
 use std::ops::Range;
 
@@ -12,9 +19,10 @@ use super::ranges::{Ranges, append, count, intersect};
 ///
 /// The examples below write such a cut as `2x3`.
 ///
-/// That cut has two equal *sections*, each with all three units. With [`Shares`], the `outer` blocks make fewer, unequal ones. In
-/// a dim of 8, the shares 2, 1, 1 and `extent: 2` make the sections `0..4`, `4..6` and `6..8`, and the units `{0, 1, 4, 6}` and
-/// `{2, 3, 5, 7}`.
+/// The cut `2x3` has two equal *sections*, `0..6` and `6..12`, and each section has a piece of all three units. With
+/// [`Shares`], the `outer` blocks are grouped into fewer sections of unequal sizes, as in a fused query, key and value.
+/// In a dim of 8, the shares 2, 1, 1 and `extent: 2` make the sections `0..4`, `4..6` and `6..8`, and the units
+/// `{0, 1, 4, 6}` and `{2, 3, 5, 7}`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Cut {
     pub dim: usize,
@@ -23,8 +31,8 @@ pub(crate) struct Cut {
     pub shares: Shares,
 }
 
-/// The blocks in each section, followed by zeros. They add up to `outer`, and have no common factor. All are zero if the sections
-/// are equal.
+/// The number of `outer` blocks in each section, followed by zeros. The numbers add up to `outer`, and have no common
+/// factor. All are zero if the sections are equal.
 pub(crate) type Shares = [u16; 4];
 const EQUAL: Shares = [0; 4];
 
@@ -59,10 +67,12 @@ impl Cut {
         Self::new(dim, 1, size.max(1))
     }
 
-    /// For sections in these proportions. `None` if one is empty, or if they are unequal and too many for [`Shares`].
+    /// The cut whose sections have the proportions of `sizes`. `None` if a section is empty, or if the sections are
+    /// unequal and too many for [`Shares`].
     pub(crate) fn of_sections(dim: usize, sizes: &[i64], extent: i64) -> Option<Self> {
         let block = sizes.iter().try_fold(0, |block, &size| (size > 0).then(|| gcd(block, size)))?;
-        let (mut cut, is_equal) = (Self::new(dim, 0, extent), sizes.iter().all(|&size| size == block));
+        let mut cut = Self::new(dim, 0, extent);
+        let is_equal = sizes.iter().all(|&size| size == block);
         for (section, size) in sizes.iter().enumerate() {
             if !is_equal {
                 *cut.shares.get_mut(section)? = (size / block).try_into().ok()?;
@@ -76,19 +86,19 @@ impl Cut {
         self.shares == EQUAL
     }
 
-    /// Its sections in a dim of `size`.
+    /// The index range of each section, in a dim of `size`.
     pub(crate) fn sections(self, size: i64) -> impl Iterator<Item = Range<i64>> {
         let equal = std::iter::repeat_n(1, if self.has_equal_sections() { self.outer as usize } else { 0 });
         let shares = equal.chain(self.shares.into_iter().filter(|&share| share > 0).map(i64::from));
         shares.scan(0, move |end, share| Some(std::mem::replace(end, *end + share * (size / self.outer))..*end))
     }
 
-    /// The cut of a `stretch` of a dim of `size`, if that consists of whole sections.
-    pub(crate) fn within(self, stretch: &Range<i64>, size: i64) -> Option<Self> {
-        let inside = self.sections(size).filter(|it| stretch.start <= it.start && it.end <= stretch.end);
+    /// The cut that the slice `range` of a dim of `size` inherits. `None` unless the slice consists of whole sections.
+    pub(crate) fn within(self, range: &Range<i64>, size: i64) -> Option<Self> {
+        let inside = self.sections(size).filter(|it| range.start <= it.start && it.end <= range.end);
         let sizes = Vec::from_iter(inside.map(|it| it.end - it.start));
         Self::of_sections(self.dim, &sizes, self.extent)
-            .filter(|_| sizes.iter().sum::<i64>() == stretch.end - stretch.start)
+            .filter(|_| sizes.iter().sum::<i64>() == range.end - range.start)
     }
 
     pub(crate) fn fits(self, size: i64) -> bool {
@@ -125,7 +135,9 @@ impl Cut {
         let mut kept = Ranges::new();
         for Range { start, end } in self.sections(size) {
             let rest = (end - start) / self.extent;
-            mine.iter().for_each(|units| append(&mut kept, start + units.start * rest..start + units.end * rest));
+            for units in &mine {
+                append(&mut kept, start + units.start * rest..start + units.end * rest);
+            }
         }
         intersect(held, &kept)
     }
@@ -137,25 +149,30 @@ impl Cut {
         let mut touch = |range: Range<i64>, rest: i64| {
             let (first, end) = (range.start / rest, (range.end + rest - 1) / rest);
             let (start, length) = (first % self.extent, (end - first).min(self.extent));
-            // A range that runs past the last unit goes on at unit 0.
+            // A range that runs past the last unit wraps around to unit 0.
             touched.extend([start..(start + length).min(self.extent), 0..start + length - self.extent]);
         };
         if self.has_equal_sections() {
-            held.iter().for_each(|range| touch(range.clone(), size / self.outer / self.extent));
+            for range in held {
+                touch(range.clone(), size / self.outer / self.extent);
+            }
         } else {
             for section @ Range { start, end } in self.sections(size) {
-                let inside = intersect(held, &[section]).into_iter();
-                inside.for_each(|range| touch(range.start - start..range.end - start, (end - start) / self.extent));
+                for range in intersect(held, &[section]) {
+                    touch(range.start - start..range.end - start, (end - start) / self.extent);
+                }
             }
         }
         touched.sort_by_key(|range| range.start);
         let mut units = Ranges::new();
-        touched.into_iter().for_each(|range| append(&mut units, range));
+        for range in touched {
+            append(&mut units, range);
+        }
         units
     }
 
-    /// The coarsest cut that leaves each of `ranks` the same indices, after the `earlier` cuts of this dim. Each of
-    /// those comes with its axis's number of ranks.
+    /// The coarsest cut that leaves each of `ranks` the same indices, after the `earlier` cuts of this dim. Each
+    /// earlier cut comes with its axis's number of ranks.
     ///
     /// | Cut | Ranks | Earlier cut | Result | Why |
     /// |---|---|---|---|---|
@@ -165,8 +182,8 @@ impl Cut {
     /// | `1x12` | 2 | `1x3` on 2 ranks | `1x12` | `1x2` would split `0..8` into 6 and 2, not 4 and 4. |
     pub(super) fn simplified(self, earlier: &[(Cut, usize)], ranks: usize) -> Cut {
         let mut cut = self;
-        // An earlier cut with no more units than ranks leaves each rank one value of its digit at most. If our digit
-        // begins with that one, that much of it is constant on a rank, and moves into `outer`.
+        // An earlier cut with no more units than ranks leaves each rank at most one value of its digit. If this cut's
+        // digit begins with the earlier cut's digit, that prefix is constant on a rank, and moves into `outer`.
         while let Some((fixed, _)) = earlier.iter().find(|(other, ranks)| {
             let one_unit_each = other.extent > 1 && other.extent <= *ranks as i64;
             let begins_alike = other.outer == cut.outer && other.has_equal_sections() && cut.has_equal_sections();
@@ -176,8 +193,9 @@ impl Cut {
         }
         // Units that no chunk boundary separates merge into one.
         let coarse = Cut { extent: cut.extent / gcd(cut.extent, chunk_size(cut.extent, ranks)), ..cut };
-        // That assumes that the chunks begin where they would without the earlier cuts. They do if those cuts are
-        // independent of each other, and each either leaves a rank all our units or thins equal chunks alike.
+        // Merging is valid only if the chunks begin where they would without the earlier cuts. They do if the earlier
+        // cuts are independent of each other, and each either leaves a rank all of this cut's units or takes the same
+        // elements out of every one of its equal chunks.
         let chunks_are_equal = coarse.extent == ranks as i64;
         let keeps_boundaries = earlier.iter().enumerate().all(|(i, (other, _))| {
             earlier[..i].iter().all(|(before, _)| before.independent_of(*other))
@@ -204,8 +222,8 @@ impl Cut {
         }
         let (mut start, mut found) = (1, None);
         for (dim, &size) in to.iter().enumerate() {
-            // Only a cut of extent 1 can fit several dims. It takes the first of those that give it the least `outer`,
-            // so that a batch of one or a single head keeps its cut through a flattening and back.
+            // Only a cut of extent 1 can fit several dims. Such a cut takes the first dim that gives it the least
+            // `outer`, so that a batch of one or a single head keeps its cut through a flattening and back.
             let nearer = found.is_none_or(|found: Cut| before / start < found.outer);
             let keeps_shares = self.has_equal_sections() || before == start * self.outer;
             if nearer && keeps_shares && before % start == 0 && (start * size) % (before * self.extent) == 0 {

@@ -53,7 +53,9 @@ impl Layout {
         };
         let mut lines: Vec<String> =
             table.iter().filter(|line| line.iter().any(|cell| !cell.is_empty())).map(line).collect();
-        lines.extend((!empty.is_empty()).then(|| format!("nothing on {}", ranks(&empty))));
+        if !empty.is_empty() {
+            lines.push(format!("nothing on {}", ranks(&empty)));
+        }
         lines.join("\n")
     }
 }

@@ -78,10 +78,11 @@ pub(crate) enum Part {
     At(Owner),
 }
 
-/// The one member of an axis that holds a tensor. Of two owners, the greater is the one at which a call runs.
+/// The one member of an axis that holds a tensor. A call whose operands have different owners runs at the greatest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Owner {
-    /// True if the program put the tensor there. False if it follows from a row that the member owns, as `stack.get(3)` is.
+    /// True if the program placed the tensor there. False if the tensor was computed from a row in the member's shard,
+    /// such as `stack.get(3)`.
     pub is_stage: bool,
     pub member: usize,
 }
@@ -99,7 +100,7 @@ impl Part {
         if let Part::At(owner) = self { Some(owner) } else { None }
     }
 
-    /// This part with no cut and nothing pending.
+    /// This part after gathering and reducing: `At` stays, and all others become `Replicate`.
     pub(crate) fn gathered(self) -> Self {
         self.owner().map_or(Self::Replicate, Self::At)
     }

@@ -1,4 +1,7 @@
 //! The steps from one layout to another, and their cost.
+//!
+//! A change of layout is a list of steps, each along one axis and with one collective at most. Steps that shrink the
+//! shard come first, so that the later collectives move less.
 
 use super::cut::Cut;
 use super::placement::{Owner, Part, Reduce};
@@ -17,12 +20,12 @@ impl Step {
         !matches!(self.parts(), (Part::Replicate, _) | (Part::At(_), Part::Partial(_)))
     }
 
-    /// What its axis does before and after.
+    /// The part of the step's axis, before and after.
     pub(crate) fn parts(&self) -> (Part, Part) {
         (self.from.parts[self.axis], self.to.parts[self.axis])
     }
 
-    /// Whether ranks that did not have some elements all get them. One number does not count.
+    /// Whether the step gives all ranks elements that some did not have. Broadcasting a single number does not count.
     pub(crate) fn gathers(&self) -> bool {
         match self.parts() {
             (Part::Cut(_), to) => to.cut().is_none(),
@@ -60,7 +63,7 @@ impl Layout {
     /// Nested cuts come off from the last axis to the first, and go on from the first to the last. So `[8]` goes from
     /// `[Shard(0), Shard(0)]` to `[Replicate, Shard(0)]` in three: axis 1 gathers, axis 0 gathers, and axis 1 slices.
     pub(crate) fn steps_to(&self, target: &Layout) -> Vec<Step> {
-        let (mut now, target) = (self.as_it_moves(), target.as_it_moves());
+        let (mut now, target) = (self.for_movement(), target.for_movement());
         let mut steps = Vec::new();
         let mut take_step = |now: &mut Layout, axis: usize, part: Part| {
             let from = now.clone();
@@ -69,7 +72,9 @@ impl Layout {
         };
         // Reductions of different kinds do not commute, so they all run first, in mesh order.
         if now != target && now.is_mixed() {
-            self.partials().for_each(|(axis, _)| take_step(&mut now, axis, Part::Replicate));
+            for (axis, _) in self.partials() {
+                take_step(&mut now, axis, Part::Replicate);
+            }
         }
         let nested = NestedDims::between(&now, &target);
         while let Some((axis, part)) = next_step(&now, &target, &nested) {
@@ -78,8 +83,8 @@ impl Layout {
         steps
     }
 
-    /// This layout without what moves nothing: the parts of axes that have one rank, and the reasons for its owners.
-    fn as_it_moves(&self) -> Layout {
+    /// This layout without the details that move no data: the parts of axes that have one rank, and `Owner::is_stage`.
+    fn for_movement(&self) -> Layout {
         let part = |(&part, &ranks): (&Part, &usize)| match part {
             _ if ranks == 1 => Part::Replicate,
             Part::At(owner) => Part::At(Owner { is_stage: true, ..owner }),
@@ -102,7 +107,8 @@ fn next_step(now: &Layout, target: &Layout, nested: &NestedDims) -> Option<(usiz
         done[axis] = now.parts[axis] == target.parts[axis]
             && (0..axis).all(|earlier| done[earlier] || !depends_on(now.parts[axis], earlier));
     }
-    // An owner has the one term of a sum. Any other way into `Partial`, or from there to an owner, leads through `Replicate`.
+    // `At` becomes `Partial(Sum)` directly, with the owner's values as the only nonzero term. Every other change to
+    // `Partial`, and the change from `Partial` to `At`, goes through `Replicate`.
     let next_part = |axis: usize| match (now.parts[axis], target.parts[axis]) {
         (Part::At(_), sum @ Part::Partial(Reduce::Sum)) => sum,
         (Part::Cut(_) | Part::Partial(_) | Part::At(_), Part::Partial(_)) | (Part::Partial(_), Part::At(_)) => {
@@ -118,8 +124,8 @@ fn next_step(now: &Layout, target: &Layout, nested: &NestedDims) -> Option<(usiz
         !done[axis] && !is_under_later_cut && !waits_for_earlier_axis
     };
     let kind = |&axis: &usize| StepKind::between(now.parts[axis], next_part(axis));
-    // When no axis can change, the last unfinished cut is in the way of one under it. It is gathered, and made again
-    // later. That also comes before making an axis `Partial`.
+    // If no axis can change, the last unfinished cut blocks an earlier axis that it is nested in. That cut is gathered
+    // now, and made again later. Such a gather also comes before making an axis `Partial`.
     let last_unfinished_cut = axes.clone().rev().find(|&axis| !done[axis] && now.parts[axis].cut().is_some());
     match axes.filter(can_change).min_by_key(kind) {
         Some(axis) if kind(&axis) != StepKind::MakePartial || last_unfinished_cut.is_none() => {
@@ -166,7 +172,7 @@ impl NestedDims {
         Self(cuts.iter().filter(nests).map(|(_, cut)| cut.dim).collect())
     }
 
-    /// Whether both parts cut the same one of these dims.
+    /// Whether both parts cut the same dim, and the cuts of that dim nest.
     fn are_nested(&self, a: Part, b: Part) -> bool {
         a.cut().zip(b.cut()).is_some_and(|(a, b)| a.dim == b.dim && self.0.contains(&a.dim))
     }

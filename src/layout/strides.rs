@@ -5,11 +5,11 @@ use super::dims::Dims;
 /// The dims from the slowest to the fastest. A dim of size 0 or 1, or of stride 0, has no place in memory order
 /// and stays where it is.
 pub(crate) fn order(shape: &[i64], strides: &[i64]) -> Dims {
-    let telling = |&dim: &usize| shape[dim] > 1 && strides[dim] != 0;
-    let mut sorted: Vec<usize> = (0..shape.len()).filter(telling).collect();
+    let has_order = |&dim: &usize| shape[dim] > 1 && strides[dim] != 0;
+    let mut sorted: Vec<usize> = (0..shape.len()).filter(has_order).collect();
     sorted.sort_by_key(|&dim| std::cmp::Reverse(strides[dim]));
     let mut sorted = sorted.into_iter();
-    (0..shape.len()).map(|dim| if telling(&dim) { sorted.next().unwrap_or(dim) } else { dim } as i64).collect()
+    (0..shape.len()).map(|dim| if has_order(&dim) { sorted.next().unwrap_or(dim) } else { dim } as i64).collect()
 }
 
 /// The strides that pack `shape` without gaps in this order.
@@ -31,7 +31,7 @@ pub(crate) fn equivalent(shape: &[i64], a: &[i64], b: &[i64]) -> bool {
     shape.iter().zip(a.iter().zip(b)).all(|(&size, (a, b))| size == 1 || a == b) || shape.contains(&0)
 }
 
-/// The elements from the first to the last, gaps included.
+/// The number of elements in memory from the tensor's first to its last, gaps included.
 pub(crate) fn span(shape: &[i64], strides: &[i64]) -> i64 {
     if shape.contains(&0) {
         0
@@ -43,6 +43,8 @@ pub(crate) fn span(shape: &[i64], strides: &[i64]) -> i64 {
 /// The permutation that undoes `order`.
 pub(crate) fn inverse(order: &[i64]) -> Dims {
     let mut inverse = Dims::from_elem(0, order.len());
-    order.iter().enumerate().for_each(|(position, &dim)| inverse[dim as usize] = position as i64);
+    for (position, &dim) in order.iter().enumerate() {
+        inverse[dim as usize] = position as i64;
+    }
     inverse
 }

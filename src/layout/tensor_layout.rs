@@ -111,15 +111,15 @@ impl Layout {
         self.parts.iter().enumerate().filter_map(alone)
     }
 
-    /// Whether the tensor lies at other ranks than the one at `coords`.
+    /// Whether another rank owns the tensor, so that the rank at `coords` holds none of it.
     ///
-    /// Every dim of an absent rank's local tensor has the size 0. With no dims it has one element, which means nothing.
+    /// Every dim of an absent rank's local tensor has the size 0. A 0-dim local tensor has one meaningless element.
     pub(crate) fn is_absent(&self, coords: &[usize]) -> bool {
         self.owners().any(|(axis, owner)| owner.member != coords[axis])
     }
 
-    /// The layout of a tensor of `shape` that is whole on each rank which holds some of this one.
-    pub(crate) fn whole_beside(&self, shape: &[i64]) -> Self {
+    /// The layout of a tensor of `shape` that has this layout's owners, and is replicated along all other axes.
+    pub(crate) fn whole_with_owners(&self, shape: &[i64]) -> Self {
         Self::new(shape, &self.mesh, self.parts.iter().map(|part| part.gathered()))
     }
 
@@ -142,13 +142,15 @@ impl Layout {
         self.is_split() || self.owners().next().is_some()
     }
 
-    /// Whether every rank holds all of the tensor's finished values.
+    /// Whether every rank holds all of the tensor's values, with no reduction pending.
     pub(crate) fn is_whole(&self) -> bool {
         !self.is_spread() && self.partials().next().is_none()
     }
 
-    /// The layout for this tensor's gradient, which is now laid out as `now`: it has this one's cuts and owners. On the other
-    /// axes it stays with its owner, and a pending sum stays pending, so that later terms share its reduction.
+    /// The layout that this tensor's gradient should get, given that the gradient is `now` in another.
+    ///
+    /// The gradient takes the tensor's cuts and owners. Along an axis that replicates the tensor, the gradient keeps
+    /// its own owner, and `Partial(Sum)` stays, so that one reduction also serves the gradients that are added later.
     pub(crate) fn for_gradient(&self, now: &Self) -> Self {
         self.map(|axis, part| match (part, now.parts[axis]) {
             (Part::Cut(_) | Part::At(_), _) => part,
@@ -157,7 +159,8 @@ impl Layout {
         })
     }
 
-    /// As [`for_gradient`](Self::for_gradient), for a leaf. Where that is replicated, an owner's gradient is one term of a sum.
+    /// As [`for_gradient`](Self::for_gradient), for a leaf. Along an axis that replicates the leaf, a gradient that has
+    /// an owner becomes `Partial(Sum)`.
     pub(crate) fn for_leaf_gradient(&self, now: &Self) -> Self {
         let is_term = |axis: usize, part: Part| part.owner().is_some() && self.parts[axis].owner().is_none();
         self.for_gradient(now).map(|axis, part| if is_term(axis, part) { Part::Partial(Reduce::Sum) } else { part })
@@ -184,7 +187,7 @@ impl Layout {
         (0..self.shape.len()).map(|dim| count(&self.owned(dim, coords))).collect()
     }
 
-    /// The elements on the first rank that is not absent, which holds the most.
+    /// The number of elements in the largest shard, which is that of the first rank that is not absent.
     pub(crate) fn largest_shard(&self) -> i64 {
         self.local_shape(&self.first_coords()).iter().product()
     }

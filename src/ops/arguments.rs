@@ -1,4 +1,4 @@
-//! What the arguments of a call mean. Dispatch asks here, and knows no parameter's name.
+//! What the arguments of a call mean, so that dispatch need not know any parameter's name.
 
 use super::spec::OpSpec;
 use crate::ffi::Value;
@@ -9,8 +9,8 @@ impl OpSpec {
         self.op.random && self.op.argument(arguments, "dropout_p").is_none_or(|chance| chance.float() != Some(0.0))
     }
 
-    /// Whether the call writes the operands that count as written. Batch norm writes its statistics only in training, so one rank
-    /// may evaluate alone.
+    /// Whether this call really writes the operands that are marked as written. Batch norm writes its running
+    /// statistics only in training, so one rank may run an evaluation without the others.
     #[inline]
     pub(crate) fn writes(&self, arguments: &[Value]) -> bool {
         self.quirks.also_writes.is_empty() || self.op.argument(arguments, "training").and_then(Value::int) != Some(0)
@@ -24,7 +24,7 @@ impl OpSpec {
             && self.op.argument(arguments, "train").and_then(Value::int) == Some(1)
     }
 
-    /// The dims that the call names, as it gives them.
+    /// The call's `dim` argument, with negative dims left negative.
     pub(crate) fn dims(&self, arguments: &[Value]) -> Vec<i64> {
         self.op.argument(arguments, "dim").map_or(&[][..], Value::items).iter().filter_map(Value::int).collect()
     }

@@ -1,4 +1,4 @@
-//! What the overrides share that give an op another backward.
+//! Helpers for the overrides that give an op another backward.
 
 use tch::Tensor;
 
@@ -16,7 +16,7 @@ pub(super) fn differentiated(arguments: &[Value]) -> Result<Option<(Tensor, Shar
     Ok(Sharded::of(&input)?.map(|sharded| (input, sharded)))
 }
 
-/// The op's results, in no graph.
+/// The op's results, with no autograd graph.
 pub(super) fn forward(op: &Op, arguments: &[Value]) -> Result<Values> {
     tch::no_grad(|| op.call(arguments.iter().cloned().collect()))
 }
@@ -25,7 +25,7 @@ pub(super) fn forward(op: &Op, arguments: &[Value]) -> Result<Values> {
 ///
 /// libtorch's backward puts the gradient into zeros that are whole on every rank. Here the zeros are placed as the
 /// input is. `indices` finds the op's indices, given its results. `put` gets the zeros, the gradient and those indices.
-pub(super) fn picking(
+pub(super) fn with_sharded_scatter_backward(
     op: &Op,
     arguments: &[Value],
     label: &Label,

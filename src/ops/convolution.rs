@@ -46,14 +46,14 @@ pub(super) fn register(table: &mut Table) {
     table.ops("col2im").rule(|_| sig("* _ _ -> * _ _ _"));
 }
 
-/// Output channels can be cut only where every one of them reads every input channel.
+/// Output channels can be cut only if every output channel reads every input channel.
 fn convolution(call: &Call, signature: &str) -> Rule {
     let dense = call.int("groups") == Some(1) && !call.flag("transposed");
     sig(&signature.replace('o', if dense { "o" } else { "_" }))
 }
 
-/// Pooling to one element is a mean. For a channels-last input libtorch then sets the strides of that result's dims of
-/// size 1, by an op that has no rule.
+/// Pooling to one element is a mean. For a channels-last input, libtorch follows the mean with an op that sets the
+/// strides of the dims of size 1. That op has no rule, so this override takes only the mean.
 fn global_pool(op: &Op, arguments: &[Value], spatial: usize) -> Result<Option<Values>> {
     let (input, sizes) = (op.tensor(arguments, "self")?, arguments[1].items());
     let is_global = sizes.len() == spatial && sizes.iter().all(|size| size.int() == Some(1));
@@ -63,7 +63,7 @@ fn global_pool(op: &Op, arguments: &[Value], spatial: usize) -> Result<Option<Va
     one(input.f_mean_dim(&Vec::from_iter(2..input.dim() as i64)[..], true, None)?)
 }
 
-/// With a stride of 1: the whole weight at each position of the input.
+/// The count for a stride of 1, where the whole weight is applied at each position of the input.
 fn multiplications(input: &[i64], weight: &[i64]) -> f64 {
     elements(input) / input.get(1).map_or(1.0, |&channels| channels.max(1) as f64) * elements(weight)
 }

@@ -1,5 +1,5 @@
-//! All that the choice of a kernel may ask about this CPU. Environment variables can give other answers, so that one machine
-//! tests the choices of others.
+//! The facts about this CPU that the choice of a kernel may depend on. Environment variables can override them, so that
+//! one machine can test the choices made on others.
 
 use once_cell::sync::Lazy;
 use pulp::Arch;
@@ -19,15 +19,17 @@ pub(super) enum OneDnn {
 pub(super) struct Cpu {
     pub is_amd: bool,
     pub onednn: OneDnn,
-    /// Whether oneDNN uses AVX-512 or better. Its own variable `ONEDNN_MAX_CPU_ISA` can say otherwise than the CPU.
+    /// Whether oneDNN uses AVX-512 or better. oneDNN's variable `ONEDNN_MAX_CPU_ISA` can forbid that on a CPU that has
+    /// it.
     pub wide_vectors: bool,
     pub has_bf16: bool,
     pub has_f16: bool,
-    /// Whether an LSTM may stay in bf16. oneDNN refuses that where the instructions are really missing.
+    /// Whether an LSTM may stay in bf16. `TCH_DTENSOR_CPU` cannot turn this on, because oneDNN refuses a bf16 LSTM on a
+    /// CPU without the instructions.
     pub has_bf16_lstm: bool,
-    /// The instructions of the loss's kernels.
+    /// The instruction set of the loss's kernels.
     pub simd: Arch,
-    /// The message for a variable with a bad value.
+    /// The error message, if an environment variable has a bad value.
     bad_variable: Option<String>,
 }
 
@@ -75,9 +77,12 @@ impl Cpu {
         self.bad_variable = Some(format!("{name} is {value:?}, but must be {expected}"));
     }
 
-    /// Fails if a variable has a bad value.
+    /// Fails if an environment variable has a bad value.
     pub fn check(&self) -> Result<()> {
-        self.bad_variable.clone().map_or(Ok(()), |message| Err(Error::Job(message)))
+        match &self.bad_variable {
+            Some(message) => Err(Error::Job(message.clone())),
+            None => Ok(()),
+        }
     }
 }
 
@@ -85,7 +90,7 @@ fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_default().trim().to_owned()
 }
 
-/// The widest instructions within the limit that libtorch's kernels keep to.
+/// The widest instruction set within `limit`, the value of `ATEN_CPU_CAPABILITY` that libtorch's kernels obey.
 fn simd(limit: &str) -> Arch {
     match limit {
         "default" => Arch::Scalar,

@@ -72,16 +72,17 @@ fn sum(call: &Call) -> Rule {
     }
 }
 
-/// A product or a quotient stays Partial only if its second operand is a number of the `harmless` sorts.
+/// A product or a quotient stays Partial only if its second operand is a scalar of one of the `harmless` classes.
 ///
-/// A tensor factor could hold an infinity, which would turn a zero term into NaN. Keeping its product Partial would
-/// also give each branch of a graph an all-reduce of its own.
+/// A tensor factor could hold an infinity, which would turn a rank's zero term into NaN. Keeping a product of tensors
+/// Partial would also give each branch of a graph an all-reduce of its own.
 fn scaling(call: &Call, harmless: &[Number]) -> Rule {
     let factor = call.number("other").or_else(|| call.slot(1).next()?.number);
     if factor.is_some_and(|factor| harmless.contains(&factor)) { linear(call) } else { sig("* -> *") }
 }
 
-/// `new_zeros` and its kin follow the layout of `self` where they have its shape, and are replicated otherwise.
+/// The result of `new_zeros` and the like follows the layout of `self` if it has that shape, and is replicated
+/// otherwise.
 fn new_like(call: &Call) -> Option<Rule> {
     let same = call.ints("size")? == call.shape();
     Some(Rule { unread: true, ..if same { sig("* -> *").size("size", Size::Output) } else { sig("~ -> ~") } })

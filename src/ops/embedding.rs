@@ -20,7 +20,8 @@ pub(super) fn register(table: &mut Table) {
         .rule(|_| sig("v d, * -> * d").kernel(KernelKind::Everywhere, When::Cut(vec![letter('v')])))
         .kernel(|site| lookup(site, "indices", 0, |mask, _| Ok(mask.f_unsqueeze(-1)?)))
         .intercept(|op, arguments, _| {
-            check_everywhere(op, &arguments[0], 0, &arguments[1], Negative::Refused).map(|()| None)
+            check_everywhere(op, &arguments[0], 0, &arguments[1], Negative::Refused)?;
+            Ok(None)
         })
         .own_backward(with_own_rows);
     table
@@ -28,8 +29,8 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| sig(if call.flag("scale_grad_by_freq") { "~ d, ~ -> _ d" } else { "* d, * -> _ d" }).linear_in(0));
 }
 
-/// Gives the lookup a backward that builds only this rank's rows. libtorch's never sees the weight, and would build
-/// the whole table on every rank.
+/// Gives the lookup a backward that builds the gradient of only this rank's rows. libtorch's backward never sees the
+/// weight, and would build the whole table's gradient on every rank.
 fn with_own_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     // A sparse gradient has no layout, so the table gets a dense one.
     if let [others @ .., sparse] = arguments
@@ -41,8 +42,8 @@ fn with_own_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<
     let (rows, mesh) = (sharded.lasting_cuts(|cut| cut.dim == 0), sharded.mesh().clone());
     let has_options = arguments[3..].iter().any(|flag| flag.int() != Some(0));
     let Some(indices) = arguments[1].tensor().filter(|_| rows.is_split() && !has_options) else { return Ok(None) };
-    let (output, padding) =
-        (forward(op, arguments)?[0].to_tensor().unwrap_or_default(), arguments[2].int().unwrap_or(-1));
+    let output = forward(op, arguments)?[0].to_tensor().unwrap_or_default();
+    let padding = arguments[2].int().unwrap_or(-1);
     one(attach(label, output, &[&weight], &[&indices], move |label, grad, saved, _| {
         Ok(vec![Some(if grad_enabled() {
             Tensor::f_embedding_backward(grad, &saved[0], rows.shape[0], padding, false, false)?
@@ -63,7 +64,8 @@ fn backward(
 ) -> Result<Tensor> {
     let (grad, indices) = (Sharded::on(grad, mesh, label.op)?, Sharded::on(indices, mesh, label.op)?);
     grad.reduce(label.op)?;
-    // The other axes keep what the gradient has: a cut of the columns stays one, and a cut of the batch is summed.
+    // Along the other axes the result follows `grad`: a cut of the columns stays, and a cut of the batch gives
+    // `Partial(Sum)`.
     let columns = grad.geometry.shape.len() - 1;
     let of_grad = grad
         .layout()
@@ -77,12 +79,12 @@ fn backward(
         _ => part,
     });
 
-    let (grad, indices) =
-        (grad.local_as(label.op, &of_grad)?, indices.local_as(label.op, &of_indices)?.f_flatten(0, -1)?);
-    let Located { position, foreign } = locate(&indices, &result.owned(0, mesh.coords()))?;
-    // The other ranks' rows and the padding go to one more row, which libtorch is told to skip.
+    let grad = grad.local_as(label.op, &of_grad)?;
+    let indices = indices.local_as(label.op, &of_indices)?.f_flatten(0, -1)?;
+    let Located { position, remote } = locate(&indices, &result.owned(0, mesh.coords()))?;
+    // Indices of other ranks' rows, and the padding index, point to one extra row, which libtorch is told to skip.
     let [held, width] = result.local_shape(mesh.coords())[..] else { unreachable!("a table has two dims") };
-    let position = position.f_masked_fill(&foreign.f_logical_or(&indices.f_eq(padding)?)?, held)?;
+    let position = position.f_masked_fill(&remote.f_logical_or(&indices.f_eq(padding)?)?, held)?;
     // In a narrow dtype the sum would round at each of a token's occurrences.
     let terms = widened(&grad.f_reshape([indices.numel() as i64, width])?)?;
     let table = Tensor::f_embedding_dense_backward(&terms, &position, held + 1, held, false)?;

@@ -1,4 +1,4 @@
-//! The table's entries. One says everything about an op.
+//! The table's entries. An entry holds everything that the crate knows about an op beyond its schema.
 
 use std::sync::Arc;
 
@@ -14,11 +14,12 @@ use crate::tensor::Sharded;
 use crate::tensor::deferred::Filler;
 use crate::trace::Label;
 
-/// The rule for one call of an op, or `None` if its arguments leave only the fallback.
+/// The rule for one call of an op, or `None` if a call with these arguments must take the fallback.
 pub(crate) type RuleFn = Arc<dyn Fn(&Call) -> Option<Rule> + Send + Sync>;
 /// Gives this rank's part of each result, in any dtype and strides.
 pub(crate) type Kernel = fn(&mut Site) -> Result<Vec<Tensor>>;
-/// Gives a call's results by calling other ops on its global tensors, or passes with `None`.
+/// Computes a call's results by calling other ops on its global tensors, or returns `None` to let the call go on as
+/// usual.
 pub(crate) type Replacement = fn(&'static Op, &[Value]) -> Result<Option<Values>>;
 /// As [`Replacement`], with the call's label for the DTensors and collectives that it makes itself.
 pub(crate) type LabelledReplacement = fn(&'static Op, &[Value], &Label) -> Result<Option<Values>>;
@@ -34,17 +35,17 @@ pub(crate) struct Entry {
     pub rule: Option<RuleFn>,
     /// Runs in place of the plain op where the rule says so.
     pub kernel: Option<Kernel>,
-    /// The rule is the program's, which nothing has validated.
+    /// Whether the program registered the rule, which the validator has therefore not checked.
     pub registered: bool,
-    /// libtorch defines the op by others that have rules.
+    /// libtorch decomposes the op into others that have rules.
     pub decomposes: bool,
-    /// Takes a call above autograd.
+    /// Handles a call above autograd.
     pub overrider: Option<Override>,
-    /// Takes a call below autograd, before its operands are brought up to date.
+    /// Handles a call below autograd, before its stale or lazy operands are refilled.
     pub intercept: Option<LabelledReplacement>,
-    /// Takes a call below autograd whose operands are up to date and not all replicated.
+    /// Handles a call below autograd whose operands are up to date and not all replicated.
     pub rewrite: Option<Replacement>,
-    /// Takes a call on plain CPU tensors, local ones included, for which libtorch would choose a slow kernel.
+    /// Handles a call on plain CPU tensors, local ones included, for which libtorch would choose a slow kernel.
     pub faster: Option<Replacement>,
     /// Gives the results in fake mode, for an op that has no meta kernel and would take too long to run once.
     pub fake: Option<Replacement>,
@@ -54,7 +55,7 @@ pub(crate) struct Entry {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Override {
-    /// Gives the op another backward. It gets only the calls whose first argument needs a gradient.
+    /// Gives the op another backward. The override gets only the calls whose first argument needs a gradient.
     Backward(LabelledReplacement),
     /// Computes the results from local tensors.
     Compute(LabelledReplacement),
@@ -65,41 +66,42 @@ pub(crate) enum Override {
 /// What is true of an op and not in its schema.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Quirks {
-    /// The name by which the registry and errors know it.
+    /// The name by which the loss registry and errors know the op.
     pub known_as: Option<&'static str>,
-    /// Its results share the memory of its first operand.
+    /// The results share the memory of the first operand.
     pub view: bool,
-    /// It is a view that flips the mark of lazy conjugation.
+    /// The op is a view that flips the conjugate bit.
     pub conjugates: bool,
-    /// It is a view that flips the mark of lazy negation.
+    /// The op is a view that flips the negative bit.
     pub negates: bool,
-    /// It also writes these parameters.
+    /// The op writes these parameters, although its schema does not say so.
     pub also_writes: &'static [&'static str],
-    /// It does not read these parameters if its `train` is set.
+    /// The op does not read these parameters if its argument `train` is set.
     pub ignores_in_training: &'static [&'static str],
-    /// The shapes of its results can depend on values.
+    /// The shapes of the results can depend on the operands' values.
     pub shaped_by_data: bool,
-    /// libtorch tags it as pointwise, and it is not.
+    /// libtorch wrongly tags the op as pointwise.
     pub not_pointwise: bool,
     pub algebra: Algebra,
-    /// It puts its operands side by side along a dim that they have.
+    /// The op concatenates its operands along an existing dim.
     pub joins: bool,
-    /// It copies one operand into another.
+    /// The op copies one operand into another.
     pub assigns: bool,
-    /// libtorch decomposes it, and its operands are sent to one stage before that. Else each piece would move its own view or cast of them.
+    /// The op's operands are sent to one stage before libtorch decomposes it. Otherwise each piece would send its own
+    /// view or cast of them.
     pub colocates: bool,
-    /// It divides, so a probe must not be zero.
+    /// The op divides, so a probe must be filled with ones, not zeros.
     pub divides: bool,
-    /// tch's `Display` can first reach other ranks' data by it.
+    /// The op can be the first by which tch's `Display` reaches data on other ranks.
     pub prints: bool,
-    /// It is a factory that can wait inside `deferred`.
+    /// The op is a factory that `deferred` can postpone. The filler is the in-place op that gives it its values later.
     pub filler: Option<Filler>,
-    /// It can join the recipe of a deferred tensor, as pointwise ops can.
+    /// On a deferred tensor the op can be recorded to run later, as pointwise ops can.
     pub joins_recipes: bool,
     pub reaches_storage: Option<StorageTest>,
-    /// Its kernel needs some operand laid out in a way that a copy, or a probe, may have lost.
+    /// Restores an operand's memory layout that the op's kernel needs, and that a copy or a probe may have lost.
     pub arrange: Option<Arrangement>,
-    /// Parameters that hold whatever was in memory, and so differ by rank.
+    /// Parameters that hold uninitialized memory, and so differ by rank.
     pub left_unset: &'static [&'static str],
 }
 
@@ -109,15 +111,15 @@ pub(crate) struct Table(FxHashMap<String, Entry>);
 
 impl Table {
     /// Starts an entry for each of the whitespace-separated `names`. A name has one entry.
-    pub(super) fn ops(&mut self, names: &str) -> Draft<'_> {
+    pub(super) fn ops(&mut self, names: &str) -> EntryBuilder<'_> {
         let names: Vec<String> = names.split_whitespace().map(str::to_owned).collect();
         for name in &names {
             assert!(self.0.insert(name.clone(), Entry::default()).is_none(), "{name} has two entries");
         }
-        Draft { table: self, names }
+        EntryBuilder { table: self, names }
     }
 
-    /// Gives `name` this rule. The rest of what the table says of it stays.
+    /// Gives `name` this rule, and keeps the rest of its entry.
     pub(super) fn set_rule(&mut self, name: &str, rule: Rule) {
         let (op, overload) = name.split_once('.').map_or((name, None), |(op, overload)| (op, Some(overload)));
         let known = self.find(op, overload).cloned().unwrap_or_default();
@@ -146,12 +148,12 @@ pub(crate) fn functional_name(name: &str) -> &str {
 }
 
 /// Fills in the entries of some ops; see the fields of [`Entry`].
-pub(super) struct Draft<'a> {
+pub(super) struct EntryBuilder<'a> {
     table: &'a mut Table,
     names: Vec<String>,
 }
 
-impl Draft<'_> {
+impl EntryBuilder<'_> {
     pub(super) fn rule<R: Into<Option<Rule>>>(self, rule: impl Fn(&Call) -> R + Send + Sync + 'static) -> Self {
         let rule: RuleFn = Arc::new(move |call| rule(call).into());
         self.set(|entry| entry.rule = Some(rule.clone()))
@@ -165,7 +167,8 @@ impl Draft<'_> {
         self.set(|entry| entry.decomposes = true)
     }
 
-    /// It takes one overload, and not its in-place form: the one that the name gives, or the default, or `Tensor`.
+    /// The override applies to one overload, and not to its in-place form: the overload that the name gives, or the
+    /// default, or `Tensor`.
     pub(super) fn above_autograd(self, run: LabelledReplacement) -> Self {
         self.set(|entry| entry.overrider = Some(Override::Compute(run)))
     }
@@ -192,7 +195,7 @@ impl Draft<'_> {
         self.set(|entry| entry.rewrite = Some(rewrite))
     }
 
-    /// It takes the default overload.
+    /// The faster kernel applies to the default overload.
     pub(super) fn faster(self, faster: Replacement) -> Self {
         self.set(|entry| entry.faster = Some(faster))
     }

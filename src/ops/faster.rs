@@ -1,7 +1,8 @@
 //! Products on the CPU, where libtorch's own choice of kernel can be slow.
 //!
-//! - It gives f32 to MKL, which leaves AVX-512 unused on AMD's CPUs. The oneDNN that it also holds does use it.
-//! - On a CPU with no instructions for bf16 or f16, it is many times slower in those than in f32.
+//! - libtorch gives f32 to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, which libtorch also contains, uses
+//!   it.
+//! - On a CPU with no instructions for bf16 or f16, libtorch is many times slower in those dtypes than in f32.
 //!
 //! The choice follows from the CPU and the shapes, and never from a timing, so replicas get the same bits.
 
@@ -13,14 +14,14 @@ use crate::ffi::devices::{is_narrow, onednn_linear, onednn_product};
 use crate::ffi::{Info, Op, Parameter, Value, Values, is_dry, on_local_tensors};
 use crate::{Error, Result};
 
-/// With fewer elements in all operands, looking at a product costs more than a faster kernel could save.
+/// With fewer elements in all operands together, inspecting a product costs more than a faster kernel could save.
 const FEWEST_ELEMENTS: i64 = 2048;
 /// oneDNN compiles a kernel for each shape, and takes some microseconds to find it again. That pays from this many
-/// multiplications, if no side of the product is shorter than [`SHORTEST_SIDE`].
+/// multiplications on, if no side of the product is shorter than [`SHORTEST_SIDE`].
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 22;
 const SHORTEST_SIDE: i64 = 16;
 
-/// The size of the smallest product that is worth a look.
+/// The number of elements in the smallest product that is worth inspecting.
 pub(crate) fn fewest_elements() -> Result<i64> {
     CPU.check()?;
     Ok(if CPU.onednn == OneDnn::All { 0 } else { FEWEST_ELEMENTS })
@@ -57,15 +58,20 @@ fn by_onednn(out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
     if CPU.wide_vectors {
         return onednn_product(a, b, out, add);
     }
-    // Only the switch leads here. Without AVX-512, libtorch's one way into oneDNN's f32 is a linear layer.
+    // Only `TCH_DTENSOR_ONEDNN=1` leads here. Without AVX-512, libtorch reaches oneDNN's f32 product only as a linear
+    // layer.
     if out.dim() == 3 {
-        return (0..out.size()[0]).try_for_each(|it| by_onednn(&out.f_get(it)?, &a.f_get(it)?, &b.f_get(it)?, add));
+        for batch in 0..out.size()[0] {
+            by_onednn(&out.f_get(batch)?, &a.f_get(batch)?, &b.f_get(batch)?, add)?;
+        }
+        return Ok(());
     }
-    let (product, mut out) = (onednn_linear(a, &b.f_tr()?.f_contiguous()?)?, out.shallow_clone());
+    let product = onednn_linear(a, &b.f_tr()?.f_contiguous()?)?;
+    let mut out = out.shallow_clone();
     Ok(if add { out.f_add_(&product).map(drop) } else { out.f_copy_(&product) }?)
 }
 
-/// For `mm`, `bmm` and `addmm`. A call that libtorch would refuse is passed, so that it does.
+/// For `mm`, `bmm` and `addmm`. An invalid call is left to libtorch, which raises its own error.
 pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let operands: Vec<Tensor> = arguments.iter().filter_map(Value::to_tensor).collect();
     let ([addends @ .., a, b], Some(Kind::Float)) = (&operands[..], common_kind(&operands)) else {
@@ -80,14 +86,16 @@ pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Opt
         return Ok(None);
     }
     let mut out = Tensor::f_empty(&shape, (Kind::Float, Device::Cpu))?;
-    if addends.iter().any(|addend| out.f_copy_(addend).is_err()) {
-        return Ok(None);
+    for addend in addends {
+        if out.f_copy_(addend).is_err() {
+            return Ok(None);
+        }
     }
     by_onednn(&out, a, b, !addends.is_empty())?;
     one(out)
 }
 
-/// The dtype of the operands, if they have the same and are all dense and on the CPU.
+/// The dtype of the operands, if all have the same dtype and are strided CPU tensors.
 fn common_kind(operands: &[Tensor]) -> Option<Kind> {
     let kind = operands.first()?.f_kind().ok()?;
     operands
@@ -96,26 +104,26 @@ fn common_kind(operands: &[Tensor]) -> Option<Kind> {
         .then_some(kind)
 }
 
-/// Computes in f32 what the CPU has no instructions for, and rounds the results once.
+/// Computes in f32 if the CPU has no instructions for the operands' dtype, and rounds the results once.
 pub(super) fn in_f32(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     by_way_of_f32(op, arguments, |kind| lacks_instructions(kind, Device::Cpu))
 }
 
-/// As [`in_f32`], and always for local tensors on AMD's CPUs. Attention multiplies small blocks, which MKL emulates there
-/// and oneDNN takes longer to set up than to multiply.
+/// As [`in_f32`], and always for local tensors on AMD's CPUs. Attention multiplies small blocks. On those CPUs MKL
+/// emulates such products in bf16 and f16, and oneDNN takes longer to set one up than to compute it.
 pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let is_slow = |kind| lacks_instructions(kind, Device::Cpu) || is_narrow(kind) && CPU.is_amd && on_local_tensors();
     by_way_of_f32(op, arguments, is_slow)
 }
 
-/// As [`in_f32`], and always for f16. Autocast narrows an LSTM's operands on any CPU, and oneDNN may have no f16 kernel for it even
-/// where it multiplies in that.
+/// As [`in_f32`], and always for f16. Autocast casts an LSTM's operands down on any CPU, and oneDNN may have no f16
+/// LSTM kernel even where it has f16 products.
 pub(super) fn lstm_layer(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     by_way_of_f32(op, arguments, |kind| kind == Kind::Half || kind == Kind::BFloat16 && !CPU.has_bf16_lstm)
 }
 
 fn by_way_of_f32(op: &'static Op, arguments: &[Value], is_slow: impl Fn(Kind) -> bool) -> Result<Option<Values>> {
-    // Beside narrow operands, attention's statistics and its mask are f32, and an LSTM's workspace is bytes.
+    // Even with bf16 or f16 operands, attention's logsumexp and mask are f32, and an LSTM's workspace is bytes.
     let is_narrowed = |parameter: &Parameter| !["logsumexp", "attn_mask", "workspace"].contains(&&*parameter.name);
     let narrow = arguments.iter().zip(&op.arguments).filter(|(_, parameter)| is_narrowed(parameter));
     let operands: Vec<Tensor> = narrow.filter_map(|(value, _)| value.to_tensor()).collect();

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::backward::picking;
+use super::backward::with_sharded_scatter_backward;
 use super::entry::{Table, one};
 use super::locate::{Located, Negative, check_everywhere, check_without_waiting, locate_checked, lookup};
 use super::masks::without_masks;
@@ -15,7 +15,7 @@ use crate::rules::{Call, DimLabel, KernelKind, Pattern, Rule, Token, When};
 use crate::tensor::Sharded;
 use crate::trace::Label;
 
-/// The first label of the indices' dims, beyond those of any operand's.
+/// The first label of the index tensors' dims. It is above the labels of the other operands' dims.
 const INDICES: DimLabel = 1 << 10;
 const INDEX: Token = Token::Label(INDICES);
 
@@ -50,7 +50,7 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| by_slices(call, Token::Unsplit))
         .kernel(|site| write_slices(site, Negative::FromTheEnd));
 
-    // These take a list with an index or none for each leading dim, as `x[i, :, j]` does.
+    // These ops take a list with an index tensor or `None` for each leading dim, as `x[i, :, j]` does.
     table
         .ops("index")
         .rule(index_rule)
@@ -74,18 +74,23 @@ fn check_index(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option
 
 /// For an op whose arguments begin with `self`, `dim` and `index`.
 fn check_along_dim(op: &Op, arguments: &[Value], negative: Negative) -> Result<Option<Values>> {
-    check_everywhere(op, &arguments[0], arguments[1].int().unwrap_or(0), &arguments[2], negative).map(|()| None)
-}
-
-/// After a mask, the indices' positions no longer are their dims. They are checked once it has been rewritten.
-fn check_indices(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option<Values>> {
-    let is_mask = |index: &Value| index.tensor().is_some_and(|it| matches!(it.f_kind(), Ok(Kind::Bool | Kind::Uint8)));
-    let mut indices = (0..).zip(arguments[1].items()).take_while(|(_, index)| !is_mask(index));
-    indices.try_for_each(|(dim, index)| check_everywhere(op, &arguments[0], dim, index, Negative::FromTheEnd))?;
+    check_everywhere(op, &arguments[0], arguments[1].int().unwrap_or(0), &arguments[2], negative)?;
     Ok(None)
 }
 
-/// For a tensor subclass libtorch compares with a range of classes. That checks no class, and follows the input's strides.
+/// Checks the indices before the first mask. A mask may cover several dims, so a later index's position in the list is
+/// not its dim. Those indices are checked once the mask has been rewritten.
+fn check_indices(op: &'static Op, arguments: &[Value], _: &Label) -> Result<Option<Values>> {
+    let is_mask = |index: &Value| index.tensor().is_some_and(|it| matches!(it.f_kind(), Ok(Kind::Bool | Kind::Uint8)));
+    for (dim, index) in (0..).zip(arguments[1].items()).take_while(|(_, index)| !is_mask(index)) {
+        check_everywhere(op, &arguments[0], dim, index, Negative::FromTheEnd)?;
+    }
+    Ok(None)
+}
+
+/// For a tensor subclass, libtorch's `one_hot` compares the input with a range of classes. That does not check the
+/// classes' bounds, and gives a result that follows the input's strides. This override adds the check, and makes the
+/// result contiguous.
 fn one_hot(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let (input, classes) = (op.tensor(arguments, "self")?, arguments[1].int().unwrap_or(-1));
     let result = op.decompose(arguments)?[0].to_tensor().unwrap_or_default();
@@ -103,7 +108,8 @@ fn with(mut pattern: Pattern, dim: usize, token: Token) -> Option<Pattern> {
     Some(pattern)
 }
 
-/// For gather and scatter: the index may be shorter than the other operands, and such a dim must not be split.
+/// The pattern for gather and scatter. The index may be shorter than the other operands in a dim, which must then not
+/// be split.
 fn matching(call: &Call, dim: usize) -> Pattern {
     let shapes = || call.operands.iter().map(|operand| &operand.layout.shape);
     let differs = |&other: &usize| other != dim && shapes().any(|shape| shape.get(other) != call.shape().get(other));
@@ -125,7 +131,7 @@ fn index_select(site: &mut Site) -> Result<Vec<Tensor>> {
 
 fn index_select_override(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let dim = arguments[1].int().unwrap_or(0);
-    picking(
+    with_sharded_scatter_backward(
         op,
         arguments,
         label,
@@ -141,7 +147,8 @@ fn gather_rule(call: &Call) -> Option<Rule> {
     Some(rule.linear_in(0).kernel(KernelKind::Everywhere, When::Cut(vec![dim])))
 }
 
-/// libtorch scatters into new zeros, which would be whole on every rank. These are placed as the input is, and dense.
+/// libtorch scatters into new zeros, which would be whole on every rank. Here the zeros are placed as the input is, and
+/// are never sparse.
 fn gather_backward(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [grad, input, dim, index, _sparse] = arguments else { return Ok(None) };
     let (Some(grad), Some(input), Some(dim), Some(index)) = (grad.tensor(), input.tensor(), dim.int(), index.tensor())
@@ -166,22 +173,22 @@ fn with_spare_slice(x: &Tensor, dim: i64) -> Result<Tensor> {
 }
 
 /// Runs an op that writes along `dim` of `self` by `index`, with the other ranks' writes sent to a spare slice.
-fn write_with_spare_slice(site: &mut Site, dim: i64, Located { position, foreign }: Located) -> Result<Vec<Tensor>> {
+fn write_with_spare_slice(site: &mut Site, dim: i64, Located { position, remote }: Located) -> Result<Vec<Tensor>> {
     let x = site.first();
     let size = x.size()[dim as usize];
     site.set("self", with_spare_slice(&x, dim)?);
-    site.set("index", position.f_masked_fill(&foreign, size)?);
+    site.set("index", position.f_masked_fill(&remote, size)?);
     Ok(vec![site.call_one()?.f_narrow(dim, 0, size)?])
 }
 
-/// Its index cannot be thinned out.
+/// The elements for other ranks cannot be dropped from a scatter's index, so they write to a spare slice.
 fn scatter(site: &mut Site) -> Result<Vec<Tensor>> {
     let dim = site.dims()[0];
     let located = locate_checked(site, &site.tensor("index")?, dim as usize, Negative::Refused)?;
     write_with_spare_slice(site, dim, located)
 }
 
-/// `self`, `index` and `source`, for an op that writes slices of `source` along a dim of `self`.
+/// The rule for an op on `self`, `index` and `source` that writes slices of `source` along a dim of `self`.
 fn by_slices(call: &Call, index: Token) -> Option<Rule> {
     let (dim, all) = (call.dim("dim")?, dims(call.ndim(), &[]));
     let rule = Rule::of(vec![all.clone(), vec![index], with(all.clone(), dim, index)?], vec![all]);
@@ -192,14 +199,15 @@ fn index_add_rule(call: &Call) -> Option<Rule> {
     Some(by_slices(call, if call.shape_of(1)?.is_empty() { Token::Unsplit } else { INDEX })?.addend(0))
 }
 
-/// Drops the slices that belong to other ranks, and writes the rest. On a GPU the host would wait to learn their number.
+/// Drops the slices that belong to other ranks, and writes the rest. On a GPU the host would have to wait for the
+/// number of those slices, so there they go to a spare slice.
 fn write_slices(site: &mut Site, negative: Negative) -> Result<Vec<Tensor>> {
     let dim = site.dims()[0];
-    let Located { position, foreign } = locate_checked(site, &site.tensor("index")?, dim as usize, negative)?;
+    let Located { position, remote } = locate_checked(site, &site.tensor("index")?, dim as usize, negative)?;
     if position.device().is_cuda() {
-        return write_with_spare_slice(site, dim, Located { position, foreign });
+        return write_with_spare_slice(site, dim, Located { position, remote });
     }
-    let mine = foreign.f_flatten(0, -1)?.f_logical_not()?.f_nonzero()?.f_squeeze_dim(1)?;
+    let mine = remote.f_flatten(0, -1)?.f_logical_not()?.f_nonzero()?.f_squeeze_dim(1)?;
     site.set("index", position.f_take(&mine)?);
     if let Some(source) = site.optional("source") {
         site.set("source", source.f_atleast_1d()?.f_index_select(dim, &mine)?);
@@ -207,7 +215,7 @@ fn write_slices(site: &mut Site, negative: Negative) -> Result<Vec<Tensor>> {
     site.call()
 }
 
-/// Where the indices' dims stand in the result: in place of the dims that they index if those are adjacent, else first.
+/// The first result dim that comes from the indices: the first `indexed` dim if those are adjacent, else dim 0.
 fn place_of_indices(indexed: &[usize]) -> usize {
     if indexed.windows(2).all(|pair| pair[1] == pair[0] + 1) { indexed[0] } else { 0 }
 }
@@ -235,7 +243,7 @@ fn index_put_rule(call: &Call) -> Option<Rule> {
         && mask.mask
         && call.shape_of(2)?.iter().all(|&size| size == 1)
     {
-        // One value wherever one mask is set, which is a masked fill.
+        // Writing one value wherever one mask is set is a masked fill.
         let all = dims(call.ndim(), &[]);
         let covered = all.get(mask.item..mask.item + mask.layout.shape.len())?.to_vec();
         return Some(Rule::of(vec![all.clone(), covered, vec![Token::UnsplitRun]], vec![all]));
@@ -253,65 +261,72 @@ fn index_rule(call: &Call) -> Option<Rule> {
     Some(Rule::of(vec![base, indices], vec![values]).linear_in(0).kernel(KernelKind::Everywhere, indexed_dims(call)))
 }
 
-/// The indexed dims, the local positions along each (0 where foreign), and which elements of the indices are foreign.
+/// The indexed dims, the local positions along each (0 where remote), and which elements of the indices are remote.
 fn locate_advanced(site: &Site) -> Result<(Vec<usize>, Vec<Option<Tensor>>, Tensor)> {
     let (mut dims, mut positions) = (vec![], vec![]);
-    let mut any_foreign = Tensor::f_zeros([0i64; 0], (Kind::Bool, site.first().device()))?;
+    let mut any_remote = Tensor::f_zeros([0i64; 0], (Kind::Bool, site.first().device()))?;
     for (dim, index) in site.arguments[1].items().iter().map(Value::to_tensor).enumerate() {
         positions.push(None);
         if let Some(index) = index {
-            let Located { position, foreign } =
-                locate_checked(site, &upload(&index, any_foreign.device())?, dim, Negative::FromTheEnd)?;
-            (positions[dim], any_foreign) =
-                (Some(position.f_masked_fill(&foreign, 0)?), any_foreign.f_logical_or(&foreign)?);
+            let Located { position, remote } =
+                locate_checked(site, &upload(&index, any_remote.device())?, dim, Negative::FromTheEnd)?;
+            positions[dim] = Some(position.f_masked_fill(&remote, 0)?);
+            any_remote = any_remote.f_logical_or(&remote)?;
             dims.push(dim);
         }
     }
-    Ok((dims, positions, any_foreign))
+    Ok((dims, positions, any_remote))
 }
 
 fn index(site: &mut Site) -> Result<Vec<Tensor>> {
-    let (x, (dims, positions, foreign)) = (site.first(), locate_advanced(site)?);
+    let x = site.first();
+    let (dims, positions, remote) = locate_advanced(site)?;
     if x.numel() == 0 {
         return Ok(vec![site.filled(0.0)?]);
     }
     let mut result = x.f_index(&positions)?;
     let at = place_of_indices(&dims);
-    let shape = [foreign.size(), vec![1; result.dim() - at - foreign.dim()]].concat();
-    Ok(vec![result.f_masked_fill_(&foreign.f_reshape(shape)?, 0)?])
+    let shape = [remote.size(), vec![1; result.dim() - at - remote.dim()]].concat();
+    Ok(vec![result.f_masked_fill_(&remote.f_reshape(shape)?, 0)?])
 }
 
 fn index_put(site: &mut Site) -> Result<Vec<Tensor>> {
-    let (mut x, (dims, mut positions, foreign)) = (site.first(), locate_advanced(site)?);
+    let mut x = site.first();
+    let (dims, mut positions, remote) = locate_advanced(site)?;
     if x.numel() == 0 {
         return Ok(vec![x.copy()]);
     }
     let accumulate = site.int("accumulate") == Some(1);
     if x.device().is_cuda() {
-        let (dim, size, values) = (dims[0], x.size()[dims[0]], upload(&site.tensor("values")?, x.device())?);
-        positions[dim] = positions[dim].take().map(|it| it.f_masked_fill(&foreign, size)).transpose()?;
+        let (dim, size) = (dims[0], x.size()[dims[0]]);
+        let values = upload(&site.tensor("values")?, x.device())?;
+        if let Some(position) = &mut positions[dim] {
+            *position = position.f_masked_fill(&remote, size)?;
+        }
         let written = with_spare_slice(&x, dim as i64)?.f_index_put_(&positions, &values, accumulate)?;
         return Ok(vec![written.f_narrow(dim as i64, 0, size)?]);
     }
-    let (mine, at) = (foreign.f_logical_not()?, place_of_indices(&dims));
+    let (mine, at) = (remote.f_logical_not()?, place_of_indices(&dims));
     let positions = positions.iter().map(|it| it.as_ref().map(|it| it.f_masked_select(&mine)).transpose());
     let positions = positions.collect::<Result<Vec<_>, _>>()?;
     let mut shape: Vec<i64> = (0..).zip(x.size()).filter(|(dim, _)| !dims.contains(dim)).map(|(_, it)| it).collect();
     shape.splice(at..at, mine.size());
     let values = site.tensor("values")?.f_expand(shape, false)?;
-    // A mask needs a dim.
+    // Indexing by a mask needs at least one dim.
     let values =
         values.f_unsqueeze(at as i64)?.f_index(&[vec![None; at], vec![Some(&mine.f_unsqueeze(0)?)]].concat())?;
-    Ok(vec![match site.op.arguments[0].written {
-        true => x.f_index_put_(&positions, &values, accumulate)?,
-        false => x.f_index_put(&positions, &values, accumulate)?,
-    }])
+    let written = if site.op.arguments[0].written {
+        x.f_index_put_(&positions, &values, accumulate)?
+    } else {
+        x.f_index_put(&positions, &values, accumulate)?
+    };
+    Ok(vec![written])
 }
 
 fn index_override(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let indices = arguments[1].items();
     let present: Vec<bool> = indices.iter().map(|index| index.tensor().is_some()).collect();
-    picking(
+    with_sharded_scatter_backward(
         op,
         arguments,
         label,

@@ -1,7 +1,7 @@
-//! Ops whose result's shape depends on the data, which no rule can describe. They are rewritten with ops that have one,
-//! so only the mask is gathered, never the values.
+//! Ops whose result's shape depends on the data, which no rule can describe. They are rewritten with ops that have
+//! rules, so only the mask is gathered, never the values.
 //!
-//! Each passes on arguments that one device would refuse, so that libtorch raises its own error.
+//! Each rewrite declines a call that one device would refuse, so that libtorch raises its own error.
 
 use tch::{Kind, Tensor};
 
@@ -43,7 +43,7 @@ fn nonzero(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     one(Sharded::labelled(&positions(&mask)?, sharded.mesh(), &label)?.into_tensor())
 }
 
-/// The indices by which `repeat_interleave` picks. Every rank needs all the counts to know how many there are.
+/// The indices that `repeat_interleave` selects. Every rank needs all the counts to know the number of indices.
 fn repeated_positions(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [counts] = tensors(arguments);
     let Some(sharded) = Sharded::of(&counts)? else { return Ok(None) };
@@ -54,12 +54,13 @@ fn repeated_positions(op: &'static Op, arguments: &[Value]) -> Result<Option<Val
         .into_tensor())
 }
 
-/// One index per dim of `mask`. They are DTensors if it is one, so that what they pick from a plain tensor is too.
+/// One index per dim of `mask`. If `mask` is a DTensor so are the indices, and so is what they select from a plain
+/// tensor.
 fn indices_of(mask: &Tensor) -> Result<Vec<Tensor>> {
     Ok(mask.f_nonzero()?.f_unbind(1)?)
 }
 
-/// Indexing by masks, as indexing by the positions at which they are set.
+/// Rewrites indexing by masks as indexing by the positions at which the masks are set.
 pub(super) fn without_masks(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let as_mask = |index: &Value| index.to_tensor().filter(|it| matches!(it.f_kind(), Ok(Kind::Bool | Kind::Uint8)));
     let items = arguments[1].items();
@@ -97,7 +98,8 @@ fn masked(arguments: &[Value]) -> Result<Option<(Tensor, Vec<Option<Tensor>>)>> 
 }
 
 fn masked_select(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    masked(arguments)?.map_or(Ok(None), |(values, indices)| one(values.f_index(&indices)?))
+    let Some((values, indices)) = masked(arguments)? else { return Ok(None) };
+    one(values.f_index(&indices)?)
 }
 
 fn masked_scatter(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {

@@ -24,7 +24,8 @@ pub(super) fn register(table: &mut Table) {
         .quirk(|it| it.also_writes = STATISTICS);
     table.ops("cudnn_batch_norm miopen_batch_norm").redirect(as_native).quirk(|it| it.also_writes = STATISTICS);
     table.ops("batch_norm_update_stats").quirk(|it| it.also_writes = STATISTICS);
-    // In a pipeline, each stage has updated the statistics another number of times when it gets here.
+    // In a pipeline, the stages have updated the running statistics different numbers of times when they reach
+    // backward.
     table
         .ops("native_batch_norm_backward")
         .rule(batch_norm_backward_rule)
@@ -60,7 +61,8 @@ fn batch_norm_backward_rule(call: &Call) -> Rule {
     if call.flag("train") { rule.exchanging(KernelKind::Exchanging, &[letter('n')]) } else { rule }
 }
 
-/// The vendors' kernels know only their own rank's batch. They take the arguments of libtorch's, which has a rule.
+/// cuDNN's and MIOpen's kernels see only their own rank's batch. They take the same arguments as `native_batch_norm`,
+/// which has a rule.
 fn as_native(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let mut results = Op::call_named("native_batch_norm", arguments.iter().cloned())?;
     let reserve = Tensor::f_empty([0], (Kind::Uint8, results[0].to_tensor().unwrap_or_default().device()))?;
@@ -81,7 +83,7 @@ fn moments(site: &Site, x: &Tensor, dims: &[i64]) -> Result<[Tensor; 2]> {
     let (variance, mean) = if x.numel() == 0 { (zeros()?, zeros()?) } else { x.f_var_mean_dim(dims, false, false)? };
     let share = x.numel() as f64 / (channels as f64 * site.count(dims)).max(1.0);
     let average = |terms: &Tensor| site.reduce(terms.f_mul_scalar(share)?, Reduce::Sum);
-    // E[x²] - E[x]² loses digits. For narrower input f64 has them to spare; f64 input is centred first.
+    // E[x²] - E[x]² loses digits. f64 has enough to spare for narrower input, and f64 input is centred first.
     let origin = if exact { average(&mean)? } else { zeros()? };
     let (variance, shift) = (variance.f_to_kind(Kind::Double)?, mean.f_sub(&origin)?);
     let both = average(&Tensor::f_stack(&[&shift, &variance.f_addcmul(&shift, &shift)?], 0)?)?;

@@ -40,7 +40,7 @@ fn biased_product(signature: &str) -> Rule {
     sig(signature).addend(0).linear_in(1).linear_in(2)
 }
 
-/// A product of three tensors, each of which lacks some dims, summed over some.
+/// A product of three tensors, summed over the dims `sumdim`. Each tensor lacks the dims in its `expand` argument.
 fn trilinear(call: &Call) -> Option<Rule> {
     let ndim = call.ndim() + call.ints("expand1")?.len();
     let pattern = |name| {

@@ -1,4 +1,4 @@
-//! Ops whose result is no tensor.
+//! Ops whose result is not a tensor.
 
 use super::entry::{Table, one, tensors};
 use crate::Result;
@@ -27,7 +27,8 @@ fn allclose(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
 }
 
 fn ask_local(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let ([tensor], mut arguments): (_, Values) = (tensors(arguments), arguments.iter().cloned().collect());
+    let [tensor] = tensors(arguments);
+    let mut arguments: Values = arguments.iter().cloned().collect();
     let Some(sharded) = Sharded::of(&tensor)? else { return Ok(None) };
     arguments[0] = sharded.shard.local;
     op.call(arguments).map(Some)

@@ -27,18 +27,18 @@ const BATCH_FIRST: usize = 8;
 pub(super) fn register(table: &mut Table) {
     table.ops("lstm.input gru.input").above_autograd(on_local_rows);
     table.ops("mkldnn_rnn_layer mkldnn_rnn_layer_backward").faster(lstm_layer);
-    // On CUDA a single step takes these. Their workspaces do have a row for each of the batch's.
+    // On CUDA a single time step uses these ops. Their workspaces do have a row for each row of the batch.
     table.ops("_thnn_fused_lstm_cell _thnn_fused_gru_cell").rule(|_| sig("b _ -> b _"));
     table.ops("_thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward").rule(|_| sig("b _ -> b _"));
 }
 
-/// `None` leaves the call to libtorch's decomposition: to raise its error, or, where a scope would refuse the data to
-/// move, to be judged op by op.
+/// `None` leaves the call to libtorch's decomposition. libtorch then raises its error for an invalid call, and a scope
+/// that forbids moving the data checks each op of the decomposition.
 fn on_local_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let tensors = |index: usize| arguments[index].items().iter().filter_map(Value::to_tensor).collect::<Vec<_>>();
     let (mut x, states, weights) = (tensors(0).pop().unwrap_or_default(), tensors(STATE), tensors(WEIGHTS));
-    let (layers, batch_dim) =
-        (arguments[LAYERS].int().unwrap_or(0), usize::from(arguments[BATCH_FIRST].int() == Some(0)));
+    let layers = arguments[LAYERS].int().unwrap_or(0);
+    let batch_dim = usize::from(arguments[BATCH_FIRST].int() == Some(0));
     let batch =
         |state: &Tensor| state.dim() == 3 && state.size()[1] == x.size()[batch_dim] && state.size()[0] % layers == 0;
     if x.dim() != 3 || layers < 1 || weights.len() < layers as usize || !states.iter().all(batch) {
@@ -70,7 +70,7 @@ fn on_local_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<
     let all = Rows { label, mesh, rows: &rows, batch_dim };
     for (operand, dim) in operands.iter().flatten() {
         let shape = &operand.geometry.shape;
-        let target = dim.map_or_else(|| rows.whole_beside(shape), |dim| all.layout(shape.to_vec(), dim));
+        let target = dim.map_or_else(|| rows.whole_with_owners(shape), |dim| all.layout(shape.to_vec(), dim));
         scopes::check_change(
             &op.name,
             operand,
@@ -88,7 +88,7 @@ fn on_local_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<
         return Ok(Some(run(&x, &states, &weights, layers)?.iter().map(Value::from).collect()));
     };
 
-    // The dropout between layers must be the DTensor's, so that its mask does not depend on the layout.
+    // The dropout between layers must run on the DTensor, so that its mask does not depend on the layout.
     let mut finals: Vec<Vec<Tensor>> = states.iter().map(|_| vec![]).collect();
     for (layer, weights) in (0..).zip(weights.chunks(weights.len() / layers as usize)) {
         let share = |state: &Tensor| state.f_narrow(0, layer * state.size()[0] / layers, state.size()[0] / layers);
@@ -112,7 +112,7 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    /// The batch's cuts on `dim` of a tensor of `shape`, whose size along that dim does not matter.
+    /// The layout of a tensor of `shape` whose batch is in `dim`. The size that `shape` has for that dim is ignored.
     fn layout(&self, mut shape: Vec<i64>, dim: usize) -> Layout {
         shape[dim] = self.rows.shape[self.batch_dim];
         let parts =
@@ -128,19 +128,20 @@ impl Rows<'_> {
         states: &[Tensor],
         weights: &[Tensor],
     ) -> Result<Vec<Tensor>> {
-        // With dropout between the layers, each has other operands than the call.
+        // With dropout the layers run one by one, each on other operands than the whole call, so each needs its own
+        // label.
         let read: Vec<&Tensor> = [x].into_iter().chain(states).chain(weights).collect();
         let label = label_of(self.mesh, self.label.op, self.label.fingerprint.calls, &read, &[])?;
         let held = self.rows.local_shape(self.mesh.coords())[self.batch_dim];
         let local_rows = |tensor: &Tensor, dim: usize| {
             let layout = self.layout(tensor.size(), dim);
             let local = to_local(&redistribute(tensor, self.mesh, &layout)?, &layout, false)?;
-            // The kernels refuse an empty batch, so such a rank runs one row of zeros and drops it.
+            // The kernels refuse an empty batch, so a rank without rows runs one row of zeros and drops the result.
             Ok(if held == 0 { local.f_sum_dim_intlist(dim as i64, true, None)? } else { local })
         };
         let mut temporaries = Temporaries::default();
         let local_weight = |weight: &Tensor| {
-            let whole = self.rows.whole_beside(&weight.size());
+            let whole = self.rows.whole_with_owners(&weight.size());
             let grad =
                 whole.map(|axis, part| if self.rows.parts[axis] == part { part } else { Part::Partial(Reduce::Sum) });
             to_local(&temporaries.gather(label.op, weight, self.mesh, whole)?, &grad, false)
@@ -149,21 +150,23 @@ impl Rows<'_> {
         let (state, layers) = (states[0].size(), arguments[LAYERS].int().unwrap_or(1));
         let of_output = vec![x.size()[1 - self.batch_dim], state[1], state[0] / layers * state[2]];
         let shapes = Vec::from_iter([of_output].into_iter().chain(states.iter().map(Tensor::size)));
-        let (mut locals, of_states) = (vec![local_rows(x, self.batch_dim)?], 1..1 + states.len());
+        let mut locals = vec![local_rows(x, self.batch_dim)?];
+        let of_states = 1..1 + states.len();
         locals.extend(states.iter().map(|state| local_rows(state, 1)).collect::<Result<Vec<_>>>()?);
         locals.extend(weights.iter().map(local_weight).collect::<Result<Vec<_>>>()?);
         let call = |operands: &[Tensor]| {
             let (mut arguments, states) = (arguments.clone(), &operands[of_states.clone()]);
             let is_list = matches!(arguments[STATE].view(), View::List(_));
-            (arguments[0], arguments[WEIGHTS]) =
-                ((&operands[0]).into(), Value::tensor_list(&operands[of_states.end..]));
+            arguments[0] = (&operands[0]).into();
+            arguments[WEIGHTS] = Value::tensor_list(&operands[of_states.end..]);
             arguments[STATE] = if is_list { Value::tensor_list(states) } else { (&states[0]).into() };
             let result = |it: &Value| it.to_tensor().ok_or_else(|| Error::invalid(&op.name, "a result is undefined"));
             op.call(arguments)?.iter().map(result).collect::<Result<Vec<_>>>()
         };
-        let results = match self.rows.is_absent(self.mesh.coords()) {
-            true => self.empty_results(&read, &locals, states.len(), call)?,
-            false => call(&locals)?,
+        let results = if self.rows.is_absent(self.mesh.coords()) {
+            self.empty_results(&read, &locals, states.len(), call)?
+        } else {
+            call(&locals)?
         };
         let global = |(index, (local, shape)): (usize, (Tensor, Vec<i64>))| {
             let swapped = |it: Tensor| if index == 0 && self.batch_dim == 0 { it.f_transpose(0, 1) } else { Ok(it) };
@@ -184,21 +187,18 @@ impl Rows<'_> {
         call: impl Fn(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let device = operands[0].device();
-        // Under autocast only the kernel knows their dtypes, so it takes one step on one row of zeros.
-        let stand_in = |(index, it): (usize, &&Tensor)| {
+        // Under autocast only the kernel knows the results' dtypes, so it runs one time step on one row of zeros.
+        let probe = |(index, it): (usize, &&Tensor)| {
             let mut shape = it.size();
-            shape[if index == 0 {
-                0..2
+            if index == 0 {
+                shape[..2].fill(1);
             } else if index <= states {
-                1..2
-            } else {
-                0..0
-            }]
-            .fill(1);
+                shape[1] = 1;
+            }
             Ok(Tensor::f_zeros(shape, (it.f_kind()?, device))?)
         };
         let kinds = match autocast_kind(device) {
-            Some(_) => call(&operands.iter().enumerate().map(stand_in).collect::<Result<Vec<_>>>()?)?
+            Some(_) => call(&operands.iter().enumerate().map(probe).collect::<Result<Vec<_>>>()?)?
                 .iter()
                 .map(Tensor::kind)
                 .collect(),

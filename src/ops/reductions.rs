@@ -1,4 +1,4 @@
-//! Reductions. Those whose ranks' results do not simply add up have a kernel.
+//! Reductions. An op has a kernel if the ranks' results do not simply combine by a sum, maximum or minimum.
 
 use tch::{Kind, TchError, Tensor};
 
@@ -30,11 +30,14 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| Some(Rule { combine: vec![Some(Reduce::Min), Some(Reduce::Max)], ..reduction(call)? }));
     table.ops("any").rule(|call| logical(call, Reduce::Max));
     table.ops("all").rule(|call| logical(call, Reduce::Min));
-    table.ops("prod").rule(combined).kernel(|site| twice(site, 1.0, |all| all.f_prod_dim_int(0, false, site.kind)));
+    table
+        .ops("prod")
+        .rule(combined)
+        .kernel(|site| in_two_stages(site, 1.0, |all| all.f_prod_dim_int(0, false, site.kind)));
     table
         .ops("logsumexp")
         .rule(combined)
-        .kernel(|site| twice(site, f64::NEG_INFINITY, |all| all.f_logsumexp(0, false)));
+        .kernel(|site| in_two_stages(site, f64::NEG_INFINITY, |all| all.f_logsumexp(0, false)));
     table.ops("norm linalg_vector_norm").rule(combined).kernel(norm).algebra(Algebra::Total(None));
     table.ops("var var_mean").rule(combined).kernel(|site| variance(site, Ok));
     table.ops("std std_mean").rule(combined).kernel(|site| variance(site, |variance| variance.f_sqrt()));
@@ -59,22 +62,27 @@ fn mean(site: &mut Site) -> Result<Vec<Tensor>> {
 
 /// Runs the op on this rank's part, and then `again` along dim 0 of all ranks' results: a product of products is the
 /// product, and likewise for norms and logsumexp. A rank that holds nothing gives `neutral`.
-fn twice(site: &Site, neutral: f64, again: impl FnOnce(&Tensor) -> Result<Tensor, TchError>) -> Result<Vec<Tensor>> {
+fn in_two_stages(
+    site: &Site,
+    neutral: f64,
+    again: impl FnOnce(&Tensor) -> Result<Tensor, TchError>,
+) -> Result<Vec<Tensor>> {
     let own = if site.first().numel() == 0 { site.filled(neutral)? } else { site.call_one()? };
     Ok(vec![again(&site.stack(&own)?)?])
 }
 
 fn norm(site: &mut Site) -> Result<Vec<Tensor>> {
     match site.float("ord").or(site.float("p")).unwrap_or(2.0) {
-        // It counts the elements that are not zero.
-        0.0 => twice(site, 0.0, |all| all.f_sum_dim_intlist(0, false, site.kind)),
-        order => {
-            twice(site, if order < 0.0 { f64::INFINITY } else { 0.0 }, |all| all.f_norm_scalaropt_dim(order, 0, false))
-        }
+        // The 0-norm counts the elements that are not zero.
+        0.0 => in_two_stages(site, 0.0, |all| all.f_sum_dim_intlist(0, false, site.kind)),
+        order => in_two_stages(site, if order < 0.0 { f64::INFINITY } else { 0.0 }, |all| {
+            all.f_norm_scalaropt_dim(order, 0, false)
+        }),
     }
 }
 
-/// The global mean first, because a sum of squares about zero cancels badly. As on one CPU, it works in f64.
+/// Finds the global mean first, because a sum of squares about zero cancels badly. Like libtorch on a CPU, it works in
+/// f64.
 fn variance(site: &Site, finish: fn(Tensor) -> Result<Tensor, TchError>) -> Result<Vec<Tensor>> {
     let (x, dims) = (site.first(), site.dims());
     let (count, wide) = (site.count(&dims), if x.f_is_complex()? { Kind::ComplexDouble } else { Kind::Double });
@@ -103,7 +111,8 @@ fn histc(site: &mut Site) -> Result<Vec<Tensor>> {
         let ends = site.reduce(ends, Reduce::Max)?;
         site.set("min", -ends.f_double_value(&[0])?);
         site.set("max", ends.f_double_value(&[1])?);
-        // Where all values are equal, the op widens the range about the local ones, which are those same values.
+        // If all values are equal, the op widens the range around the local values. So an empty shard borrows that
+        // value.
         if site.float("min") == site.float("max") && x.numel() == 0 {
             site.set("self", ends.f_get(1)?.f_to_kind(site.kind)?);
             return Ok(vec![site.call_one()?.f_zeros_like()?]);

@@ -1,4 +1,5 @@
-//! Ops that run along a dim. For a cumulative sum that dim may be split: ranks exchange one total per run of indices.
+//! Ops that scan along a dim. For a cumulative sum that dim may be split: ranks exchange one total per contiguous run
+//! of indices.
 
 use tch::{Kind, Tensor};
 
@@ -78,8 +79,8 @@ fn cut_dim(tensor: &Sharded, dim: i64) -> Option<usize> {
     wrap_dim(dim, layout.shape.len()).ok().filter(|&dim| layout.axes_cutting(dim).next().is_some())
 }
 
-/// Gives a cumsum along a split dim a backward that scans from the other end. libtorch's flips the gradient, which
-/// would gather it.
+/// Gives a cumsum along a split dim a backward that scans from the other end. libtorch's backward flips the gradient,
+/// which would gather it.
 fn with_reverse_scan(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let Some((input, sharded)) = differentiated(arguments)? else { return Ok(None) };
     let Some(dim) = arguments[1].int().and_then(|dim| cut_dim(&sharded, dim)) else { return Ok(None) };

@@ -1,8 +1,9 @@
-//! Ops that select by order, with global indices. Along a split dim, each rank offers its own best of each row.
+//! Ops that select by order, with global indices. Along a split dim, the ranks all-gather their best candidates of each
+//! row.
 
 use tch::{Kind, Tensor};
 
-use super::backward::picking;
+use super::backward::with_sharded_scatter_backward;
 use super::entry::Table;
 use super::site::{Site, identity};
 use crate::ffi::{Op, Value, Values};
@@ -22,10 +23,10 @@ pub(super) fn register(table: &mut Table) {
     table.ops("kthvalue mode median.dim nanmedian.dim").rule(|call| Some(over(call, &[call.dim("dim")?], false)));
 }
 
-/// For an op whose second result says where its first came from.
+/// The backward override for an op whose second result holds the indices of its first.
 fn by_its_indices(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let dim = op.argument(arguments, "dim").and_then(Value::int).unwrap_or(0);
-    picking(
+    with_sharded_scatter_backward(
         op,
         arguments,
         label,
@@ -55,17 +56,17 @@ fn best(site: &Site, op: Reduce) -> Result<Vec<Tensor>> {
         (value.f_reshape(&shape[..])?, global_index(site, &x, &dims, index)?.f_reshape(&shape[..])?)
     };
 
-    // Values travel beside the indices as the bits of a 64-bit number, which every dtype fits exactly.
+    // One all-gather carries the indices and the values, as the bits of an f64 or i64, which holds every dtype exactly.
     let wide = if x.f_is_floating_point()? { Kind::Double } else { Kind::Int64 };
     let all = site.stack(&Tensor::f_stack(&[value.f_to_kind(wide)?.f_view_dtype(Kind::Int64)?, index], 0)?)?;
-    // In index order, the op breaks ties and picks among NaNs as it does on one device.
+    // With the candidates sorted by index, the op breaks ties and picks among NaNs as it does on one device.
     let (indices, order) = all.f_select(1, 1)?.f_sort(0, false)?;
     let (value, winner) = best(&all.f_select(1, 0)?.f_gather(0, &order, false)?.f_view_dtype(wide)?, 0)?;
     let index = indices.f_gather(0, &winner.f_unsqueeze(0)?, false)?.f_squeeze_dim(0)?;
     Ok(if site.op.returns.len() == 1 { vec![index] } else { vec![value, index] })
 }
 
-/// Each rank offers `k` candidates, which beats a gather only where they are few.
+/// Each rank sends `k` candidates, which is cheaper than gathering the dim only if `k` is small.
 fn top_k_rule(call: &Call) -> Option<Rule> {
     let (dim, k) = (call.dim("dim")?, call.int("k")?);
     let few = call.shape().get(dim).is_some_and(|size| (1..=size / 2).contains(&k));
@@ -82,7 +83,8 @@ fn top_k(site: &mut Site) -> Result<Vec<Tensor>> {
     let (value, index) = x.f_topk(held, dim, largest, false)?;
     let index = if index.numel() == 0 { index } else { global_index(site, &x, &[dim], index)? };
 
-    // A short shard pads its offer with the worst value, which for the least is NaN, at an index after all others.
+    // A shard with fewer than `k` elements pads its candidates with the worst value, at an index after all others. When
+    // selecting the smallest floats, the worst value is NaN.
     let mut shape = x.size();
     shape[dim as usize] = k - held;
     let worst = identity(if largest { Reduce::Max } else { Reduce::Min }, &shape, wide, x.device())?;
@@ -97,7 +99,7 @@ fn top_k(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![values.f_narrow(dim, 0, k)?, indices.f_gather(dim, &order.f_narrow(dim, 0, k)?, false)?])
 }
 
-/// The row-major position over the global `dims` of a row-major position over the local ones.
+/// Converts a row-major position over the local `dims` into the position over the global `dims`.
 fn global_index(site: &Site, x: &Tensor, dims: &[i64], mut local: Tensor) -> Result<Tensor> {
     let (mut global, mut stride) = (local.f_zeros_like()?, 1);
     for dim in dims.iter().rev().map(|&dim| dim as usize) {

@@ -9,7 +9,7 @@ use crate::rules::engine::Choice;
 use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
-/// One call on one rank, with its operands in place.
+/// One call on one rank, after its operands have been redistributed as the choice says.
 pub(crate) struct Site<'a> {
     pub op: &'static Op,
     /// The arguments, with local tensors for the operands.
@@ -93,7 +93,8 @@ impl Site<'_> {
         Ok(self.call()?.swap_remove(0))
     }
 
-    /// A fresh tensor, reduced over the ranks that share the dims that the kernel works along.
+    /// All-reduces `tensor` in place over the ranks that split the dims that the kernel works along. `tensor` must be
+    /// newly made.
     pub(super) fn reduce(&self, tensor: Tensor, op: Reduce) -> Result<Tensor> {
         for &axis in &self.choice.crossing {
             self.mesh.group(axis).all_reduce(self.label, &tensor, op)?;
@@ -101,22 +102,24 @@ impl Site<'_> {
         Ok(tensor)
     }
 
-    /// Those ranks' tensors, stacked along a new first dim.
+    /// All-gathers `tensor` from the same ranks as [`Self::reduce`], stacked along a new first dim.
     pub(super) fn stack(&self, tensor: &Tensor) -> Result<Tensor> {
         stack(self.label, tensor, self.choice.crossing.iter().map(|&axis| self.mesh.group(axis)))
     }
 }
 
 /// `local` from every rank that these groups reach, along a new first dim.
-pub(super) fn stack<'a>(label: &Label, local: &Tensor, mut groups: impl Iterator<Item = &'a Group>) -> Result<Tensor> {
-    groups.try_fold(local.f_unsqueeze(0)?, |some, group| {
-        let mut shape = some.size();
+pub(super) fn stack<'a>(label: &Label, local: &Tensor, groups: impl Iterator<Item = &'a Group>) -> Result<Tensor> {
+    let mut stacked = local.f_unsqueeze(0)?;
+    for group in groups {
+        let mut shape = stacked.size();
         shape[0] *= group.size() as i64;
-        Ok(group.all_gather(label, &some, &vec![some.numel(); group.size()])?.f_view(&shape[..])?)
-    })
+        stacked = group.all_gather(label, &stacked, &vec![stacked.numel(); group.size()])?.f_view(&shape[..])?;
+    }
+    Ok(stacked)
 }
 
-/// The dtype in which sums of `kind` are taken.
+/// The dtype in which sums of `kind` are accumulated.
 pub(crate) fn accumulator(kind: Kind) -> Kind {
     if matches!(kind, Kind::Half | Kind::BFloat16) { Kind::Float } else { kind }
 }

@@ -1,4 +1,4 @@
-//! Ops that libtorch takes apart, and that read sizes straight from a tensor's memory.
+//! Ops that libtorch decomposes, and that read sizes straight from a tensor's memory.
 
 use super::entry::Table;
 use crate::Result;
@@ -19,7 +19,8 @@ pub(super) fn register(table: &mut Table) {
 }
 
 fn with_plain_sizes(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let (mut arguments, mut replaced): (Values, _) = (arguments.iter().cloned().collect(), false);
+    let mut arguments: Values = arguments.iter().cloned().collect();
+    let mut replaced = false;
     for index in SIZES.iter().filter_map(|name| op.position(name)) {
         let sizes = arguments[index].to_tensor().unwrap_or_default();
         let Some(sharded) = Sharded::of(&sizes)? else { continue };
@@ -27,7 +28,8 @@ fn with_plain_sizes(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
             let fact = format!("every rank needs all of the sizes in {}", sharded.describe());
             scopes::check(&op.name, Move::Operand, &Refusal { fact, remedy: "Pass their full_tensor()".into() })?;
         }
-        (arguments[index], replaced) = (full_tensor(&sizes, false)?.into(), true);
+        arguments[index] = full_tensor(&sizes, false)?.into();
+        replaced = true;
     }
-    replaced.then(|| op.call(arguments)).transpose()
+    if replaced { op.call(arguments).map(Some) } else { Ok(None) }
 }

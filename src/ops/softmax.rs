@@ -1,4 +1,4 @@
-//! Softmax and its kin. Along a split dim, ranks exchange each row's maximum and sum.
+//! Softmax, log-softmax and their backwards. Along a split dim, ranks exchange each row's maximum and sum.
 
 use tch::Tensor;
 
@@ -27,7 +27,7 @@ pub(super) fn register(table: &mut Table) {
         .ops("_log_softmax_backward_data")
         .rule(rule)
         .kernel(log_softmax_backward)
-        .intercept(loss::join_log_softmax_backward)
+        .intercept(loss::fuse_log_softmax_backward)
         .quirk(|it| it.known_as = Some("log_softmax_backward"));
 }
 
@@ -35,23 +35,23 @@ fn rule(call: &Call) -> Option<Rule> {
     Some(Rule { alike: true, ..along(call.ndim(), &[]).exchanging(KernelKind::Exchanging, &call.dims("dim")?) })
 }
 
-/// This rank's `x - peak`, and per row the global `peak` and `sum(exp(x - peak))`.
+/// This rank's `x - max`, and per row the global `max` and `sum(exp(x - max))`.
 fn statistics(site: &Site) -> Result<[Tensor; 3]> {
     let (x, dims) = (site.first().f_to_kind(site.kind)?, site.dims());
     let x = widened(&x)?;
-    let peak = if x.numel() == 0 {
+    let max = if x.numel() == 0 {
         identity(Reduce::Max, &x.f_sum_dim_intlist(&dims[..], true, None)?.size(), x.f_kind()?, x.device())?
     } else {
         x.f_amax(&dims[..], true)?
     };
     // A shard that is all -inf must add nothing, not NaN.
-    let shift = peak.f_masked_fill(&peak.f_isneginf()?, 0.0)?;
+    let shift = max.f_masked_fill(&max.f_isneginf()?, 0.0)?;
     let sum = x.f_sub(&shift)?.f_exp_()?.f_sum_dim_intlist(&dims[..], true, None)?;
-    let all = site.stack(&Tensor::f_stack(&[peak, sum], 0)?)?;
-    let (peaks, sums) = (all.f_select(1, 0)?, all.f_select(1, 1)?);
-    let peak = peaks.f_amax(0, false)?;
-    let sum = peaks.f_sub(&peak)?.f_exp_()?.f_mul_(&sums)?.f_sum_dim_intlist(0, false, None)?;
-    Ok([x.f_sub(&peak)?, peak, sum])
+    let all = site.stack(&Tensor::f_stack(&[max, sum], 0)?)?;
+    let (maxima, sums) = (all.f_select(1, 0)?, all.f_select(1, 1)?);
+    let max = maxima.f_amax(0, false)?;
+    let sum = maxima.f_sub(&max)?.f_exp_()?.f_mul_(&sums)?.f_sum_dim_intlist(0, false, None)?;
+    Ok([x.f_sub(&max)?, max, sum])
 }
 
 fn softmax(site: &mut Site) -> Result<Vec<Tensor>> {
@@ -61,8 +61,8 @@ fn softmax(site: &mut Site) -> Result<Vec<Tensor>> {
 
 /// A row that is all -inf gives zeros.
 fn safe_softmax(site: &mut Site) -> Result<Vec<Tensor>> {
-    let [mut shifted, peak, sum] = statistics(site)?;
-    Ok(vec![shifted.f_exp_()?.f_div_(&sum)?.f_masked_fill_(&peak.f_isneginf()?, 0.0)?])
+    let [mut shifted, max, sum] = statistics(site)?;
+    Ok(vec![shifted.f_exp_()?.f_div_(&sum)?.f_masked_fill_(&max.f_isneginf()?, 0.0)?])
 }
 
 fn log_softmax(site: &mut Site) -> Result<Vec<Tensor>> {

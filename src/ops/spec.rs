@@ -17,9 +17,9 @@ use crate::fingerprint::hash;
 pub(crate) enum How {
     Rule(RuleFn),
     Decompose,
-    /// It is an `out=` form of this op.
+    /// The op is an `out=` form of this functional op.
     Out(&'static Op),
-    /// It is the in-place form of this view.
+    /// The op is the in-place form of this view.
     Reshaping(&'static Op),
     NoRule,
 }
@@ -30,7 +30,7 @@ pub(crate) struct OpSpec {
     /// A hash of the op's name, which is the same in every process.
     pub hash: u64,
     pub how: How,
-    /// Whether the rule is the program's.
+    /// Whether the program registered the rule.
     pub registered: bool,
     pub kernel: Option<Kernel>,
     pub overrider: Option<Override>,
@@ -47,18 +47,19 @@ pub(crate) struct OpSpec {
     pub generator: Option<usize>,
     pub device: Option<usize>,
     pub size: Option<usize>,
-    /// Per result, the position of the written argument that it is.
+    /// Per result, the position of the written argument that the op returns as that result, if any.
     pub returned: Vec<Option<usize>>,
     /// Whether the op may change the shape or strides of what it writes.
     pub resizes: bool,
-    /// Set once libtorch has said so, which takes it milliseconds.
+    /// Set once libtorch has reported that the op has no meta kernel. Asking again would take milliseconds.
     pub lacks_meta_kernel: Cell<bool>,
 }
 
 impl OpSpec {
     pub(crate) fn of(op: &'static Op) -> Self {
         let entry = TABLE.read().get(op).cloned().unwrap_or_default();
-        // An `out=` form goes by way of the functional one, and a composite by way of its pieces.
+        // An `out=` form is handled through its functional form, and a composite through the ops that it decomposes
+        // into.
         let direct = !op.has_outs() && !op.composite;
         let quirks = if op.has_outs() { Quirks::default() } else { entry.quirks };
         let written = |it: &Parameter| it.written || entry.quirks.also_writes.contains(&it.name.as_str());
@@ -99,7 +100,7 @@ impl OpSpec {
         self.quirks.known_as.unwrap_or(&self.op.name)
     }
 
-    /// Calls the op on plain tensors that stand in for its operands: copies, slices or probes.
+    /// Calls the op on plain tensors in place of its operands: copies, slices or probes.
     pub(crate) fn call_plain(&self, mut arguments: Values) -> Result<Values> {
         if let Some(arrange) = self.quirks.arrange {
             arrange(self.op, &mut arguments)?;
@@ -107,20 +108,22 @@ impl OpSpec {
         self.op.call(arguments)
     }
 
-    /// Whether a call that moves nothing is just the plain op on the local tensors, which writes its first at most.
+    /// Whether a call that moves no data is just the plain op on the local tensors, and writes at most its first
+    /// operand.
     pub(crate) fn allows_fast_path(&self) -> bool {
         let by_rule = matches!(self.how, How::Rule(_)) && self.intercept.is_none() && self.rewrite.is_none();
         by_rule && !self.op.random && self.tensors.iter().all(|&(position, written)| position == 0 || !written)
     }
 
-    /// Whether the op only reads the operands that it does not write, so that copies on another stage can stand in for them.
+    /// Whether the operands may be sent to one stage before the op runs. The op must only read the operands that it
+    /// does not write, so that copies can replace them.
     pub(crate) fn colocates(&self) -> bool {
         let is_one_call = matches!(self.how, How::Rule(_) | How::NoRule | How::Out(_)) && !self.is_composite_out();
         let computes = matches!(self.overrider, Some(Override::Compute(_)));
         (is_one_call || computes || self.quirks.colocates) && !self.quirks.view && self.quirks.reaches_storage.is_none()
     }
 
-    /// Whether it does nothing but make or write tensors, in shapes that do not depend on any values.
+    /// Whether the op only makes or writes tensors, in shapes that do not depend on any values.
     pub(crate) fn is_shaped_by_arguments(&self) -> bool {
         let Self { op, quirks, .. } = self;
         let gives_tensors = !op.returns.is_empty() && op.returns.iter().all(|it| it.ty == Type::Tensor);
@@ -129,7 +132,7 @@ impl OpSpec {
         op.is_builtin() && gives_tensors && !is_special
     }
 
-    /// Whether it is an `out=` op that libtorch composes of others, which dispatch takes above autograd.
+    /// Whether this is a composite `out=` op, which dispatch handles above autograd.
     pub(crate) fn is_composite_out(&self) -> bool {
         self.resizes && is_composite_out(self.op)
     }
@@ -152,7 +155,7 @@ fn twin<'a>(name: &str, parameters: impl Iterator<Item = &'a Parameter> + Clone)
 
 fn how(op: &'static Op, entry: &Entry) -> How {
     let name = functional_name(&op.name);
-    // These work through lists of tensors, one op for each.
+    // These ops loop over lists of tensors, and call one op for each.
     if name.starts_with("_foreach_") || entry.quirks.view && op.returns.is_empty() {
         return How::Decompose;
     }
@@ -182,7 +185,7 @@ pub(crate) fn rule_of(full_name: &str) -> Option<RuleFn> {
     if let How::Rule(rule) = OpSpec::of(Op::find(full_name)?).how { Some(rule) } else { None }
 }
 
-/// The overloads that must come to the key above autograd.
+/// The overloads that must stop at the dispatch key above autograd.
 pub(crate) fn overridden() -> Vec<Overridden> {
     let named = |(name, entry): (&str, &Entry)| {
         let backward_only = matches!(entry.overrider?, Override::Backward(_));
@@ -195,7 +198,7 @@ pub(crate) fn overridden() -> Vec<Overridden> {
     table.entries().filter_map(named).chain(by_schema.map(|op| Overridden { op, backward_only: false })).collect()
 }
 
-/// The overloads that must come to the last key.
+/// The overloads that must stop at the last dispatch key, just before the CPU's kernels.
 pub(crate) fn with_faster_kernels() -> Vec<&'static Op> {
     TABLE.read().entries().filter(|(_, entry)| entry.faster.is_some()).filter_map(|(name, _)| Op::find(name)).collect()
 }

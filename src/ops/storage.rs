@@ -1,5 +1,5 @@
-//! Ops that can reach past a tensor into its storage. They have no rule, and are refused where they do so on a storage
-//! that is spread over the ranks.
+//! Ops that can reach past a tensor into its storage. They have no rule, and a call that does so is refused if the
+//! storage is distributed over the ranks.
 
 use super::entry::{Table, one, tensors};
 use crate::ffi::autograd::{grad_enabled, in_backward};
@@ -21,7 +21,8 @@ pub(super) fn register(table: &mut Table) {
     table.ops("to.dtype_layout").redirect(before_reading);
 }
 
-/// Makes the memory readable where it can be. tch's conversions of a tensor to Rust's types then work on all ranks.
+/// Makes the memory readable if that is possible, so that tch's conversions of a tensor to Rust's types work on all
+/// ranks.
 fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let Some(tensor) = arguments[0].tensor() else { return Ok(None) };
     let Some(shard) = tensor.info().payload::<Shard>() else { return Ok(None) };
@@ -30,9 +31,10 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
         return Ok(None);
     }
     let is_converted = match arguments[1].int() {
-        // A number is first moved to the CPU.
+        // Before reading a single number, tch moves the tensor to the CPU.
         None => tensor.numel() == 1 && matches!(arguments[3].view(), View::Device(device) if device >> 8 == 0),
-        // Any other tensor is only cast. A model does that too, and only a row must be taken for a conversion.
+        // Before reading any other tensor, tch only casts it. A model casts too, so a cast counts as a conversion only
+        // for a row of a `Shard(0)` tensor, and not for a tensor on a stage.
         Some(dtype) => {
             let is_for_products = tensor.requires_grad() && grad_enabled() && NARROW_DTYPES.contains(&dtype);
             !is_for_products && shard.layout(&tensor.size()).owners().all(|(_, owner)| !owner.is_stage)
@@ -54,7 +56,7 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
     op.call(std::iter::once(everywhere.into()).chain(arguments[1..].iter().cloned()).collect()).map(Some)
 }
 
-/// Casts a tensor that has an owner by an op that is not taken for a conversion.
+/// Casts a tensor that has an owner by an op that [`before_reading`] does not mistake for a conversion.
 fn cast_at_owner(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [tensor, like] = tensors(arguments);
     let has_owner = Sharded::of(&tensor)?.is_some_and(|it| it.shard.sharding.has_owner);
@@ -65,7 +67,7 @@ fn ints(value: &Value) -> Vec<i64> {
     value.items().iter().filter_map(Value::int).collect()
 }
 
-/// A gathered copy holds only the tensor's own elements.
+/// Whether `as_strided` reaches beyond the tensor's own elements, which are all that a gathered copy holds.
 fn leaves_its_elements(arguments: &[Value], tensor: &Sharded) -> bool {
     let Geometry { shape, strides, offset } = &tensor.geometry;
     let (new_shape, new_strides) = (ints(&arguments[1]), ints(&arguments[2]));
@@ -76,7 +78,7 @@ fn leaves_its_elements(arguments: &[Value], tensor: &Sharded) -> bool {
     !(tensor.layout().reduced().is_whole() || same || tensor.geometry.is_dense() && inside)
 }
 
-/// A tensor of another shape gets new memory.
+/// Whether a resize would separate the tensor from its views: a tensor of another shape gets new memory.
 fn leaves_views_behind(arguments: &[Value], tensor: &Sharded) -> bool {
     let shape = arguments[1].tensor().map_or_else(|| ints(&arguments[1]), |like| like.size());
     shape != tensor.geometry.shape[..] && tensor.has_other_views()

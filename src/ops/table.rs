@@ -39,7 +39,9 @@ pub(crate) fn builtin() -> Table {
         views::register,
     ];
     let mut table = Table::default();
-    families.iter().for_each(|register| register(&mut table));
+    for register in families {
+        register(&mut table);
+    }
     table
 }
 
@@ -51,11 +53,10 @@ pub(crate) fn generation() -> u64 {
 
 /// Gives an op a sharding rule for the whole process, in place of any that it has.
 ///
-/// `op` is libtorch's name for it, as a trace or the log shows for a fallback: `"renorm"` for every overload, in place
-/// too, or `"median.dim"` for one. Every rank must register the same rules. The op then runs as it is on local
-/// tensors, so the rule must be true of it; only the results' shapes are checked.
-/// Ops that the crate takes apart itself, such as
-/// `nonzero` and `nll_loss_forward`, still try that first.
+/// `op` is libtorch's name for the op, as a trace or the log shows it for a fallback: `"renorm"` for every overload, in
+/// place too, or `"median.dim"` for one. Every rank must register the same rules. The op then runs unchanged on local
+/// tensors, so the rule must be correct; only the results' shapes are checked. For ops that the crate rewrites itself,
+/// such as `nonzero` and `nll_loss_forward`, the rewrite is still tried first.
 ///
 /// ```
 /// use tch_dtensor::{Rule, register_rule};

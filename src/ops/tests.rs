@@ -16,7 +16,7 @@ fn listed(source: &str, start: &str) -> Vec<&'static Op> {
 }
 
 #[test]
-fn the_table_allows_every_shortcut_of_the_shim() {
+fn the_table_allows_every_fast_path_of_the_shim() {
     let ops = listed(include_str!("../ffi/cpp/unboxed.cpp"), " install<");
     assert!(ops.len() > 40);
     for op in ops {

@@ -14,7 +14,8 @@ use crate::rules::{Call, KernelKind, Pattern, Rule, Size, Token, When, sig};
 
 pub(super) fn register(table: &mut Table) {
     table.ops("alias detach").rule(|_| sig("* -> *").rearranging()).algebra(Algebra::Same);
-    // `storage.rs` needs a view that brings a tensor from its owner to all ranks, and programs have no use for this one.
+    // `storage.rs` needs a view that broadcasts a tensor from its owner. Programs have no use for `lift_fresh`, so it
+    // serves.
     table
         .ops("lift_fresh")
         .rule(|_| Rule { on_all_ranks: true, ..sig("* -> *").rearranging() })
@@ -39,7 +40,7 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| {
             let dim = call.dim("dim")?;
             let size = *call.shape().get(dim)?;
-            Some(Rule { stretches: vec![bounds(call, size)], ..slice(call, size, dim).rearranging() })
+            Some(Rule { slices: vec![bounds(call, size)], ..slice(call, size, dim).rearranging() })
         })
         .quirk(|it| it.prints = true);
     table.ops("slice_backward").rule(|call| {
@@ -62,13 +63,13 @@ pub(super) fn register(table: &mut Table) {
     table.ops("unbind").rule(|call| dropping(call, call.ndim()).map(viewing));
     table
         .ops("select_backward")
-        .rule(|call| Some(with_row(spread(dropping(call, call.ndim() + 1)?), call, call.ints("input_sizes")?)))
+        .rule(|call| Some(with_row(view_backward(dropping(call, call.ndim() + 1)?), call, call.ints("input_sizes")?)))
         .kernel(|site| at_local_row(site, site.choice.outputs[0].owned(0, site.mesh.coords())));
     table
         .ops("select_scatter")
         .rule(|call| dropping(call, call.ndim()).map(|(base, part)| Rule::of(vec![base.clone(), part], vec![base])));
     table.ops("diagonal").rule(|call| diagonal(call, call.ndim()).map(viewing));
-    table.ops("diagonal_backward").rule(|call| diagonal(call, call.ndim() + 1).map(spread));
+    table.ops("diagonal_backward").rule(|call| diagonal(call, call.ndim() + 1).map(view_backward));
     table
         .ops("diagonal_scatter")
         .rule(|call| diagonal(call, call.ndim()).map(|(base, part)| Rule::of(vec![base.clone(), part], vec![base])));
@@ -78,7 +79,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("unfold").rule(|call| Some(viewing(windows(call.ndim(), call.dim("dimension")?))));
     table.ops("unfold_backward").rule(|call| {
         let ndim = call.ints("input_sizes")?.len();
-        Some(spread(windows(ndim, call.dim_among("dim", ndim)?)))
+        Some(view_backward(windows(ndim, call.dim_among("dim", ndim)?)))
     });
 
     table
@@ -87,7 +88,8 @@ pub(super) fn register(table: &mut Table) {
             // libtorch skips a 1-D empty tensor, whatever the others' shapes.
             let ndim = call.operands.iter().map(|operand| operand.layout.shape.len()).max()?;
             let rule = along(ndim, &[]).periodic(call.dim_among("dim", ndim)?, 0).linear_in(0);
-            // Backward joins what a split took apart. A program's own `cat` gets a cut that more reshapes can keep.
+            // In backward, `cat` undoes a split, so the result keeps the operands' sections. In forward, the result
+            // gets a cut that survives more reshapes.
             Some(Rule { joins_sections: call.joins_in_backward, ..rule })
         })
         .algebra(Algebra::Stack)
@@ -130,7 +132,8 @@ fn view_as_result(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![site.first().f_view(&site.result_shape()[..])?])
 }
 
-/// Lets a row of a stack of this shape stay with its owner. All ranks get a single number, as from any other op.
+/// Lets `select` leave a row of a tensor of the shape `stack` on the rank that has it. An element of a 1-D tensor goes
+/// to all ranks, as from any other op.
 fn with_row(rule: Rule, call: &Call, stack: &[i64]) -> Rule {
     let is_row = stack.len() > 1 && call.dim_among("dim", stack.len()) == Some(0);
     let row = call.int("index").filter(|_| is_row).map(|index| if index < 0 { index + stack[0] } else { index });
@@ -161,7 +164,7 @@ fn swapped(ndim: usize, a: usize, b: usize) -> Rule {
     permuted(order.into_iter().take(ndim), ndim)
 }
 
-/// What a slice takes of a dim of `size`, but for its step.
+/// The range that a slice takes of a dim of `size`, ignoring its step.
 fn bounds(call: &Call, size: i64) -> Range<i64> {
     let bound = |name, default| {
         call.int(name).map_or(default, |at| if at < 0 { at.saturating_add(size) } else { at }.clamp(0, size))
@@ -187,13 +190,13 @@ fn split(call: &Call, argument: &'static str) -> Option<Rule> {
     let size = *call.shape().get(dim)?;
     let sizes: Vec<i64> = sizes.iter().map(|&piece| piece.min(size)).collect();
     let rule = along(call.ndim(), &[]).periodic(dim, sizes.iter().fold(0, |a, &b| gcd(a, b)));
-    // One size stands for as many pieces as it takes.
+    // A single size, as `split` has, repeats until the dim is covered.
     let pieces = sizes
         .iter()
         .cycle()
         .take_while(|&&piece| piece > 0)
         .scan(0, |end, piece| (*end < size).then(|| std::mem::replace(end, size.min(*end + piece))..*end));
-    let rule = Rule { stretches: pieces.collect(), ..rule };
+    let rule = Rule { slices: pieces.collect(), ..rule };
     Some(rule.size(argument, Size::Scaled(sizes.into(), dim)).rearranging())
 }
 
@@ -214,7 +217,7 @@ fn windows(ndim: usize, dim: usize) -> (Pattern, Pattern) {
 }
 
 /// The backward of a view puts the gradient into zeros of `input_sizes`.
-fn spread((base, view): (Pattern, Pattern)) -> Rule {
+fn view_backward((base, view): (Pattern, Pattern)) -> Rule {
     unary(view, base).linear_in(0).size("input_sizes", Size::Output)
 }
 

@@ -9,7 +9,8 @@ pub(crate) enum Algebra {
     Other,
     /// The result has the values of the last operand. Autograd chooses among such ops by reference counts.
     Same,
-    /// The op is commutative and associative in its two operands. A last number scales the second term.
+    /// The op is commutative and associative in its two operands. A trailing scalar, such as `alpha`, scales the
+    /// second.
     Terms(Reduce),
     /// As a sum, with the second term negated.
     Difference,
@@ -19,10 +20,11 @@ pub(crate) enum Algebra {
     Cast,
     /// The op reads only the shape, dtype and layout of its first operand.
     Constant,
-    /// The result is the operand at one index.
+    /// The result is the operand at one index, as for `select`.
     Pick,
-    /// The result holds the operands side by side.
+    /// The result holds the operands side by side, as for `cat` and `stack`.
     Stack,
-    /// The op reduces dims, and the order of their elements does not matter. It has its reduction if that is a [`Reduce`].
+    /// The op reduces dims, and the order of their elements does not matter. The field is the reduction, if [`Reduce`]
+    /// has it.
     Total(Option<Reduce>),
 }

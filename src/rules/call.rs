@@ -1,4 +1,4 @@
-//! All that a rule may know of a call. It is the same on every rank, and all of it is in the cache key.
+//! The facts about a call that a rule may read. They are the same on every rank, and all are in the cache key.
 
 use crate::layout::{Axes, Dims, Layout, wrap_dim};
 
@@ -21,7 +21,7 @@ impl Number {
     }
 }
 
-/// An argument that is no tensor. Booleans and enums are integers.
+/// An argument that is not a tensor. Booleans and enums are integers.
 #[derive(Clone, Debug)]
 pub(crate) enum Arg {
     Int(i64),
@@ -32,23 +32,23 @@ pub(crate) enum Arg {
 /// A tensor argument, or an item of a list of tensors.
 #[derive(Clone, Debug)]
 pub(crate) struct OperandFacts {
-    /// Which of the op's tensor parameters it was passed for.
+    /// The index of the operand's parameter among the op's tensor parameters.
     pub slot: usize,
-    /// Its position in the list, or 0.
+    /// The operand's position in its list, or 0.
     pub item: usize,
     pub layout: Layout,
-    /// The mesh axes along which it is gathered on use.
+    /// The mesh axes along which the operand is FSDP-sharded.
     pub fsdp_axes: Axes,
     pub dtype: i8,
     pub itemsize: usize,
-    /// Whether it holds real floats of two bytes or more.
+    /// Whether the dtype is a real float of two bytes or more.
     pub float: bool,
-    /// Whether its elements are booleans or bytes, which select where they index.
+    /// Whether the dtype is bool or u8, so that as an index the operand is a mask.
     pub mask: bool,
     pub complex: bool,
-    /// Set if libtorch made the tensor of a number.
+    /// Set if the operand is a scalar that libtorch wrapped in a tensor.
     pub number: Option<Number>,
-    /// Whether the op writes to it, so that it cannot move.
+    /// Whether the op writes to the operand, which therefore cannot move.
     pub written: bool,
 }
 
@@ -74,12 +74,12 @@ impl OperandFacts {
 /// A tensor result, or an item of a list of them.
 #[derive(Clone, Debug)]
 pub(crate) struct OutputFacts {
-    /// Which of the op's results it is.
+    /// The index among the op's results.
     pub slot: usize,
     pub shape: Dims,
     pub dtype: i8,
     pub itemsize: usize,
-    /// Whether it holds real floats of two bytes or more.
+    /// Whether the dtype is a real float of two bytes or more.
     pub float: bool,
 }
 
@@ -92,7 +92,7 @@ pub(crate) struct Call<'a> {
     pub view: bool,
     /// Whether the first result is the first operand.
     pub in_place: bool,
-    /// Whether the op puts its operands side by side, and backward calls it.
+    /// Whether the op is a concatenation that backward calls.
     pub joins_in_backward: bool,
 }
 

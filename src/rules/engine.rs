@@ -2,7 +2,7 @@
 //!
 //! Per mesh axis the candidates are few: all replicated, a cut that some operand already has, or a linear set whose
 //! members are all already Partial. With more freedom the engine would scatter and gather around each layer, where
-//! two all-reduces per block are enough. If one rank holds an operand, the only candidate is to run there.
+//! two all-reduces per block are enough. If an operand has an owner, the only candidate is to run at an owner.
 
 use super::call::{Call, OperandFacts, OutputFacts};
 use super::rule::{DimLabel, KernelKind, Rule, When, nth};
@@ -14,12 +14,12 @@ pub(crate) struct Choice {
     /// Per operand, the layout that the op is to see.
     pub inputs: Vec<Layout>,
     pub outputs: Vec<Layout>,
-    /// The axes whose cut came from operands that are gathered on use, as the results then are.
+    /// The axes whose cut came from FSDP-sharded operands. The results are FSDP-sharded along them too.
     pub fsdp_axes: Axes,
     /// The axes along which only the first rank may add the addend.
     pub once: Vec<usize>,
     pub kernel: Option<KernelKind>,
-    /// The axes whose cuts call for the kernel.
+    /// The axes whose cuts make the kernel necessary. The kernel's collectives run along them.
     pub crossing: Vec<usize>,
     /// Whether the op writes to a moved copy of an operand, which is then stored back.
     pub writes_back: bool,
@@ -32,17 +32,18 @@ impl Choice {
     }
 }
 
-/// What one mesh axis does.
+/// What one mesh axis does in a call. The three flags say whether the axis goes into [`Choice`]'s `fsdp_axes`, `once`
+/// and `crossing`.
 #[derive(Clone, Default, PartialEq)]
 struct Candidate {
     inputs: Vec<Part>,
     outputs: Vec<Part>,
-    fsdp_axes: bool,
+    is_fsdp: bool,
     once: bool,
     crosses: bool,
 }
 
-/// A rule laid over the shapes of one call.
+/// A rule applied to the shapes of one call.
 pub(crate) struct Engine<'a> {
     pub rule: &'a Rule,
     pub call: &'a Call<'a>,
@@ -72,7 +73,7 @@ impl<'a> Engine<'a> {
         Some(engine)
     }
 
-    /// Every valid choice. What the op writes stays where it is, unless no choice allows that.
+    /// Every valid choice. An operand that the op writes keeps its layout, unless no choice allows that.
     pub(crate) fn choices(&self) -> Vec<Choice> {
         let axes = 0..self.call.operands[0].layout.mesh.len();
         let combinations = axes.fold(vec![vec![]], |all: Vec<Vec<Candidate>>, axis| {
@@ -91,13 +92,13 @@ impl<'a> Engine<'a> {
             let moves: Vec<(usize, Step)> = self.moves(choice).collect();
             let now: f64 =
                 moves.iter().map(|(index, step)| step.cost() * self.call.operands[*index].itemsize as f64).sum();
-            let owed = choice.outputs.iter().zip(self.outputs).map(|(layout, output)| {
+            let pending = choice.outputs.iter().zip(self.outputs).map(|(layout, output)| {
                 layout.steps_to(&layout.reduced()).iter().map(Step::cost).sum::<f64>() * output.itemsize as f64
             });
-            let bytes = if moves.is_empty() { 0.0 } else { 1.0 + now + owed.sum::<f64>() };
+            let bytes = if moves.is_empty() { 0.0 } else { 1.0 + now + pending.sum::<f64>() };
             let parts = choice.inputs.iter().flat_map(|layout| &layout.parts);
-            // What is gathered on use moves in any case. Neither that nor a move along one axis may tip another away from
-            // where it is.
+            // FSDP's all-gathers happen in every choice, so they do not count as moving axes. Axes are counted before
+            // bytes so that neither those gathers nor a move along one axis can make a move along another axis win.
             let unasked =
                 moves.iter().filter(|(index, step)| !self.call.operands[*index].fsdp_axes.contains(step.axis));
             let moving_axes = unasked.map(|(_, step)| step.axis).collect::<Axes>().bits().count_ones();
@@ -129,19 +130,19 @@ impl<'a> Engine<'a> {
     }
 
     fn candidates(&self, axis: usize) -> Vec<Candidate> {
-        if let Some(candidate) = self.at_holder(axis).or_else(|| self.row_at_owner(axis)) {
+        if let Some(candidate) = self.at_owner(axis).or_else(|| self.row_at_owner(axis)) {
             return vec![candidate];
         }
         let operands = &self.call.operands;
         let cuts = || operands.iter().enumerate().filter_map(|(index, it)| Some((index, it.layout.parts[axis].cut()?)));
-        let is_gathered_on_use = |index: usize| operands[index].fsdp_axes.contains(axis);
+        let is_fsdp_sharded = |index: usize| operands[index].fsdp_axes.contains(axis);
         let is_one_number = |index: usize| operands[index].layout.shape.iter().all(|&size| size == 1);
-        // A cut that only saves memory gives way to activations. It stays in an optimizer's step, where a variable
-        // meets only tensors that are cut like it, and numbers.
-        let fsdp_axes = (0..operands.len()).all(|index| is_gathered_on_use(index) || is_one_number(index))
-            && cuts().all(|(index, _)| is_gathered_on_use(index));
-        let can_stay = cuts().filter(|&(index, _)| fsdp_axes || !is_gathered_on_use(index) || operands[index].written);
-        let cut = can_stay.filter_map(|(index, cut)| Some(Candidate { fsdp_axes, ..self.cut(index, cut)? }));
+        // An FSDP cut only saves memory, so it gives way to the activations' layout. It stays in an optimizer's step,
+        // where a variable's only fellow operands are scalars and tensors that are FSDP-sharded too.
+        let is_fsdp = (0..operands.len()).all(|index| is_fsdp_sharded(index) || is_one_number(index))
+            && cuts().all(|(index, _)| is_fsdp_sharded(index));
+        let can_stay = cuts().filter(|&(index, _)| is_fsdp || !is_fsdp_sharded(index) || operands[index].written);
+        let cut = can_stay.filter_map(|(index, cut)| Some(Candidate { is_fsdp, ..self.cut(index, cut)? }));
         let linear = self.rule.linear.iter().filter_map(|set| self.linear(axis, set));
         let replicated = Candidate {
             inputs: vec![Part::Replicate; operands.len()],
@@ -158,7 +159,8 @@ impl<'a> Engine<'a> {
                 candidates.push(candidate);
             }
         }
-        // An axis of one rank moves nothing, whatever the others do. So it can choose alone: the most sharded candidate.
+        // An axis of one rank moves nothing, whatever the other axes do. So it takes its most sharded candidate at
+        // once.
         if operands[0].layout.mesh[axis] == 1 {
             let replicated = |it: &Candidate| it.inputs.iter().filter(|part| part.cut().is_none()).count();
             return Vec::from_iter(candidates.into_iter().min_by_key(replicated));
@@ -166,16 +168,16 @@ impl<'a> Engine<'a> {
         candidates
     }
 
-    /// The candidate that runs where the written operand lies, or else at the last of the operands' owners.
-    fn at_holder(&self, axis: usize) -> Option<Candidate> {
+    /// The candidate that runs at the owner of the written operand, or else at the last of the operands' owners.
+    fn at_owner(&self, axis: usize) -> Option<Candidate> {
         let operands = &self.call.operands;
         let owner = match operands.iter().find(|it| it.written) {
             Some(written) => written.layout.parts[axis].owner()?,
-            // All ranks need a result that is no tensor.
+            // All ranks need a result that is not a tensor.
             None if self.outputs.is_empty() || self.rule.on_all_ranks => return None,
             None => operands.iter().filter_map(|it| it.layout.parts[axis].owner()).max()?,
         };
-        // All ranks get an element of a row, so that one alone can read it.
+        // A 0-dim view of an owned row goes to all ranks, so that any rank can then read it without the others.
         if !owner.is_stage && self.call.view && self.outputs.iter().all(|it| it.shape.is_empty()) {
             return None;
         }
@@ -186,7 +188,7 @@ impl<'a> Engine<'a> {
         })
     }
 
-    /// The candidate for a view of one row, which only its owner has.
+    /// The candidate for a view of one row of a `Shard(0)` tensor: the result is placed `At` the rank that has the row.
     fn row_at_owner(&self, axis: usize) -> Option<Candidate> {
         let (row, stack) = (self.rule.row.filter(|_| self.call.view)?, &self.call.operands[0]);
         if !stack.layout.axes_cutting(0).eq([axis]) || stack.fsdp_axes.contains(axis) {
@@ -197,7 +199,8 @@ impl<'a> Engine<'a> {
         Some(Candidate { inputs, outputs, crosses: true, ..Candidate::default() })
     }
 
-    /// For the backward of that view: `Shard(0)`, if that gives the row to the rank which has its gradient.
+    /// For the backward of a view of one row: the cut `Shard(0)`, if it assigns the row to the `owner` of the row's
+    /// gradient.
     fn owners_of_gradient(&self, axis: usize, owner: Owner) -> Option<Cut> {
         let (row, gradient) = (self.rule.row.filter(|_| !self.call.view)?, &self.call.operands[0].layout);
         let (shape, owners) = (self.shape(1), gradient.owners().filter(|(_, it)| !it.is_stage));
@@ -212,7 +215,7 @@ impl<'a> Engine<'a> {
     fn cut(&self, operand: usize, cut: Cut) -> Option<Candidate> {
         let label = self.labels[operand][cut.dim]?;
         if self.alignment(label).is_some() && !cut.has_equal_sections() {
-            return self.in_stretches(cut);
+            return self.split_sections(cut);
         }
         let period = self.shape(operand)[cut.dim] / cut.outer;
         let operands = self.call.operands.len();
@@ -243,24 +246,24 @@ impl<'a> Engine<'a> {
             other => other.is_some(),
         };
         let once = outputs.first().is_some_and(|part| part.partial().is_some());
-        Some(Candidate { inputs, outputs, once, crosses, fsdp_axes: false })
+        Some(Candidate { inputs, outputs, once, crosses, is_fsdp: false })
     }
 
-    /// Whether one axis at most splits `dim`. Behind another axis's cut, sections need not hold the same units.
+    /// Whether at most one axis splits `dim`. After another axis's cut, a rank's sections need not hold the same units.
     fn is_cut_once(&self, dim: usize) -> bool {
         let axes = self.call.operands.iter().flat_map(|it| it.layout.axes_cutting(dim));
         axes.collect::<Axes>().bits().count_ones() <= 1
     }
 
-    /// The candidate that gives each result its own sections of the one operand.
-    fn in_stretches(&self, cut: Cut) -> Option<Candidate> {
-        let within = |stretch| cut.within(stretch, self.shape(0)[cut.dim]).map(Part::Cut);
-        let outputs: Vec<Part> = self.rule.stretches.iter().map(within).collect::<Option<_>>()?;
+    /// For a split or slice of a cut with unequal sections: the candidate that gives each result its own sections.
+    fn split_sections(&self, cut: Cut) -> Option<Candidate> {
+        let within = |range| cut.within(range, self.shape(0)[cut.dim]).map(Part::Cut);
+        let outputs: Vec<Part> = self.rule.slices.iter().map(within).collect::<Option<_>>()?;
         let fits = !outputs.is_empty() && outputs.len() == self.outputs.len() && self.is_cut_once(cut.dim);
         fits.then(|| Candidate { inputs: vec![Part::Cut(cut)], outputs, ..Candidate::default() })
     }
 
-    /// The reverse of that: the candidate whose result has the sections of all operands.
+    /// The reverse of [`Self::split_sections`], for `cat`: the candidate whose result has the sections of all operands.
     fn joined(&self, axis: usize) -> Option<Candidate> {
         let &(dim, _) =
             self.rule.periodic.first().filter(|(dim, _)| self.rule.joins_sections && self.is_cut_once(*dim))?;
@@ -289,12 +292,12 @@ impl<'a> Engine<'a> {
         let holds = |output: &OutputFacts, operand: &OperandFacts| {
             output.dtype == operand.dtype || output.float && operand.float && output.itemsize > operand.itemsize
         };
-        let fits = |operand: &OperandFacts| match member(operand) {
-            true => {
-                let exact = self.outputs.iter().all(|output| holds(output, operand));
-                operand.layout.parts[axis] == part && exact && (self.rule.rearranges || sums(operand))
+        let fits = |operand: &OperandFacts| {
+            if !member(operand) {
+                return operand.layout.parts[axis] == Part::Replicate;
             }
-            false => operand.layout.parts[axis] == Part::Replicate,
+            let exact = self.outputs.iter().all(|output| holds(output, operand));
+            operand.layout.parts[axis] == part && exact && (self.rule.rearranges || sums(operand))
         };
         (part.partial().is_some() && self.call.operands.iter().all(fits)).then(|| Candidate {
             inputs: self.call.operands.iter().map(|operand| operand.layout.parts[axis]).collect(),
@@ -304,7 +307,7 @@ impl<'a> Engine<'a> {
         })
     }
 
-    /// The choice that takes one candidate per axis, if the operands can be brought there.
+    /// The choice that takes one candidate per axis, if the operands can be redistributed to it.
     fn combine(&self, candidates: &[Candidate]) -> Option<Choice> {
         let (operands, mesh) = (&self.call.operands, &self.call.operands[0].layout.mesh);
         let layout = |tensor: usize| {
@@ -317,7 +320,8 @@ impl<'a> Engine<'a> {
         let mut writes_back = false;
         for (operand, target) in operands.iter().zip(&inputs) {
             let reduced = reduced_for(&operand.layout, target);
-            // Reductions of mixed kinds are done together, and so is a tensor that a view must gather.
+            // An operand cannot stay Partial along only some axes if its reductions are of mixed kinds, nor along any
+            // if a view must gather it.
             let stays = reduced.steps_to(target).is_empty();
             let cannot_stay_partial = target.partials().next().is_some()
                 && (operand.layout.is_mixed() && reduced != operand.layout || self.call.view && !stays);
@@ -334,7 +338,7 @@ impl<'a> Engine<'a> {
         let needed = |(_, when): &&(KernelKind, When)| matches!(when, When::Always) || !crossing.is_empty();
         Some(Choice {
             kernel: self.rule.kernel.as_ref().filter(needed).map(|&(kernel, _)| kernel),
-            fsdp_axes: axes(|it| it.fsdp_axes).collect(),
+            fsdp_axes: axes(|it| it.is_fsdp).collect(),
             once: axes(|it| it.once).collect(),
             inputs,
             outputs,
@@ -344,7 +348,7 @@ impl<'a> Engine<'a> {
     }
 }
 
-/// The member of `axis`, the only one to cut dim 0, that has this row.
+/// The member of `axis` whose shard has this row. No other axis may cut dim 0.
 fn owner_of_row(stack: &Layout, axis: usize, row: i64) -> Option<usize> {
     let shares = stack.owned_along(axis, 0, &stack.first_coords());
     shares.iter().position(|share| share.iter().any(|rows| rows.contains(&row)))

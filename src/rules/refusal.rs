@@ -1,4 +1,4 @@
-//! The moves that a choice makes, in the words with which a scope refuses them.
+//! Describes the moves that a choice makes, for the error with which a scope refuses them.
 
 use super::engine::{Choice, Engine};
 use super::rule::KernelKind;
@@ -7,7 +7,7 @@ use crate::layout::{Axes, Layout, Part};
 /// Why a call would move data, and what to call first.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
-    /// The layout that stands in the way, as [`Names::fact`] words it.
+    /// The layout that causes the move, as [`Names::fact`] describes it.
     pub fact: String,
     pub remedy: String,
 }
@@ -31,8 +31,8 @@ impl Names<'_> {
         }
     }
 
-    /// Says so if the steps from `layout` to `target` gather an operand along an axis on which it is not gathered `fsdp_axes`.
-    /// `why` gives the reason, and `instead` what would avoid it.
+    /// The refusal, if the steps from `layout` to `target` gather the operand along an axis that is not one of its
+    /// `fsdp_axes`. `why` gives the reason for the gather, and `instead` what would avoid it.
     pub(crate) fn gather(
         &self,
         operand: usize,
@@ -54,7 +54,7 @@ impl Names<'_> {
 }
 
 impl Engine<'_> {
-    /// The first gather of the choice that no plan asked for, if it makes one.
+    /// The refusal for the choice's first gather, if it makes one. FSDP's all-gathers do not count.
     pub(crate) fn gather(&self, choice: &Choice, names: &Names) -> Option<Refusal> {
         let first = &self.call.operands[0];
         let words = match first.layout.cuts().next() {
@@ -71,7 +71,7 @@ impl Engine<'_> {
         operands.find_map(|(index, (it, target))| names.gather(index, [&it.layout, target], it.fsdp_axes, words))
     }
 
-    /// The first move of the choice that the program did not ask for, if it makes one.
+    /// The refusal for the choice's first move that the program did not ask for, if it makes one.
     pub(crate) fn refusal(&self, choice: &Choice, names: &Names) -> Option<Refusal> {
         let operands = &self.call.operands;
         let scalar = self.outputs.iter().all(|output| output.shape.iter().product::<i64>() == 1);
@@ -82,7 +82,7 @@ impl Engine<'_> {
         // The remedy names a layout in which the call moves nothing at all.
         let quiet = if exchanges(choice) { self.best(|choice| !exchanges(choice)) } else { None };
         let quiet = quiet.as_ref().unwrap_or(choice);
-        // A plan asked for the gathers of what is gathered on use.
+        // The plan asked for FSDP's all-gathers.
         if let Some((index, step)) =
             self.moves(quiet).find(|(index, step)| !operands[*index].fsdp_axes.contains(step.axis))
         {

@@ -26,13 +26,14 @@ pub(crate) type Pattern = Vec<Token>;
 /// What the engine must know of a kernel: code that takes the place of the plain op on local tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum KernelKind {
-    /// It only needs to know where its shard is. A rank that holds nothing skips it.
+    /// The kernel only needs its shard's position. A rank that holds nothing skips the kernel.
     Local,
-    /// It runs on every rank, to check arguments, draw a key or find histc's range. `strict` allows that.
+    /// The kernel runs on every rank, to check arguments, draw a random key or find histc's range. `strict` allows
+    /// that.
     Everywhere,
-    /// It combines the ranks' results. `strict` allows that for a result of one element.
+    /// The kernel combines the ranks' results. `strict` allows that for a result of one element.
     Reducing,
-    /// It exchanges a few numbers per row or channel, which `strict` refuses.
+    /// The kernel exchanges a few numbers per row or channel, which `strict` refuses.
     Exchanging,
 }
 
@@ -53,17 +54,18 @@ pub(crate) enum Size {
     Output,
     /// The local strides of the first result.
     OutputStrides,
-    /// These values, shrunk as this dim of the first operand is.
+    /// These values, times the local size of this dim of the first operand, divided by its global size.
     Scaled(Dims, usize),
 }
 
 /// What an op allows to be sharded. It knows no mesh; see [`register_rule`](crate::register_rule).
 #[derive(Clone, Debug)]
 pub struct Rule {
-    /// One per tensor parameter and per result. The last stands for all that follow.
+    /// One pattern per tensor parameter and per result. The last pattern stands for all that follow.
     pub(crate) inputs: Vec<Pattern>,
     pub(crate) outputs: Vec<Pattern>,
-    /// Per result, how a label that it lacks is combined; `None` where it is equal on all ranks. The last repeats.
+    /// Per result, the reduction over a cut label that the result lacks; `None` if the result is equal on all ranks.
+    /// The last item stands for all that follow.
     pub(crate) combine: Vec<Option<Reduce>>,
     /// The sets of tensor parameters in which the op is linear.
     pub(crate) linear: Vec<Vec<usize>>,
@@ -80,19 +82,20 @@ pub struct Rule {
     /// A cut with `outer` 3 on a dim of 12 repeats with period 4. The slice `4..12` gives `gcd(4, 12) = 4`, so it
     /// keeps that cut, with `outer` 2. The slice `2..12` gives 2, and must gather.
     pub(crate) periodic: Vec<(DimLabel, i64)>,
-    /// Per result, the stretch that it takes of the operand's periodic dim. A cut in unequal sections, which has no period,
-    /// stays if each stretch consists of whole sections.
-    pub(crate) stretches: Vec<Range<i64>>,
-    /// The result may take the operands' cuts of their periodic dim as its sections, even if those are unequal.
+    /// Per result, the range that the result takes of the operand's periodic dim. A cut with unequal sections has no
+    /// period, and is kept if each range consists of whole sections.
+    pub(crate) slices: Vec<Range<i64>>,
+    /// The result may take the operands' cuts of their periodic dim as its sections, even if the sections are unequal.
     pub(crate) joins_sections: bool,
-    /// The op takes this index of dim 0 as a view, or is the backward of that. The row lies at the rank that owns it.
+    /// The op takes this index of dim 0 as a view, or is the backward of such a view. The row is placed on the rank
+    /// whose shard has it.
     pub(crate) row: Option<i64>,
-    /// The op does not run at an owner alone.
+    /// The op runs on all ranks, even if an operand has an owner.
     pub(crate) on_all_ranks: bool,
     /// The arguments that hold sizes or positions, by name.
     pub(crate) sizes: Vec<(&'static str, Size)>,
     pub(crate) kernel: Option<(KernelKind, When)>,
-    /// `strict` wants all operands cut alike.
+    /// `strict` requires all operands to be cut alike.
     pub(crate) alike: bool,
     /// A one-element result may stay Partial.
     pub(crate) stays_partial: bool,
@@ -153,7 +156,7 @@ impl Rule {
             rearranges: false,
             reshape: false,
             periodic: vec![],
-            stretches: vec![],
+            slices: vec![],
             joins_sections: false,
             row: None,
             on_all_ranks: false,
@@ -210,7 +213,7 @@ impl Rule {
         Self { combine: vec![None], ..self.kernel(kernel, When::Cut(labels.into())) }
     }
 
-    /// The label of each dim of an operand; `None` if its pattern is too short.
+    /// The label of each dim of an operand; `None` if the operand's pattern is too short.
     pub(crate) fn input_labels(&self, slot: usize, ndim: usize) -> Option<Vec<Option<DimLabel>>> {
         labels(&nth(&self.inputs, slot)[..], ndim)
     }

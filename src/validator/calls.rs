@@ -5,30 +5,30 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
-use super::inputs::{Memory, describe, same_metadata, same_values, spreads, tolerance};
-use super::{EXHAUSTIVE, Sabotage, Steering, meshes, on_mesh, rng, state, steer};
+use super::inputs::{MemoryFormat, describe, placement_cases, same_metadata, same_values, tolerance};
+use super::{EXHAUSTIVE, Mutation, Policy, meshes, on_mesh, rng, set_policy, state};
 use crate::dispatch::Operands;
 use crate::ffi::{self, Info, Op, Parameter, Value, Values, View};
 use crate::ops::OpSpec;
 use crate::{DTensor, Mesh, trace};
 
-/// How many calls of one overload, and how many layouts of each per mesh, a run that is not exhaustive takes.
+/// A run that is not exhaustive takes this many calls of each overload, and this many layouts of each call per mesh.
 const CALLS: usize = 6;
 const LAYOUTS: usize = 4;
 
-/// A call with plain tensors of its own.
+/// A recorded call, with its own plain copies of the operands.
 #[derive(Clone)]
 pub(super) struct Recorded {
     pub op: &'static Op,
     arguments: Values,
 }
 
-/// Whether a tensor is passed on as it is: it stands for a number, or is a random state whose dtype tch lacks.
+/// Whether a tensor is passed on unchanged: a wrapped scalar, or a random state whose dtype tch lacks.
 fn is_opaque(tensor: &Tensor) -> bool {
     Info::of(tensor).is_some_and(|info| info.is_number()) || tensor.f_kind().is_err()
 }
 
-/// The defined tensors among `values`, but for the opaque ones.
+/// The defined tensors among `values`, except the opaque ones.
 fn tensors(values: &[Value]) -> Vec<Tensor> {
     let all = values.iter().flat_map(Value::items).filter_map(Value::tensor);
     all.filter(|tensor| !is_opaque(tensor)).map(|tensor| tensor.shallow_clone()).collect()
@@ -64,8 +64,12 @@ impl Recorded {
     pub(super) fn of(spec: &OpSpec, operands: &Operands) -> Self {
         let arguments = operands.substitute(spec, |_, operand| {
             let local = operand.local().to_tensor().unwrap();
-            Ok(if is_opaque(&local) { local } else { Memory::of(&local).plain(&ffi::alias(&local, None)?).unwrap() }
-                .into())
+            Ok(if is_opaque(&local) {
+                local
+            } else {
+                MemoryFormat::of(&local).plain(&ffi::alias(&local, None)?).unwrap()
+            }
+            .into())
         });
         Self { op: spec.op, arguments: arguments.unwrap() }
     }
@@ -87,9 +91,9 @@ impl Recorded {
             let outs = op.arguments.iter().filter(|it| it.out);
             let mut arguments = self.arguments.clone();
             for (out, result) in outs.zip(&results) {
-                let blank = |item: &Value| Some(Value::from(item.to_tensor()?.zeros_like()));
-                let blanks = result.items().iter().map(blank).collect::<Option<Vec<_>>>()?;
-                arguments.push(if out.spelling.contains('[') { Value::list(None, &blanks) } else { blanks[0].clone() });
+                let zeros_like = |item: &Value| Some(Value::from(item.to_tensor()?.zeros_like()));
+                let zeros = result.items().iter().map(zeros_like).collect::<Option<Vec<_>>>()?;
+                arguments.push(if out.spelling.contains('[') { Value::list(None, &zeros) } else { zeros[0].clone() });
             }
             let form = Self { op, arguments };
             (form.arguments.len() == op.arguments.len() && form.on_one_device(&form.copies()).is_ok()).then_some(form)
@@ -99,7 +103,7 @@ impl Recorded {
     }
 
     fn copies(&self) -> Vec<Tensor> {
-        tensors(&self.arguments).iter().map(|tensor| Memory::of(tensor).plain(tensor).unwrap()).collect()
+        tensors(&self.arguments).iter().map(|tensor| MemoryFormat::of(tensor).plain(tensor).unwrap()).collect()
     }
 
     fn call(&self, operands: &[Tensor]) -> Result<Values> {
@@ -117,7 +121,7 @@ impl Recorded {
         Ok(if is_plain { OpSpec::of(self.op).call_plain(arguments)? } else { self.op.call(arguments)? })
     }
 
-    /// The results, and the operands afterwards. What draws random numbers runs on a mesh of one rank.
+    /// The results, and the operands after the call. A random op runs on a mesh of one rank.
     fn on_one_device(&self, operands: &[Tensor]) -> Result<(Vec<Value>, Vec<Value>)> {
         let values = |tensors: &[Tensor]| tensors.iter().map(Value::from).collect::<Vec<_>>();
         if !self.op.random || self.op.name.contains("attention") {
@@ -135,50 +139,53 @@ impl Recorded {
     }
 
     /// The number of sharded runs, all of which agreed with one device.
-    pub(super) fn check(&self, sabotage: Option<Sabotage>) -> Result<usize> {
+    pub(super) fn check(&self, mutation: Option<Mutation>) -> Result<usize> {
         let (mut rng, originals, mut runs) = (rng(&self.label()), tensors(&self.arguments), 0);
         for sizes in meshes(&mut rng) {
-            // Kernels that only libtorch calls trust it to have laid out some of their operands.
-            let free = match self.op.name.as_str() {
+            // The number of operands whose memory format may vary. A kernel that only libtorch calls relies on the
+            // format that libtorch gives some of its operands.
+            let varied = match self.op.name.as_str() {
                 name if ["attention", "weight_norm", "group_norm"].iter().any(|it| name.contains(it)) => 0,
-                // Its `stride` argument fits the recorded memory only.
+                // The op's `stride` argument fits only the recorded memory format.
                 "_reshape_alias" => 0,
                 // Some of libtorch's kernels ignore the strides of `out`, or change them to the input's.
                 _ if !self.op.pointwise && self.op.arguments.iter().any(|it| it.out) => 0,
                 name if name.contains("backward") => 1,
                 _ => originals.len(),
             };
-            let memory = |(index, it)| if index < free { Memory::random(it, &mut rng) } else { Memory::of(it) };
-            let mut memories: Vec<Memory> = originals.iter().enumerate().map(memory).collect();
-            let reference = |memories: &[Memory]| {
-                let operands = memories.iter().zip(&originals).map(|(memory, values)| memory.plain(values));
+            let format =
+                |(index, it)| if index < varied { MemoryFormat::random(it, &mut rng) } else { MemoryFormat::of(it) };
+            let mut formats: Vec<MemoryFormat> = originals.iter().enumerate().map(format).collect();
+            let reference = |formats: &[MemoryFormat]| {
+                let operands = formats.iter().zip(&originals).map(|(format, values)| format.plain(values));
                 self.on_one_device(&operands.collect::<Result<Vec<_>>>()?)
             };
-            let (results, after) = reference(&memories).or_else(|_| {
-                memories = originals.iter().map(Memory::of).collect();
-                reference(&memories).context("on one device")
+            let (results, after) = reference(&formats).or_else(|_| {
+                formats = originals.iter().map(MemoryFormat::of).collect();
+                reference(&formats).context("on one device")
             })?;
             // Hundreds of ops share these two rules.
             let common =
                 self.op.pointwise || self.op.name.starts_with("_foreach_") || self.op.name.starts_with("special_");
-            let few = if sabotage.is_some() {
+            let few = if mutation.is_some() {
                 usize::MAX
             } else if common {
                 1
             } else {
                 LAYOUTS
             };
-            let spreads = spreads(&originals, sizes.len(), few, &mut rng);
+            let cases = placement_cases(&originals, sizes.len(), few, &mut rng);
             runs += on_mesh(sizes, |mesh| {
-                state().sabotage.set(sabotage);
+                state().mutation.set(mutation);
                 let (originals, mut runs) = (tensors(&self.arguments), 0);
-                for spreads in &spreads {
+                for case in &cases {
                     for choice in 0.. {
-                        let operands = memories.iter().zip(&originals).zip(spreads);
-                        let operands = operands.map(|((memory, values), spread)| memory.spread(values, mesh, spread));
+                        let operands = formats.iter().zip(&originals).zip(case);
+                        let operands =
+                            operands.map(|((format, values), placements)| format.distribute(values, mesh, placements));
                         let operands = operands.collect::<Result<Vec<_>>>()?;
                         let described = describe(&operands);
-                        steer(Steering::Next(choice));
+                        set_policy(Policy::Next(choice));
                         self.compare(&operands, mesh, &results, &after)
                             .with_context(|| format!("choice {choice} for {described} on {sizes:?}"))?;
                         runs += 1;
@@ -216,7 +223,7 @@ impl Recorded {
         Ok(())
     }
 
-    /// Whether libtorch leaves the values of this result open: unset memory, a seed, the order of ties.
+    /// Whether libtorch leaves the values of this result unspecified: uninitialized memory, a seed, the order of ties.
     /// The operands are counted after the results.
     fn leaves_unset(&self, result: usize) -> bool {
         let tied = |input: &Tensor| input.internal_unique(false, false).0.numel() < input.numel();
@@ -228,7 +235,7 @@ impl Recorded {
     }
 }
 
-/// Restarts the world's stream, and leaves libtorch's generator, which other tests share, alone.
+/// Restarts the world's random stream. libtorch's generator, which other tests share, is not touched.
 pub(super) fn seed(mesh: &Mesh) {
     let mut stream = mesh.world().stream().lock();
     (stream.seed, stream.offset) = (7, 0);

@@ -30,7 +30,7 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
     let spelling = |it: &Parameter| match (it.name.as_str(), it.spelling.as_str()) {
         (_, "Tensor[]") => format!("{kind}:5@,4 {kind}:3"),
         ("mask" | "condition", _) => if op.name.ends_with("_backward") { "b:5@,4" } else { "b:5@,1,4" }.into(),
-        // Its gradient is libtorch's tensor of zeros, which has no memory.
+        // The gradient of `sgn` is libtorch's zero tensor, which has no memory.
         _ if op.name == "sgn" => format!("{kind}:5,4"),
         ("value" | "other" | "src", _) if op.name.starts_with("_foreach_") || op.name == "masked_fill" => {
             format!("{kind}:")
@@ -45,7 +45,9 @@ fn sample(op: &'static Op, kind: &'static str) -> Option<Sample> {
             let mut tensor = || {
                 let tensor = inputs.next().unwrap();
                 let tensor = if it.written { tensor.copy() } else { tensor.shallow_clone() };
-                written.extend(it.written.then(|| tensor.shallow_clone()));
+                if it.written {
+                    written.push(tensor.shallow_clone());
+                }
                 tensor
             };
             Some(match it.spelling.as_str() {

@@ -11,7 +11,7 @@ use crate::tensor::{Sharded, copy_as};
 use crate::{DTensor, Mesh, Placement, Reduce};
 
 /// One placement per axis, or `None` for a plain tensor.
-pub(super) type Spread = Option<Vec<Placement>>;
+pub(super) type InputPlacements = Option<Vec<Placement>>;
 
 /// An input as a sample spells it: `kind:sizes`, such as `i7:5@,3`. `@` marks a dim that must stay sharded.
 ///
@@ -68,30 +68,30 @@ impl Input {
 
 /// How a tensor is laid out in memory.
 #[derive(Clone, Debug)]
-pub(super) struct Memory {
+pub(super) struct MemoryFormat {
     order: Vec<i64>,
-    /// Whether it is every second element of a larger tensor.
+    /// Whether the tensor is every second element of a larger tensor.
     gaps: bool,
 }
 
-impl Memory {
+impl MemoryFormat {
     pub(super) fn of(tensor: &Tensor) -> Self {
         Self { order: strides::order(&tensor.size(), &tensor.stride()).to_vec(), gaps: false }
     }
 
     pub(super) fn random(tensor: &Tensor, rng: &mut Rng) -> Self {
-        let mut memory = Self::of(tensor);
+        let mut format = Self::of(tensor);
         match rng.u8(..4) {
-            0 => rng.shuffle(&mut memory.order),
-            1 if tensor.dim() > 2 => memory.order[1..].rotate_left(1),
-            2 => memory.gaps = true,
+            0 => rng.shuffle(&mut format.order),
+            1 if tensor.dim() > 2 => format.order[1..].rotate_left(1),
+            2 => format.gaps = true,
             _ => {}
         }
-        memory
+        format
     }
 
-    /// A fresh tensor with these values. `make` turns dense values and their order into one.
-    fn hold(&self, values: &Tensor, make: impl FnOnce(&Tensor, &[i64]) -> Result<Tensor>) -> Result<Tensor> {
+    /// A new tensor with these values in this format. `make` builds a dense tensor from values and a dim order.
+    fn build(&self, values: &Tensor, make: impl FnOnce(&Tensor, &[i64]) -> Result<Tensor>) -> Result<Tensor> {
         let values = values.resolve_conj().resolve_neg();
         if !self.gaps {
             return make(&values, &self.order);
@@ -101,19 +101,20 @@ impl Memory {
     }
 
     pub(super) fn plain(&self, values: &Tensor) -> Result<Tensor> {
-        self.hold(values, |values, order| Ok(copy_as(values, &Geometry::dense(&values.size(), order))?))
+        self.build(values, |values, order| Ok(copy_as(values, &Geometry::dense(&values.size(), order))?))
     }
 
-    pub(super) fn spread(&self, values: &Tensor, mesh: &Mesh, spread: &Spread) -> Result<Tensor> {
-        let Some(placements) = spread else { return self.plain(values) };
-        self.hold(values, |values, order| {
+    pub(super) fn distribute(&self, values: &Tensor, mesh: &Mesh, placements: &InputPlacements) -> Result<Tensor> {
+        let Some(placements) = placements else { return self.plain(values) };
+        self.build(values, |values, order| {
             let layout = Layout::from_placements(&values.size(), mesh.sizes(), placements).unwrap();
-            // No placement says that a tensor follows from a row, so some inputs are taken to.
+            // No `Placement` gives an owner that is not a stage, as a selected row has. So some inputs are marked as
+            // such here.
             let is_stage = !(values.numel() + mesh.sizes()[0]).is_multiple_of(3);
             let layout = layout.map(|_, part| part.owner().map_or(part, |it| Part::At(Owner { is_stage, ..it })));
             let terms = layout.partials().collect::<Vec<_>>().into_iter().rev();
             let term = terms.fold(values.shallow_clone(), |whole, (axis, op)| term(&whole, mesh, axis, op));
-            let local = Sharded::on(&term, mesh, "spread")?.local_as("validate", &layout.reduced())?;
+            let local = Sharded::on(&term, mesh, "distribute")?.local_as("validate", &layout.reduced())?;
             let local = copy_as(&local, &Geometry::dense(&local.size(), order))?;
             Ok(Sharded::new(&local, mesh, &layout, order, Axes::NONE, &crate::trace::Label::unchecked(""))?
                 .into_tensor())
@@ -136,7 +137,9 @@ fn placements(tensor: &Tensor) -> Vec<Placement> {
     let mut all = vec![Placement::Replicate, Placement::At(0), Placement::At(1)];
     if !matches!(tensor.kind(), Kind::Bool | Kind::Uint8) {
         all.push(Placement::Partial(Reduce::Sum));
-        all.extend((!tensor.is_complex()).then_some(Placement::Partial(Reduce::Max)));
+        if !tensor.is_complex() {
+            all.push(Placement::Partial(Reduce::Max));
+        }
     }
     for (dim, size) in (0..).zip(tensor.size()) {
         all.push(Placement::Shard(dim));
@@ -144,24 +147,22 @@ fn placements(tensor: &Tensor) -> Vec<Placement> {
             all.push(Placement::Blocks { dim, outer: part, extent: size / part });
             all.push(Placement::Blocks { dim, outer: 1, extent: part });
         }
-        all.extend((size % 3 == 0 && size > 3).then_some(Placement::Fused {
-            dim,
-            shares: [2, 1, 0, 0],
-            extent: size / 3,
-        }));
+        if size % 3 == 0 && size > 3 {
+            all.push(Placement::Fused { dim, shares: [2, 1, 0, 0], extent: size / 3 });
+        }
     }
     all
 }
 
-/// Ways to lay out all of `tensors`. In each, one of them leads with a placement, and the others are drawn to meet it.
-/// Unless the run is exhaustive, `few` are drawn.
-pub(super) fn spreads(tensors: &[Tensor], axes: usize, few: usize, rng: &mut Rng) -> Vec<Vec<Spread>> {
+/// Test cases that each place all of `tensors`. A case fixes one placement of one tensor, the leader. Each other tensor
+/// is plain, placed as the leader, or placed at random. Unless the run is exhaustive, only `few` cases are drawn.
+pub(super) fn placement_cases(tensors: &[Tensor], axes: usize, few: usize, rng: &mut Rng) -> Vec<Vec<InputPlacements>> {
     let options: Vec<Vec<Placement>> = tensors.iter().map(placements).collect();
     let mut leads: Vec<(usize, Placement)> =
         options.iter().enumerate().flat_map(|(index, all)| all[1..].iter().map(move |&it| (index, it))).collect();
     rng.shuffle(&mut leads);
     leads.truncate(if *EXHAUSTIVE { usize::MAX } else { few });
-    let spread = |(leader, placement): (usize, Placement)| {
+    let case = |(leader, placement): (usize, Placement)| {
         let mut lead: Vec<Placement> = (0..axes).map(|_| *rng.choice(&options[leader]).unwrap()).collect();
         lead[rng.usize(..axes)] = placement;
         let follow = |(index, options): (usize, &Vec<Placement>)| match rng.u8(..6) {
@@ -174,7 +175,7 @@ pub(super) fn spreads(tensors: &[Tensor], axes: usize, few: usize, rng: &mut Rng
         };
         options.iter().enumerate().map(follow).collect()
     };
-    leads.into_iter().map(spread).collect()
+    leads.into_iter().map(case).collect()
 }
 
 pub(super) fn describe(tensors: &[Tensor]) -> String {
@@ -182,7 +183,7 @@ pub(super) fn describe(tensors: &[Tensor]) -> String {
     tensors.iter().map(one).collect::<Vec<_>>().join("; ")
 }
 
-/// The rounding that a reordered sum may show in the coarsest dtype among `tensors`.
+/// The rounding error that a reordered sum may show in the coarsest dtype among `tensors`.
 pub(super) fn tolerance<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> f64 {
     let of = |tensor: &Tensor| match tensor.kind() {
         Kind::BFloat16 | Kind::Half => 4e-2,

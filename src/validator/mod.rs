@@ -1,8 +1,21 @@
 //! Compares every rule, and every choice that the engine has under it, with plain tch.
 //!
-//! A sample is a few calls of tch. It is checked from end to end, with its gradients ([`programs`]). The op calls that it makes,
-//! backward's included, are recorded, and each is then checked alone, choice by choice and in its other forms ([`calls`]).
-//! `docs/ops.md` lists the `VALIDATE_` variables, which widen or narrow a run.
+//! A sample is a few calls of tch. Each sample is checked from end to end, with its gradients ([`programs`]). The op
+//! calls that it makes, backward's included, are recorded, and each is then checked alone, choice by choice and in its
+//! in-place and `out=` forms ([`calls`]).
+//!
+//! Each sample runs on plain tensors and on uneven, empty, strided and `Partial` shards, on the meshes `[2]`, `[3]` and
+//! `[2, 2]`. The validator compares values, shapes, strides, dtypes, and gradients of first and second order. Random
+//! ops are compared with a mesh of one rank.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `VALIDATE_ALL=1` | Every placement of every operand on every mesh, in place of a seeded few. |
+//! | `VALIDATE_ONLY=text` | Only the samples whose source contains `text`. |
+//! | `VALIDATE_OPS=a,b` | Of the single op calls, only those whose names have one of these prefixes. |
+//! | `VALIDATE_SEED=n` | Another seeded few. |
+//! | `VALIDATE_CUDA=1` | Runs on the GPU, with the samples of the ops that exist only there. |
+//! | `UPDATE_DOCS=1` | Rewrites the list of ops in `docs/ops.md`. |
 
 mod calls;
 mod generated;
@@ -28,28 +41,29 @@ use crate::ops::{self, How, OpSpec, functional_name, ops_with_rules};
 use crate::rules::engine::{Choice, Engine};
 use crate::{Launcher, Mesh, Reduce, Rule};
 
-/// Breaks a rule on purpose.
-type Sabotage = fn(Rule) -> Rule;
+/// Breaks a rule on purpose, to test that the validator notices.
+type Mutation = fn(Rule) -> Rule;
 
+/// Which of the engine's choices a call takes.
 #[derive(Default)]
-enum Steering {
+enum Policy {
     #[default]
     Cheapest,
     /// The next decision takes the choice of this index.
     Next(usize),
     Random(Rng),
-    /// The cheapest, with a note of each op that gathers an operand other than a mask for it.
-    NotingGathers,
+    /// The cheapest choice. Records each op whose choice gathers an operand other than a mask.
+    RecordingGathers,
 }
 
-/// What the test wants of the calls on this thread, and what they have shown.
+/// The validator's settings for the calls on this thread, and what it has observed of them.
 #[derive(Default)]
 struct State {
-    steering: RefCell<Steering>,
-    /// How many choices the decision that `Steering::Next` steered had.
+    policy: RefCell<Policy>,
+    /// The number of choices in the decision that `Policy::Next` applied to.
     offered: Cell<usize>,
-    gatherers: RefCell<Vec<String>>,
-    sabotage: Cell<Option<Sabotage>>,
+    gathering_ops: RefCell<Vec<String>>,
+    mutation: Cell<Option<Mutation>>,
     record: RefCell<Option<Vec<Recorded>>>,
 }
 
@@ -76,27 +90,30 @@ impl Inspector for Validator {
     }
 
     fn rule(&self, rule: Rule) -> Rule {
-        state().sabotage.get().into_iter().fold(rule, |rule, sabotage| sabotage(rule))
+        match state().mutation.get() {
+            Some(mutate) => mutate(rule),
+            None => rule,
+        }
     }
 
     fn choose(&self, op: &str, engine: &Engine, cheapest: Choice) -> Choice {
         let state = state();
-        let steering = &mut *state.steering.borrow_mut();
-        match steering {
-            Steering::Cheapest => cheapest,
-            Steering::NotingGathers => {
+        let policy = &mut *state.policy.borrow_mut();
+        match policy {
+            Policy::Cheapest => cheapest,
+            Policy::RecordingGathers => {
                 let gathers = |(index, step): (usize, Step)| {
                     step.from.parts[step.axis].cut().is_some() && !engine.call.operands[index].mask
                 };
                 if engine.moves(&cheapest).any(gathers) {
-                    state.gatherers.borrow_mut().push(op.into());
+                    state.gathering_ops.borrow_mut().push(op.into());
                 }
                 cheapest
             }
-            Steering::Random(rng) => rng.choice(engine.choices()).unwrap_or(cheapest),
-            &mut Steering::Next(index) => {
+            Policy::Random(rng) => rng.choice(engine.choices()).unwrap_or(cheapest),
+            &mut Policy::Next(index) => {
                 let mut choices = engine.choices();
-                *steering = Steering::Cheapest;
+                *policy = Policy::Cheapest;
                 state.offered.set(choices.len());
                 choices.swap_remove(index)
             }
@@ -104,11 +121,11 @@ impl Inspector for Validator {
     }
 }
 
-fn steer(steering: Steering) {
+fn set_policy(policy: Policy) {
     context::replace(Some(Rc::new(dispatch::Inspecting(&Validator))));
     dispatch::forget_decisions();
     state().offered.set(0);
-    state().steering.replace(steering);
+    state().policy.replace(policy);
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -122,7 +139,7 @@ fn rng(label: &str) -> Rng {
     Rng::with_seed(rustc_hash::FxBuildHasher.hash_one((label, setting("SEED"))))
 }
 
-/// Three ranks leave shards uneven or empty; two split most cuts evenly, which lets more of them stay.
+/// Three ranks leave shards uneven or empty. Two ranks split most dims evenly, so that more cuts survive an op.
 fn meshes(rng: &mut Rng) -> Vec<&'static [usize]> {
     if *EXHAUSTIVE { vec![&[2], &[3], &[2, 2]] } else { vec![if rng.u8(..3) == 0 { &[2] } else { &[3] }, &[2, 2]] }
 }
@@ -130,7 +147,8 @@ fn meshes(rng: &mut Rng) -> Vec<&'static [usize]> {
 fn on_mesh<T: Send>(sizes: &[usize], f: impl Fn(&Mesh) -> anyhow::Result<T> + Sync) -> anyhow::Result<T> {
     dispatch::install()?;
     let axes: Vec<(&str, usize)> = ["x", "y"].into_iter().zip(sizes.iter().copied()).collect();
-    // Calls are recorded on one rank. Check mode has nothing to compare there, and keeps them from their shortcuts.
+    // Calls are recorded on one rank. Check mode has nothing to compare there, and turns off the fast path, which would
+    // skip the recording.
     let launcher = Launcher::new().cuda(DEVICE.is_cuda()).check(sizes == [1]);
     Ok(launcher.simulate(sizes.iter().product(), |world| f(&world.mesh(&axes)?))?.swap_remove(0))
 }
@@ -202,18 +220,18 @@ fn every_rule_has_a_sample() {
 
 #[test]
 fn rules_that_are_broken_on_purpose_are_caught() {
-    let broken: [(&str, Sabotage); 5] = [
+    let broken: [(&str, Mutation); 5] = [
         ("addmm", |rule| Rule { addend: None, ..rule }),
         ("amax", |rule| rule.combine(Reduce::Sum)),
         ("relu", |rule| rule.linear_in(0)),
         ("tril", |rule| Rule { kernel: None, ..rule }),
         ("flip", |_| Rule::new("* -> *").unwrap()),
     ];
-    for (op, sabotage) in broken {
+    for (op, mutation) in broken {
         let samples = samples::all().into_iter().filter(|sample| sample.label.contains(&format!(".{op}(")));
         let calls: Vec<Recorded> = samples.flat_map(|it| it.record()).filter(|call| call.op.name == op).collect();
         assert!(calls.iter().all(|call| call.check(None).is_ok()), "{op} fails with its own rule");
-        let mut errors = calls.iter().filter_map(|call| call.check(Some(sabotage)).err());
+        let mut errors = calls.iter().filter_map(|call| call.check(Some(mutation)).err());
         assert!(errors.any(|error| format!("{error:#}").contains("values differ")), "a broken {op} passes");
     }
 }

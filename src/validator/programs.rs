@@ -7,8 +7,10 @@ use fastrand::Rng;
 use tch::{Kind, Tensor};
 
 use super::calls::{Recorded, seed};
-use super::inputs::{Input, Memory, Spread, describe, same_metadata, same_values, spreads, tolerance};
-use super::{Steering, meshes, on_mesh, rng, state, steer};
+use super::inputs::{
+    Input, InputPlacements, MemoryFormat, describe, placement_cases, same_metadata, same_values, tolerance,
+};
+use super::{Policy, meshes, on_mesh, rng, set_policy, state};
 use crate::ffi::Value;
 use crate::tensor::Sharded;
 use crate::{CollectiveKind, DTensor, Mesh, Placement, trace};
@@ -20,15 +22,15 @@ pub(super) type Body = Box<dyn Fn(&[Tensor]) -> Vec<Tensor> + Sync>;
 
 pub(super) struct Sample {
     pub label: String,
-    /// As [`Input`] spells them, with spaces between.
+    /// The inputs in the notation of [`Input`], with spaces between.
     pub inputs: String,
     pub body: Body,
 }
 
-/// The results, then the gradients of each order.
-type Stages = Vec<Vec<Tensor>>;
+/// The tensors of each order: the results, then the first gradients, then the second.
+type Orders = Vec<Vec<Tensor>>;
 
-/// A number that depends on each element of `tensors` with a weight of its own; `None` if none has a gradient.
+/// A scalar that depends on each element of `tensors` with a different weight; `None` if no tensor requires a gradient.
 fn objective(tensors: &[Tensor], squared: bool) -> Option<Tensor> {
     let term = |tensor: &Tensor| {
         let tensor = if tensor.is_complex() { tensor.resolve_conj().view_as_real() } else { tensor.shallow_clone() };
@@ -58,34 +60,34 @@ impl Sample {
         self.inputs().iter().enumerate().map(leaf).collect()
     }
 
-    /// The first `count` stages, or those before the error that is then returned too.
-    fn run(&self, inputs: &[Tensor], count: usize) -> (Stages, Result<()>) {
-        let mut stages = Stages::new();
+    /// The tensors of the first `count` orders. After an error, those of the orders before it, and the error.
+    fn run(&self, inputs: &[Tensor], count: usize) -> (Orders, Result<()>) {
+        let mut orders = Orders::new();
         let leaves: Vec<&Tensor> = inputs.iter().filter(|input| input.requires_grad()).collect();
         let gradients = |objective: Option<Tensor>, create_graph| match objective {
             Some(objective) => Tensor::f_run_backward(&[objective], &leaves, true, create_graph),
             None => Ok(vec![]),
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            stages.push((self.body)(inputs));
+            orders.push((self.body)(inputs));
             if count > 1 {
-                stages.push(gradients(objective(&stages[0], false), false)?);
+                orders.push(gradients(objective(&orders[0], false), false)?);
             }
             if count > 2 {
-                let first = gradients(objective(&stages[0], true), true)?;
-                stages.push(gradients(objective(&first, false), false)?);
+                let first = gradients(objective(&orders[0], true), true)?;
+                orders.push(gradients(objective(&first, false), false)?);
             }
             Ok(())
         }));
         let panic = |panic: Box<dyn std::any::Any + Send>| Err(anyhow!("{:?}", panic.downcast_ref::<String>()));
-        (stages, outcome.unwrap_or_else(panic))
+        (orders, outcome.unwrap_or_else(panic))
     }
 
     /// The op calls that the sample makes on replicated DTensors.
     pub(super) fn record(&self) -> Vec<Recorded> {
         let record = |mesh: &Mesh| {
             let inputs = self.leaves(|_, input| Ok(input.values.distribute(mesh, &[Placement::Replicate])?))?;
-            steer(Steering::Cheapest);
+            set_policy(Policy::Cheapest);
             state().record.replace(Some(vec![]));
             drop(self.run(&inputs, 2));
             Ok(state().record.take().unwrap_or_default())
@@ -93,68 +95,71 @@ impl Sample {
         on_mesh(&[1], record).unwrap()
     }
 
-    /// The stages that libtorch has for the sample. One that draws random numbers runs on a mesh of one rank.
-    fn reference(&self, memories: &[Memory]) -> Result<Vec<Vec<Value>>> {
-        let finish = |(stages, outcome): (Stages, Result<()>)| {
+    /// The expected tensors of each order that libtorch implements. A random sample runs on a mesh of one rank.
+    fn reference(&self, formats: &[MemoryFormat]) -> Result<Vec<Vec<Value>>> {
+        let finish = |(orders, outcome): (Orders, Result<()>)| {
             let lacking =
                 |error: &anyhow::Error| ["implemented", "support"].iter().any(|it| error.to_string().contains(it));
-            outcome.or_else(|error| if !stages.is_empty() && lacking(&error) { Ok(()) } else { Err(error) })?;
+            outcome.or_else(|error| if !orders.is_empty() && lacking(&error) { Ok(()) } else { Err(error) })?;
             let plain = |it: &Tensor| Ok(if it.mesh().is_some() { it.to_local()?.into() } else { Value::from(it) });
-            stages.iter().map(|stage| stage.iter().map(plain).collect()).collect()
+            orders.iter().map(|tensors| tensors.iter().map(plain).collect()).collect()
         };
         if !self.label.contains("drawn(") {
-            return finish(self.run(&self.leaves(|index, input| memories[index].plain(&input.values))?, 3));
+            return finish(self.run(&self.leaves(|index, input| formats[index].plain(&input.values))?, 3));
         }
         on_mesh(&[1], |mesh| {
             let whole = Some(vec![Placement::Replicate]);
-            let inputs = self.leaves(|index, input| memories[index].spread(&input.values, mesh, &whole))?;
+            let inputs = self.leaves(|index, input| formats[index].distribute(&input.values, mesh, &whole))?;
             seed(mesh);
             finish(self.run(&inputs, 3))
         })
     }
 
-    /// The number of sharded runs, all of which agreed with one device. Every other one takes choices at random.
+    /// The number of sharded runs, all of which agreed with one device. Every second run takes choices at random.
     pub(super) fn check(&self) -> Result<usize> {
         let (mut rng, mut runs) = (rng(&self.label), 0);
         let values: Vec<Tensor> = self.inputs().into_iter().map(|input| input.values).collect();
         for sizes in meshes(&mut rng) {
-            let mut memories: Vec<Memory> = values.iter().map(|it| Memory::random(it, &mut rng)).collect();
-            let expected = self.reference(&memories).or_else(|_| {
-                memories = values.iter().map(Memory::of).collect();
-                self.reference(&memories).context("on one device")
+            let mut formats: Vec<MemoryFormat> = values.iter().map(|it| MemoryFormat::random(it, &mut rng)).collect();
+            let expected = self.reference(&formats).or_else(|_| {
+                formats = values.iter().map(MemoryFormat::of).collect();
+                self.reference(&formats).context("on one device")
             })?;
             let few = if self.is_generated() { 1 } else { LAYOUTS };
-            let (mut spreads, choices) = (spreads(&values, sizes.len(), few, &mut rng), rng.u64(..));
+            let mut cases = placement_cases(&values, sizes.len(), few, &mut rng);
+            let choices = rng.u64(..);
             if self.label.contains("drawn(") {
                 // A plain tensor would draw from libtorch's generator.
                 let whole = vec![Placement::Replicate; sizes.len()];
-                spreads.iter_mut().flatten().for_each(|spread| _ = spread.get_or_insert(whole.clone()));
+                for placements in cases.iter_mut().flatten() {
+                    placements.get_or_insert(whole.clone());
+                }
             }
             on_mesh(sizes, |mesh| {
-                for (run, spreads) in (0..).zip(&spreads) {
-                    let inputs = self.leaves(|index, it| memories[index].spread(&it.values, mesh, &spreads[index]))?;
+                for (run, case) in (0..).zip(&cases) {
+                    let inputs = self.leaves(|index, it| formats[index].distribute(&it.values, mesh, &case[index]))?;
                     let described = describe(&inputs);
-                    steer(if run % 2 == 0 {
-                        Steering::Cheapest
+                    set_policy(if run % 2 == 0 {
+                        Policy::Cheapest
                     } else {
-                        Steering::Random(Rng::with_seed(choices ^ run))
+                        Policy::Random(Rng::with_seed(choices ^ run))
                     });
                     self.compare(&inputs, mesh, &expected)
                         .with_context(|| format!("run {run}, {described} on {sizes:?}"))?;
                 }
                 Ok(())
             })?;
-            runs += spreads.len();
+            runs += cases.len();
         }
         Ok(runs)
     }
 
     fn compare(&self, inputs: &[Tensor], mesh: &Mesh, expected: &[Vec<Value>]) -> Result<()> {
         seed(mesh);
-        let ((stages, outcome), record) = trace(|| self.run(inputs, expected.len()));
-        outcome.with_context(|| format!("order {}", stages.len()))?;
-        let tolerance = tolerance(inputs.iter().chain(&stages[0]));
-        for (order, (ours, expected)) in stages.iter().zip(expected).enumerate() {
+        let ((orders, outcome), record) = trace(|| self.run(inputs, expected.len()));
+        outcome.with_context(|| format!("order {}", orders.len()))?;
+        let tolerance = tolerance(inputs.iter().chain(&orders[0]));
+        for (order, (ours, expected)) in orders.iter().zip(expected).enumerate() {
             ensure!(ours.len() == expected.len(), "order {order} has {} tensors for {}", ours.len(), expected.len());
             for (index, (ours, expected)) in ours.iter().zip(expected).enumerate() {
                 let expected = expected.to_tensor().unwrap_or_default();
@@ -172,36 +177,38 @@ impl Sample {
     pub(super) fn check_refused(&self) -> Result<usize> {
         let values: Vec<Tensor> = self.inputs().into_iter().map(|input| input.values).collect();
         ensure!(self.run(&values, 1).1.is_err(), "one device accepts it");
-        let spreads = spreads(&values, 1, 2 * LAYOUTS, &mut rng(&self.label));
-        for spreads in &spreads {
+        let cases = placement_cases(&values, 1, 2 * LAYOUTS, &mut rng(&self.label));
+        for case in &cases {
             let outcome = on_mesh(&[3], |mesh| {
                 let inputs =
-                    self.leaves(|index, it| Memory::of(&it.values).spread(&it.values, mesh, &spreads[index]))?;
+                    self.leaves(|index, it| MemoryFormat::of(&it.values).distribute(&it.values, mesh, &case[index]))?;
                 self.run(&inputs, 1).1
             });
-            let error = outcome.err().with_context(|| format!("{spreads:?} is accepted"))?;
-            ensure!(!error.to_string().contains("tch-dtensor panicked"), "{spreads:?}: {error}");
+            let error = outcome.err().with_context(|| format!("{case:?} is accepted"))?;
+            ensure!(!error.to_string().contains("tch-dtensor panicked"), "{case:?}: {error}");
         }
-        Ok(spreads.len())
+        Ok(cases.len())
     }
 
-    /// With the marked dims sharded, nothing is gathered but a kernel's statistics, and no gradient is built whole.
+    /// Checks that with the marked dims sharded, only a kernel's statistics are gathered, and no gradient is built
+    /// whole.
     pub(super) fn check_stays_sharded(&self) -> Result<usize> {
         on_mesh(&[2], |mesh| {
             let inputs = self.leaves(|_, input| {
-                let spread: Spread = Some(vec![input.marked.map_or(Placement::Replicate, Placement::Shard)]);
-                Memory::of(&input.values).spread(&input.values, mesh, &spread)
+                let placements: InputPlacements =
+                    Some(vec![input.marked.map_or(Placement::Replicate, Placement::Shard)]);
+                MemoryFormat::of(&input.values).distribute(&input.values, mesh, &placements)
             })?;
-            steer(Steering::NotingGathers);
-            let ((stages, outcome), record) = trace(|| self.run(&inputs, 2));
+            set_policy(Policy::RecordingGathers);
+            let ((orders, outcome), record) = trace(|| self.run(&inputs, 2));
             outcome.or_else(|error| if error.to_string().contains("implemented") { Ok(()) } else { Err(error) })?;
             ensure!(record.fallbacks().is_empty(), "{} falls back", record.fallbacks()[0].op);
-            ensure!(state().gatherers.borrow().is_empty(), "{:?} gather", state().gatherers.take());
+            ensure!(state().gathering_ops.borrow().is_empty(), "{:?} gather", state().gathering_ops.take());
             let moved =
                 record.collectives().iter().find(|it| it.kind == CollectiveKind::AllToAll || it.op == "redistribute");
             ensure!(moved.is_none(), "{moved:?}");
             let leaves = self.inputs().into_iter().filter(|input| input.differentiable);
-            for (input, grad) in leaves.zip(stages.get(1).into_iter().flatten()).filter(|(_, grad)| grad.defined()) {
+            for (input, grad) in leaves.zip(orders.get(1).into_iter().flatten()).filter(|(_, grad)| grad.defined()) {
                 let cut = Sharded::of(grad)?.is_some_and(|it| it.layout().cuts().next().is_some());
                 ensure!(cut || input.marked.is_none(), "a gradient is {}", grad.describe());
             }

@@ -1,7 +1,8 @@
 //! Attention with dropout, whose mask must not depend on the mesh.
 //!
-//! A fused kernel draws the mask by its position in the call, so no call may hold more than one head of one sequence.
-//! That pays only for long sequences. Shorter ones take the unfused form, which draws the mask as a DTensor.
+//! A fused kernel draws the dropout mask by an element's position in the call, so a call may hold only one head of one
+//! sequence. So many calls pay only for long sequences. Shorter ones take the unfused form, which draws the mask as a
+//! DTensor.
 
 use tch::{Kind, Tensor};
 
@@ -13,7 +14,7 @@ use crate::mesh::split_mix;
 use crate::scopes;
 use crate::tensor::Sharded;
 
-/// The scores of one head from which it gets a kernel to itself. The unfused form keeps about 16 bytes for each.
+/// A head with at least this many scores gets a kernel call to itself. The unfused form saves about 16 bytes per score.
 const LONG: i64 = 1 << 20;
 
 impl Attention<'_> {
@@ -42,12 +43,13 @@ impl Attention<'_> {
         Ok(Op::call_named("_scaled_dot_product_attention_math", arguments)?[0].to_tensor().unwrap_or_default())
     }
 
-    /// Each rank runs libtorch's own choice of kernel on its heads, under autograd, seeded by their global positions.
+    /// Runs libtorch's own choice of kernel on each local head, under autograd, with a seed from the head's global
+    /// position.
     fn head_by_head(&self) -> Result<Tensor> {
-        let (mesh, query) =
-            (&self.mesh, self.query_cuts(|cut| cut.dim < HEADS || cut.dim == HEADS && self.keeps_groups(cut))?);
+        let mesh = &self.mesh;
+        let query = self.query_cuts(|cut| cut.dim < HEADS || cut.dim == HEADS && self.keeps_groups(cut))?;
         let local = |operand: usize| {
-            let (tensor, of_grad) = self.beside(operand, &query)?;
+            let (tensor, of_grad) = self.with_gradient_layout(operand, &query)?;
             let words = ["because only the batch and the heads can be split", "Shard only those"];
             scopes::check_change(OP, &Sharded::on(&tensor, mesh, OP)?, &of_grad.reduced(), words)?;
             local_part(&tensor, mesh, &of_grad)
@@ -60,11 +62,12 @@ impl Attention<'_> {
         if rows.is_empty() || heads.is_empty() {
             return self.result(&label, &empty_result(&locals)?, &query);
         }
-        // Per operand, row and head. Taken apart at once, an operand gets its gradient in one piece.
+        // Indexed by operand, row and head. One `split` per operand lets backward build its gradient in one piece.
         let split = |it: &Tensor| it.f_split(1, 0)?.iter().map(|row| row.f_split(1, HEADS as i64)).collect();
         let slices: Vec<Vec<Vec<Tensor>>> = locals.iter().map(split).collect::<Result<_, _>>()?;
         let attend = |row: usize, head: usize| {
-            // An operand that has fewer rows or heads than the query shares each among a run of the query's.
+            // If an operand has fewer rows or heads than the query, consecutive rows or heads of the query share one of
+            // them.
             let slice = |all: &Vec<Vec<Tensor>>| {
                 let of_row = &all[row * all.len() / rows.len()];
                 Value::from(&of_row[head * of_row.len() / heads.len()])

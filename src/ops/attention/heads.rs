@@ -1,4 +1,5 @@
-//! Splits attention by head where the operands do not come that way.
+//! Redistributes attention's operands by head: for grouped-query attention whose groups span ranks, and for
+//! Ulysses-style context parallelism.
 
 use tch::{Kind, Tensor};
 
@@ -13,16 +14,19 @@ use crate::trace::Label;
 use crate::{Mesh, Result};
 
 impl Attention<'_> {
-    /// Whether some rank's queries need a key head that the usual cut would not give it.
+    /// Whether the cut of the query's heads splits a group, so that a rank needs a key head that the same cut would not
+    /// give it.
     pub(super) fn splits_groups(&self) -> Result<bool> {
-        let (keys, groups) = (self.sharded(KEY)?.lasting_cuts(|cut| cut.dim == HEADS), self.size(KEY, HEADS));
+        let keys = self.sharded(KEY)?.lasting_cuts(|cut| cut.dim == HEADS);
+        let groups = self.size(KEY, HEADS);
         let splits = |(axis, cut): (usize, Cut)| !cut.fits(groups) && (groups > 1 || keys.parts[axis].cut().is_some());
         Ok(self.query_cuts(|cut| cut.dim == HEADS)?.cuts().any(splits))
     }
 
     /// Gives each query head a key and a value of its own, which only the rank of that head holds.
     ///
-    /// Nine heads in three groups on two ranks: the first has five queries, and takes the groups 0, 0, 0, 1, 1 for them.
+    /// Take nine heads in three groups on two ranks. The first rank has five query heads, and takes the key and value
+    /// heads 0, 0, 0, 1, 1 for them.
     pub(super) fn ungroup(&mut self) -> Result<()> {
         let (label, query) = (self.label()?, self.query_cuts(|cut| cut.dim == HEADS)?);
         for operand in [KEY, VALUE] {
@@ -52,14 +56,15 @@ impl Attention<'_> {
             return Ok(all.f_index_select(HEADS as i64, &groups)?);
         }
 
-        // Each group goes from the rank that holds it to those that have its queries.
-        let (axis, needed) = (axes[0], |heads: &Ranges| {
+        // The rank that holds a group's key or value head sends it to the ranks that have the group's queries.
+        let axis = axes[0];
+        let needed = |heads: &Ranges| {
             let mut groups = Ranges::new();
             for run in heads {
                 append(&mut groups, run.start / per_group..(run.end - 1) / per_group + 1);
             }
             groups
-        });
+        };
         let wanted = query.owned_along(axis, HEADS, mesh.coords()).iter().map(needed).collect();
         let (dim, before) = (HEADS as i64, held.owned_along(axis, HEADS, mesh.coords()));
         let exchange = Exchange { label: label.clone(), mesh: mesh.clone(), axis, dim, held: before, wanted };
@@ -75,16 +80,17 @@ impl Attention<'_> {
 
     /// An axis that cuts the sequence, and the cut of the heads that it could have instead.
     ///
-    /// That cut reads a digit of its own, so the other axes stay as they are. With 12 heads in halves along `tp`, three
-    /// ranks along `cp` get `2x3`: a third of each half.
-    pub(super) fn trade(&self) -> Result<Option<(usize, Cut)>> {
+    /// The new cut reads its own digit of the head index, so the other axes stay as they are. If `tp` splits 12 heads
+    /// into halves, three ranks along `cp` get `2x3`: a third of each half.
+    pub(super) fn head_cut_for_sequence(&self) -> Result<Option<(usize, Cut)>> {
         let query = self.query_cuts(|cut| cut.dim <= SEQUENCE)?;
         let units = query.cuts().filter(|(_, cut)| cut.dim == HEADS).map(|(_, cut)| cut.outer * cut.extent);
         let (outer, heads) = (units.fold(1, lcm), query.shape[HEADS]);
         let cut = |axis: usize| {
             let even = Cut::new(HEADS, outer, self.mesh.sizes()[axis] as i64);
             let any = self.draws_by_head().then_some(Cut { extent: heads / outer, ..even });
-            // Every rank would need all rows of a mask, where a cut of the sequence leaves it only its own.
+            // With a cut of the heads, every rank needs all rows of a mask. With a cut of the sequence it needs only
+            // its own.
             any.or((even.fits(heads) && !self.mask_has_rows()).then_some(even)).map(|cut| (axis, cut))
         };
         Ok(query.axes_cutting(SEQUENCE).collect::<Vec<_>>().into_iter().rev().find_map(cut))
@@ -98,14 +104,16 @@ impl Attention<'_> {
     ) -> Result<Tensor> {
         let before = self.query_cuts(|cut| cut.dim <= SEQUENCE)?;
         let query = before.map(|other, part| if other == axis { Part::Cut(cut) } else { part });
-        // Where the groups do not suffice, each is repeated until they do: 2 groups on 4 ranks become 0, 0, 1, 1.
+        // If there are too few groups for the cut, each is repeated: 2 groups on 4 ranks become 0, 0, 1, 1.
         let (groups, mesh) = (self.size(KEY, HEADS), self.mesh.clone());
         let repeats = lcm(groups, cut.outer * cut.extent) / groups;
-        for operand in [KEY, VALUE].into_iter().filter(|_| repeats > 1) {
-            self.operands[operand] = repeat_heads(&self.operands[operand], repeats)?;
+        if repeats > 1 {
+            for operand in [KEY, VALUE] {
+                self.operands[operand] = repeat_heads(&self.operands[operand], repeats)?;
+            }
         }
         for operand in 0..self.operands.len() {
-            let (tensor, of_grad) = self.beside(operand, &query)?;
+            let (tensor, of_grad) = self.with_gradient_layout(operand, &query)?;
             // Other axes may go on cutting the sequence.
             let now = Sharded::on(&tensor, &mesh, OP)?.lasting_cuts(|cut| cut.dim >= SEQUENCE);
             let stays = |other: usize| other != axis && query.parts[other].cut().is_some_and(|it| it.dim == SEQUENCE);
@@ -117,7 +125,8 @@ impl Attention<'_> {
     }
 }
 
-/// `tensor`, whose gradient is summed along these axes at once. Later ops would sum larger tensors, such as the hidden states.
+/// An alias of `tensor` whose backward all-reduces the gradient along `axes`. Left Partial, the gradient would be
+/// reduced later in a larger tensor, such as that of the hidden states.
 fn summing_gradient(tensor: &Tensor, mesh: &Mesh, axes: Vec<usize>) -> Result<Tensor> {
     let (source, mesh) = (Sharded::on(tensor, mesh, OP)?, mesh.clone());
     let axes: Axes = axes.into_iter().filter(|&axis| source.layout().parts[axis] == Part::Replicate).collect();

@@ -1,7 +1,8 @@
 //! Scaled dot-product attention, split by batch, by head and along the sequence.
 //!
-//! Key and value may have fewer heads than the query. The kernels' rules take cuts of the batch, and cuts of the heads that keep
-//! each such group on one rank. Any other call is brought to that form above autograd, or else runs on local tensors.
+//! Key and value may have fewer heads than the query; the query heads that share a key head are a *group*. The kernels'
+//! rules allow cuts of the batch, and cuts of the heads that keep each group on one rank. Any other call is
+//! redistributed to that form above autograd, or else runs on local tensors.
 
 mod dropout;
 mod heads;
@@ -74,24 +75,31 @@ fn for_any_mesh(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> 
         return Ok(None);
     }
     call.operands = call.operands.iter().map(autocast_operand).collect::<Result<_>>()?;
-    without_autocast(call.operands[0].device(), || match call.is_regular() {
-        true => one(attend(call)?),
-        false if call.has_dropout() => one(call.with_dropout()?),
-        false => Ok(None),
+    without_autocast(call.operands[0].device(), || {
+        if call.is_regular() {
+            one(attend(call)?)
+        } else if call.has_dropout() {
+            one(call.with_dropout()?)
+        } else {
+            Ok(None)
+        }
     })
 }
 
-/// For a regular call.
+/// Runs a call that [is regular](Attention::is_regular).
 fn attend(mut call: Attention) -> Result<Tensor> {
     if call.splits_groups()? {
         call.ungroup()?;
     }
-    if let Some(trade) = call.trade()? {
-        return call.by_heads(trade, attend);
+    if let Some(head_cut) = call.head_cut_for_sequence()? {
+        return call.by_heads(head_cut, attend);
     }
     match (call.cuts_sequence()?, call.has_dropout()) {
         (true, false) => call.by_queries(),
-        (true, true) => call.gather_keys().and_then(|()| call.with_dropout()),
+        (true, true) => {
+            call.gather_keys()?;
+            call.with_dropout()
+        }
         (false, true) => call.with_dropout(),
         (false, false) => call.call(&call.operands, call.is_causal()),
     }
@@ -126,7 +134,7 @@ fn align_mask(op: &Op, arguments: &mut [Value]) -> Result<()> {
     Ok(())
 }
 
-/// The multiplications of the queries by the keys.
+/// The number of multiplications in the product of the queries and the keys.
 fn product(query: &[i64], key: &[i64]) -> f64 {
     elements(query) * key.get(2).map_or(0.0, |&length| length as f64)
 }
@@ -135,7 +143,7 @@ fn like_each(tensors: &[Value]) -> Result<Vec<Tensor>> {
     Ok(tensors.iter().filter_map(Value::tensor).map(|it| it.f_empty_like()).collect::<Result<_, _>>()?)
 }
 
-/// The result, and one statistic for each query.
+/// Fake tensors for the result and for each query's logsumexp.
 fn fake_results(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let query = op.tensor(arguments, "query")?;
     let (batch, heads, length, _) = query.size4()?;

@@ -26,7 +26,7 @@ pub(super) struct Attention<'a> {
     pub mesh: Mesh,
     /// The query, the key, the value, and the mask if there is one.
     pub operands: Vec<Tensor>,
-    /// The dropout, whether it is causal, the scale, and whether queries are grouped.
+    /// The arguments `dropout_p`, `is_causal`, `scale` and `enable_gqa`.
     pub options: &'a [Value],
 }
 
@@ -82,20 +82,20 @@ impl Attention<'_> {
         Ok(self.query_cuts(|cut| cut.dim == SEQUENCE)?.is_split())
     }
 
-    /// Whether there is a mask, and it differs by query.
+    /// Whether there is a mask that differs from query to query.
     pub(super) fn mask_has_rows(&self) -> bool {
         self.operands.get(MASK).is_some_and(|mask| mask.size().iter().rev().nth(1) > Some(&1))
     }
 
-    /// Whether a cut of the query's heads leaves each group of them on one rank, or there is only one group.
+    /// Whether a cut of the query's heads keeps each group on one rank, or there is only one group.
     pub(super) fn keeps_groups(&self, cut: Cut) -> bool {
         let groups = self.size(KEY, HEADS);
         groups == 1 || cut.fits(groups)
     }
 
-    /// An operand with four dims, and the layout of its gradient if the queries are placed as `query`. That is a sum along
-    /// the axes whose ranks all read the same part of it.
-    pub(super) fn beside(&self, operand: usize, query: &Layout) -> Result<(Tensor, Layout)> {
+    /// An operand, unsqueezed to four dims, and the layout of its gradient if the queries have the layout `query`. The
+    /// gradient is `Partial(Sum)` along the axes whose ranks all read the same part of the operand.
+    pub(super) fn with_gradient_layout(&self, operand: usize, query: &Layout) -> Result<(Tensor, Layout)> {
         let tensor = &self.operands[operand];
         let tensor = (tensor.dim()..4).try_fold(tensor.shallow_clone(), |it, _| it.f_unsqueeze(0))?;
         let shape = tensor.size();
@@ -124,7 +124,8 @@ impl Attention<'_> {
         Ok(self.op.call(operands.chain(options).collect())?[0].to_tensor().unwrap_or_default())
     }
 
-    /// The result whose part on this rank is `local`. As from the kernels, that lies as `[batch, sequence, heads, ..]`.
+    /// The result whose part on this rank is `local`. Like the kernels' results, `local` is
+    /// `[batch, sequence, heads, ..]`.
     pub(super) fn result(&self, label: &Label, local: &Tensor, query: &Layout) -> Result<Tensor> {
         let swapped = |cut: Cut| Part::Cut(Cut { dim: [0, SEQUENCE, HEADS][cut.dim], ..cut });
         let shape = [query.shape[0], query.shape[SEQUENCE], query.shape[HEADS], self.size(VALUE, 3)];
@@ -138,7 +139,8 @@ pub(super) fn local_part(tensor: &Tensor, mesh: &Mesh, of_grad: &Layout) -> Resu
     to_local(&redistribute(tensor, mesh, &of_grad.reduced())?, of_grad, false)
 }
 
-/// The result, as `[batch, sequence, heads, ..]`, of a rank that holds no query. It still takes part in backward.
+/// The result, as `[batch, sequence, heads, ..]`, of a rank that holds no query. The result depends on all `locals`, so
+/// that the rank still takes part in backward's collectives.
 pub(super) fn empty_result(locals: &[Tensor]) -> Result<Tensor> {
     let ((batch, heads, queries, _), kind) = (locals[QUERY].size4()?, locals[QUERY].f_kind()?);
     let empty = Tensor::f_zeros([batch, queries, heads, locals[VALUE].size()[3]], (kind, locals[QUERY].device()))?;

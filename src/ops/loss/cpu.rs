@@ -8,12 +8,12 @@ use half::{bf16, f16};
 use pulp::{Simd, WithSimd};
 use tch::{Device, Kind, Tensor};
 
-use super::simd::{Real, Scan, Slope};
+use super::simd::{Real, RowGradient, Scan};
 use crate::Result;
 use crate::ffi::{is_dry, parallel_for};
 use crate::ops::cpu::CPU;
 
-/// Logits handled at once: few enough to be scanned again from the first-level cache.
+/// The number of logits handled at once: few enough to be scanned again from the L1 cache.
 const BLOCK: usize = 1024;
 /// The fewest logits worth a thread.
 const GRAIN: usize = 1 << 15;
@@ -81,7 +81,8 @@ impl<E: Element> WithSimd for Forward<'_, E> {
         for row in self.rows {
             let q = self.q.map(|q| q.row(row));
             let (mut max, mut sum, mut gap) = (E::Real::LOWEST, 0.0, 0.0);
-            // `gap` sums `q * (max - x)`, so each rise of `max` adds to it for all of `q` so far.
+            // `gap` sums `q * (max - x)`. When `max` rises, `gap` grows by the rise times `mass`, the sum of `q` so
+            // far.
             let (mut mass, mut weighed) = (0.0, 0);
             for (index, block) in self.logits.row(row).chunks(BLOCK).enumerate() {
                 let (x, start) = (E::widen(block, &mut wide), index * BLOCK);
@@ -110,7 +111,7 @@ impl<E: Element> WithSimd for Forward<'_, E> {
 
 #[inline(always)]
 fn total<R: Real>(values: &[R]) -> f64 {
-    // Separate sums let the compiler use vectors, which it may not do by reordering one.
+    // The compiler may not reorder one float sum, but can vectorize 16 separate sums.
     let (groups, rest) = values.as_chunks::<16>();
     let mut sums = [0.0; 16];
     for group in groups {
@@ -138,7 +139,7 @@ impl<E: Element> WithSimd for Backward<'_, E> {
         let mut copy = Vec::new();
         for row in self.rows {
             let &[max, scale, upstream, column, hot] = self.terms.row(row) else { unreachable!("five terms a row") };
-            let (slope, q) = (Slope { max, scale, upstream }, self.q.map(|q| q.row(row)));
+            let (row_gradient, q) = (RowGradient { max, scale, upstream }, self.q.map(|q| q.row(row)));
             let mut logits = self.logits.row(row);
             if self.out.data == self.logits.data {
                 logits.clone_into(&mut copy);
@@ -149,8 +150,8 @@ impl<E: Element> WithSimd for Backward<'_, E> {
             for (index, (block, out)) in logits.chunks(BLOCK).zip(out.chunks_mut(BLOCK)).enumerate() {
                 let (x, start) = (E::widen(block, &mut wide), index * BLOCK);
                 let values = E::staging(out, &mut result);
-                slope.write(simd, x, q.map_or(&[], |q| &q[start..][..x.len()]), values);
-                // The target's term goes in before the one rounding to a narrow type.
+                row_gradient.write(simd, x, q.map_or(&[], |q| &q[start..][..x.len()]), values);
+                // The target's term is added before the only rounding to a narrow type.
                 if let Some(value) = values.get_mut((column as i64 - start as i64) as usize) {
                     *value = Real::from_f64((*value).into() - upstream * hot);
                 }
@@ -188,7 +189,7 @@ impl<T: Stored> Rows<T> {
     }
 
     fn like(tensor: &Tensor, shape: &[i64]) -> Result<Self> {
-        // One row that serves all is made dense before it is repeated.
+        // A single row that is broadcast to all is made contiguous before it is expanded.
         let dense = if tensor.dim() == 1 { tensor.f_contiguous()? } else { tensor.shallow_clone() };
         Self::new(&dense.f_expand(shape, false)?)
     }
@@ -236,7 +237,7 @@ trait Element: Stored {
 
     /// `values` in the type of sums, by way of `buffer` if that is another type.
     fn widen<'a>(values: &'a [Self], buffer: &'a mut [Self::Real]) -> &'a [Self::Real];
-    /// Where to compute what is meant for `out`; `narrow` then completes the write.
+    /// Where to compute the values for `out`; `narrow` then completes the write.
     fn staging<'a>(out: &'a mut [Self], buffer: &'a mut [Self::Real]) -> &'a mut [Self::Real];
     fn narrow(buffer: &[Self::Real], out: &mut [Self]);
 }

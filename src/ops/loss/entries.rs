@@ -1,11 +1,11 @@
-//! Routes cross-entropy by the registry, and `nll_loss` and `log_softmax` to their join.
+//! The losses' entries. They route cross-entropy by the registry, and fuse `log_softmax` with `nll_loss`.
 
 use std::ops::RangeInclusive;
 
 use tch::{Kind, Reduction, Tensor};
 
-use super::frame::split_classes;
 use super::fused::cross_entropy;
+use super::loss_context::split_classes;
 use super::targets::LossOptions;
 use super::{nll, pointwise};
 use crate::Result;
@@ -33,7 +33,7 @@ pub(in crate::ops) fn register(table: &mut Table) {
         .quirk(|it| it.known_as = Some("nll_loss_backward"));
 }
 
-/// The override of every op that could be registered as a loss: one on `self` and `target` with one result.
+/// The override for an op that could be registered as a loss: any op on `self` and `target` with one result.
 pub(in crate::ops) fn override_by_registry(op: &Op) -> Option<Override> {
     let first_two = op.arguments.iter().take(2).map(|it| (it.name.as_str(), it.ty));
     let is_loss = first_two.eq([("self", Type::Tensor), ("target", Type::Tensor)]) && op.returns.len() == 1;
@@ -41,7 +41,8 @@ pub(in crate::ops) fn override_by_registry(op: &Op) -> Option<Override> {
         .then_some(Override::Compute(|op, arguments, label| fused_if_registered(&op.name, op, arguments, label)))
 }
 
-/// An added name keeps its own meaning unless the classes are split.
+/// Runs the fused loss if `name` is registered as a loss and the classes are split. Otherwise the op keeps its own
+/// meaning.
 fn fused_if_registered(name: &str, op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let taken = registry::is_loss_parallel_op(name) && split_classes(&op.tensor(arguments, "self")?)?.is_some();
     if taken { fused(op, arguments, label) } else { Ok(None) }
@@ -50,7 +51,7 @@ fn fused_if_registered(name: &str, op: &'static Op, arguments: &[Value], label: 
 fn fused(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
     let (logits, target) = (call.tensor("self")?, call.tensor("target")?);
-    // Without classes libtorch has its own answers.
+    // Logits with no classes are left to libtorch.
     if logits.size().into_iter().take(2).next_back().is_none_or(|classes| classes == 0) {
         return Ok(None);
     }
@@ -63,17 +64,20 @@ pub(in crate::ops) fn postpone_log_softmax(
     label: &Label,
 ) -> Result<Option<Values>> {
     let call = LossArguments { op, arguments };
-    // Where the join applies, the scopes refuse the op in the words of its rule.
+    // If a scope forbids these moves, the op takes its usual path, and the scope refuses it with the rule's message.
     let allowed = [Move::Operand, Move::AcrossShards].into_iter().all(|kind| scopes::allows("log_softmax", kind));
     let (logits, widens) = (call.tensor("self")?, call.int("half_to_float") == Some(1));
     // Only CUDA's kernel widens, and only f16.
     if !allowed || !call.along_classes() || widens && !(logits.device().is_cuda() && logits.f_kind()? == Kind::Half) {
         return Ok(None);
     }
-    nll::log_softmax(label, &logits, if widens { Kind::Float } else { logits.f_kind()? })?.map_or(Ok(None), one)
+    match nll::log_softmax(label, &logits, if widens { Kind::Float } else { logits.f_kind()? })? {
+        Some(result) => one(result),
+        None => Ok(None),
+    }
 }
 
-pub(in crate::ops) fn join_log_softmax_backward(
+pub(in crate::ops) fn fuse_log_softmax_backward(
     op: &'static Op,
     arguments: &[Value],
     label: &Label,
@@ -129,12 +133,12 @@ impl LossArguments<'_> {
         self.get(name)?.int()
     }
 
-    /// Whether `dim` would be the second of two.
+    /// Whether the argument `dim` would name the classes of `[rows, classes]` logits.
     fn along_classes(&self) -> bool {
         matches!(self.int("dim"), Some(1 | -1))
     }
 
-    /// Those that the op lacks are the defaults.
+    /// The call's options, with defaults for those that the op lacks.
     fn options(&self) -> LossOptions {
         let defaults = LossOptions::default();
         LossOptions {
@@ -149,8 +153,8 @@ impl LossArguments<'_> {
         }
     }
 
-    /// The input of a form of `nll_loss`, if the scopes allow it. `None` leaves it to libtorch to refuse a number of
-    /// dims outside `ndim`.
+    /// The input of a form of `nll_loss`, after the scopes have allowed the call. `None` if its number of dims is
+    /// outside `ndim`, which leaves the error to libtorch.
     fn nll_input(&self, name: &str, ndim: RangeInclusive<usize>) -> Result<Option<Tensor>> {
         let input = self.tensor("self")?;
         if !ndim.contains(&input.dim()) {

@@ -6,9 +6,9 @@
 use parking_lot::Mutex;
 use tch::{Device, Kind, Reduction, Tensor};
 
-use super::fit::Fit;
-use super::frame::{Frame, held_with, layout_of, mesh_of, project};
 use super::fused::by_ops;
+use super::loss_context::{LossContext, layout_of, mesh_of, project, with_owners_of};
+use super::row_losses::RowLosses;
 use super::rows::wide;
 use super::targets::{LossOptions, Targets, width};
 use crate::ffi::autograd::grad_enabled;
@@ -27,16 +27,16 @@ use crate::{Error, Reduce, Result};
 const OP: &str = "linear_cross_entropy";
 /// On the CPU a chunk of logits takes about this fraction of the weight's memory.
 const CHUNK_DIVISOR: i64 = 9;
-/// On a GPU, where each chunk costs dozens of small kernels, it takes this fraction of the device's, counted in f32.
+/// On a GPU, where each chunk costs dozens of small kernels, a chunk in f32 takes this fraction of the device's memory.
 const GPU_CHUNK_DIVISOR: usize = 64;
 /// Fewer rows would not pay for reading the weight.
 const FEWEST_ROWS: i64 = 64;
 /// Matrix kernels are fastest on whole blocks of rows.
 const ROW_BLOCK: i64 = 16;
-/// Smaller chunks than this many logits would save no memory to speak of.
+/// Chunks of fewer logits would save too little memory to matter.
 const FEWEST_LOGITS: i64 = 1 << 18;
-/// Classes per matrix product for MKL on AMD's CPUs, where a slice of the weight that stays in cache is a third faster. On
-/// Intel's it blocks the product better by itself.
+/// Classes per matrix product for MKL on AMD's CPUs, where a slice of the weight that stays in cache is a third faster.
+/// On Intel's CPUs MKL blocks the product better by itself.
 const TILE: i64 = 512;
 
 /// The hidden states, the weight and the bias, or their gradients.
@@ -102,16 +102,17 @@ pub fn linear_cross_entropy(
 fn head_and_loss(label: &Label, head: &[&Tensor], target: &Tensor, options: &LossOptions) -> Result<Tensor> {
     let (hidden, weight) = (head[0], head[1]);
     let inputs: Vec<&Tensor> = head.iter().copied().chain([target]).chain(&options.weight).collect();
-    let frame = frame_of(label, head, &inputs)?;
-    frame.admit(hidden)?;
-    let layouts = layouts(&frame, width(weight));
-    let targets = Targets::new(frame, hidden.f_kind()?, target, options)?;
+    let ctx = context_of(label, head, &inputs)?;
+    ctx.check_scopes(hidden)?;
+    let layouts = layouts(&ctx, width(weight));
+    let targets = Targets::new(ctx, hidden.f_kind()?, target, options)?;
     // f16 has too little range for gradients that are scaled only afterwards.
     let eager = grad_enabled() && targets.reduction != Reduction::None && hidden.f_kind()? != Kind::Half;
     let wanted = std::array::from_fn(|index| eager && head.get(index).is_some_and(|it| it.requires_grad()));
     let pass = Pass::run(head, &targets, &Tensor::f_ones([0; 0], (Kind::Double, hidden.device()))?, wanted)?;
     let (loss, divisor) = targets.reduce(&pass.losses, &pass.weights)?;
-    let (ready, count) = (Mutex::new(eager.then_some(pass.grads)), head.len());
+    let ready = Mutex::new(eager.then_some(pass.grads));
+    let count = head.len();
     attach(label, loss, &inputs, &inputs, move |label, grad, inputs, needed| {
         let targets = targets.for_backward(label)?;
         let (head, rest) = inputs.split_at(count);
@@ -125,7 +126,9 @@ fn head_and_loss(label: &Label, head: &[&Tensor], target: &Tensor, options: &Los
                 // With every target ignored a mean's factor is not finite, and the gradient is still zero.
                 let factor = upstream
                     .f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isfinite()?.f_logical_not()?)?, 0)?;
-                grads.iter().flatten().try_for_each(|grad| grad.shallow_clone().f_mul_(&factor).map(drop))?;
+                for grad in grads.iter().flatten() {
+                    let _ = grad.shallow_clone().f_mul_(&factor)?;
+                }
                 grads
             }
             None => {
@@ -134,18 +137,18 @@ fn head_and_loss(label: &Label, head: &[&Tensor], target: &Tensor, options: &Los
             }
         };
         let put = |(grad, layout): (Option<Tensor>, &Layout)| {
-            // Each rank has the terms from its own rows and classes.
-            let cut = |axis: usize| targets.frame.logits.parts[axis] != Part::Replicate;
+            // Each rank has summed over its own rows and classes only, so the gradient is Partial along the other cuts.
+            let cut = |axis: usize| targets.ctx.logits.parts[axis] != Part::Replicate;
             let terms = layout
                 .map(|axis, part| if part == Part::Replicate && cut(axis) { Part::Partial(Reduce::Sum) } else { part });
-            grad.map(|grad| targets.frame.put(&grad.f_to_kind(head[0].f_kind()?)?, &terms)).transpose()
+            grad.map(|grad| targets.ctx.put(&grad.f_to_kind(head[0].f_kind()?)?, &terms)).transpose()
         };
         grads.into_iter().zip(&layouts).take(count).map(put).collect()
     })
 }
 
-/// Checks the head's operands, and says how its logits would be placed.
-fn frame_of(label: &Label, head: &[&Tensor], inputs: &[&Tensor]) -> Result<Frame> {
+/// Checks the head's operands, and gives the context with the layout that the logits would have.
+fn context_of(label: &Label, head: &[&Tensor], inputs: &[&Tensor]) -> Result<LossContext> {
     let (hidden, weight) = (head[0].size(), head[1].size());
     let (&[classes @ (1..), features], Some((&last, rows))) = (&weight[..], hidden.split_last()) else {
         let problem =
@@ -172,23 +175,23 @@ fn frame_of(label: &Label, head: &[&Tensor], inputs: &[&Tensor]) -> Result<Frame
             .map_or(Part::Replicate, Part::Cut)
     };
     let logits = Layout::new(&[rows, &[classes]].concat(), &hidden.mesh, (0..hidden.mesh.len()).map(part));
-    Ok(Frame {
+    Ok(LossContext {
         op: OP,
         label: label.clone(),
         moves: Move::LossOperand,
         mesh,
-        logits: held_with(OP, logits, inputs)?,
+        logits: with_owners_of(OP, logits, inputs)?,
         dim,
     })
 }
 
-fn layouts(frame: &Frame, features: i64) -> PerOperand<Layout> {
-    let mut hidden = frame.logits.shape.clone();
-    hidden[frame.dim] = features;
+fn layouts(ctx: &LossContext, features: i64) -> PerOperand<Layout> {
+    let mut hidden = ctx.logits.shape.clone();
+    hidden[ctx.dim] = features;
     [
-        project(&frame.logits, &hidden, |dim| (dim != frame.dim).then_some(dim)),
-        project(&frame.logits, &[frame.classes(), features], |dim| (dim == frame.dim).then_some(0)),
-        frame.per_class(),
+        project(&ctx.logits, &hidden, |dim| (dim != ctx.dim).then_some(dim)),
+        project(&ctx.logits, &[ctx.classes(), features], |dim| (dim == ctx.dim).then_some(0)),
+        ctx.per_class(),
     ]
 }
 
@@ -196,18 +199,18 @@ fn layouts(frame: &Frame, features: i64) -> PerOperand<Layout> {
 struct Pass {
     losses: Tensor,
     weights: Tensor,
-    /// The `wanted` ones, as this rank's terms.
+    /// The `wanted` gradients, summed over this rank's rows and classes only.
     grads: PerOperand<Option<Tensor>>,
 }
 
 impl Pass {
     fn run(head: &[&Tensor], targets: &Targets, upstream: &Tensor, wanted: PerOperand<bool>) -> Result<Self> {
-        // Taken for each pass, so that a gathered weight does not outlive its use.
-        let head = head.iter().zip(layouts(&targets.frame, width(head[1]))).map(|(it, at)| targets.frame.take(it, &at));
+        // Each pass takes the local operands anew, so that a gathered weight does not outlive its use.
+        let head = head.iter().zip(layouts(&targets.ctx, width(head[1]))).map(|(it, at)| targets.ctx.take(it, &at));
         let head = head.map(|it| it.and_then(as_multiplied)).collect::<Result<Vec<_>>>()?;
         let (weight, bias) = (&head[1], head.get(2));
         let (kind, device, (classes, features)) = (weight.f_kind()?, weight.device(), weight.size2()?);
-        let shape = targets.frame.per_row().local_shape(targets.frame.coords());
+        let shape = targets.ctx.per_row().local_shape(targets.ctx.coords());
         let rows: i64 = shape.iter().product();
         let flat = |tensor: &Tensor, tail: usize| -> Result<Tensor> {
             Ok(tensor.f_reshape([&[rows], &tensor.size()[tensor.dim() - tail..]].concat())?)
@@ -215,15 +218,15 @@ impl Pass {
         let (hidden, targets) = (flat(&head[0], 1)?, targets.of_rows(flat)?);
         let upstream = flat(&upstream.f_expand(&shape[..], false)?, 0)?;
 
-        let step = rows_per_chunk(&targets.frame, features, device, wanted[1]);
-        // One chunk writes the weight's gradient. Several add to it, in a dtype that bears that.
+        let step = rows_per_chunk(&targets.ctx, features, device, wanted[1]);
+        // A single chunk writes the weight's gradient. Several chunks accumulate it, in a dtype wide enough for sums.
         let sum_kind = if rows > step { wide(kind) } else { kind };
         let empty = |shape: &[i64], kind| Tensor::f_empty(shape, (kind, device));
         let zeros = |shape: &[i64], kind| Tensor::f_zeros(shape, (kind, device));
         let (losses, weights) = (zeros(&[rows], Kind::Double)?, zeros(&[rows], Kind::Double)?);
         let of_hidden = wanted[0].then(|| empty(&[rows, features], kind)).transpose()?;
-        let blank = |shape: &[i64]| if rows == 0 { zeros(shape, sum_kind) } else { empty(shape, sum_kind) };
-        let of_weight = wanted[1].then(|| blank(&[classes, features])).transpose()?;
+        let accumulator = |shape: &[i64]| if rows == 0 { zeros(shape, sum_kind) } else { empty(shape, sum_kind) };
+        let of_weight = wanted[1].then(|| accumulator(&[classes, features])).transpose()?;
         let mut of_bias = wanted[2].then(|| zeros(&[classes], wide(kind))).transpose()?;
         let chunk = empty(&[step.min(rows), classes], kind)?;
         let tiled =
@@ -236,27 +239,29 @@ impl Pass {
             let targets = targets.of_rows(|tensor, _| Ok(some(tensor)?))?;
             for (first, count) in pieces(classes, tile) {
                 let (weight, mut out) = (weight.f_narrow(0, first, count)?.f_tr()?, logits.f_narrow(1, first, count)?);
-                bias.map_or(Ok(()), |bias| out.f_copy_(&bias.f_narrow(0, first, count)?))?;
+                if let Some(bias) = bias {
+                    out.f_copy_(&bias.f_narrow(0, first, count)?)?;
+                }
                 multiply_into(&out, &hidden, &weight, bias.is_some())?;
             }
-            let fit = Fit::of(&logits, &targets)?;
-            some(&losses)?.f_copy_(&fit.loss)?;
-            some(&weights)?.f_copy_(&fit.weight)?;
+            let row_losses = RowLosses::of(&logits, &targets)?;
+            some(&losses)?.f_copy_(&row_losses.loss)?;
+            some(&weights)?.f_copy_(&row_losses.weight)?;
             if !wanted.contains(&true) {
                 continue;
             }
-            fit.gradient(&logits, &targets, &some(&upstream)?, &logits)?;
+            row_losses.gradient(&logits, &targets, &some(&upstream)?, &logits)?;
             if let Some(grad) = &of_hidden {
                 multiply_into(&some(grad)?, &logits, weight, false)?;
             }
             if let Some(grad) = &of_weight {
                 for (first, count) in pieces(classes, tile) {
-                    let (mut grad, slopes) =
-                        (grad.f_narrow(0, first, count)?, logits.f_narrow(1, first, count)?.f_tr()?);
+                    let mut grad = grad.f_narrow(0, first, count)?;
+                    let logits_grad = logits.f_narrow(1, first, count)?.f_tr()?;
                     match (kind == sum_kind, start > 0) {
-                        (true, add) => multiply_into(&grad, &slopes, &hidden, add)?,
-                        (false, false) => grad.f_copy_(&slopes.f_mm(&hidden)?)?,
-                        (false, true) => drop(grad.f_add_(&slopes.f_mm(&hidden)?)?),
+                        (true, add) => multiply_into(&grad, &logits_grad, &hidden, add)?,
+                        (false, false) => grad.f_copy_(&logits_grad.f_mm(&hidden)?)?,
+                        (false, true) => drop(grad.f_add_(&logits_grad.f_mm(&hidden)?)?),
                     }
                 }
             }
@@ -275,16 +280,16 @@ fn as_multiplied(operand: Tensor) -> Result<Tensor> {
 }
 
 /// Ranks that share rows must agree on the chunks, so their size comes from global facts.
-fn rows_per_chunk(frame: &Frame, features: i64, device: Device, with_weight_gradient: bool) -> i64 {
-    // All these logits take no more memory than the weight's gradient, which each further chunk would read and write.
-    if with_weight_gradient && device == Device::Cpu && frame.per_row().largest_shard() <= features {
+fn rows_per_chunk(ctx: &LossContext, features: i64, device: Device, with_weight_gradient: bool) -> i64 {
+    // One chunk for all rows: their logits take no more memory than the weight's gradient, which each further chunk
+    // would read and write.
+    if with_weight_gradient && device == Device::Cpu && ctx.per_row().largest_shard() <= features {
         return features.max(1);
     }
-    let memory =
-        || frame.mesh.as_ref().and_then(|mesh| mesh.world().gpu_memory()).unwrap_or_else(|| gpu_memory(device));
+    let memory = || ctx.mesh.as_ref().and_then(|mesh| mesh.world().gpu_memory()).unwrap_or_else(|| gpu_memory(device));
     let logits =
         if device.is_cuda() { (memory() / GPU_CHUNK_DIVISOR / size_of::<f32>()) as i64 } else { FEWEST_LOGITS };
-    (features / CHUNK_DIVISOR).max(FEWEST_ROWS).max(logits / frame.per_class().largest_shard()) / ROW_BLOCK * ROW_BLOCK
+    (features / CHUNK_DIVISOR).max(FEWEST_ROWS).max(logits / ctx.per_class().largest_shard()) / ROW_BLOCK * ROW_BLOCK
 }
 
 /// The start and length of each piece of `0..total`.
@@ -305,13 +310,13 @@ fn with_whole_logits(
     let inputs: Vec<_> =
         [hidden.f_linear(weight, head.get(2))?].into_iter().chain(rest.iter().map(Tensor::shallow_clone)).collect();
     let mut grads = by_ops(targets, divisor, grad, &inputs, &[&[true], &needed[head.len()..]].concat())?;
-    let slopes = grads.remove(0).expect("it was asked for");
-    let rows = targets.frame.per_row().shape.iter().product();
+    let logits_grad = grads.remove(0).expect("it was asked for");
+    let rows = targets.ctx.per_row().shape.iter().product();
     let flat = |tensor: &Tensor| tensor.f_reshape([rows, width(tensor)]);
     let of_head = |index| match index {
-        0 => slopes.f_matmul(weight),
-        1 => flat(&slopes)?.f_tr()?.f_mm(&flat(hidden)?),
-        _ => flat(&slopes)?.f_sum_dim_intlist(0, false, None),
+        0 => logits_grad.f_matmul(weight),
+        1 => flat(&logits_grad)?.f_tr()?.f_mm(&flat(hidden)?),
+        _ => flat(&logits_grad)?.f_sum_dim_intlist(0, false, None),
     };
     let of_head = (0..head.len()).map(|index| Ok(needed[index].then(|| of_head(index)).transpose()?));
     of_head.chain(grads.into_iter().map(Ok)).collect()

@@ -33,7 +33,7 @@ fn loss(call: &Call) -> Rule {
 }
 
 /// libtorch drops the dims of size 1 from the input and the target before it broadcasts them, so `[N, 1]` fits `[N]`.
-/// `slot` is that of the input.
+/// `slot` is the input's position among the tensor parameters.
 fn binary_loss(call: &Call, slot: usize) -> Option<Rule> {
     let (input, target) = (call.shape_of(slot)?, call.shape_of(slot + 1)?);
     if input.ends_with(&target[target.iter().take_while(|&&size| size == 1).count()..]) {
@@ -51,7 +51,7 @@ fn binary_loss(call: &Call, slot: usize) -> Option<Rule> {
 
 /// The local mean, or its gradient, weighted by this rank's share of the elements.
 ///
-/// The op divides by the broadcast size of the `counted` operands. A dim may be cut in only some of those.
+/// The op divides by the broadcast size of the `counted` operands. A dim may be cut in only some of those operands.
 fn mean(site: &Site, counted: impl SliceIndex<[Layout], Output = [Layout]>) -> Result<Vec<Tensor>> {
     let mut shares = vec![1.0; site.choice.inputs.iter().map(|layout| layout.shape.len()).max().unwrap_or(0)];
     for layout in &site.choice.inputs[counted] {

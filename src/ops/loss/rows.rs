@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::cpu;
 use crate::Result;
 
-/// The type that sums over logits of `kind` are kept in.
+/// The dtype in which sums over logits of `kind` are accumulated.
 pub(super) fn wide(kind: Kind) -> Kind {
     if kind == Kind::Double { Kind::Double } else { Kind::Float }
 }
@@ -48,17 +48,14 @@ fn portable_gradient(logits: &Tensor, q: Option<&Tensor>, terms: &Tensor, out: &
     }
     let kind = wide(logits.kind());
     let term = |index| terms.f_narrow(-1, index, 1)?.f_to_kind(kind);
-    let mut values = match out.kind() == kind {
-        true => logits.f_sub_out(out, &term(0)?)?,
-        false => logits.f_sub(&term(0)?)?,
-    };
+    let mut values = if out.kind() == kind { logits.f_sub_out(out, &term(0)?)? } else { logits.f_sub(&term(0)?)? };
     values = values.f_exp_()?.f_mul_(&term(1)?)?;
-    let pull = term(2)?.f_neg()?;
+    let minus_upstream = term(2)?.f_neg()?;
     if let Some(q) = q {
-        values = values.f_addcmul_(q, &pull)?;
+        values = values.f_addcmul_(q, &minus_upstream)?;
     }
     let column = terms.f_narrow(-1, 3, 1)?.f_to_kind(Kind::Int64)?;
-    let hot = pull.f_mul(&term(4)?)?.f_masked_fill(&column.f_lt(0)?, 0)?;
+    let hot = minus_upstream.f_mul(&term(4)?)?.f_masked_fill(&column.f_lt(0)?, 0)?;
     values = values.f_scatter_add_(-1, &column.f_clamp_min(0)?, &hot)?;
     if out.kind() != kind {
         out.shallow_clone().f_copy_(&values)?;
@@ -148,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn strided_rows_are_read_where_they_lie() {
+    fn strided_rows_are_read_in_place() {
         let logits = noise(&[3, 4, 50]);
         for view in [logits.narrow(1, 1, 2), logits.transpose(0, 1), logits.transpose(1, 2), logits.get(0).get(1)] {
             check(&view, None);

@@ -73,7 +73,7 @@ macro_rules! operations {
         #[inline(always)]
         fn power_of_two<S: Simd>(simd: S, rounded: S::$vector) -> S::$vector {
             let rounded = if size_of::<Self>() == 8 {
-                // pulp shifts only 32-bit channels, so move the integer to the bottom of the upper one.
+                // pulp shifts only 32-bit lanes, so move the integer to the bottom of the upper lane.
                 simd.$sub(rounded, simd.$splat(((1u64 << 52) - (1 << 20)) as Self))
             } else {
                 rounded
@@ -147,16 +147,17 @@ const fn taylor<const N: usize>() -> [f64; N] {
     terms
 }
 
-/// Four vectors, worked on in step: `exp` is one long dependency chain, so a lone vector leaves the multipliers idle.
+/// Four vectors, processed in lockstep: `exp` is one long dependency chain, so one vector would leave the multipliers
+/// idle.
 type Bundle<R, S> = [<R as Real>::Vector<S>; 4];
 
-/// An expression for each vector of some groups. A closure would not be sure to inline.
+/// Evaluates an expression for each vector of some bundles. A closure might not be inlined.
 macro_rules! each {
-    (|$($group:ident),*| $body:expr) => {
-        [each!(0, $($group),*; $body), each!(1, $($group),*; $body), each!(2, $($group),*; $body), each!(3, $($group),*; $body)]
+    (|$($bundle:ident),*| $body:expr) => {
+        [each!(0, $($bundle),*; $body), each!(1, $($bundle),*; $body), each!(2, $($bundle),*; $body), each!(3, $($bundle),*; $body)]
     };
-    ($index:literal, $($group:ident),*; $body:expr) => {{
-        $(let $group = $group[$index];)*
+    ($index:literal, $($bundle:ident),*; $body:expr) => {{
+        $(let $bundle = $bundle[$index];)*
         $body
     }};
 }
@@ -183,23 +184,23 @@ fn constant<R: Real, S: Simd>(simd: S, value: f64) -> R::Vector<S> {
     R::splat(simd, R::from_f64(value))
 }
 
-/// How many of `count` values fill whole groups.
+/// How many of `count` values fill whole bundles.
 #[inline(always)]
 const fn whole<R: Real, S: Simd>(count: usize) -> usize {
     count - count % (size_of::<Bundle<R, S>>() / size_of::<R>())
 }
 
-/// One group that starts with `values`.
+/// One bundle that starts with `values`.
 #[inline(always)]
 fn padded<R: Real, S: Simd>(simd: S, values: &[R], padding: R) -> [Bundle<R, S>; 1] {
-    let mut group = [[R::splat(simd, padding); 4]];
-    cast_slice_mut(&mut group)[..values.len()].copy_from_slice(values);
-    group
+    let mut bundle = [[R::splat(simd, padding); 4]];
+    cast_slice_mut(&mut bundle)[..values.len()].copy_from_slice(values);
+    bundle
 }
 
-/// What one pass over some logits `x` finds, measured from a reference `m`.
+/// The statistics of one pass over some logits `x`, relative to a reference maximum `m`.
 pub(super) struct Scan<R> {
-    /// `max(m, x)`. The sums mean nothing if it is above `m`.
+    /// `max(m, x)`. If this is above `m`, the sums are meaningless.
     pub(super) max: R,
     /// `sum(exp(x - m))`.
     pub(super) sum: f64,
@@ -248,23 +249,23 @@ fn add_up<R: Real, S: Simd>(simd: S, [a, b, c, d]: Bundle<R, S>) -> R::Vector<S>
 
 /// A row's gradient is `scale * exp(x - max) - upstream * q`.
 #[derive(Clone, Copy)]
-pub(super) struct Slope {
+pub(super) struct RowGradient {
     pub(super) max: f64,
     pub(super) scale: f64,
     pub(super) upstream: f64,
 }
 
-impl Slope {
+impl RowGradient {
     /// `q` is as long as `x`, or empty for zeros.
     #[inline(always)]
     pub(super) fn write<R: Real, S: Simd>(self, simd: S, x: &[R], q: &[R], out: &mut [R]) {
         let (head, tail) = x.split_at(whole::<R, S>(x.len()));
-        let ((q_head, q_tail), (out_head, out_tail)) =
-            (q.split_at(head.len().min(q.len())), out.split_at_mut(head.len()));
-        self.write_groups::<R, S>(simd, cast_slice(head), cast_slice(q_head), cast_slice_mut(out_head));
+        let (q_head, q_tail) = q.split_at(head.len().min(q.len()));
+        let (out_head, out_tail) = out.split_at_mut(head.len());
+        self.write_bundles::<R, S>(simd, cast_slice(head), cast_slice(q_head), cast_slice_mut(out_head));
         if !tail.is_empty() {
             let mut last = padded(simd, &[], R::ZERO);
-            self.write_groups::<R, S>(
+            self.write_bundles::<R, S>(
                 simd,
                 &padded(simd, tail, R::LOWEST),
                 &padded(simd, q_tail, R::ZERO)[..q_tail.len().min(1)],
@@ -275,15 +276,21 @@ impl Slope {
     }
 
     #[inline(always)]
-    fn write_groups<R: Real, S: Simd>(self, simd: S, x: &[Bundle<R, S>], q: &[Bundle<R, S>], out: &mut [Bundle<R, S>]) {
+    fn write_bundles<R: Real, S: Simd>(
+        self,
+        simd: S,
+        x: &[Bundle<R, S>],
+        q: &[Bundle<R, S>],
+        out: &mut [Bundle<R, S>],
+    ) {
         let (max, scale) = (constant::<R, S>(simd, self.max), constant::<R, S>(simd, self.scale));
         for (out, &x) in out.iter_mut().zip(x) {
             let p = exp_below::<R, S>(simd, x, max);
             *out = each!(|p| R::mul(simd, scale, p));
         }
-        let pull = constant::<R, S>(simd, -self.upstream);
+        let minus_upstream = constant::<R, S>(simd, -self.upstream);
         for (out, q) in out.iter_mut().zip(q) {
-            *out = each!(|out, q| R::mul_add(simd, q, pull, out));
+            *out = each!(|out, q| R::mul_add(simd, q, minus_upstream, out));
         }
     }
 }
@@ -310,7 +317,7 @@ mod tests {
         let x: Vec<R> = ramp.chain([f64::NEG_INFINITY, -1e30, R::UNDERFLOW - 1.0]).map(R::from_f64).collect();
         let expected: Vec<f64> = x.iter().map(|&x| x.into().exp()).collect();
         let mut p = x.clone();
-        Slope { max: 0.0, scale: 1.0, upstream: 0.0 }.write(simd, &x, &[], &mut p);
+        RowGradient { max: 0.0, scale: 1.0, upstream: 0.0 }.write(simd, &x, &[], &mut p);
         for (&p, expected) in p.iter().zip(&expected) {
             assert!(
                 (p.into() - expected).abs() <= tolerance * expected || p == R::ZERO && *expected < R::UNDERFLOW.exp()

@@ -2,7 +2,7 @@
 
 use tch::{Device, Kind, Reduction, Tensor};
 
-use super::frame::{Frame, layout_of};
+use super::loss_context::{LossContext, layout_of};
 use super::rows::wide;
 use crate::ffi::devices::autocast_kind;
 use crate::ops::locate::{self, Located};
@@ -56,7 +56,7 @@ impl LossOptions {
 
 /// A loss's operands besides the logits, on this rank.
 pub(super) struct Targets {
-    pub frame: Frame,
+    pub ctx: LossContext,
     /// The loss's dtype.
     pub kind: Kind,
     /// The dtype of `q`.
@@ -70,31 +70,31 @@ pub(super) struct Targets {
 
 pub(super) enum Target {
     Index {
-        /// Per row, the target's place among this rank's classes, or -1.
+        /// Per row, the target's position among this rank's classes, or -1.
         column: Tensor,
         /// Per row, whether the target is not ignored.
         counted: Tensor,
-        /// A target that this rank could check only in part.
+        /// Set if the rows are split, so that this rank could check the bounds of only its own targets.
         unchecked: Option<Unchecked>,
     },
-    /// Classes last.
+    /// This rank's probabilities, with the classes last.
     Probabilities(Tensor),
 }
 
 pub(super) struct Unchecked {
     target: Tensor,
     ignore_index: i64,
-    /// How many of this rank's targets are out of range.
-    strays: Tensor,
+    /// How many of this rank's targets are out of bounds.
+    out_of_bounds: Tensor,
 }
 
 impl Targets {
     /// Checks the operands as libtorch would for logits of `kind`, and takes this rank's part.
-    pub(super) fn new(frame: Frame, kind: Kind, target: &Tensor, options: &LossOptions) -> Result<Self> {
-        let (op, shape, rows) = (frame.op, target.size(), frame.per_row());
-        let soft = shape == frame.logits.shape[..] && target.f_is_floating_point()?;
+    pub(super) fn new(ctx: LossContext, kind: Kind, target: &Tensor, options: &LossOptions) -> Result<Self> {
+        let (op, shape, rows) = (ctx.op, target.size(), ctx.per_row());
+        let soft = shape == ctx.logits.shape[..] && target.f_is_floating_point()?;
         if !soft && shape != rows.shape[..] && !(rows.shape.is_empty() && shape == [1]) {
-            let (logits, rows) = (&frame.logits.shape, &rows.shape);
+            let (logits, rows) = (&ctx.logits.shape, &rows.shape);
             let problem = format!(
                 "logits of shape {logits:?} need class indices of shape {rows:?} or probabilities of their own shape, \
                  but the target is {:?} of shape {shape:?}",
@@ -102,27 +102,28 @@ impl Targets {
             );
             return Err(Error::invalid(op, problem));
         }
-        if let Some(shape) = options.weight.as_ref().map(Tensor::size).filter(|shape| *shape != [frame.classes()]) {
+        if let Some(shape) = options.weight.as_ref().map(Tensor::size).filter(|shape| *shape != [ctx.classes()]) {
             let problem =
-                format!("{} classes need one weight each, but the weights have shape {shape:?}", frame.classes());
+                format!("{} classes need one weight each, but the weights have shape {shape:?}", ctx.classes());
             return Err(Error::invalid(op, problem));
         }
         let (wide, kind) = (wide(kind), result_kind(kind, target, soft, options)?);
-        let weight = options.weight.as_ref().map(|weight| frame.take(weight, &frame.per_class())).transpose()?;
+        let weight = options.weight.as_ref().map(|weight| ctx.take(weight, &ctx.per_class())).transpose()?;
         let weight = weight.map(|weight| weight.f_to_kind(wide)).transpose()?;
-        let target = match soft {
-            true => Target::Probabilities(frame.take_rows(target)?),
-            false => locate(&frame, target, options.ignore_index)?,
+        let target = if soft {
+            Target::Probabilities(ctx.take_rows(target)?)
+        } else {
+            locate(&ctx, target, options.ignore_index)?
         };
-        // libtorch takes a negative smoothing for none.
+        // libtorch treats a negative smoothing as zero.
         let smoothing = options.label_smoothing.max(0.0);
-        Ok(Self { frame, kind, wide, reduction: options.reduction, smoothing, target, weight })
+        Ok(Self { ctx, kind, wide, reduction: options.reduction, smoothing, target, weight })
     }
 
     /// The same targets, for the backward pass with this label.
     pub(super) fn for_backward(&self, label: &Label) -> Result<Self> {
-        let frame = Frame { label: label.with_op(self.frame.op), ..self.frame.clone() };
-        Ok(Self { frame, ..self.of_rows(|all, _| Ok(all.shallow_clone()))? })
+        let ctx = LossContext { label: label.with_op(self.ctx.op), ..self.ctx.clone() };
+        Ok(Self { ctx, ..self.of_rows(|all, _| Ok(all.shallow_clone()))? })
     }
 
     /// The targets of some rows, picked by `pick` from tensors that have the rows first and `tail` more dims.
@@ -133,12 +134,13 @@ impl Targets {
             }
             Target::Probabilities(target) => Target::Probabilities(pick(target, 1)?),
         };
-        Ok(Self { frame: self.frame.clone(), target, weight: self.weight.as_ref().map(Tensor::shallow_clone), ..*self })
+        Ok(Self { ctx: self.ctx.clone(), target, weight: self.weight.as_ref().map(Tensor::shallow_clone), ..*self })
     }
 
-    /// The part of `q` that is on all classes, to be broadcast over the rows of `logits`.
-    pub(super) fn spread(&self, logits: &Tensor) -> Result<Option<Tensor>> {
-        let floor = self.smoothing / self.frame.classes() as f64;
+    /// `q` without its one-hot part: the smoothing or the probabilities, weighted. It broadcasts over the rows of
+    /// `logits`.
+    pub(super) fn dense_q(&self, logits: &Tensor) -> Result<Option<Tensor>> {
+        let floor = self.smoothing / self.ctx.classes() as f64;
         let even = match &self.target {
             Target::Index { .. } if floor == 0.0 => return Ok(None),
             Target::Index { .. } => Tensor::f_full([width(logits)], floor, (self.wide, logits.device()))?,
@@ -161,39 +163,40 @@ impl Targets {
         }
     }
 
-    /// The loss as the caller gets it and the divisor of its mean, from this rank's rows' losses and weights in f64.
+    /// The loss that the caller gets and the divisor of its mean, given the f64 losses and weights of this rank's rows.
     pub(super) fn reduce(&self, losses: &Tensor, weights: &Tensor) -> Result<(Tensor, Tensor)> {
         let unchecked = if let Target::Index { unchecked, .. } = &self.target { unchecked.as_ref() } else { None };
         let mut totals = vec![losses.f_sum(None)?, weights.f_sum(None)?];
-        totals.extend(unchecked.map(|unchecked| unchecked.strays.shallow_clone()));
+        totals.extend(unchecked.map(|unchecked| unchecked.out_of_bounds.shallow_clone()));
         let totals = Tensor::f_stack(&totals, 0)?;
         if self.reduction != Reduction::None || unchecked.is_some() {
-            self.frame.sum_over(false, &totals)?;
+            self.ctx.sum_over(false, &totals)?;
         }
         if let Some(Unchecked { target, ignore_index, .. }) = unchecked
             && totals.f_double_value(&[2])? > 0.0
         {
-            let whole =
-                Frame { moves: Move::Allowed, ..self.frame.clone() }.take(target, &self.frame.whole(&target.size()))?;
-            check_range(self.frame.op, &whole, self.frame.classes(), *ignore_index)?;
+            let whole = LossContext { moves: Move::Allowed, ..self.ctx.clone() }
+                .take(target, &self.ctx.whole(&target.size()))?;
+            check_range(self.ctx.op, &whole, self.ctx.classes(), *ignore_index)?;
         }
         let (sum, divisor) = (totals.f_get(0)?, totals.f_get(1)?);
         let (loss, layout) = match self.reduction {
-            Reduction::None => (losses.shallow_clone(), self.frame.per_row()),
-            Reduction::Mean => (sum.f_div(&divisor)?, self.frame.whole(&[])),
-            _ => (sum, self.frame.whole(&[])),
+            Reduction::None => (losses.shallow_clone(), self.ctx.per_row()),
+            Reduction::Mean => (sum.f_div(&divisor)?, self.ctx.whole(&[])),
+            _ => (sum, self.ctx.whole(&[])),
         };
-        Ok((self.frame.put(&loss.f_to_dtype(self.kind, false, true)?, &layout)?, divisor))
+        Ok((self.ctx.put(&loss.f_to_dtype(self.kind, false, true)?, &layout)?, divisor))
     }
 
-    /// The gradient of each of this rank's rows' losses, in f64. It is one number unless the reduction is none.
+    /// The gradient of the loss of each of this rank's rows, in f64. Under a sum or a mean it is one number for all
+    /// rows.
     pub(super) fn upstream(&self, grad: &Tensor, divisor: &Tensor) -> Result<Tensor> {
-        let layout = if self.reduction == Reduction::None { self.frame.per_row() } else { self.frame.whole(&[]) };
-        let grad = self.frame.take(grad, &layout)?.f_to_kind(Kind::Double)?;
+        let layout = if self.reduction == Reduction::None { self.ctx.per_row() } else { self.ctx.whole(&[]) };
+        let grad = self.ctx.take(grad, &layout)?.f_to_kind(Kind::Double)?;
         Ok(if self.reduction == Reduction::Mean { grad.f_div(divisor)? } else { grad })
     }
 
-    /// `values` per row, with zero where the target is ignored, whatever was there.
+    /// `values` per row, with zero where the target is ignored, even in place of NaN.
     pub(super) fn mask(&self, values: &Tensor) -> Result<Tensor> {
         match &self.target {
             Target::Index { counted, .. } => Ok(values.f_where_scalarother(counted, 0)?),
@@ -217,13 +220,13 @@ pub(super) fn pick(rows: &Tensor, column: &Tensor) -> Result<Tensor> {
 
 /// Runs libtorch's loss on one logit on the CPU, which checks the dtypes and the options and gives the result's dtype.
 fn result_kind(kind: Kind, target: &Tensor, soft: bool, options: &LossOptions) -> Result<Kind> {
-    // Autocast takes a loss in f32.
+    // Autocast computes a loss in f32.
     let autocast = autocast_kind(target.device()).is_some();
     let zeros =
         |shape: &[i64], kind| Tensor::f_zeros(shape, (if autocast { accumulator(kind) } else { kind }, Device::Cpu));
     let like = |weight: &Tensor| zeros(&[1], weight.f_kind()?)?.f_set_requires_grad(weight.requires_grad());
-    let (target, weight) =
-        (zeros(&[1, 1][..1 + usize::from(soft)], target.f_kind()?)?, options.weight.as_ref().map(like));
+    let target = zeros(&[1, 1][..1 + usize::from(soft)], target.f_kind()?)?;
+    let weight = options.weight.as_ref().map(like);
     let LossOptions { ignore_index, label_smoothing, .. } = *options;
     let logits = zeros(&[1, 1], kind)?;
     Ok(logits
@@ -232,41 +235,43 @@ fn result_kind(kind: Kind, target: &Tensor, soft: bool, options: &LossOptions) -
 }
 
 /// Finds each row's class among this rank's.
-fn locate(frame: &Frame, target: &Tensor, ignore_index: i64) -> Result<Target> {
-    let (op, rows, whole) = (frame.op, frame.per_row(), frame.whole(&target.size()));
-    let local = frame.take(target, if rows.shape.is_empty() { &whole } else { &rows })?.f_to_kind(Kind::Int64)?;
-    // One target may come as `[1]`, of which an absent rank has nothing.
+fn locate(ctx: &LossContext, target: &Tensor, ignore_index: i64) -> Result<Target> {
+    let (op, rows, whole) = (ctx.op, ctx.per_row(), ctx.whole(&target.size()));
+    let local = ctx.take(target, if rows.shape.is_empty() { &whole } else { &rows })?.f_to_kind(Kind::Int64)?;
+    // A single target may have the shape `[1]`, whose local tensor is empty on an absent rank.
     let local = if rows.shape.is_empty() { local.f_sum(Kind::Int64)? } else { local };
-    // Every rank must see a stray target, or the others would wait for the one that fails.
-    let (mut unchecked, placed) = (None, layout_of(op, target, frame.mesh.as_ref())?);
-    if locate::is_checked_on_device(&local, frame.mesh.as_ref()) {
-        let problem = format!("a target is out of bounds for {} classes", frame.classes());
-        locate::assert_on_device(&strays(&local, frame.classes(), ignore_index)?.f_logical_not_()?, op, &problem)?;
+    // Every rank must notice a target that is out of bounds, or the others would wait for the rank that fails.
+    let placed = layout_of(op, target, ctx.mesh.as_ref())?;
+    let mut unchecked = None;
+    if locate::is_checked_on_device(&local, ctx.mesh.as_ref()) {
+        let problem = format!("a target is out of bounds for {} classes", ctx.classes());
+        locate::assert_on_device(&out_of_bounds(&local, ctx.classes(), ignore_index)?.f_logical_not_()?, op, &problem)?;
     } else if rows.is_spread() && placed.is_whole() {
-        check_range(op, &frame.take(target, &placed)?, frame.classes(), ignore_index)?;
+        check_range(op, &ctx.take(target, &placed)?, ctx.classes(), ignore_index)?;
     } else if !rows.is_split() {
-        check_range(op, &local, frame.classes(), ignore_index)?;
+        check_range(op, &local, ctx.classes(), ignore_index)?;
     } else {
-        let strays = strays(&local, frame.classes(), ignore_index)?.f_sum(Kind::Double)?;
-        unchecked = Some(Unchecked { target: target.shallow_clone(), ignore_index, strays });
+        let out_of_bounds = out_of_bounds(&local, ctx.classes(), ignore_index)?.f_sum(Kind::Double)?;
+        unchecked = Some(Unchecked { target: target.shallow_clone(), ignore_index, out_of_bounds });
     }
     let counted = local.f_ne(ignore_index)?;
-    let Located { position, foreign } = locate::locate(&local, &frame.logits.owned(frame.dim, frame.coords()))?;
-    let column = position.f_masked_fill(&foreign.f_logical_or(&counted.f_logical_not()?)?, -1)?;
+    let Located { position, remote } = locate::locate(&local, &ctx.logits.owned(ctx.dim, ctx.coords()))?;
+    let column = position.f_masked_fill(&remote.f_logical_or(&counted.f_logical_not()?)?, -1)?;
     Ok(Target::Index { column, counted, unchecked })
 }
 
-fn strays(target: &Tensor, classes: i64, ignore_index: i64) -> Result<Tensor> {
+fn out_of_bounds(target: &Tensor, classes: i64, ignore_index: i64) -> Result<Tensor> {
     Ok(target.f_lt(0)?.f_logical_or(&target.f_ge(classes)?)?.f_logical_and(&target.f_ne(ignore_index)?)?)
 }
 
 fn check_range(op: &str, target: &Tensor, classes: i64, ignore_index: i64) -> Result<()> {
     let target = target.f_to_kind(Kind::Int64)?;
-    let strays = strays(&target, classes, ignore_index)?;
-    if strays.f_any()?.f_int64_value(&[])? == 0 {
+    let out_of_bounds = out_of_bounds(&target, classes, ignore_index)?;
+    if out_of_bounds.f_any()?.f_int64_value(&[])? == 0 {
         return Ok(());
     }
-    let stray = target.f_masked_select(&strays)?.f_int64_value(&[0])?;
-    let problem = format!("target {stray} is out of bounds for {classes} classes, and ignore_index is {ignore_index}");
+    let first_bad = target.f_masked_select(&out_of_bounds)?.f_int64_value(&[0])?;
+    let problem =
+        format!("target {first_bad} is out of bounds for {classes} classes, and ignore_index is {ignore_index}");
     Err(Error::invalid(op, problem))
 }

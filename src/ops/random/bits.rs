@@ -1,4 +1,4 @@
-//! SplitMix64 on a device, from libtorch's integer ops. Those wrap as u64 does, and only their right shift has a sign.
+//! SplitMix64 on a device, from libtorch's i64 ops. Those ops wrap as u64's do, and only the right shift is signed.
 
 use tch::{Kind, Tensor};
 
@@ -14,7 +14,7 @@ fn shifted(z: &Tensor, count: u32) -> Result<Tensor> {
 }
 
 impl Bits {
-    /// The outputs that follow from these states of the generator, whose memory it takes.
+    /// The generator's outputs for these states, computed in the memory of `states`.
     pub(super) fn of(mut states: Tensor) -> Result<Self> {
         for (shift, factor) in SPLIT_MIX_ROUNDS {
             states = states.f_bitwise_xor_tensor_(&shifted(&states, shift)?)?;
@@ -25,7 +25,7 @@ impl Bits {
         Ok(Self(states))
     }
 
-    /// The first outputs of the generators that these seed.
+    /// The first output of a generator that is seeded with each of these values.
     pub(super) fn next(mut self) -> Result<Self> {
         Self::of(self.0.f_add_scalar_(SPLIT_MIX_STEP as i64)?)
     }

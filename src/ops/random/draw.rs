@@ -11,7 +11,7 @@ use crate::mesh::{SPLIT_MIX_STEP, split_mix};
 use crate::ops::site::Site;
 use crate::tensor::movement::index_tensor;
 
-/// The most values that are made at once. On a GPU each takes up to 64 bytes meanwhile, and 24 for a dropout.
+/// The most values that are generated at once. On a GPU each takes up to 64 bytes of temporaries, and 24 for a dropout.
 const CPU_PIECE: usize = 1 << 16;
 const GPU_PIECE: usize = 1 << 23;
 
@@ -23,16 +23,23 @@ pub(super) fn draw<T: Element + Copy>(
     on_gpu: impl Fn(Bits) -> Result<Tensor>,
 ) -> Result<Tensor> {
     check_arguments(site)?;
-    let (key, steps) = (site.mesh.world().next_key(site.label), strides::contiguous(&site.layout().shape));
+    let key = site.mesh.world().next_key(site.label);
+    let global_strides = strides::contiguous(&site.layout().shape);
     if out.device() == Device::Cpu {
-        by_numbers(site, &out, &steps, |position| on_cpu(split_mix(key, position)))?;
+        fill_on_cpu(site, &out, &global_strides, |position| on_cpu(split_mix(key, position)))?;
     } else if out.numel() > 0 {
-        by_tensors(&out, &Vec::from_iter((0..steps.len()).map(|dim| site.owned(dim))), &steps, key, &on_gpu)?;
+        fill_on_gpu(
+            &out,
+            &Vec::from_iter((0..global_strides.len()).map(|dim| site.owned(dim))),
+            &global_strides,
+            key,
+            &on_gpu,
+        )?;
     }
     Ok(out)
 }
 
-/// Lets the plain op judge the arguments, on one element and with a generator that nothing else uses.
+/// Lets the plain op check the arguments, on one element and with a generator that nothing else uses.
 fn check_arguments(site: &Site) -> Result<()> {
     let Some(generator) = site.op.position("generator") else { return Ok(()) };
     let (x, mut arguments) = (site.first(), site.arguments.clone());
@@ -42,16 +49,23 @@ fn check_arguments(site: &Site) -> Result<()> {
     site.op.call(arguments).map(drop)
 }
 
-/// `steps` are the strides of the whole tensor in row-major order.
-fn by_numbers<T: Element + Copy>(site: &Site, out: &Tensor, steps: &[i64], value: impl Fn(u64) -> T) -> Result<()> {
-    // Unsplit trailing dims merge into the runs of the last cut one.
+/// `global_strides` are the strides of the whole tensor in row-major order.
+fn fill_on_cpu<T: Element + Copy>(
+    site: &Site,
+    out: &Tensor,
+    global_strides: &[i64],
+    value: impl Fn(u64) -> T,
+) -> Result<()> {
+    // Unsplit trailing dims merge into the index ranges of the last split dim.
     let last = site.layout().cuts().map(|(_, cut)| cut.dim).max();
     let rows = (0..last.unwrap_or(0)).fold(vec![0], |rows, dim| {
-        let (owned, step) = (site.owned(dim), steps[dim]);
+        let (owned, step) = (site.owned(dim), global_strides[dim]);
         rows.iter().flat_map(|row| owned.iter().cloned().flatten().map(move |index| row + index * step)).collect()
     });
     let runs: Vec<_> = match last {
-        Some(dim) => site.owned(dim).iter().map(|run| run.start * steps[dim]..run.end * steps[dim]).collect(),
+        Some(dim) => {
+            site.owned(dim).iter().map(|run| run.start * global_strides[dim]..run.end * global_strides[dim]).collect()
+        }
         None => std::iter::once(0..site.layout().shape.iter().product()).collect(),
     };
     let (flat, mut done) = (out.f_view([out.numel() as i64])?, 0);
@@ -77,26 +91,28 @@ fn by_numbers<T: Element + Copy>(site: &Site, out: &Tensor, steps: &[i64], value
 }
 
 /// `out` holds the indices `owned` of each dim.
-fn by_tensors(
+fn fill_on_gpu(
     out: &Tensor,
     owned: &[Ranges],
-    steps: &[i64],
+    global_strides: &[i64],
     key: u64,
     values: &dyn Fn(Bits) -> Result<Tensor>,
 ) -> Result<()> {
     let shape = out.size();
     if let Some(dim) = shape.iter().position(|&size| size > 1).filter(|_| out.numel() > GPU_PIECE) {
         let length = (GPU_PIECE as i64 * shape[dim] / out.numel() as i64).max(1);
-        return (0..shape[dim]).step_by(length as usize).try_for_each(|start| {
-            let (mut owned, end) = (owned.to_vec(), shape[dim].min(start + length));
+        for start in (0..shape[dim]).step_by(length as usize) {
+            let end = shape[dim].min(start + length);
+            let mut owned = owned.to_vec();
             owned[dim] = part_of(&owned[dim], start..end);
-            by_tensors(&out.f_narrow(dim as i64, start, end - start)?, &owned, steps, key, values)
-        });
+            fill_on_gpu(&out.f_narrow(dim as i64, start, end - start)?, &owned, global_strides, key, values)?;
+        }
+        return Ok(());
     }
     // The generator's state is linear in the position, and so a sum of one vector per dim.
     let first = key.wrapping_add(SPLIT_MIX_STEP) as i64;
     let mut states = Tensor::f_full([0; 0], first, (tch::Kind::Int64, out.device()))?;
-    for (owned, step) in owned.iter().zip(steps) {
+    for (owned, step) in owned.iter().zip(global_strides) {
         let terms = index_tensor(owned, out)?.f_mul_scalar_(step.wrapping_mul(SPLIT_MIX_STEP as i64))?;
         states = states.f_unsqueeze(-1)?.f_add(&terms)?;
     }

@@ -48,7 +48,7 @@ fn unit(bits: u64, digits: u32) -> f64 {
     (bits >> (64 - digits)) as f64 / (1u64 << digits) as f64
 }
 
-/// The binary digits of the dtype's numbers.
+/// The number of significant binary digits in the dtype.
 fn digits(kind: Kind) -> u32 {
     match kind {
         Kind::Bool => 1,
@@ -72,7 +72,7 @@ fn fresh(site: &Site, kind: Kind) -> Result<Tensor> {
     Ok(Tensor::f_empty(site.first().size(), (kind, site.first().device()))?)
 }
 
-/// Where to draw the values of an op that fills its first operand: into that, if it is contiguous.
+/// The tensor to draw into, for an op that fills its first operand: the operand itself, if it is contiguous.
 fn target(site: &Site) -> Result<Tensor> {
     if site.first().is_contiguous() { Ok(site.first()) } else { fresh(site, site.kind) }
 }
@@ -85,7 +85,7 @@ fn uniform(site: &mut Site) -> Result<Vec<Tensor>> {
         |bits| from + (to - from) * unit(bits, digits),
         |bits| Ok(bits.unit(digits)?.f_mul_scalar_(to - from)?.f_add_scalar_(from)?),
     )?;
-    // Rounding to the dtype can reach the end that the range leaves out.
+    // Rounding to the dtype can give `to`, which the range excludes.
     Ok(vec![values.f_masked_fill_(&values.f_eq(to)?, from)?])
 }
 
@@ -122,7 +122,7 @@ fn integers(site: &mut Site) -> Result<Vec<Tensor>> {
     let value = |bits| floor(from + ((u128::from(bits) * range) >> 64) as i128).max(least) as i64;
     let on_gpu = |bits: Bits| {
         let values = bits.below(range as u64)?.f_add_scalar_(from as i64)?;
-        // As many digits are spare as the value reaches powers of two, counted from the first that is too large.
+        // The number of low bits to clear is the number of powers of two, from `2^digits` up, that the value reaches.
         let exponents = Tensor::f_arange_start(i64::from(digits), 63, (Kind::Int64, values.device()))?;
         let powers = exponents.f_ones_like()?.f_bitwise_left_shift(&exponents)?;
         let spare = values.f_abs()?.f_contiguous()?.f_bucketize(&powers, false, true)?;
@@ -131,14 +131,14 @@ fn integers(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![draw(site, target(site)?, value, on_gpu)?])
 }
 
-/// Fills `out` with ones at this chance, and else with zeros.
-fn coins(site: &mut Site, out: Tensor, chance: f64) -> Result<Tensor> {
+/// Fills `out` with ones with the probability `chance`, and else with zeros.
+fn draw_bernoulli(site: &mut Site, out: Tensor, chance: f64) -> Result<Tensor> {
     draw(site, out, |bits| unit(bits, 53) < chance, |bits| bits.unit_is_below(chance))
 }
 
 fn dropout(site: &mut Site) -> Result<Vec<Tensor>> {
     let keep = if site.int("train") == Some(0) { 1.0 } else { 1.0 - number(site, "p") };
-    let mask = coins(site, fresh(site, Kind::Bool)?, keep)?;
+    let mask = draw_bernoulli(site, fresh(site, Kind::Bool)?, keep)?;
     Ok(vec![site.first().f_mul(&mask)?.f_mul_scalar(if keep == 0.0 { 0.0 } else { 1.0 / keep })?, mask])
 }
 
@@ -149,6 +149,6 @@ fn bernoulli(site: &mut Site) -> Result<Vec<Tensor>> {
             let units = draw(site, fresh(site, Kind::Double)?, |bits| unit(bits, 53), |bits| bits.unit(53))?;
             units.f_lt_tensor(&upload(&chances, units.device())?)?
         }
-        None => coins(site, target(site)?, chance)?,
+        None => draw_bernoulli(site, target(site)?, chance)?,
     }])
 }

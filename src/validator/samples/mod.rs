@@ -86,7 +86,7 @@ fn call(name: &str, arguments: impl IntoIterator<Item = Value>) -> Vec<Tensor> {
     op.call(arguments).unwrap().iter().flat_map(Value::items).filter_map(Value::to_tensor).collect()
 }
 
-/// Marks a sample whose values are random, so that a mesh of one rank gives the right ones.
+/// Marks a sample whose values are random, so that its expected values come from a mesh of one rank.
 fn drawn<T>(results: T) -> T {
     results
 }

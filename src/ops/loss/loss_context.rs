@@ -1,4 +1,4 @@
-//! How the logits are placed, and so how everything else of a loss has to be.
+//! The layout of a loss's logits, and the layouts that follow from it for the other operands and the results.
 
 use tch::Tensor;
 
@@ -12,16 +12,17 @@ use crate::tensor::{Sharded, dtype_name};
 use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
+/// What all steps of one call of a loss share.
 #[derive(Clone)]
-pub(super) struct Frame {
+pub(super) struct LossContext {
     /// The name for errors and scopes.
     pub op: &'static str,
     pub label: Label,
-    /// What the scopes take it for when an operand has to move.
+    /// The kind of move that the scopes are asked to allow when an operand has to be redistributed.
     pub moves: Move,
     /// `None` if all operands are plain.
     pub mesh: Option<Mesh>,
-    /// The logits' layout, with nothing pending.
+    /// The logits' layout, with no pending reduction.
     pub logits: Layout,
     /// The dim of the classes.
     pub dim: usize,
@@ -40,29 +41,33 @@ pub(super) fn layout_of(op: &'static str, tensor: &Tensor, mesh: Option<&Mesh>) 
     }
 }
 
-/// A layout of `shape` with the cuts of `layout` on the dims that `moved` gives them. It has the same owners, and other axes
-/// replicate it.
+/// A layout of `shape` in which each cut of `layout` is on the dim that `moved` gives for the cut's dim. The result has
+/// the same owners, and is replicated along all other axes.
 pub(super) fn project(layout: &Layout, shape: &[i64], moved: impl Fn(usize) -> Option<usize>) -> Layout {
     let part = |part: &Part| part.cut().and_then(|cut| Some(Part::Cut(Cut { dim: moved(cut.dim)?, ..cut })));
     Layout::new(shape, &layout.mesh, layout.parts.iter().map(|it| part(it).unwrap_or(it.gathered())))
 }
 
-/// `layout` on the stage where the `others` lie, if it has none of its own.
-pub(super) fn held_with(op: &'static str, layout: Layout, others: &[&Tensor]) -> Result<Layout> {
-    let mesh = mesh_of(others)?;
-    others.iter().filter(|_| mesh.is_some()).try_fold(layout, |layout, other| {
-        let theirs = layout_of(op, other, mesh.as_ref())?;
-        Ok(if theirs.mesh == layout.mesh { layout.or_owned_as(&theirs) } else { layout })
-    })
+/// `layout` with the owners of the `others`, along the axes where it has no owner.
+pub(super) fn with_owners_of(op: &'static str, layout: Layout, others: &[&Tensor]) -> Result<Layout> {
+    let Some(mesh) = mesh_of(others)? else { return Ok(layout) };
+    let mut layout = layout;
+    for other in others {
+        let theirs = layout_of(op, other, Some(&mesh))?;
+        if theirs.mesh == layout.mesh {
+            layout = layout.or_owned_as(&theirs);
+        }
+    }
+    Ok(layout)
 }
 
-/// Says so if the classes of `logits` are split.
+/// If the classes of `logits` are split, the refusal that a scope would give for that.
 pub(super) fn split_classes(logits: &Tensor) -> Result<Option<Refusal>> {
-    Ok(Frame::of("", &Label::unchecked(""), logits, &[], Move::Allowed)?.split_classes(logits))
+    Ok(LossContext::of("", &Label::unchecked(""), logits, &[], Move::Allowed)?.split_classes(logits))
 }
 
-impl Frame {
-    /// The frame of `logits` as they are placed, with classes where libtorch's losses have them.
+impl LossContext {
+    /// The context for `logits` in their present layout, with the classes in the dim where libtorch's losses have them.
     pub(super) fn of(
         op: &'static str,
         label: &Label,
@@ -71,7 +76,7 @@ impl Frame {
         moves: Move,
     ) -> Result<Self> {
         let mesh = mesh_of(&[&[logits], others].concat())?;
-        let layout = held_with(op, layout_of(op, logits, mesh.as_ref())?.reduced(), others)?;
+        let layout = with_owners_of(op, layout_of(op, logits, mesh.as_ref())?.reduced(), others)?;
         Ok(Self { op, label: label.clone(), moves, mesh, dim: usize::from(layout.shape.len() > 1), logits: layout })
     }
 
@@ -83,8 +88,11 @@ impl Frame {
     }
 
     /// Fails if a scope refuses the fused loss's collective. `like` has the logits' dtype.
-    pub(super) fn admit(&self, like: &Tensor) -> Result<()> {
-        self.split_classes(like).map_or(Ok(()), |refusal| scopes::check(self.op, Move::FusedLoss, &refusal))
+    pub(super) fn check_scopes(&self, like: &Tensor) -> Result<()> {
+        match self.split_classes(like) {
+            Some(refusal) => scopes::check(self.op, Move::FusedLoss, &refusal),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn with_unsplit_classes(&self) -> Self {
@@ -110,14 +118,14 @@ impl Frame {
 
     /// The layout of a tensor that is whole on every rank which takes part in the loss.
     pub(super) fn whole(&self, shape: &[i64]) -> Layout {
-        self.logits.whole_beside(shape)
+        self.logits.whole_with_owners(shape)
     }
 
     pub(super) fn coords(&self) -> &[usize] {
         self.mesh.as_ref().map_or(&[], Mesh::coords)
     }
 
-    /// This rank's part of `tensor` under `layout`, in no graph.
+    /// This rank's part of `tensor` under `layout`, detached from autograd.
     pub(super) fn take(&self, tensor: &Tensor, layout: &Layout) -> Result<Tensor> {
         let Some(mesh) = &self.mesh else { return Ok(tensor.f_detach()?) };
         let source = Sharded::on(tensor, mesh, self.op)?;
@@ -131,8 +139,8 @@ impl Frame {
             )?;
         }
         if mesh.world().checking() && !in_backward() && !source.shard.sharding.is_absent {
-            let (local, what) =
-                (source.local(self.label.op)?, format!("the operand {} of {}", source.describe(), self.op));
+            let local = source.local(self.label.op)?;
+            let what = format!("the operand {} of {}", source.describe(), self.op);
             for (axis, _) in source.layout().parts.iter().enumerate().filter(|(_, part)| **part == Part::Replicate) {
                 mesh.group(axis).check_equal(self.label.op, &local, &what)?;
             }
@@ -140,7 +148,8 @@ impl Frame {
         fsdp::local_as(self.label.op, &fsdp::with_expression(source, tensor), layout)
     }
 
-    /// The tensor whose part under `layout` is `local`, which is dense and which nothing else holds.
+    /// The tensor whose part under `layout` is `local`. `local` must be dense, and share its memory with no other
+    /// tensor.
     pub(super) fn put(&self, local: &Tensor, layout: &Layout) -> Result<Tensor> {
         match &self.mesh {
             Some(mesh) => crate::tensor::wrap(local, mesh, layout, &self.label),
@@ -161,7 +170,8 @@ impl Frame {
         Ok(Sharded::new(&local, mesh, &self.logits, &order, Axes::NONE, &self.label)?.into_tensor())
     }
 
-    /// The groups that split the classes, or else those that split the rows. An absent rank has none.
+    /// The groups that split the classes if `classes` is set, and else those that split the rows. An absent rank has
+    /// none.
     pub(super) fn groups(&self, classes: bool) -> impl Iterator<Item = &Group> {
         let is_present = !self.logits.is_absent(self.coords());
         let axes = self.logits.cuts().filter(move |(_, cut)| is_present && (cut.dim == self.dim) == classes);
@@ -173,7 +183,8 @@ impl Frame {
         crate::ops::site::stack(&self.label, local, self.groups(true))
     }
 
-    /// Sums `local` in place over the ranks that hold other classes, or else other rows.
+    /// Sums `local` in place over the ranks that hold other classes if `classes` is set, and else over those that hold
+    /// other rows.
     pub(super) fn sum_over(&self, classes: bool, local: &Tensor) -> Result<()> {
         for group in self.groups(classes) {
             group.all_reduce(&self.label, local, Reduce::Sum)?;

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::frame::Frame;
+use super::loss_context::LossContext;
 use super::rows;
 use super::targets::{Target, Targets, pick};
 use crate::Result;
@@ -13,29 +13,29 @@ pub(super) struct Softmax {
     pub share: Tensor,
 }
 
-/// Statistics that begin as [`rows::statistics`] do, from all ranks that share the rows.
-pub(super) struct Merged {
+/// The row statistics of all ranks that hold classes of the same rows. The first are those of [`rows::statistics`].
+pub(super) struct MergedStatistics {
     pub softmax: Softmax,
-    /// Per rank and row.
+    /// The statistics of each rank and row.
     all: Tensor,
     /// Per rank and row, how far the rank's maximum is below the row's.
-    drop: Tensor,
+    below_max: Tensor,
     /// Per row, `sum(exp(x - max))` over all classes.
     sum: Tensor,
 }
 
-impl Merged {
-    pub(super) fn of(frame: &Frame, own: &Tensor) -> Result<Self> {
-        let (all, max) = (frame.gather_classes(own)?, own.f_select(-1, 0)?);
+impl MergedStatistics {
+    pub(super) fn of(ctx: &LossContext, own: &Tensor) -> Result<Self> {
+        let (all, max) = (ctx.gather_classes(own)?, own.f_select(-1, 0)?);
         let (maxima, sums) = (all.f_select(-1, 0)?, all.f_select(-1, 1)?);
         let top = maxima.f_amax(0, false)?;
-        let drop = top.f_sub(&maxima)?;
-        let sum = over_ranks(&sums.f_mul(&drop.f_neg()?.f_exp()?)?)?;
+        let below_max = top.f_sub(&maxima)?;
+        let sum = over_ranks(&sums.f_mul(&below_max.f_neg()?.f_exp()?)?)?;
         let share = max.f_sub(&top)?.f_exp()?.f_div(&sum)?;
-        Ok(Self { softmax: Softmax { max, share }, all, drop, sum })
+        Ok(Self { softmax: Softmax { max, share }, all, below_max, sum })
     }
 
-    /// Per row, `logsumexp(x)` as its largest logit and the rest, which in one number would lose digits.
+    /// Per row, `logsumexp(x)` as two terms: the largest logit and the rest. Adding them here would lose digits.
     pub(super) fn log_sum_exp(&self) -> Result<[Tensor; 2]> {
         Ok([self.all.f_select(-1, 0)?.f_amax(0, false)?, self.sum.f_log()?])
     }
@@ -45,24 +45,25 @@ fn over_ranks(values: &Tensor) -> Result<Tensor> {
     Ok(values.f_sum_dim_intlist(0, false, None)?)
 }
 
-/// What forward finds, in f64 per row. It is all that backward keeps besides the operands.
-pub(super) struct Fit {
-    pub merged: Merged,
+/// The forward pass's results, in f64 per row. Besides the operands, backward keeps only these.
+pub(super) struct RowLosses {
+    pub merged: MergedStatistics,
     pub loss: Tensor,
     /// What the row adds to the divisor of a mean.
     pub weight: Tensor,
     /// `sum(q)` over all classes.
     mass: Tensor,
-    /// The target's place on this rank, or -1, and its part of `q`.
+    /// The target's position among this rank's classes, or -1.
     column: Tensor,
+    /// The target's one-hot part of `q`.
     hot: Tensor,
 }
 
-impl Fit {
+impl RowLosses {
     /// `logits` has this rank's classes last.
     pub(super) fn of(logits: &Tensor, targets: &Targets) -> Result<Self> {
-        let spread = targets.spread(logits)?;
-        let found = rows::statistics(logits, spread.as_ref())?;
+        let dense_q = targets.dense_q(logits)?;
+        let found = rows::statistics(logits, dense_q.as_ref())?;
         let (max, sum, mut gap) = (found.f_select(-1, 0)?, found.f_select(-1, 1)?, found.f_select(-1, 2)?);
         let (column, weight) = match &targets.target {
             Target::Index { column, .. } => (column.shallow_clone(), targets.weight_at(column)?),
@@ -72,15 +73,15 @@ impl Fit {
         if let Target::Index { column, .. } = &targets.target {
             gap = gap.f_addcmul(&hot, &max.f_sub(&pick(logits, column)?)?.f_masked_fill(&column.f_lt(0)?, 0)?)?;
         }
-        let mass = match spread {
-            Some(spread) => hot.f_add(&spread.f_sum_dim_intlist(-1, false, None)?.f_to_kind(Kind::Double)?)?,
+        let mass = match dense_q {
+            Some(dense_q) => hot.f_add(&dense_q.f_sum_dim_intlist(-1, false, None)?.f_to_kind(Kind::Double)?)?,
             None => hot.shallow_clone(),
         };
-        let merged = Merged::of(&targets.frame, &Tensor::f_stack(&[max, sum, gap, mass, weight], -1)?)?;
+        let merged = MergedStatistics::of(&targets.ctx, &Tensor::f_stack(&[max, sum, gap, mass, weight], -1)?)?;
 
         let of_ranks = |index| merged.all.f_select(-1, index);
         let mass = over_ranks(&of_ranks(3)?)?;
-        let loss = over_ranks(&of_ranks(2)?.f_addcmul(&of_ranks(3)?, &merged.drop)?)?;
+        let loss = over_ranks(&of_ranks(2)?.f_addcmul(&of_ranks(3)?, &merged.below_max)?)?;
         let loss = targets.mask(&loss.f_addcmul(&mass, &merged.sum.f_log()?)?)?;
         let weight = match targets.target {
             Target::Index { .. } => over_ranks(&of_ranks(4)?)?,
@@ -91,10 +92,10 @@ impl Fit {
 
     /// Writes the logits' gradient to `out`, which is contiguous and may be `logits`.
     pub(super) fn gradient(&self, logits: &Tensor, targets: &Targets, upstream: &Tensor, out: &Tensor) -> Result<()> {
-        let (Softmax { max, share }, upstream) =
-            (&self.merged.softmax, targets.mask(&upstream.f_expand_as(&self.mass)?)?);
+        let Softmax { max, share } = &self.merged.softmax;
+        let upstream = targets.mask(&upstream.f_expand_as(&self.mass)?)?;
         let scale = upstream.f_mul(&self.mass)?.f_mul(share)?;
         let terms = Tensor::f_stack(&[max, &scale, &upstream, &self.column.f_to_kind(Kind::Double)?, &self.hot], -1)?;
-        rows::gradient(logits, targets.spread(logits)?.as_ref(), &terms, out)
+        rows::gradient(logits, targets.dense_q(logits)?.as_ref(), &terms, out)
     }
 }
