@@ -22,7 +22,7 @@ pub struct Unmatched {
     pub unexpected: Vec<String>,
 }
 
-/// Fails unless the tensor `name` in the file `path`, which has this shape, has the one that is `wanted` for the variable.
+/// Fails unless the stored tensor `name` in the file `path` has the shape that is `wanted` for the variable.
 pub(super) fn expect_shape(variable: &Variable, wanted: &[i64], path: &Path, name: &str, shape: &[i64]) -> Result<()> {
     if shape == wanted {
         return Ok(());
@@ -37,12 +37,12 @@ pub(super) fn expect_shape(variable: &Variable, wanted: &[i64], path: &Path, nam
     ))
 }
 
-/// Lets `fill` set all of this rank's part of a variable. A deferred one is spared its initialisation.
+/// Lets `fill` overwrite this rank's shard of a variable. A deferred variable skips its initialisation.
 pub(super) fn overwrite<T>(variable: &Variable, fill: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
     realize_empty(&variable.tensor)?;
     let local = variable::local(&variable.tensor)?;
     let filled = fill(&local);
-    // Only a whole variable has the same values on all ranks.
+    // The values go into the fingerprint only if the variable is whole, since only then are they the same on all ranks.
     let whole =
         Vec::from_iter(placed(&variable.tensor).is_some_and(|(_, layout, _)| layout.is_whole()).then_some(&local));
     variable::written(&variable.tensor, |mesh| label_of(mesh, "load", hash(variable.name()), &whole, &[])).and(filled)

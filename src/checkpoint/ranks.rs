@@ -1,4 +1,4 @@
-//! The little that ranks tell each other while they read and write files.
+//! The communication between ranks while they read and write files.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::error::{At, problem};
 use super::index::Random;
-use crate::comm::Notice;
+use crate::comm::PostedFingerprint;
 use crate::fingerprint::{Coverage, Fingerprint, Sample, hash};
 use crate::mesh::Stream;
 use crate::tensor::convert::placed;
@@ -46,7 +46,7 @@ impl Ranks {
         }
     }
 
-    /// Ends the job if ranks that have diverged ways are about to write `folder`, where only one's values would be kept.
+    /// Ends the job if ranks that have diverged are about to write `folder`, which would keep only one rank's values.
     /// `call` is the function's name, and the step if it has one. `values` is a hash of the program's own values.
     pub fn compare(
         &self,
@@ -55,45 +55,49 @@ impl Ranks {
         folder: &Path,
         call: (&'static str, Option<u64>),
     ) -> Result<()> {
-        let doing = format!("called {} on {folder:?}", call.0);
+        let action = format!("called {} on {folder:?}", call.0);
         if let Some(world) = &self.0 {
             // The variables that were chosen may all be plain, in a store that has DTensors too.
             let mesh = match variables.iter().find_map(|variable| placed(&variable.tensor)) {
                 Some((mesh, ..)) => mesh,
                 None => world.mesh(&[("world", world.size())])?,
             };
-            return world.group().compare_variables(&doing, variable::fingerprints(variables, &mesh, call.0)?);
+            return world.group().compare_variables(&action, variable::fingerprints(variables, &mesh, call.0)?);
         }
         // One rank may save plain variables alone, so no rank waits for another.
         let Some(world) = World::of_this_thread().filter(|world| world.size() > 1) else { return Ok(()) };
-        // Without a step, ranks that take turns cannot be told from rivals by their values.
+        // Compare values only if there is a step. Without one, ranks that write the folder one after another cannot be
+        // told from ranks that overwrite each other.
         let sample = |it: &Variable| Ok(Sample::of(call.0, &variable::local(&it.tensor)?, Coverage::Sampled));
         let samples = variables.iter().filter(|_| call.1.is_some()).map(sample).collect::<Result<Vec<_>>>()?;
         let names = hash((values, Vec::from_iter(variables.iter().map(|it| (&it.names, it.tensor.size())))));
         let fingerprint = Fingerprint::of(names).with_data(hash(Vec::from_iter(samples.iter().map(|it| it.bits))));
-        let rounds_alike = |rival: &Notice| {
+        let is_equal_up_to_rounding = |other: &PostedFingerprint| {
             let is_near = |(a, b): (&Sample, &Sample)| a.bits == b.bits || a.is_near(b);
-            let theirs = serde_json::from_str::<Vec<Sample>>(&rival.account);
-            rival.fingerprint.calls == names && theirs.is_ok_and(|theirs| samples.iter().zip(&theirs).all(is_near))
+            let theirs = serde_json::from_str::<Vec<Sample>>(&other.report);
+            other.fingerprint.calls == names && theirs.is_ok_and(|theirs| samples.iter().zip(&theirs).all(is_near))
         };
-        // Hosts can have different folders of one name, and different names for one folder.
+        // Identify the folder by its inode. Hosts can have different folders of one name, and different names for one
+        // folder.
         let found = fs::create_dir_all(folder).and_then(|()| fs::metadata(folder)).at(folder)?;
-        let account = serde_json::to_string(&samples).expect("plain data serializes");
-        let rival = world.conflicting_notice(hash((call, found.ino(), found.created().ok())), fingerprint, account)?;
-        let Some(Notice { rank: rival, .. }) = rival.filter(|rival| !rounds_alike(rival)) else { return Ok(()) };
+        let report = serde_json::to_string(&samples).expect("plain data serializes");
+        let other = world.post_and_compare(hash((call, found.ino(), found.created().ok())), fingerprint, report)?;
+        let Some(PostedFingerprint { rank: other, .. }) = other.filter(|other| !is_equal_up_to_rounding(other)) else {
+            return Ok(());
+        };
         let remedy = "Save on one rank, give each rank a folder of its own, or apply a Plan first";
         let cause = format!(
-            "{doing} with other plain variables or values than rank {rival}, and only one's would be kept.\n{remedy}"
+            "{action} with other plain variables or values than rank {other}, and only one's would be kept.\n{remedy}"
         );
         Err(world.fail(Error::Rank { rank: world.rank(), cause }))
     }
 
-    /// `result` if every rank succeeded, or else the error of the first rank that failed. An error that names no file
-    /// is reported as one about `subject`.
-    pub fn agree<T>(&self, subject: &Path, result: Result<T>) -> Result<T> {
+    /// Returns `result` if every rank succeeded, or else the error of the first rank that failed. An error that names
+    /// no file is reported as an error about `default_path`.
+    pub fn agree<T>(&self, default_path: &Path, result: Result<T>) -> Result<T> {
         let failure = result.as_ref().err().map(|error| match error {
             Error::File { path, problem } => (path.display().to_string(), problem.clone()),
-            other => (subject.display().to_string(), other.to_string()),
+            other => (default_path.display().to_string(), other.to_string()),
         });
         match self.exchange(failure)?.into_iter().flatten().next() {
             Some((path, cause)) => Err(problem(Path::new(&path), cause)),
@@ -102,8 +106,8 @@ impl Ranks {
     }
 
     /// Runs `f` on rank 0, whose error becomes everyone's.
-    pub fn on_first<T>(&self, subject: &Path, f: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        self.agree(subject, (self.rank() == 0).then(f).transpose())
+    pub fn on_first<T>(&self, default_path: &Path, f: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        self.agree(default_path, (self.rank() == 0).then(f).transpose())
     }
 
     pub fn random(&self) -> Option<Random> {

@@ -1,4 +1,8 @@
 //! Saving a run's state, shard by shard.
+//!
+//! Ranks that hold the same shard take turns, so every element is stored once. The shards go into a new subfolder and
+//! are flushed, and then the new index is renamed over the old one. `tests/train/fixtures` has a checkpoint of each
+//! format version, which every later release must load.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -63,7 +67,7 @@ struct Begun {
     ranks: Ranks,
     file: ShardFile,
     pieces: Vec<Piece>,
-    /// On rank 0.
+    /// `Some` on rank 0 only.
     draft: Option<Draft>,
 }
 
@@ -99,8 +103,9 @@ impl<'a> Save<'a> {
         ranks.agree(folder, draft.map_or(Ok(()), |draft| draft.commit(receipts)))
     }
 
-    /// Returns when each rank has copied its share into the host's memory. Threads write the copies meanwhile, and the
-    /// checkpoint counts as soon as all have. A save into the same folder that is still under way is waited for first.
+    /// Returns when each rank has copied its share into host memory. Background threads then write the copies, and the
+    /// checkpoint is complete as soon as all of them have finished. If a save into the same folder is still under way,
+    /// this call waits for it first.
     pub fn start(self, folder: impl AsRef<Path>) -> Result<Saving> {
         let folder = folder.as_ref();
         let Begun { ranks, file, mut pieces, draft } = self.begin(folder)?;
@@ -133,7 +138,7 @@ impl<'a> Save<'a> {
         self.values.iter().map(|(name, value)| (name.clone(), value.as_ref().ok().map(|it| it.digest))).collect()
     }
 
-    /// Only rank 0's values are stored, so any other would be lost.
+    /// Fails unless all ranks have the same values, since only rank 0's are stored.
     fn compare_values(&self, ranks: &Ranks, folder: &Path) -> Result<()> {
         let all = ranks.exchange(self.digests())?;
         for (rank, theirs) in all.iter().enumerate() {

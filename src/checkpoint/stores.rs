@@ -23,7 +23,8 @@ impl Subset<'_> {
         self.0.as_ref().is_none_or(|is_chosen| is_chosen(name))
     }
 
-    /// To choose nothing of a store is a slip, by which a save would lose that store or a load would skip it.
+    /// Fails if a subset chooses nothing of a store. That is a mistake, by which a save would lose the store or a load
+    /// would skip it.
     pub fn expect_some(&self, chosen: usize, store: &str, folder: &Path) -> Result<()> {
         if self.0.is_none() || chosen > 0 {
             return Ok(());
@@ -50,9 +51,9 @@ impl<O> Store<'_, O> {
 /// The chosen variables of all stores.
 pub(super) struct Chosen {
     pub ranks: Ranks,
-    /// Under their names in the checkpoint.
+    /// The variables, under their names in the checkpoint.
     pub variables: Vec<Variable>,
-    /// For each of them, the number of its store and the name by which that store's optimizer knows it.
+    /// For each variable, the index of its store and the name by which that store's optimizer knows it.
     pub origins: Vec<(usize, String)>,
 }
 
@@ -79,7 +80,7 @@ impl Chosen {
             let chosen = self.origins.iter().filter(|(origin, _)| *origin == number);
             subset.expect_some(chosen.count(), store.name, folder)?;
         }
-        // Another store's optimizer has its own variables' state under the same names.
+        // Another store's optimizer would hold the state of different variables under the same names.
         if stores.iter().any(|store| store.optimizer.as_ref().is_some_and(|it| !it.optimizes(store.vs))) {
             let remedy = "pass the one that was made of this one, or None";
             return Err(problem(folder, format!("the optimizer belongs to another VarStore; {remedy}")));

@@ -9,7 +9,7 @@ use crate::fingerprint::hash;
 
 pub(super) struct Encoded {
     pub bytes: Vec<u8>,
-    /// Equal on ranks whose values differ only in the order of their maps' entries.
+    /// A hash of the value that ignores the order of its maps' entries.
     pub digest: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What a way of moving data has to provide.
+//! The interface that a back end implements.
 
 use std::sync::Arc;
 
@@ -10,18 +10,19 @@ use crate::fingerprint::Fingerprint;
 use crate::trace::CollectiveKind;
 use crate::{Reduce, Result};
 
-/// One of the tensors that move in one all-gather, or in one reduce-scatter that sums.
-pub(crate) struct Parcel {
+/// One tensor of a coalesced all-gather, or of a coalesced reduce-scatter that sums.
+pub(crate) struct CoalescedItem {
     pub input: Tensor,
     /// The elements that each member gives to the all-gather, or gets from the reduce-scatter.
     pub counts: Vec<usize>,
     pub output: Tensor,
 }
 
-/// Waits for parcels that are on their way, and fills their outputs.
-pub(crate) type Delivery = Box<dyn FnOnce(&CollectiveCall, &[Parcel]) -> Result<()> + Send>;
+/// Waits for an asynchronous coalesced collective, and fills its items' outputs.
+pub(crate) type Completion = Box<dyn FnOnce(&CollectiveCall, &[CoalescedItem]) -> Result<()> + Send>;
 
-/// The way from one member to another, on which messages keep their order.
+/// A one-way connection between two members, on which messages keep their order. Forward and backward passes use
+/// separate channels.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Channel {
     pub from: usize,
@@ -29,7 +30,7 @@ pub(crate) struct Channel {
     pub backward: bool,
 }
 
-/// A way to move data among the members of a group.
+/// Moves data among the members of a group.
 ///
 /// Tensors are contiguous and on the back end's device. Counts are in elements and fit the tensors. A reduction
 /// is only asked for in a dtype for which it is defined.
@@ -57,51 +58,56 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
     fn broadcast(&self, call: &CollectiveCall, t: &Tensor, root: usize) -> Result<()>;
     fn barrier(&self, call: &CollectiveCall) -> Result<()>;
-    /// Does not wait for the receiver on an [`open`](Self::open) channel, and `t` may be written once it returns. The call's
-    /// members are the channel's two ranks.
-    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()>;
-    /// Fills `out` with the channel's next message. False if that has another label.
-    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool>;
+    /// Sends `t` with a `tag` that the receiver checks. On an [`open`](Self::open) channel this does not wait for the
+    /// receiver. `t` may be written once this returns. The call's members are the channel's two ranks.
+    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()>;
+    /// Fills `out` with the channel's next message. Returns false if that message has another tag.
+    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool>;
 
     /// Both ranks of a channel call this so that its first `send` need not wait for a connection.
     fn open(&self, _: &CollectiveCall, _: Channel) -> Result<()> {
         Ok(())
     }
 
-    /// Sums tensors of one dtype in place. By default they go one after another, which copies nothing.
-    fn sum_each(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
+    /// All-reduces tensors of one dtype in place, by a sum. The default reduces one after another, which copies
+    /// nothing.
+    fn sum_coalesced(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
         tensors.iter().try_for_each(|t| self.all_reduce(call, t, Reduce::Sum))
     }
 
-    /// Whether [`start`](Self::start) returns before its parcels have arrived.
+    /// True if [`start`](Self::start) is asynchronous, so that its collective overlaps computation.
     fn overlaps(&self) -> bool {
         false
     }
 
-    /// Sends the parcels of an all-gather or a reduce-scatter, whose inputs may be written once it returns. Those of a
-    /// reduce-scatter have one dtype. With `None` they have arrived.
-    fn start(self: Arc<Self>, call: &CollectiveCall, parcels: &[Parcel]) -> Result<Option<Delivery>> {
-        let send = |Parcel { input, counts, output }: &Parcel| match call.kind {
-            CollectiveKind::AllGather => self.all_gather(call, input, counts, output),
-            _ => self.reduce_scatter(call, input, counts, Reduce::Sum, output),
-        };
-        parcels.iter().try_for_each(send).map(|()| None)
+    /// Starts a coalesced all-gather or reduce-scatter. The inputs may be written once this returns. The items of a
+    /// reduce-scatter have one dtype. Returns `None` if the collective has already finished.
+    fn start(self: Arc<Self>, call: &CollectiveCall, items: &[CoalescedItem]) -> Result<Option<Completion>> {
+        for CoalescedItem { input, counts, output } in items {
+            match call.kind {
+                CollectiveKind::AllGather => self.all_gather(call, input, counts, output)?,
+                _ => self.reduce_scatter(call, input, counts, Reduce::Sum, output)?,
+            }
+        }
+        Ok(None)
     }
 }
 
-/// What a rank leaves for others to compare with when they get as far, so that nobody waits.
+/// A fingerprint that a rank publishes under a topic. Ranks that reach the same topic later compare theirs with it, so
+/// no rank waits.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Notice {
+pub(crate) struct PostedFingerprint {
     pub rank: usize,
     pub fingerprint: Fingerprint,
-    /// The rank's account as JSON, or nothing if a later notice has taken its room.
-    pub account: String,
+    /// The rank's report as JSON, or empty if the rank's next post has overwritten it.
+    #[serde(rename = "account")]
+    pub report: String,
 }
 
 /// Supplies the back end of a group that shared memory does not serve.
 pub(crate) trait Connector: Send + Sync {
-    /// The back end for tensors on `device` among these ranks, of which this rank is one. It must not communicate yet.
+    /// The back end for tensors on `device` among these ranks, which include this rank. Making it must not communicate.
     fn backend(&self, members: &[usize], device: Device) -> Arc<dyn Backend>;
-    /// Posts a notice for all ranks of the job, and returns the first under its topic if that is another rank's.
-    fn post(&self, topic: u64, notice: Notice) -> Result<Option<Notice>>;
+    /// Posts a fingerprint for all ranks of the job. Returns the first post under `topic`, if another rank made it.
+    fn post(&self, topic: u64, posted: PostedFingerprint) -> Result<Option<PostedFingerprint>>;
 }

@@ -54,12 +54,12 @@ pub(super) fn bytes(t: &Tensor) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Whether its kernels give the same bits on every run, whatever the device.
+/// True if kernels on this tensor's dtype give the same bits on every run, on any device.
 pub(super) fn is_exact(t: &Tensor) -> Result<bool> {
     Ok(!t.f_is_floating_point()? && !t.f_is_complex()?)
 }
 
-/// Whether two replicas differ by no more than CUDA's atomics make them, which add their terms in any order.
+/// True if two replicas differ by no more than CUDA's atomics can explain. Atomics add their terms in any order.
 pub(super) fn is_near(a: &Tensor, b: &Tensor) -> Result<bool> {
     let share = if matches!(a.f_kind()?, Kind::Half | Kind::BFloat16) { 1.0 / 32.0 } else { 1e-3 };
     let wide = if a.f_is_complex()? { Kind::ComplexDouble } else { Kind::Double };

@@ -19,7 +19,8 @@ pub(crate) struct CollectiveCall<'a> {
     pub dtype: Option<Kind>,
     pub detail: Detail<'a>,
     pub label: &'a Label,
-    /// The label's, with the rank's count of faults. Unlike the rest, it may differ without keeping the collective from running.
+    /// The label's fingerprint, combined with the rank's count of faults. Unlike the fields above, it may differ
+    /// between members without keeping the collective from running.
     pub fingerprint: Fingerprint,
     /// The back end sets this, on all members, if their fingerprints are not all equal.
     pub diverged: Cell<bool>,
@@ -40,17 +41,19 @@ pub(crate) enum Detail<'a> {
     /// The number of elements that each member gets from a reduce-scatter, and the reduction.
     ReduceCounts(&'a [usize], Reduce),
     /// The number of tensors that move together, and a hash of their dtypes and sizes.
-    Several(usize, u64),
-    /// What the members vote on.
+    Coalesced(usize, u64),
+    /// The name of the question on which each member gives its answer.
     Vote(&'a str),
 }
 
 impl CollectiveCall<'_> {
-    /// Equal on ranks that agree. Comparing digests spares the fast path from formatting the call.
+    /// A hash that is equal on ranks that make the same call. Comparing digests spares the fast path from formatting
+    /// it.
     pub fn digest(&self) -> u64 {
         let mut hasher = FxHasher::default();
         (self.kind, self.axis, self.members, self.dtype, self.detail).hash(&mut hasher);
-        // Ranks that move different variables get an error in place of each other's values, even with the divergence check off.
+        // Hash the variable's name too. Ranks that move different variables then get an error rather than each other's
+        // values, even with the divergence check off.
         if self.label.name.is_variable() {
             self.label.name.text().hash(&mut hasher);
         }
@@ -72,8 +75,8 @@ impl fmt::Display for CollectiveCall<'_> {
             Detail::Reduce(shape, _) | Detail::Shape(shape) => write!(f, "{shape:?}")?,
             Detail::From(shape, root) => write!(f, "{shape:?} from rank {root}")?,
             Detail::Counts(counts) | Detail::ReduceCounts(counts, _) => write!(f, " in parts of {counts:?}")?,
-            Detail::Several(1, _) => {}
-            Detail::Several(count, _) => write!(f, " in {count} tensors")?,
+            Detail::Coalesced(1, _) => {}
+            Detail::Coalesced(count, _) => write!(f, " in {count} tensors")?,
             Detail::Vote(function) => write!(f, " for {function}")?,
         }
         write!(f, "{}", self.label.name)?;
@@ -89,7 +92,7 @@ impl fmt::Display for CollectiveCall<'_> {
     }
 }
 
-/// The error for two ranks and their calls, worded alike whichever of them notices.
+/// The error for two ranks that entered different calls. Its text is the same whichever rank notices.
 pub(super) fn mismatch(a: (usize, &str), b: (usize, &str)) -> Error {
     let ((low, low_call), (rank, call)) = (a.min(b), a.max(b));
     let cause = format!(

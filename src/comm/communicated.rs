@@ -11,7 +11,7 @@ struct Communicated(Cell<bool>);
 
 impl Mode for Communicated {}
 
-/// Runs `f`, and says whether it communicated. An enclosing call of this function does not learn of that.
+/// Runs `f`, and says whether `f` communicated. The flag does not propagate to an enclosing call of this function.
 pub(crate) fn communicates<T>(f: impl FnOnce() -> T) -> (T, bool) {
     let flag = context::enter(Communicated(false.into()));
     (f(), flag.0.get())

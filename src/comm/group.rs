@@ -1,6 +1,5 @@
 //! Collectives on tensors of any dtype and strides, the same on every back end.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,15 +9,15 @@ use serde::de::DeserializeOwned;
 use tch::{Device, Kind, Tensor};
 
 use super::backend::Backend;
-use super::buffers::{bytes, dense, in_place, is_exact, is_near, reducible};
+use super::buffers::{dense, in_place, reducible};
 use super::call::{CollectiveCall, Detail, mismatch};
 use super::settings::Settings;
 use super::shared::Endpoint;
 use super::waits;
-use crate::divergence::{Cursor, InputLog, PendingMismatch, Report, Verdict};
-use crate::fingerprint::{Fingerprint, hash, mix};
+use crate::divergence::{Cursor, InputLog, PendingMismatch};
+use crate::fingerprint::Fingerprint;
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
-use crate::trace::{Label, Name, Recorder};
+use crate::trace::{Label, Recorder};
 use crate::{Error, Reduce, Result, ffi};
 
 /// The ranks along one mesh axis that this rank belongs to, or all ranks of the job.
@@ -27,22 +26,23 @@ use crate::{Error, Reduce, Result, ffi};
 pub(crate) struct Group {
     pub(super) axis: String,
     pub(super) members: Vec<usize>,
-    /// This rank's position among the members.
+    /// This rank's index in `members`, which c10d calls its group rank.
     pub(super) index: usize,
     pub(super) cpu: Arc<dyn Backend>,
     gpu: Option<Arc<dyn Backend>>,
-    pub(super) seat: Seat,
-    compared: Mutex<Cursor>,
+    pub(super) context: GroupContext,
+    /// How much of the input log this group's members have already compared.
+    pub(super) input_cursor: Mutex<Cursor>,
 }
 
-/// For the messages of the crate itself, which no trace shows.
+/// The label of the crate's own control messages, which no trace shows.
 pub(super) const INTERNAL: &Label = &Label::unchecked("");
 
 /// What all groups of one rank share.
-pub(super) struct Seat {
+pub(super) struct GroupContext {
     pub rank: usize,
     pub settings: Settings,
-    pub host: Arc<Endpoint>,
+    pub endpoint: Arc<Endpoint>,
     pub recorder: Arc<Recorder>,
     pub inputs: Arc<InputLog>,
 }
@@ -53,10 +53,10 @@ impl Group {
         members: Vec<usize>,
         cpu: Arc<dyn Backend>,
         gpu: Option<Arc<dyn Backend>>,
-        seat: Seat,
+        context: GroupContext,
     ) -> Self {
-        let index = members.iter().position(|&member| member == seat.rank).expect("a rank belongs to its groups");
-        Self { axis: axis.into(), members, index, cpu, gpu, seat, compared: Mutex::default() }
+        let index = members.iter().position(|&member| member == context.rank).expect("a rank belongs to its groups");
+        Self { axis: axis.into(), members, index, cpu, gpu, context, input_cursor: Mutex::default() }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -66,17 +66,18 @@ impl Group {
     /// Reduces in place, to the same bits on every member. Max and min keep NaN, a sum of bools is `or`, and floats
     /// narrower than f32 are summed in f32, except by NCCL.
     pub(crate) fn all_reduce(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<()> {
-        self.refuse(self.all_reduce_term(label, t, op)?)
+        self.fail_on_mismatch(self.all_reduce_term(label, t, op)?)
     }
 
-    /// As [`all_reduce`](Self::all_reduce). If the members have reduced different tensors, it returns the mismatch and the job
-    /// goes on, since the result may be one term of a total that is right.
+    /// As [`all_reduce`](Self::all_reduce), but a mismatch of the members' fingerprints is returned and does not end
+    /// the job. The result may be only one term of a larger sum, which can still be right.
     pub(crate) fn all_reduce_term(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<Option<PendingMismatch>> {
         if self.size() == 1 {
             return Ok(None);
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
-        let (call, began) = (self.call(label, AllReduce, Some(dtype), Detail::Reduce(&shape, op)), self.start_timer());
+        let call = self.call(label, AllReduce, Some(dtype), Detail::Reduce(&shape, op));
+        let began = self.start_timer();
         self.run(&call, || in_place(t, reducible(dtype, op)?, backend.device(), |t| backend.all_reduce(&call, t, op)))?;
         let mismatch = self.compare(&call)?;
         self.record(&call, shape.iter().product::<i64>() as usize, began);
@@ -85,7 +86,7 @@ impl Group {
 
     /// The flat concatenation of all members' tensors, where member `i` gives `counts[i]` elements.
     pub(crate) fn all_gather(&self, label: &Label, t: &Tensor, counts: &[usize]) -> Result<Tensor> {
-        self.expect(AllGather, t, counts, counts.get(self.index).copied().unwrap_or(0))?;
+        self.check_counts(AllGather, t, counts, counts.get(self.index).copied().unwrap_or(0))?;
         let call = self.call(label, AllGather, Some(t.f_kind()?), Detail::Counts(counts));
         self.produce(&call, t, t.f_kind()?, counts.iter().sum(), |backend, t, out| {
             backend.all_gather(&call, t, counts, out)
@@ -94,7 +95,7 @@ impl Group {
 
     /// Reduces `t`, read flat, and gives member `i` the next `counts[i]` elements.
     pub(crate) fn reduce_scatter(&self, label: &Label, t: &Tensor, counts: &[usize], op: Reduce) -> Result<Tensor> {
-        self.expect(ReduceScatter, t, counts, counts.iter().sum())?;
+        self.check_counts(ReduceScatter, t, counts, counts.iter().sum())?;
         let call = self.call(label, ReduceScatter, Some(t.f_kind()?), Detail::ReduceCounts(counts, op));
         self.produce(&call, t, reducible(t.f_kind()?, op)?, counts[self.index], |backend, t, out| {
             backend.reduce_scatter(&call, t, counts, op, out)
@@ -103,8 +104,8 @@ impl Group {
 
     /// Sends member `i` the next `send[i]` elements of `t`, read flat, and concatenates what the members sent here.
     pub(crate) fn all_to_all(&self, label: &Label, t: &Tensor, send: &[usize], receive: &[usize]) -> Result<Tensor> {
-        self.expect(AllToAll, t, send, send.iter().sum())?;
-        self.expect(AllToAll, t, receive, t.numel())?;
+        self.check_counts(AllToAll, t, send, send.iter().sum())?;
+        self.check_counts(AllToAll, t, receive, t.numel())?;
         let call = self.call(label, AllToAll, Some(t.f_kind()?), Detail::None);
         self.produce(&call, t, t.f_kind()?, receive.iter().sum(), |backend, t, out| {
             if backend.compares_counts() {
@@ -124,9 +125,12 @@ impl Group {
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
         let call = self.call(label, Broadcast, Some(dtype), Detail::From(&shape, rank));
-        self.traced(&call, t.numel(), || match root == self.index {
-            true => backend.broadcast(&call, &dense(t, dtype, backend.device())?, root),
-            false => in_place(t, dtype, backend.device(), |t| backend.broadcast(&call, t, root)),
+        self.traced(&call, t.numel(), || {
+            if root == self.index {
+                backend.broadcast(&call, &dense(t, dtype, backend.device())?, root)
+            } else {
+                in_place(t, dtype, backend.device(), |t| backend.broadcast(&call, t, root))
+            }
         })
     }
 
@@ -138,55 +142,14 @@ impl Group {
         self.traced(&call, 0, || self.cpu.barrier(&call))
     }
 
-    /// Fails on every member, naming `what`, unless all hold the same shape, dtype and bits. Floats on a GPU need only be
-    /// near. It is not traced, and the job may go on after its error.
-    pub(crate) fn check_equal(&self, op: &'static str, t: &Tensor, what: &str) -> Result<()> {
-        if self.size() == 1 {
-            return Ok(());
-        }
-        let label = &Label::unchecked(op);
-        let call = self.call(label, AllGather, None, Detail::Vote(what));
-        let first_unlike = |digest: u64| {
-            let digests = self.gather_numbers(&call, &[digest as i64])?;
-            Ok::<_, Error>(digests.iter().position(|&digest| digest != digests[0]))
-        };
-        let (form, drifts) = ((t.size(), t.f_kind()?, t.device().is_cuda()), t.device().is_cuda() && !is_exact(t)?);
-        let mut other = first_unlike(hash((&form, bytes(t)?)))?;
-        if other.is_some() && first_unlike(hash(&form))?.is_none() && drifts {
-            let own = dense(t, t.f_kind()?, Device::Cpu)?;
-            let first = own.copy();
-            ffi::eagerly(|| self.cpu.broadcast(&call, &first, 0))?;
-            other = first_unlike((self.index == 0 || is_near(&own, &first)?).into())?;
-        }
-        let Some(other) = other else { return Ok(()) };
-        let cause =
-            format!("holds other values than rank {} in {what}, which must be equal on all ranks", self.members[0]);
-        Err(Error::Rank { rank: self.members[other], cause })
-    }
-
-    /// Ends the job unless all members have these fingerprints for these variables. `action` follows a rank's number in
-    /// the error. It is not traced.
-    pub(crate) fn compare_variables(&self, action: &str, variables: BTreeMap<String, Fingerprint>) -> Result<()> {
-        if self.size() == 1 || !self.seat.inputs.enabled {
-            return Ok(());
-        }
-        let label = &Label::new("", Name::NONE, Report::total(&variables));
-        let call = self.call(label, Barrier, None, Detail::None);
-        ffi::eagerly(|| self.cpu.barrier(&call))?;
-        if !call.diverged.get() {
-            return Ok(());
-        }
-        self.refuse(self.exchange_reports(self.report(action.into(), call.fingerprint).about(variables))?)
-    }
-
-    /// Every member's `value`, in order. It is not traced, and compares no fingerprints.
+    /// All-gathers a value, like c10d's `all_gather_object`. The call is not traced, and compares no fingerprints.
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(vec![value]);
         }
         let garbled = |error| Error::Job(format!("the ranks made different calls: {error}"));
-        let (json, call) =
-            (serde_json::to_vec(&value).map_err(garbled)?, self.call(INTERNAL, AllGather, None, Detail::None));
+        let json = serde_json::to_vec(&value).map_err(garbled)?;
+        let call = self.call(INTERNAL, AllGather, None, Detail::None);
         let lengths = self.gather_numbers(&call, &[json.len() as i64])?;
         let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
         let all = ffi::eagerly(|| {
@@ -199,41 +162,14 @@ impl Group {
         lengths.into_iter().map(next).collect()
     }
 
-    /// Whether any member says yes. `function` names the call in errors. It is not traced, and compares no fingerprints.
+    /// True if `yes` is true on any member. `function` names the call in errors. The call is not traced, and compares
+    /// no fingerprints.
     pub(super) fn any(&self, function: &str, yes: bool) -> Result<bool> {
         if self.size() == 1 {
             return Ok(yes);
         }
         let call = self.call(INTERNAL, AllGather, None, Detail::Vote(function));
         Ok(self.gather_numbers(&call, &[yes.into()])?.contains(&1))
-    }
-
-    fn report(&self, action: String, fingerprint: Fingerprint) -> Report {
-        Report::new(self.seat.rank, action, fingerprint, &self.seat.inputs, &mut self.compared.lock())
-    }
-
-    /// Finds out why the members' fingerprints differ. All members call this, and all get the same answer.
-    #[cold]
-    fn exchange_reports(&self, mine: Report) -> Result<Option<PendingMismatch>> {
-        let reports = self.exchange(mine)?;
-        // Each member has a weight of its own, so the discrepancies cancel only if they do for every member.
-        let discrepancy = |it: &Report| (it.fingerprint - reports[0].fingerprint) * (mix(it.rank as u64, 0) | 1);
-        match Report::judge(&reports, &self.seat.inputs) {
-            Verdict::Equal => Ok(None),
-            Verdict::Different(error) => {
-                let discrepancy = reports.iter().map(discrepancy).sum();
-                Ok(Some(PendingMismatch { reduce: None, discrepancy, blame: error.blame() }))
-            }
-            Verdict::Fatal(error) => Err(self.seat.host.fail(error)),
-        }
-    }
-
-    /// Ends the job if there is a mismatch.
-    fn refuse(&self, mismatch: Option<PendingMismatch>) -> Result<()> {
-        match mismatch {
-            Some(mismatch) => Err(self.seat.host.fail(mismatch.error())),
-            None => Ok(()),
-        }
     }
 
     /// Describes a collective in which all members wait for each other.
@@ -256,13 +192,13 @@ impl Group {
         dtype: Option<Kind>,
         detail: Detail<'a>,
     ) -> CollectiveCall<'a> {
-        let inputs = &self.seat.inputs;
+        let inputs = &self.context.inputs;
         let fingerprint =
             if inputs.enabled { label.fingerprint + Fingerprint::of(inputs.faults()) } else { Fingerprint::NONE };
         CollectiveCall { kind, axis: &self.axis, members, dtype, detail, label, fingerprint, diverged: false.into() }
     }
 
-    /// Records that member `waiter` needs something of member `other`, whether or not this rank takes part.
+    /// Records that member `waiter` waits for member `other`, even if this rank is neither of them.
     pub(crate) fn note_wait(&self, waiter: usize, other: usize) {
         waits::note_wait([self.members[waiter], self.members[other]]);
     }
@@ -271,7 +207,14 @@ impl Group {
         self.gpu.as_ref().filter(|_| t.device().is_cuda()).unwrap_or(&self.cpu)
     }
 
-    pub(super) fn expect(&self, kind: CollectiveKind, t: &Tensor, counts: &[usize], elements: usize) -> Result<()> {
+    /// Fails unless there is one count for each member, and `t` has this many elements.
+    pub(super) fn check_counts(
+        &self,
+        kind: CollectiveKind,
+        t: &Tensor,
+        counts: &[usize],
+        elements: usize,
+    ) -> Result<()> {
         if counts.len() == self.size() && t.numel() == elements {
             return Ok(());
         }
@@ -289,12 +232,13 @@ impl Group {
 
     /// `None` unless a trace is open.
     fn start_timer(&self) -> Option<Instant> {
-        self.seat.recorder.is_open().then(Instant::now)
+        self.context.recorder.is_open().then(Instant::now)
     }
 
     fn record(&self, call: &CollectiveCall, elements: usize, began: Option<Instant>) {
         if let Some(began) = began {
-            let (recorder, bytes) = (&self.seat.recorder, elements * call.dtype.map_or(0, Kind::elt_size_in_bytes));
+            let recorder = &self.context.recorder;
+            let bytes = elements * call.dtype.map_or(0, Kind::elt_size_in_bytes);
             recorder.add(recorder.collective(call.label, call.kind, &self.axis, bytes, began));
         }
     }
@@ -302,22 +246,16 @@ impl Group {
     /// Runs `f`, which enters `call`, and ends the job if the members' fingerprints differ by more than rounding.
     pub(super) fn compared<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
         let value = self.run(call, f)?;
-        self.refuse(self.compare(call)?)?;
+        self.fail_on_mismatch(self.compare(call)?)?;
         Ok(value)
     }
 
     fn run<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.gpu.is_some() && call.kind != Barrier && self.seat.settings.compares_calls() {
+        // The members of a GPU group compare their calls in a barrier on the CPU, so that no host waits for its GPU.
+        if self.gpu.is_some() && call.kind != Barrier && self.context.settings.compares_calls() {
             ffi::eagerly(|| self.cpu.barrier(call))?;
         }
         ffi::eagerly(f)
-    }
-
-    fn compare(&self, call: &CollectiveCall) -> Result<Option<PendingMismatch>> {
-        if !call.diverged.get() {
-            return Ok(None);
-        }
-        self.exchange_reports(self.report(format!("entered {call}"), call.fingerprint))
     }
 
     /// Runs a collective that fills a new flat tensor, working in `dtype`.
@@ -340,7 +278,7 @@ impl Group {
         })
     }
 
-    fn gather_numbers(&self, call: &CollectiveCall, numbers: &[i64]) -> Result<Vec<i64>> {
+    pub(super) fn gather_numbers(&self, call: &CollectiveCall, numbers: &[i64]) -> Result<Vec<i64>> {
         ffi::eagerly(|| {
             let out = Tensor::f_empty([(numbers.len() * self.size()) as i64], (Kind::Int64, Device::Cpu))?;
             self.cpu.all_gather(call, &Tensor::f_from_slice(numbers)?, &vec![numbers.len(); self.size()], &out)?;
@@ -359,7 +297,7 @@ impl Group {
                 let (from, to) = (self.members[from], self.members[to]);
                 let sender = format!("{call} with {sent} elements for rank {to}");
                 let receiver = format!("{call} expecting {expected} elements from rank {from}");
-                return Err(self.seat.host.fail(mismatch((from, &sender), (to, &receiver))));
+                return Err(self.context.endpoint.fail(mismatch((from, &sender), (to, &receiver))));
             }
         }
         Ok(())

@@ -1,15 +1,19 @@
 //! Collectives: shared memory within a machine, c10d between machines.
+//!
+//! A [`Group`] corresponds to c10d's `ProcessGroup`. Each rank has one [`Communicator`], which makes its groups and
+//! gives each a [back end](backend::Backend).
 
 pub(crate) mod backend;
 mod buffers;
 pub(crate) mod call;
+mod coalesced;
 mod communicated;
+mod communicator;
+mod divergence;
 mod group;
-mod links;
-mod messages;
 mod network;
+mod point_to_point;
 mod settings;
-mod several;
 mod shared;
 mod signals;
 mod stop;
@@ -18,14 +22,14 @@ mod stopwatch;
 mod tests;
 mod waits;
 
-pub(crate) use backend::Notice;
+pub(crate) use backend::PostedFingerprint;
+pub(crate) use coalesced::Work;
 pub(crate) use communicated::{communicates, note_communication};
+pub(crate) use communicator::Communicator;
 pub(crate) use group::Group;
-pub(crate) use links::Links;
-pub(crate) use network::{Board, Monitor, Network};
+pub(crate) use network::{JobStore, Monitor, Network};
 pub(crate) use settings::{JobKind, Settings};
-pub(crate) use several::Work;
-pub(crate) use shared::{Anonymous, Endpoint, Segment};
+pub(crate) use shared::{Endpoint, Memfd, Segment};
 pub(crate) use signals::{adopt_stop_request, has_stop_request};
 pub(crate) use stop::RankStop;
 pub(crate) use stopwatch::{MARGIN, Stopwatch, TICK};

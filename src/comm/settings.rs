@@ -8,14 +8,14 @@ use tch::Device;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub device: Device,
-    /// Whether a GPU may serve several ranks, whose tensors then travel through the host.
+    /// Whether a GPU may serve several ranks, which then communicate through host memory.
     pub share_gpu: bool,
     pub timeout: Duration,
     pub force_c10d: bool,
     pub check: bool,
     /// Whether ranks compare their fingerprints.
     pub compare: bool,
-    /// Whether c10d moves fully sharded variables and their gradients while the rank computes.
+    /// Whether FSDP's all-gathers and reduce-scatters on c10d overlap computation.
     pub overlap: bool,
     pub kind: JobKind,
 }
@@ -23,11 +23,11 @@ pub(crate) struct Settings {
 /// How a job's ranks were started.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum JobKind {
-    /// They are threads of one process.
+    /// The ranks are threads of one process.
     Simulated,
     /// Rank 0 started the others.
     Launched,
-    /// Another program started them, as torchrun does.
+    /// Another program, such as torchrun, started the ranks.
     Joined,
 }
 

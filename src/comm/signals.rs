@@ -20,30 +20,30 @@ const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGINT];
 /// torchrun, `timeout` or a shell's trap passes on its own copy.
 const ECHO_MILLIS: u64 = 1000;
 
-/// How often a catcher looks for a second signal.
+/// How often the watcher thread checks for a second signal.
 const POLL: Duration = Duration::from_millis(50);
 
-/// When the request came, in milliseconds of the monotonic clock, or 0. It holds for all later jobs too.
+/// When the stop request came, in milliseconds of the monotonic clock, or 0. The request holds for all later jobs too.
 static REQUESTED_AT: AtomicU64 = AtomicU64::new(0);
 /// The number of the second signal, or 0.
 static SECOND_SIGNAL: AtomicI32 = AtomicI32::new(0);
 
-static INSTALLED: Mutex<Installed> = Mutex::new(Installed { catchers: 0, earlier: Vec::new() });
+static INSTALLED: Mutex<Installed> = Mutex::new(Installed { guards: 0, earlier: Vec::new() });
 
 /// The jobs and simulated ranks of a process share one handler.
 struct Installed {
-    catchers: usize,
+    guards: usize,
     /// The dispositions that the handler has replaced.
     earlier: Vec<(c_int, libc::sigaction)>,
 }
 
-/// The process catches the signals for as long as one of these exists. A signal that it ignores stays ignored.
-pub(crate) struct Catcher {
-    /// The thread that looks for a second signal, and the sender that ends it by being dropped.
+/// The process catches the signals for as long as any guard exists. A signal that the process ignores stays ignored.
+pub(crate) struct SignalGuard {
+    /// The thread that checks for a second signal, and a sender whose drop ends that thread.
     watcher: Option<(JoinHandle<()>, mpsc::Sender<()>)>,
 }
 
-impl Catcher {
+impl SignalGuard {
     /// After a second signal another thread runs `before_dying`, and then the process dies of that signal.
     pub(crate) fn start(before_dying: impl FnOnce() + Send + 'static) -> Result<Self> {
         let (alive, dropped) = mpsc::channel();
@@ -60,10 +60,10 @@ impl Catcher {
         let watcher = watcher.map_err(|error| Error::Job(format!("cannot watch for signals: {error}")))?;
 
         let mut installed = INSTALLED.lock();
-        if installed.catchers == 0 {
+        if installed.guards == 0 {
             installed.earlier = SIGNALS.into_iter().filter_map(|signal| Some((signal, install(signal)?))).collect();
         }
-        installed.catchers += 1;
+        installed.guards += 1;
         Ok(Self { watcher: Some((watcher, alive)) })
     }
 }
@@ -73,21 +73,21 @@ pub(crate) fn has_stop_request() -> bool {
     REQUESTED_AT.load(SeqCst) != 0
 }
 
-/// Counts a request that another process got as this one's too, so that its next signal is a second one.
+/// Treats another process's stop request as this process's own, so that the next signal here counts as the second.
 pub(crate) fn adopt_stop_request() {
     let _ = REQUESTED_AT.compare_exchange(0, now_millis(), SeqCst, SeqCst);
 }
 
-impl Drop for Catcher {
+impl Drop for SignalGuard {
     fn drop(&mut self) {
-        // A watcher that has seen a second signal gets the time for its `before_dying`.
+        // Join the watcher, so that its `before_dying` can finish if it has seen a second signal.
         if let Some((watcher, alive)) = self.watcher.take() {
             drop(alive);
             let _ = watcher.join();
         }
         let mut installed = INSTALLED.lock();
-        installed.catchers -= 1;
-        if installed.catchers == 0 {
+        installed.guards -= 1;
+        if installed.guards == 0 {
             for (signal, earlier) in installed.earlier.drain(..) {
                 // SAFETY: the kernel gave this disposition for this signal.
                 unsafe { libc::sigaction(signal, &raw const earlier, ptr::null_mut()) };
@@ -97,13 +97,14 @@ impl Drop for Catcher {
     }
 }
 
-/// Leaves the signals to other threads than this one and those that it starts. c10d fails if one interrupts it while it connects.
+/// Blocks the signals on this thread and on the threads that it starts. c10d fails if a signal interrupts it while it
+/// connects.
 pub(super) fn block_on_this_thread() {
     mask(libc::SIG_BLOCK);
 }
 
 fn mask(how: c_int) {
-    // SAFETY: any bits are a set, and it outlives the calls.
+    // SAFETY: any bit pattern is a valid `sigset_t`, and the set outlives the calls.
     unsafe {
         let mut set = mem::zeroed();
         libc::sigemptyset(&raw mut set);
@@ -116,8 +117,8 @@ fn mask(how: c_int) {
 
 /// Installs the handler and returns the earlier disposition, unless the signal is ignored.
 fn install(signal: c_int) -> Option<libc::sigaction> {
-    // SAFETY: zeros are a disposition with an empty mask, and both outlive the calls. The handler only reads the clock and
-    // uses atomics, which is allowed wherever it interrupts a thread.
+    // SAFETY: a zeroed `sigaction` is valid and has an empty mask, and both structs outlive the calls. The handler only
+    // reads the clock and uses atomics, so it is async-signal-safe.
     unsafe {
         let [mut earlier, mut ours]: [libc::sigaction; 2] = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &raw mut earlier);
@@ -137,7 +138,7 @@ extern "C" fn handle(signal: c_int) {
     }
 }
 
-/// Never 0.
+/// The monotonic clock in milliseconds. Never 0, which means that there is no request.
 fn now_millis() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the timespec outlives the call.
@@ -145,7 +146,7 @@ fn now_millis() -> u64 {
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000 + 1
 }
 
-/// Returns only if there has been none.
+/// Ends the process by the second signal. Returns only if there has been no second signal.
 fn die_of_second_signal() {
     let signal = SECOND_SIGNAL.load(SeqCst);
     if signal != 0 {
@@ -154,7 +155,7 @@ fn die_of_second_signal() {
         unsafe {
             libc::signal(signal, libc::SIG_DFL);
             libc::raise(signal);
-            // The first process of a container survives that.
+            // PID 1 of a container survives the raised signal.
             libc::_exit(128 + signal);
         }
     }

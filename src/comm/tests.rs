@@ -93,12 +93,15 @@ fn conform(world: &World, dtype: Kind, counts: &[usize], layout: fn(&Tensor) -> 
 
     // Each member sends to the last.
     for (from, &count) in counts[..n - 1].iter().enumerate() {
-        let handed = group.send_between(INTERNAL, &layout(&of(me, count)), &[count as i64], [from, n - 1])?;
-        ensure!(handed.is_some() == (me == n - 1), "{}", case("who gets a message"));
-        handed.iter().try_for_each(|it| same(it, &of(from, count), &case("send_between")))?;
+        let received = group.send_between(INTERNAL, &layout(&of(me, count)), &[count as i64], [from, n - 1])?;
+        ensure!(received.is_some() == (me == n - 1), "{}", case("who gets a message"));
+        if let Some(received) = received {
+            same(&received, &of(from, count), &case("send_between"))?;
+        }
     }
 
-    // Several at once, of which a gather's may differ in dtype. Another collective comes while they travel.
+    // Coalesced collectives. An all-gather's tensors may differ in dtype. Another collective runs while they are in
+    // flight.
     let reversed = Vec::from_iter(counts.iter().rev().copied());
     let gathers = [(dtype, counts), (Int16, &reversed[..])];
     let given = |member, (dtype, counts): (Kind, &[usize])| values(member, counts[member], dtype);
@@ -107,14 +110,16 @@ fn conform(world: &World, dtype: Kind, counts: &[usize], layout: fn(&Tensor) -> 
     let scatters = [counts, &reversed[..]];
     let scattering =
         group.start(INTERNAL, ReduceScatter, scatters.map(|it| (layout(&of(me, total)), it.into())).into(), false)?;
-    let (sum, sums) =
-        (reduced((0..n).map(|member| of(member, total)), Reduce::Sum), [(); 3].map(|()| layout(&of(me, total))));
-    group.sum_each(INTERNAL, &sums)?;
-    sums.iter().try_for_each(|it| same(it, &sum, &case("sum_each")))?;
-    for (got, parcel) in group.finish(gathering)?.iter().zip(gathers) {
+    let sum = reduced((0..n).map(|member| of(member, total)), Reduce::Sum);
+    let sums = [(); 3].map(|()| layout(&of(me, total)));
+    group.sum_coalesced(INTERNAL, &sums)?;
+    for got in &sums {
+        same(got, &sum, &case("sum_coalesced"))?;
+    }
+    for (got, item) in group.finish(gathering)?.iter().zip(gathers) {
         same(
             got,
-            &Tensor::cat(&Vec::from_iter((0..n).map(|member| given(member, parcel))), 0),
+            &Tensor::cat(&Vec::from_iter((0..n).map(|member| given(member, item))), 0),
             &case("several gathers"),
         )?;
     }
@@ -309,7 +314,7 @@ fn a_hundred_thousand_mixed_collectives_on_eight_ranks_are_right_in_flat_memory(
                 early = resident();
             }
         }
-        // A leak of one tensor a collective would take ten megabytes. Rank 0 shares its process with the other tests.
+        // A leak of one tensor per collective would take ten megabytes. Rank 0 shares its process with the other tests.
         ensure!(world.rank() == 0 || resident() < early + 3_072, "memory grew from {early} to {} KiB", resident());
         Ok(())
     })

@@ -1,11 +1,15 @@
-//! Records which ranks a thread's calls make wait for which.
+//! Records which ranks wait for which in a thread's calls.
+//!
+//! The pipeline schedule uses this to notice a forward pass in which a stage waits for a later one, as in a collective
+//! between stages. That could deadlock with the later stage's backward pass, so all ranks then run their pending
+//! backward passes first.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::context::{self, Mode};
 
-/// Enter this mode to record.
+/// The waits of the calls that a thread makes while it is in this mode.
 #[derive(Default)]
 pub(crate) struct Waits {
     /// Each rank that waited, with the rank that it waited for. A collective counts as its first member waiting for its last.

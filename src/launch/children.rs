@@ -1,4 +1,4 @@
-//! The processes that run copies of this program.
+//! Starts and kills the child processes, which run copies of this program.
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsRawFd;
@@ -9,34 +9,40 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::{env, fs, thread};
 
-use super::copy::{TICKET, Ticket};
+use super::child::{TICKET, Ticket};
 use super::launched::thread_name;
 use super::os;
-use crate::comm::Anonymous;
+use crate::comm::Memfd;
 use crate::{Error, Result};
 
-/// Ranks 1 and up. Dropping it kills them.
+/// The processes of ranks 1 and up. Dropping this kills them.
 pub(super) struct Children {
     processes: Vec<Child>,
-    /// Their standard input, unless ours is `/dev/null` too: a pipe that holds one byte while they must not read.
+    /// The children's standard input: a pipe that holds one byte while they run code outside a job, so that a read can
+    /// be detected. `None` if this process's own input is `/dev/null`, which the children then get too.
     input: Option<PipeReader>,
-    /// The kernel kills a child when the thread that started it ends. That thread lives until this is dropped.
+    /// The kernel kills a child when the thread that started the child ends. That thread lives until this sender is
+    /// dropped.
     _parent_thread: mpsc::Sender<()>,
 }
 
 impl Children {
-    pub fn start(size: usize, store: &Anonymous) -> Result<Self> {
-        let input = stand_in_for_input().map_err(|error| Error::did_not_start(1, error))?;
+    pub fn start(size: usize, store: &Memfd) -> Result<Self> {
+        let input = input_pipe().map_err(|error| Error::did_not_start(1, error))?;
         let command_of = |rank| {
             let mut command = this_program()?;
-            let ticket = Ticket { original: std::process::id(), store: store.path(), rank };
+            let ticket = Ticket { parent: std::process::id(), store: store.path(), rank };
             command.env(TICKET, serde_json::to_string(&ticket)?);
-            command.stdin(input.as_ref().map(PipeReader::try_clone).transpose()?.map_or(Stdio::null(), Stdio::from));
+            command.stdin(match &input {
+                Some(input) => Stdio::from(input.try_clone()?),
+                None => Stdio::null(),
+            });
             os::die_with_parent(&mut command);
             Ok(command)
         };
         let commands: Vec<io::Result<Command>> = (1..size).map(command_of).collect();
-        let ((report, reports), (parent_thread, dropped)) = (mpsc::channel(), mpsc::channel());
+        let (report, reports) = mpsc::channel();
+        let (parent_thread, dropped) = mpsc::channel();
         let mut children = Self { processes: Vec::new(), input, _parent_thread: parent_thread };
         children.guard_input();
         thread::spawn(move || {
@@ -56,8 +62,8 @@ impl Children {
         self.processes.len() + 1
     }
 
-    /// How a rank's process has ended, worded to follow the rank's number.
-    pub fn ending(&mut self, rank: usize) -> Option<String> {
+    /// How a rank's process has ended, worded to follow the rank's number in an error. `None` if it is still running.
+    pub fn exit_cause(&mut self, rank: usize) -> Option<String> {
         match self.processes[rank - 1].try_wait() {
             Ok(None) => None,
             Ok(Some(status)) if status.signal().is_some() => Some(format!("was killed ({status})")),
@@ -72,12 +78,14 @@ impl Children {
         let _ = process.kill().and_then(|()| process.wait());
     }
 
-    /// Puts the byte into their input, before they run code outside a job. It is there when they start.
+    /// Puts the byte into the children's input. Call this before they run code outside a job; `start` does so itself.
     pub fn guard_input(&self) {
-        self.input.iter().for_each(|input| drop(fs::write(format!("/proc/self/fd/{}", input.as_raw_fd()), "\n")));
+        if let Some(input) = &self.input {
+            let _ = fs::write(format!("/proc/self/fd/{}", input.as_raw_fd()), "\n");
+        }
     }
 
-    /// Empties their input, and says whether one of them has read it since it was guarded.
+    /// Empties the children's input. True if a child has read it since [`guard_input`](Self::guard_input).
     pub fn release_input(&self) -> bool {
         self.input.as_ref().is_some_and(|mut input| input.read(&mut [0; 8]).is_ok_and(|count| count == 0))
     }
@@ -85,13 +93,17 @@ impl Children {
 
 impl Drop for Children {
     fn drop(&mut self) {
-        self.processes.iter_mut().for_each(|process| drop(process.kill()));
-        self.processes.iter_mut().for_each(|process| drop(process.wait()));
+        for process in &mut self.processes {
+            let _ = process.kill();
+        }
+        for process in &mut self.processes {
+            let _ = process.wait();
+        }
     }
 }
 
-/// With no writer, a read of the pipe never waits.
-fn stand_in_for_input() -> io::Result<Option<PipeReader>> {
+/// The pipe for the children's standard input. It has no writer, so a read never blocks.
+fn input_pipe() -> io::Result<Option<PipeReader>> {
     let [own, null] = ["/proc/self/fd/0", "/dev/null"].map(|path| fs::metadata(path).ok().map(|it| it.rdev()));
     if own == null { Ok(None) } else { io::pipe().map(|(input, _)| Some(input)) }
 }

@@ -13,31 +13,31 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::attempt::Attempt;
-use super::invitation::Invitation;
 use super::options::{Options, variable};
 use super::rank::{GRACE, Scope};
+use super::rendezvous::Rendezvous;
 use super::store::{self, Client, Member};
-use super::watchdog::{self, Neighbours};
-use crate::comm::{Board, Endpoint, JobKind, Links, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
+use super::watchdog::{self, LocalRanks};
+use crate::comm::{Communicator, Endpoint, JobKind, JobStore, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
 use crate::ffi::c10d::{Store, Transport};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
 
 const HANG_UPS: [ErrorKind; 3] = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
 
-/// What a rank tells the others when it arrives.
+/// What a rank publishes about itself at the rendezvous.
 #[derive(Serialize, Deserialize)]
-struct Hello {
+struct RankInfo {
     /// Equal for ranks that can share memory.
     machine: String,
     pid: u32,
     address: IpAddr,
     seed: u64,
-    /// What all ranks must agree on, as text.
+    /// The settings that all ranks must agree on, as text.
     terms: String,
 }
 
-impl Invitation {
+impl Rendezvous {
     pub fn join(&self, options: &Options, seed: u64, f: impl FnOnce(World) -> anyhow::Result<()>) -> Result<()> {
         // The store lasts as long as the process, and serves its later jobs too.
         static STORE: OnceCell<(Arc<Store>, IpAddr, Attempt)> = OnceCell::new();
@@ -45,35 +45,39 @@ impl Invitation {
         let busy = || Error::invalid("launch", "a process that joins a job runs one rank at a time");
         let mut jobs = JOBS.try_lock().ok_or_else(busy)?;
         *jobs += 1;
-        // The other ranks must hear that this one lacks its GPU, so that error waits until the store is reached.
+        // The other ranks must learn that this rank lacks its GPU, so that error is held back until the store is
+        // reached.
         let timeout = options.timeout()?;
         let settings = options.process_settings(JobKind::Joined, self.local_rank.unwrap_or(0), self.size);
-        let arrive = || {
+        let connect_and_agree = || {
             let (store, address) = self.connect(timeout)?;
-            // A store that a rank serves ends with its attempt.
+            // A store that a rank serves ends with its attempt, so it has no stale keys.
             let attempt = match self.server {
                 Some(_) => Attempt { name: 0, absent: None },
                 None => {
-                    let board = Board::new(store.clone(), "tch-dtensor/attempts".into(), None, timeout);
-                    Attempt::agree(&board, self.rank, self.size, timeout)?
+                    let job_store = JobStore::new(store.clone(), "tch-dtensor/attempts".into(), None, timeout);
+                    Attempt::agree(&job_store, self.rank, self.size, timeout)?
                 }
             };
             Ok((store, address, attempt))
         };
-        let (store, address, attempt) = match STORE.get_or_try_init(arrive) {
+        let (store, address, attempt) = match STORE.get_or_try_init(connect_and_agree) {
             Ok(connected) => connected,
             Err(error) => return settings.and(Err(error)),
         };
         let prefix = format!("tch-dtensor/{}/{}/{jobs}", self.job, attempt.name);
-        let board = Board::new(store.clone(), prefix, self.server, timeout);
+        let job_store = JobStore::new(store.clone(), prefix, self.server, timeout);
         let settings = settings.map_err(|error| Error::did_not_start(self.rank, error));
-        let settings = attempt.absent.map_or(settings, |rank| Err(self.missing(rank, timeout)));
-        let all = settings.and_then(|settings| self.meet(&board, &settings, *address, seed));
-        let result = all.and_then(|all| self.run(options, &board, &all, f));
-        self.leave(&board, result)
+        let settings = match attempt.absent {
+            Some(rank) => Err(self.missing(rank, timeout)),
+            None => settings,
+        };
+        let all = settings.and_then(|settings| self.exchange_rank_info(&job_store, &settings, *address, seed));
+        let result = all.and_then(|all| self.run(options, &job_store, &all, f));
+        self.leave(&job_store, result)
     }
 
-    /// The store, and this machine's address on the way to it.
+    /// Connects to the store. Also returns the local address of that connection.
     fn connect(&self, timeout: Duration) -> Result<(Arc<Store>, IpAddr)> {
         let place = format!("MASTER_ADDR {} and MASTER_PORT {}", self.address, self.port);
         let member = Member { job: self.job.clone(), rank: self.rank, size: self.size };
@@ -83,7 +87,7 @@ impl Invitation {
                 .and_then(|listeners| store::serve(listeners, member.clone()))
                 .map_err(|error| Error::Job(format!("cannot serve the store at {place}: {error}")))?;
         }
-        let patience = Board::patience(timeout);
+        let store_timeout = JobStore::store_timeout(timeout);
         // Wait here until the name resolves and the store accepts connections. c10d's client would wait too, but it prints a
         // page of warnings for each attempt.
         let (mut waited, longest_try) = (Duration::ZERO, timeout.min(10 * GRACE));
@@ -93,11 +97,11 @@ impl Invitation {
                 Err(error) => error,
                 Ok((_, address)) if self.server.is_none() => {
                     return Ok((
-                        Store::of_agent(&self.address, self.port, patience, timeout + MARGIN)?.into(),
+                        Store::of_agent(&self.address, self.port, store_timeout, timeout + MARGIN)?.into(),
                         address,
                     ));
                 }
-                Ok((stream, address)) => match Client::join(stream, &member, patience) {
+                Ok((stream, address)) => match Client::join(stream, &member, store_timeout) {
                     Ok(client) => return Ok((Store::of(client).into(), address)),
                     // A tunnel accepts the connection, and hangs up if rank 0 is not listening yet.
                     Err(error) if HANG_UPS.contains(&error.kind()) => error,
@@ -108,12 +112,12 @@ impl Invitation {
                 return Err(Error::Job(format!("no store answered at {place} for {timeout:?}: {error}")));
             }
             thread::sleep(TICK);
-            // A try that took longer was suspended, which does not count.
+            // A try can only take longer than its limit if the process was suspended, and that time does not count.
             waited += began.elapsed().min(longest_try + TICK);
         }
     }
 
-    /// A connection to the first address of the store that takes one, and this machine's end of it.
+    /// A connection to the first of the store's addresses that accepts one, and the local address of that connection.
     fn reach_store(&self, limit: Duration) -> io::Result<(TcpStream, IpAddr)> {
         let addresses = (&*self.address, self.port).to_socket_addrs()?;
         let mut attempts = addresses.map(|address| TcpStream::connect_timeout(&address, limit));
@@ -123,9 +127,15 @@ impl Invitation {
         Ok((stream, address))
     }
 
-    /// Every rank's hello.
-    fn meet(&self, board: &Board, settings: &Settings, address: IpAddr, seed: u64) -> Result<Vec<Hello>> {
-        if board.increment(&format!("claims/{}", self.rank))? > 1 {
+    /// Publishes this rank's [`RankInfo`], and returns those of all ranks in order.
+    fn exchange_rank_info(
+        &self,
+        job_store: &JobStore,
+        settings: &Settings,
+        address: IpAddr,
+        seed: u64,
+    ) -> Result<Vec<RankInfo>> {
+        if job_store.increment(&format!("claims/{}", self.rank))? > 1 {
             return Err(Error::Job(format!("two processes were started with RANK={}", self.rank)));
         }
         let Settings { device, share_gpu, force_c10d, check, compare, timeout, .. } = settings;
@@ -134,24 +144,27 @@ impl Invitation {
             self.size,
             device.is_cuda()
         );
-        let hello = Hello { machine: machine()?, pid: std::process::id(), address, seed, terms };
-        board.set(&format!("hello/{}", self.rank), &hello)?;
+        let own_info = RankInfo { machine: machine()?, pid: std::process::id(), address, seed, terms };
+        job_store.set(&format!("hello/{}", self.rank), &own_info)?;
         let began = Stopwatch::start();
-        let greet = |rank| {
-            let theirs: Hello = self.wait_for(board, rank, "hello", began, *timeout)?;
-            let cause = || format!("has {}, but rank {} has {}", theirs.terms, self.rank, hello.terms);
-            if theirs.terms != hello.terms { Err(Error::Rank { rank, cause: cause() }) } else { Ok(theirs) }
+        let read_info = |rank| {
+            let theirs: RankInfo = self.wait_for(job_store, rank, "hello", began, *timeout)?;
+            if theirs.terms != own_info.terms {
+                let cause = format!("has {}, but rank {} has {}", theirs.terms, self.rank, own_info.terms);
+                return Err(Error::Rank { rank, cause });
+            }
+            Ok(theirs)
         };
         // Rank 0 is awaited last, since it may itself be waiting for a rank that is missing.
-        let others = (1..self.size).map(greet).collect::<Result<Vec<_>>>()?;
-        Ok([greet(0)?].into_iter().chain(others).collect())
+        let others = (1..self.size).map(read_info).collect::<Result<Vec<_>>>()?;
+        Ok([read_info(0)?].into_iter().chain(others).collect())
     }
 
     fn run(
         &self,
         options: &Options,
-        board: &Arc<Board>,
-        all: &[Hello],
+        job_store: &Arc<JobStore>,
+        all: &[RankInfo],
         f: impl FnOnce(World) -> anyhow::Result<()>,
     ) -> Result<()> {
         let (rank, size) = (self.rank, self.size);
@@ -163,55 +176,60 @@ impl Invitation {
         )?;
         let segment = if rank == local[0] {
             let segment = Segment::create(local.len())?;
-            board.set(&format!("segment/{rank}"), &segment.path())?;
+            job_store.set(&format!("segment/{rank}"), &segment.path())?;
             segment
         } else {
-            let path: String = self.wait_for(board, local[0], "segment", Stopwatch::start(), settings.timeout)?;
+            let path: String = self.wait_for(job_store, local[0], "segment", Stopwatch::start(), settings.timeout)?;
             Segment::open(&path, local.len())?
         };
-        // The segment can be opened only while its maker lives, and a rank that fails must not go before that.
-        board.set(&format!("ready/{rank}"), &())?;
-        local
-            .iter()
-            .try_for_each(|&other| self.wait_for(board, other, "ready", Stopwatch::start(), settings.timeout))?;
+        // The segment can be opened only while its creator lives. So no rank goes on, where it might fail and exit,
+        // until all ranks of this machine have opened the segment.
+        job_store.set(&format!("ready/{rank}"), &())?;
+        for &other in &local {
+            self.wait_for::<()>(job_store, other, "ready", Stopwatch::start(), settings.timeout)?;
+        }
 
-        let neighbours: Neighbours = local.iter().map(|&other| (other, all[other].pid)).collect();
-        let host = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
-        let monitor = Monitor::new(board.clone(), host.clone(), rank, size, settings.timeout);
-        let links = Links { rank, size, settings, recorder: Recorder::new(rank), host, network: None };
-        watchdog::run(links, monitor, gloo(all, rank)?, Some(neighbours), all[0].seed, Scope::Process, f)
+        let local_ranks: LocalRanks = local.iter().map(|&other| (other, all[other].pid)).collect();
+        let endpoint = Endpoint::new(Arc::new(segment), local, rank, settings.timeout);
+        let monitor = Monitor::new(job_store.clone(), endpoint.clone(), rank, size, settings.timeout);
+        let communicator =
+            Communicator { rank, size, settings, recorder: Recorder::new(rank), endpoint, network: None };
+        watchdog::run(communicator, monitor, gloo(all, rank)?, Some(local_ranks), all[0].seed, Scope::Process, f)
     }
 
-    /// Replaces this rank's error with the job's first failure, and keeps the store up until the others have heard
-    /// the outcome.
-    fn leave(&self, board: &Board, result: Result<()>) -> Result<()> {
-        let result =
-            result.map_err(|ours| board.report(&ours).and_then(|()| board.failure()).ok().flatten().unwrap_or(ours));
-        let (began, limit) = (Stopwatch::start(), if result.is_ok() { 20 * GRACE } else { GRACE });
-        let _ = board.increment("left");
+    /// Replaces this rank's error with the job's first failure. The rank that serves the store then keeps it up until
+    /// the other ranks have read the outcome.
+    fn leave(&self, job_store: &JobStore, result: Result<()>) -> Result<()> {
+        let result = result
+            .map_err(|ours| job_store.report(&ours).and_then(|()| job_store.failure()).ok().flatten().unwrap_or(ours));
+        let began = Stopwatch::start();
+        let limit = if result.is_ok() { 20 * GRACE } else { GRACE };
+        let _ = job_store.increment("left");
         while self.server == Some(self.rank)
             && began.elapsed() < limit
-            && board.get::<usize>("left").is_ok_and(|left| left < Some(self.size))
+            && job_store.get::<usize>("left").is_ok_and(|left| left < Some(self.size))
         {
             thread::sleep(TICK / 10);
         }
         result
     }
 
-    /// What another rank posts under `topic` while the job starts.
+    /// Waits for the value that `rank` posts under `topic` while the job starts.
     fn wait_for<T: DeserializeOwned>(
         &self,
-        board: &Board,
+        job_store: &JobStore,
         rank: usize,
         topic: &str,
         began: Stopwatch,
         limit: Duration,
     ) -> Result<T> {
         loop {
-            if let Some(value) = board.get(&format!("{topic}/{rank}"))? {
+            if let Some(value) = job_store.get(&format!("{topic}/{rank}"))? {
                 return Ok(value);
             }
-            board.failure()?.map_or(Ok(()), Err)?;
+            if let Some(error) = job_store.failure()? {
+                return Err(error);
+            }
             if began.elapsed() > limit {
                 return Err(self.missing(rank, limit));
             }
@@ -231,9 +249,9 @@ fn machine() -> Result<String> {
     read().map_err(|error: std::io::Error| Error::Job(format!("cannot identify this machine from /proc: {error}")))
 }
 
-/// Where Gloo listens. Its own default is the address of the host's name, which is often a loopback one that no other
-/// host can reach.
-fn gloo(all: &[Hello], rank: usize) -> Result<Transport> {
+/// The address or interface on which Gloo listens. Gloo's default is the address of the host's name, which is often a
+/// loopback address that no other host can reach.
+fn gloo(all: &[RankInfo], rank: usize) -> Result<Transport> {
     let first = |text: &str| text.split(',').next().map(String::from);
     if let Some(interface) = variable("GLOO_SOCKET_IFNAME", "a network interface", first)? {
         return Ok(Transport::GlooInterface(interface));
@@ -241,7 +259,7 @@ fn gloo(all: &[Hello], rank: usize) -> Result<Transport> {
     let own = all[rank].address;
     // A rank on the store's machine may have reached it by loopback. It then takes its address on the route to a remote
     // rank, which connecting a UDP socket finds without sending anything.
-    let remote = all.iter().map(|hello| hello.address).find(|address| own.is_loopback() && !address.is_loopback());
+    let remote = all.iter().map(|info| info.address).find(|address| own.is_loopback() && !address.is_loopback());
     let route = |remote: IpAddr| {
         let socket = UdpSocket::bind(if remote.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
         socket.connect((remote, 1)).and_then(|()| socket.local_addr())

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::copy::Ticket;
-use super::invitation::Invitation;
+use super::child::Ticket;
 use super::options::Options;
-use super::{original, rank, threads};
+use super::rendezvous::Rendezvous;
+use super::{parent, rank, threads};
 use crate::{Error, Result, World};
 
 /// Runs `f` on `n` processes, and returns when all have finished or with the first failure.
@@ -95,9 +95,10 @@ impl Launcher {
         Self(Options { force_c10d: Some(force), ..self.0 })
     }
 
-    /// Whether ranks compare how they made their tensors, and end the job when they have diverged ways.
+    /// Whether ranks compare how they computed their tensors, and end the job when they have diverged.
     ///
-    /// The variable is `TCH_DTENSOR_COMPARE`: `1`, the default, or `0`. Without it, such ranks get wrong values.
+    /// The variable is `TCH_DTENSOR_COMPARE`: `1`, the default, or `0`. Without the check, ranks that diverge get wrong
+    /// values.
     pub fn compare(self, compare: bool) -> Self {
         Self(Options { compare: Some(compare), ..self.0 })
     }
@@ -111,11 +112,11 @@ impl Launcher {
 
     /// How many ranks `launch(n, ..)` will have: those of the job that this process would join, or else `n`.
     pub fn ranks(&self, n: usize) -> Result<usize> {
-        // A copy follows its original, which has found no job to join.
+        // A child takes its size from its parent, which has found no job to join.
         if Ticket::of_this_process().is_some() {
             return Ok(n);
         }
-        Ok(Invitation::of_this_process()?.map_or(n, |invitation| invitation.size))
+        Ok(Rendezvous::of_this_process()?.map_or(n, |rendezvous| rendezvous.size))
     }
 
     /// [`launch`] with these options.
@@ -125,11 +126,11 @@ impl Launcher {
         }
         let seed = rank::draw_seed()?;
         if let Some(ticket) = Ticket::of_this_process() {
-            return ticket.follow(&self.0, f);
+            return ticket.run_as_child(&self.0, f);
         }
-        match Invitation::of_this_process()? {
-            Some(invitation) => invitation.join(&self.0, seed, f),
-            None => original::launch(&self.0, n, seed, f),
+        match Rendezvous::of_this_process()? {
+            Some(rendezvous) => rendezvous.join(&self.0, seed, f),
+            None => parent::launch(&self.0, n, seed, f),
         }
     }
 

@@ -1,17 +1,17 @@
 //! Starts ranks: as processes, as threads, or by joining a job that something else started.
 
 mod attempt;
+mod child;
 mod children;
-mod copy;
-mod invitation;
 mod join;
 mod launched;
 mod launcher;
 mod options;
-mod original;
 mod os;
+mod parent;
 mod rank;
-mod starters;
+mod rendezvous;
+mod slurm_mpi;
 mod store;
 #[cfg(test)]
 mod tests;

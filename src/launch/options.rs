@@ -21,7 +21,8 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// The settings of a rank that is a process, which needs NCCL to have a GPU to itself, unless it is the only one.
+    /// The settings of a rank that is a process. With a GPU of its own such a rank needs NCCL, unless it is the only
+    /// rank.
     pub(super) fn process_settings(&self, kind: JobKind, local_rank: usize, ranks: usize) -> Result<Settings> {
         let settings = self.settings(kind, local_rank)?;
         if settings.uses_nccl() && ranks > 1 {
@@ -59,7 +60,7 @@ impl Options {
             None => variable("TCH_DTENSOR_TIMEOUT", "a positive number of seconds", seconds)?
                 .unwrap_or(Duration::from_secs(600)),
         };
-        // Deadlines are computed from it, here and in libtorch, and must not overflow.
+        // Deadlines are computed from the timeout, here and in libtorch, and must not overflow.
         Ok(timeout.min(Duration::from_secs(365 * 24 * 3600)))
     }
 }

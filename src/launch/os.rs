@@ -21,7 +21,7 @@ pub(super) fn die_with_parent(command: &mut Command) {
 
 /// Limits the threads of the ops that this thread runs. `tch::set_num_threads` would also limit all later threads.
 pub(super) fn limit_this_thread(threads: i32) {
-    // libtorch applies its default on a thread's first use, which must not come afterwards.
+    // libtorch applies its default count on a thread's first use. Trigger that now, so that it does not undo the limit.
     tch::get_num_threads();
     for name in [c"omp_set_num_threads", c"MKL_Set_Num_Threads_Local"] {
         // SAFETY: the name is a C string, and both functions take one int. MKL's result may be ignored.
@@ -34,7 +34,7 @@ pub(super) fn limit_this_thread(threads: i32) {
     }
 }
 
-/// A process that has died stays listed until its parent reaps it, so its state has to be read.
+/// A dead process stays in `/proc` as a zombie until its parent reaps it, so this reads its state.
 pub(super) fn is_alive(pid: u32) -> bool {
     match std::fs::read_to_string(format!("/proc/{pid}/stat")) {
         Ok(stat) => !stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['Z', 'X'])),
@@ -48,7 +48,7 @@ pub(super) fn cores_of(pid: u32) -> Option<String> {
     status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).map(String::from)
 }
 
-/// Exits without running libtorch's destructors, which would pull its state from under threads that still compute.
+/// Exits without running libtorch's destructors, which would free state that other threads still compute with.
 pub(super) fn exit_now(status: i32) -> ! {
     // SAFETY: the call takes no pointers and does not return.
     unsafe { libc::_exit(status) }
@@ -59,7 +59,7 @@ pub(super) fn at_exit(function: extern "C" fn()) {
     unsafe { libc::atexit(function) };
 }
 
-/// Writes what libtorch has printed and the C library still holds.
+/// Flushes what libtorch has printed into the C library's buffers.
 pub(super) fn flush_c_streams() {
     // SAFETY: a null stream means all of them.
     unsafe { libc::fflush(std::ptr::null_mut()) };

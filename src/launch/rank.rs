@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::os;
-use crate::comm::Links;
+use crate::comm::Communicator;
 use crate::context::{self, Mode};
 use crate::error::without_cpp_stack;
 use crate::ffi::{self, devices};
@@ -20,7 +20,7 @@ use crate::{Error, Result, World, dispatch};
 /// How long the ranks of a joined job have to unwind after a failure before their processes are ended.
 pub(super) const GRACE: Duration = Duration::from_millis(500);
 
-/// What a rank that is a process has to itself.
+/// How much of its process a rank owns, and so may configure.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Scope {
     Process,
@@ -28,7 +28,8 @@ pub(super) enum Scope {
     Thread,
 }
 
-/// The mode of a thread whose panics are not printed. It holds where the last one happened, and its backtrace if one was asked for.
+/// The mode of a thread whose panics are not printed. It holds the location of the last panic, and its backtrace if one
+/// was captured.
 #[derive(Default)]
 struct QuietPanics(RefCell<(String, String)>);
 
@@ -45,12 +46,12 @@ pub(super) fn thread_share(ranks: usize) -> i32 {
     (cores.min(tch::get_num_threads() as usize) / ranks).max(1) as i32
 }
 
-/// Runs `f` as this rank. Its error or panic ends the job, and the job's first failure comes back.
-pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
-    let (rank, host) = (links.rank, links.host.clone());
-    // The world holds this rank's connections, so a handle to it outlives `f`. If they closed before the outcome was
-    // recorded, the other ranks would report the closed connection as the cause.
-    let world = World::new(links, seed);
+/// Runs `f` as this rank. An error or a panic in `f` ends the job, and the job's first failure is returned.
+pub(super) fn run<T>(communicator: Communicator, seed: u64, f: impl FnOnce(World) -> anyhow::Result<T>) -> Result<T> {
+    let (rank, endpoint) = (communicator.rank, communicator.endpoint.clone());
+    // Keep a handle to the world beyond `f`, because the world holds this rank's connections. If they closed before the
+    // outcome was recorded, the other ranks would report the closed connection as the cause.
+    let world = World::new(communicator, seed);
     let as_rank = context::enter(world.clone());
     let work = || devices::working_on(world.device(), || world.agree_on_gpu_memory().map(|()| f(world.clone())))??;
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
@@ -60,8 +61,8 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
     drop(as_rank);
     let cause = match outcome {
         Ok(Ok(value)) => {
-            world.compare_at_return().map_err(|error| host.fail(error))?;
-            host.finish();
+            world.compare_at_return().map_err(|error| endpoint.fail(error))?;
+            endpoint.finish();
             return Ok(value);
         }
         Ok(Err(error)) => format!("failed: {}", without_cpp_stack(&format!("{error:#}"))),
@@ -70,35 +71,36 @@ pub(super) fn run<T>(links: Links, seed: u64, f: impl FnOnce(World) -> anyhow::R
             format!("panicked{place}: {}{backtrace}", cause_of(&*payload))
         }
     };
-    Err(host.fail(Error::Rank { rank, cause }))
+    Err(endpoint.fail(Error::Rank { rank, cause }))
 }
 
-/// Runs `f` as the rank that this process is. `sharers` is the number of ranks that run on its cores.
+/// Runs `f` as this process's rank. `ranks_on_cores` is the number of ranks that share this process's cores.
 pub(super) fn run_process(
-    links: Links,
-    sharers: usize,
+    communicator: Communicator,
+    ranks_on_cores: usize,
     seed: u64,
     scope: Scope,
     f: impl FnOnce(World) -> anyhow::Result<()>,
 ) -> Result<()> {
-    let (threads, device) = (tch::get_num_threads(), links.settings.device);
+    let threads = tch::get_num_threads();
+    let device = communicator.settings.device;
     let set_threads = match scope {
         Scope::Process => tch::set_num_threads,
         Scope::Thread => os::limit_this_thread,
     };
     if std::env::var_os("OMP_NUM_THREADS").is_none() {
-        set_threads(thread_share(sharers));
+        set_threads(thread_share(ranks_on_cores));
     }
-    links.recorder.adopt_process();
-    links.recorder.adopt_thread();
+    communicator.recorder.adopt_process();
+    communicator.recorder.adopt_thread();
     let run_seeded = || {
         tch::manual_seed(seed as i64);
-        quietly(|| run(links, seed, f))
+        quietly(|| run(communicator, seed, f))
     };
     let result = match scope {
         Scope::Process => run_seeded(),
         Scope::Thread => {
-            // For the threads that the rank starts.
+            // Seed the global generator, which the threads that the rank starts will use.
             tch::manual_seed(!seed as i64);
             devices::with_own_generator(run_seeded)
         }

@@ -1,4 +1,4 @@
-//! Jobs as their programs see them. tests/processes watches jobs from outside.
+//! Jobs as their own programs see them. `tests/processes` observes jobs from outside.
 
 use std::time::Duration;
 

@@ -5,7 +5,7 @@ use std::thread;
 
 use super::options::Options;
 use super::{os, rank};
-use crate::comm::{Endpoint, JobKind, Links, Segment};
+use crate::comm::{Communicator, Endpoint, JobKind, Segment};
 use crate::trace::Recorder;
 use crate::{Error, Result, World};
 
@@ -15,14 +15,16 @@ pub(super) fn run<T: Send>(
     n: usize,
     f: impl Fn(World) -> anyhow::Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let (segment, settings) = (Arc::new(Segment::create(n)?), options.settings(JobKind::Simulated, 0)?);
-    let (seed, threads) = (rank::draw_seed()?, rank::thread_share(n));
+    let segment = Arc::new(Segment::create(n)?);
+    let settings = options.settings(JobKind::Simulated, 0)?;
+    let seed = rank::draw_seed()?;
+    let threads = rank::thread_share(n);
     let run = |rank| {
         os::limit_this_thread(threads);
         let recorder = Recorder::new(rank);
         recorder.adopt_thread();
-        let host = Endpoint::new(segment.clone(), (0..n).collect(), rank, settings.timeout);
-        rank::run(Links { rank, size: n, settings, recorder, host, network: None }, seed, &f)
+        let endpoint = Endpoint::new(segment.clone(), (0..n).collect(), rank, settings.timeout);
+        rank::run(Communicator { rank, size: n, settings, recorder, endpoint, network: None }, seed, &f)
     };
     let results: Vec<Result<T>> = thread::scope(|scope| {
         let start = |rank| {

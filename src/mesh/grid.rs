@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::comm::{Group, Links};
+use crate::comm::{Communicator, Group};
 use crate::divergence::InputLog;
 
 pub(super) struct Grid {
@@ -15,13 +15,18 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    pub(super) fn new(links: &Links, inputs: &Arc<InputLog>, names: Vec<String>, sizes: Vec<usize>) -> Self {
+    pub(super) fn new(
+        communicator: &Communicator,
+        inputs: &Arc<InputLog>,
+        names: Vec<String>,
+        sizes: Vec<usize>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let along = |axis: usize| {
             let stride: usize = sizes[axis + 1..].iter().product();
-            let coord = links.rank / stride % sizes[axis];
-            let members = (0..sizes[axis]).map(|i| links.rank - coord * stride + i * stride);
-            (coord, links.group(&names[axis], members.collect(), inputs))
+            let coord = communicator.rank / stride % sizes[axis];
+            let members = (0..sizes[axis]).map(|i| communicator.rank - coord * stride + i * stride);
+            (coord, communicator.group(&names[axis], members.collect(), inputs))
         };
         let (coords, groups) = (0..sizes.len()).map(along).unzip();
         Self { id: NEXT_ID.fetch_add(1, Relaxed), names, sizes, coords, groups }

@@ -1,8 +1,8 @@
 //! The world and its meshes.
 
 mod device_mesh;
+mod divergence;
 mod grid;
-mod notices;
 mod random;
 mod world;
 

@@ -9,7 +9,7 @@ pub(crate) struct Stream {
 
 /// What SplitMix64 adds to its state for each output.
 pub(crate) const SPLIT_MIX_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
-/// The shift and the factor of each round that makes an output of the state.
+/// The shift and the factor of each round that mixes the state into an output.
 pub(crate) const SPLIT_MIX_ROUNDS: [(u32, u64); 3] =
     [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
 

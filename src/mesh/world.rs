@@ -9,7 +9,7 @@ use tch::Device;
 
 use super::grid::Grid;
 use super::random::{Stream, split_mix};
-use crate::comm::{Group, JobKind, Links, RankStop};
+use crate::comm::{Communicator, Group, JobKind, RankStop};
 use crate::context::{self, Mode};
 use crate::divergence::{InputLog, Replicas};
 use crate::ffi::{self, devices};
@@ -21,14 +21,14 @@ use crate::{Error, Result};
 pub struct World(pub(super) Arc<RankState>);
 
 pub(super) struct RankState {
-    pub links: Links,
+    pub communicator: Communicator,
     group: Group,
     stream: Mutex<Stream>,
     pub meshes: Mutex<Vec<Arc<Grid>>>,
     pub inputs: Arc<InputLog>,
     pub replicas: Mutex<Replicas>,
-    /// By topic.
-    pub notices_posted: Mutex<FxHashMap<u64, u64>>,
+    /// How many times this rank has posted under each topic, less one.
+    pub post_counts: Mutex<FxHashMap<u64, u64>>,
     turn: ReentrantMutex<()>,
     gpu_memory: OnceLock<usize>,
     stop: Mutex<RankStop>,
@@ -38,19 +38,19 @@ pub(super) struct RankState {
 impl Mode for World {}
 
 impl World {
-    pub(crate) fn new(links: Links, seed: u64) -> Self {
-        let inputs = Arc::new(InputLog::new(links.settings.compare));
-        let group = links.group("world", (0..links.size).collect(), &inputs);
+    pub(crate) fn new(communicator: Communicator, seed: u64) -> Self {
+        let inputs = Arc::new(InputLog::new(communicator.settings.compare));
+        let group = communicator.group("world", (0..communicator.size).collect(), &inputs);
         let stream = Mutex::new(Stream { seed, offset: 0 });
-        let (meshes, replicas, notices_posted, turn, gpu_memory, stop) = Default::default();
+        let (meshes, replicas, post_counts, turn, gpu_memory, stop) = Default::default();
         Self(Arc::new(RankState {
-            links,
+            communicator,
             group,
             stream,
             meshes,
             inputs,
             replicas,
-            notices_posted,
+            post_counts,
             turn,
             gpu_memory,
             stop,
@@ -64,17 +64,17 @@ impl World {
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.links.rank
+        self.0.communicator.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.0.links.size
+        self.0.communicator.size
     }
 
     /// The device on which this rank computes.
     pub fn device(&self) -> Device {
-        self.0.links.settings.device
+        self.0.communicator.settings.device
     }
 
     /// Restarts the stream that random ops on DTensors draw from, and seeds tch. All ranks must give the same seed.
@@ -111,22 +111,22 @@ impl World {
     /// # Ok::<(), tch_dtensor::Error>(())
     /// ```
     pub fn should_stop(&self) -> Result<bool> {
-        self.0.stop.lock().ask(&self.0.links, self.group())
+        self.0.stop.lock().should_stop(&self.0.communicator, self.group())
     }
 
-    /// Finds the least memory that a rank has on its GPU. All ranks call it as they start.
+    /// Agrees on the least GPU memory that any rank has. All ranks call this as they start.
     pub(crate) fn agree_on_gpu_memory(&self) -> Result<()> {
         if self.device().is_cuda() {
-            let Links { settings, host, network, .. } = &self.0.links;
+            let Communicator { settings, endpoint, network, .. } = &self.0.communicator;
             // The threads of `simulate` all use the first GPU.
             let gpus = if network.is_none() && !settings.share_gpu { 1 } else { tch::Cuda::device_count() as usize };
-            let own = devices::gpu_memory(self.device()) / host.neighbours().div_ceil(gpus);
+            let own = devices::gpu_memory(self.device()) / endpoint.local_world_size().div_ceil(gpus);
             let _ = self.0.gpu_memory.set(self.group().exchange(own)?.into_iter().fold(own, usize::min));
         }
         Ok(())
     }
 
-    /// The bytes that each rank may count on, in a job on GPUs. They are the same on every rank.
+    /// The GPU memory in bytes that each rank may count on, in a job on GPUs. It is the same on every rank.
     pub(crate) fn gpu_memory(&self) -> Option<usize> {
         self.0.gpu_memory.get().copied()
     }
@@ -136,16 +136,17 @@ impl World {
     }
 
     pub(crate) fn timeout(&self) -> std::time::Duration {
-        self.0.links.settings.timeout
+        self.0.communicator.settings.timeout
     }
 
     /// Whether the user asked for check mode.
     pub(crate) fn checking(&self) -> bool {
-        self.0.links.settings.check
+        self.0.communicator.settings.check
     }
 
+    /// True if the ranks are the threads of [`simulate`](crate::simulate).
     pub(crate) fn is_in_threads(&self) -> bool {
-        self.0.links.settings.kind == JobKind::Simulated
+        self.0.communicator.settings.kind == JobKind::Simulated
     }
 
     pub(crate) fn stream(&self) -> &Mutex<Stream> {
@@ -169,7 +170,7 @@ impl World {
     }
 
     pub(crate) fn recorder(&self) -> &Recorder {
-        &self.0.links.recorder
+        &self.0.communicator.recorder
     }
 
     #[inline]
@@ -177,7 +178,8 @@ impl World {
         &self.0.inputs
     }
 
-    /// Keeps this rank's other threads from reducing or refreshing a tensor, or from acting on how it was placed before.
+    /// Takes the rank's lock. While it is held, the rank's other threads cannot reduce or refresh a tensor, or act on
+    /// placements that are about to change.
     #[inline]
     pub(crate) fn turn(&self) -> ReentrantMutexGuard<'_, ()> {
         self.0.turn.lock()
@@ -190,7 +192,7 @@ impl World {
 
     /// Ends the job, and returns its first failure.
     pub(crate) fn fail(&self, error: Error) -> Error {
-        self.0.links.host.fail(error)
+        self.0.communicator.endpoint.fail(error)
     }
 }
 

@@ -8,7 +8,7 @@ use super::parameter::as_reals;
 use crate::Result;
 use crate::ffi::{Op, Value};
 
-/// Variables of one dtype and device, with the same rates.
+/// Variables of one dtype and device, with the same learning rate and weight decay.
 #[derive(Default)]
 pub(super) struct Batch {
     /// The values, the gradients, and each of the moments.
@@ -29,18 +29,22 @@ impl Batch {
     /// The kernel first divides each gradient by `divisor`, in the same pass.
     pub(super) fn run(self, config: &nn::AdamW, lr: f64, mut divisor: Option<&Tensor>) -> Result<()> {
         let (device, gradients) = (self.lists[0][0].device(), &self.lists[1]);
-        // It takes the divisor in f32, which is too coarse for f64.
+        // The kernel takes the divisor in f32, which is too coarse for f64 gradients.
         if let Some(divisor) = divisor.take_if(|_| gradients[0].kind() == Kind::Double) {
-            gradients.iter().try_for_each(|it| it.shallow_clone().f_div_(&divisor.to(device)).map(drop))?;
+            for gradient in gradients {
+                let _ = gradient.shallow_clone().f_div_(&divisor.to(device))?;
+            }
         }
         let divisor = divisor.map(|it| it.f_to_device(device)?.f_to_kind(Kind::Float)).transpose()?;
         let contiguous = |list: &Vec<Tensor>| list.iter().map(Tensor::f_contiguous).collect::<Result<Vec<_>, _>>();
-        let (dense, steps) = (self.lists.iter().map(contiguous).collect::<Result<Vec<_>, _>>()?, self.steps(device)?);
+        let dense = self.lists.iter().map(contiguous).collect::<Result<Vec<_>, _>>()?;
+        let steps = self.steps(device)?;
         let lists = dense.iter().chain([&steps]).map(Value::tensor_list);
         let numbers = [lr, config.beta1, config.beta2, config.wd, config.eps].map(Value::from);
-        // It neither maximises nor skips a step.
+        // The arguments `amsgrad`, `maximize`, `grad_scale` and `found_inf`.
         let options = [config.amsgrad.into(), false.into(), divisor.as_ref().into(), Value::none()];
         Op::call_named("_fused_adamw_", lists.chain(numbers).chain(options))?;
+        // Copy back what the kernel wrote to contiguous copies: the values, and the gradients if it divided them.
         let written = self.lists.iter().zip(&dense).take(1 + usize::from(divisor.is_some()));
         for (target, copy) in written.flat_map(|(targets, copies)| targets.iter().zip(copies)) {
             if !target.is_contiguous() {
@@ -50,7 +54,8 @@ impl Batch {
         Ok(())
     }
 
-    /// The kernel only reads these. They are made on the device, since a copy to it would wait.
+    /// The step counts as tensors, which the kernel only reads. They are made on the device, since copying them there
+    /// would make the host wait.
     fn steps(&self, device: Device) -> Result<Vec<Tensor>> {
         let on_device = |&step: &u64| Ok((step, Tensor::f_full([0; 0], step as f64, (Kind::Float, device))?));
         let distinct = BTreeSet::from_iter(&self.steps).into_iter().map(on_device);

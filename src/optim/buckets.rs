@@ -1,4 +1,4 @@
-//! Reduces many gradients in few collectives.
+//! All-reduces many gradients in few collectives, in buckets as DDP does.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ const OP: &str = "AdamW";
 /// Gradients are reduced together up to this many bytes; a larger one is reduced in its own memory.
 const BUCKET: usize = 4 << 20;
 
-/// Gradients' memories that owe a sum along the same axis.
+/// The memories of gradients that are `Partial(Sum)` along the same axis.
 struct Bucket {
     mesh: Mesh,
     axis: usize,
@@ -28,13 +28,15 @@ struct Bucket {
     names: Vec<Name>,
 }
 
-/// Does the gradients' pending sums. The ranks along such an axis hold equal shapes, so they fill the same buckets.
+/// Reduces the gradients that are `Partial(Sum)`. The ranks along such an axis hold equal shapes, so they fill the same
+/// buckets.
 pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<()> {
-    let (mut buckets, mut seen) = (Vec::<Bucket>::new(), FxHashSet::default());
+    let mut buckets = Vec::<Bucket>::new();
+    let mut seen = FxHashSet::default();
     for gradient in gradients {
         let Some(sharded) = Sharded::of(gradient)? else { continue };
         let (mesh, layout) = (sharded.mesh(), sharded.layout());
-        // Those of other stages have nothing to reduce.
+        // A gradient that belongs to another pipeline stage has no data on this rank.
         if sharded.shard.sharding.is_absent {
             sharded.reduce(OP)?;
             continue;
@@ -62,15 +64,21 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
                 });
                 buckets.len() - 1
             });
-            let (bucket, label) = (&mut buckets[index], sharded.shard.memory_label(OP));
-            (bucket.bytes, bucket.fingerprint) = (bucket.bytes + bytes, bucket.fingerprint.then(label.fingerprint));
+            let label = sharded.shard.memory_label(OP);
+            let bucket = &mut buckets[index];
+            bucket.bytes += bytes;
+            bucket.fingerprint = bucket.fingerprint.then(label.fingerprint);
             bucket.members.push((buffer.clone(), memory));
             bucket.names.push(label.name);
         }
     }
-    // Shards' sizes, and so the buckets, differ between the groups along an axis: all finish one axis before the next.
+    // The shards' sizes, and so the buckets, differ between the groups along an axis. So all ranks finish one axis
+    // before they start the next.
     buckets.sort_by_key(|bucket| (bucket.mesh.id(), bucket.axis));
-    buckets.into_iter().try_for_each(Bucket::reduce)
+    for bucket in buckets {
+        bucket.reduce()?;
+    }
+    Ok(())
 }
 
 impl Bucket {
@@ -78,7 +86,7 @@ impl Bucket {
         let label = Label::new(OP, self.names[0], self.fingerprint);
         let label = self.mesh.world().recorder().describing(&label, || Moved::several(self.names.iter().copied()));
         let memories = Vec::from_iter(self.members.iter().map(|(_, memory)| memory.shallow_clone()));
-        self.mesh.group(self.axis).sum_each(&label, &memories)?;
+        self.mesh.group(self.axis).sum_coalesced(&label, &memories)?;
         for (buffer, _) in &self.members {
             buffer.mark_reduced(self.axis);
         }

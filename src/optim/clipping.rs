@@ -1,4 +1,4 @@
-//! Scales gradients by their joint norm.
+//! Clips gradients by their total norm, like PyTorch's `clip_grad_norm_`.
 
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
@@ -15,20 +15,21 @@ use crate::{Reduce, Result, variable};
 /// What libtorch adds to the norm before it divides.
 const EPSILON: f64 = 1e-6;
 
-/// What brings some gradients' joint norm down to a limit.
+/// The total norm of some gradients, and the divisor that brings it down to a limit.
 pub(super) struct Clipping {
-    /// The norm that they have, on the first one's device.
+    /// The norm before clipping, on the first gradient's device.
     pub norm: Tensor,
-    /// What to divide them by, in f64. `None` where the host knows that it is 1.
+    /// What to divide the gradients by, in f64. `None` if the host knows that the divisor is 1.
     pub divisor: Option<Tensor>,
-    /// The number that goes into their fingerprints: the divisor, or the limit where only a GPU knows that.
+    /// The number that goes into the gradients' fingerprints: the divisor, or the limit if only a GPU knows the
+    /// divisor.
     number: f64,
 }
 
 impl Clipping {
     pub(super) fn of(parameters: &[Parameter], max: f64) -> Result<Self> {
         not_negative("the greatest norm", max)?;
-        let norm = joint_norm(parameters)?;
+        let norm = total_norm(parameters)?;
         let divisor = norm.f_add_scalar(EPSILON)?.f_div_scalar_(max)?;
         if norm.device() == Device::Cpu {
             let number = f64::try_from(&divisor)?;
@@ -40,8 +41,9 @@ impl Clipping {
     /// Divides the gradients, in a pass of its own.
     pub(super) fn apply(&self, parameters: &[Parameter]) -> Result<()> {
         let Some(divisor) = &self.divisor else { return Ok(()) };
-        for gradients in alike(parameters.iter().map(|it| Ok(it.gradient.shallow_clone())))? {
-            // A factor of the gradients' dtype lets one kernel scale them all. A narrow one would be too coarse.
+        for gradients in by_device_and_kind(parameters.iter().map(|it| Ok(it.gradient.shallow_clone())))? {
+            // A factor of the gradients' dtype lets one kernel scale them all. For 16-bit gradients that would be too
+            // coarse, so the factor has their accumulator's dtype.
             let factor = divisor.f_reciprocal()?.f_to_device(gradients[0].device())?;
             let factor = factor.f_to_kind(accumulator(gradients[0].f_kind()?))?;
             Op::call_named("_foreach_mul_.Tensor", [Value::tensor_list(&gradients), factor.into()])?;
@@ -49,9 +51,12 @@ impl Clipping {
         self.record(parameters)
     }
 
-    /// Notes that the gradients have been divided.
+    /// Records the division as a write to each gradient.
     pub(super) fn record(&self, parameters: &[Parameter]) -> Result<()> {
-        for Parameter { variable, .. } in parameters.iter().filter(|_| self.divisor.is_some()) {
+        if self.divisor.is_none() {
+            return Ok(());
+        }
+        for Parameter { variable, .. } in parameters {
             let grad = variable.tensor.grad();
             variable::written(&grad, |mesh| label_of(mesh, "clip_grad_norm", 0, &[&grad], &[self.number]))?;
         }
@@ -60,33 +65,38 @@ impl Clipping {
 }
 
 /// The tensors that have elements, in lists of one device and dtype.
-fn alike(tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<Vec<Tensor>>> {
+fn by_device_and_kind(tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<Vec<Tensor>>> {
     let mut lists = FxHashMap::<_, Vec<Tensor>>::default();
-    for tensor in tensors.filter(|it| it.as_ref().map_or(true, |it| it.numel() > 0)) {
+    for tensor in tensors {
         let tensor = tensor?;
-        lists.entry((tensor.device(), tensor.f_kind()?)).or_default().push(tensor);
+        if tensor.numel() > 0 {
+            lists.entry((tensor.device(), tensor.f_kind()?)).or_default().push(tensor);
+        }
     }
     Ok(lists.into_values().collect())
 }
 
-fn joint_norm(parameters: &[Parameter]) -> Result<Tensor> {
+fn total_norm(parameters: &[Parameter]) -> Result<Tensor> {
     let world = parameters.iter().find_map(|parameter| parameter.variable.world());
     let device = parameters.first().map_or(Device::Cpu, |it| it.gradient.device());
     let mine = parameters.iter().enumerate().filter(|(number, it)| it.variable.is_mine(*number, world.as_ref()));
     let mut total = Tensor::f_zeros([0; 0], (Kind::Double, device))?;
-    for gradients in alike(mine.map(|(_, it)| as_reals(&it.gradient)))? {
+    for gradients in by_device_and_kind(mine.map(|(_, it)| as_reals(&it.gradient)))? {
         total = total.f_add_(&upload(&sum_of_squares(&gradients)?, device)?)?;
     }
     if let Some(world) = world {
-        let of_gradient = |it: &Parameter| Sharded::of(&it.variable.tensor.grad()).transpose();
-        let mix = |so_far: Fingerprint, next: Result<Sharded>| next.map(|it| so_far.then(it.fingerprint()));
-        let fingerprint = parameters.iter().filter_map(of_gradient).try_fold(Fingerprint::NONE, mix)?;
+        let mut fingerprint = Fingerprint::NONE;
+        for parameter in parameters {
+            if let Some(gradient) = Sharded::of(&parameter.variable.tensor.grad())? {
+                fingerprint = fingerprint.then(gradient.fingerprint());
+            }
+        }
         world.group().all_reduce(&Label::new("clip_grad_norm", Name::NONE, fingerprint), &total, Reduce::Sum)?;
     }
     Ok(total.f_sqrt()?)
 }
 
-/// Of tensors that are [`alike`], in f64.
+/// The sum of squares in f64, of tensors that have one device and dtype.
 fn sum_of_squares(tensors: &[Tensor]) -> Result<Tensor> {
     let (kind, device) = (tensors[0].f_kind()?, tensors[0].device());
     let wide = accumulator(kind);
@@ -97,7 +107,7 @@ fn sum_of_squares(tensors: &[Tensor]) -> Result<Tensor> {
     }
     let mut squares = Vec::new();
     for tensor in tensors {
-        // In pieces, because the CPU's one long f32 sum loses its small terms.
+        // Sum in pieces, because one long f32 sum on the CPU loses its small terms.
         for piece in tensor.f_reshape([-1])?.f_split(1 << 20, 0)? {
             let piece = piece.f_to_kind(wide)?;
             squares.push(piece.f_dot(&piece)?);

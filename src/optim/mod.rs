@@ -26,10 +26,10 @@ use crate::{Error, Result};
 
 /// AdamW for sharded and plain variables, with the updates of tch's.
 ///
-/// It runs libtorch's fused kernel on each rank's shards. Gradients that are pending on a replicated axis are reduced
-/// in buckets, once per step however many backward passes there were. As in tch, a variable's parameter group comes
-/// from [`nn::Path::set_group`], and a variable with no gradient is skipped. A complex variable is updated as the pairs
-/// of its real and imaginary parts, as PyTorch does.
+/// It runs libtorch's fused kernel on each rank's shards. Gradients that are `Partial` along an axis on which their
+/// variable is replicated are all-reduced in buckets, once per step however many backward passes there were. As in tch,
+/// a variable's parameter group comes from [`nn::Path::set_group`], and a variable with no gradient is skipped. A
+/// complex variable is updated as the pairs of its real and imaginary parts, as PyTorch does.
 ///
 /// ```
 /// use tch::{Device, Kind, nn};
@@ -58,17 +58,17 @@ struct Rates {
     weight_decay: f64,
 }
 
-/// What the optimizer knows of one variable. The moments are plain, and shaped like this rank's shard.
+/// The optimizer's state for one variable. The moments are plain tensors, shaped like this rank's shard.
 #[derive(Debug)]
 pub(crate) struct State {
     pub updates: u64,
     pub moments: Vec<Tensor>,
-    /// The layout of the variable whose shard they follow, unless that is whole.
+    /// The variable's layout when the moments were made, or `None` if the variable was whole.
     layout: Option<Layout>,
 }
 
 impl State {
-    /// Only AMSGrad has the last.
+    /// The moments' names. Only AMSGrad has the last one.
     pub(crate) const MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 
     pub(crate) fn new(variable: &Variable, local: &Tensor, moments: usize, updates: u64) -> Result<Self> {
@@ -77,7 +77,7 @@ impl State {
         Ok(Self { updates, moments, layout: split_layout(variable) })
     }
 
-    /// Whether the variable is still placed as it was, with `local` as this rank's part.
+    /// True if the variable is still placed as when this state was made, and its shard `local` has the moments' shape.
     pub(crate) fn fits(&self, variable: &Variable, local: &Tensor) -> bool {
         let same = |a: &Layout, b: &Layout| a.shape == b.shape && a.mesh == b.mesh && a.steps_to(b).is_empty();
         let placed_alike = match (&self.layout, split_layout(variable)) {
@@ -107,7 +107,9 @@ impl AdamW {
 
     /// Sets the learning rate of every group.
     pub fn set_lr(&mut self, lr: f64) {
-        self.groups.values_mut().chain([&mut self.rates]).for_each(|rates| rates.lr = lr);
+        for rates in self.groups.values_mut().chain([&mut self.rates]) {
+            rates.lr = lr;
+        }
     }
 
     /// Sets the learning rate of one group.
@@ -117,7 +119,9 @@ impl AdamW {
 
     /// Sets the weight decay of every group.
     pub fn set_weight_decay(&mut self, weight_decay: f64) {
-        self.groups.values_mut().chain([&mut self.rates]).for_each(|rates| rates.weight_decay = weight_decay);
+        for rates in self.groups.values_mut().chain([&mut self.rates]) {
+            rates.weight_decay = weight_decay;
+        }
     }
 
     /// Sets the weight decay of one group.
@@ -128,7 +132,9 @@ impl AdamW {
     /// Drops the gradients, which frees their memory.
     pub fn zero_grad(&mut self) {
         let trainable = Variable::all(&self.variables).into_iter().filter(|variable| variable.group.is_some());
-        trainable.for_each(|variable| autograd::set_grad(&variable.tensor, None));
+        for variable in trainable {
+            autograd::set_grad(&variable.tensor, None);
+        }
     }
 
     /// Scales the gradients so that their joint L2 norm is at most `max`, and returns the norm that they had.
@@ -173,7 +179,7 @@ impl AdamW {
         Ok(self.clip_and_step(max)?.try_into()?)
     }
 
-    /// Whether it is the optimizer of this store.
+    /// True if this optimizer was made for `vs`.
     pub(crate) fn optimizes(&self, vs: &VarStore) -> bool {
         Arc::ptr_eq(&self.variables, &vs.variables_)
     }
@@ -182,7 +188,7 @@ impl AdamW {
         self.states.get(variable)
     }
 
-    /// For a checkpoint to fill.
+    /// The state of each variable by name, for a checkpoint to fill.
     pub(crate) fn states(&mut self) -> &mut BTreeMap<String, State> {
         &mut self.states
     }
@@ -199,7 +205,8 @@ impl AdamW {
         let with_gradient = |variable: Variable| Some((variable.group?, variable.tensor.grad(), variable));
         let trainable = Variable::all(&self.variables).into_iter().filter_map(with_gradient);
         let mut trainable: Vec<_> = trainable.filter(|(_, gradient, _)| gradient.defined()).collect();
-        // A variable that was made of a DTensor has met no plan, so its gradient is placed as its readers left it.
+        // No plan has been applied to a variable that was made from a DTensor. So it has no name yet, and its gradient
+        // is still placed as backward produced it.
         for (_, gradient, variable) in &mut trainable {
             let Some(sharded) = Sharded::of(&variable.tensor)? else { continue };
             if !sharded.shard.memory.name().is_variable() {
@@ -210,7 +217,7 @@ impl AdamW {
             autograd::set_grad(&variable.tensor, Some(gradient));
         }
         buckets::reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
-        // A plain variable is whole on every rank, and needs its gradient so.
+        // A plain variable is whole on every rank, so its gradient must be whole too.
         for (_, gradient, variable) in trainable.iter_mut().filter(|(.., variable)| variable.world().is_none()) {
             *gradient = full_tensor(gradient, false)?;
             autograd::set_grad(&variable.tensor, Some(gradient));
@@ -238,7 +245,8 @@ impl AdamW {
                 let problem = "has a sparse gradient, or has changed its layout, dtype or device during training";
                 return Err(Error::invalid("AdamW", format!("{name:?} {problem}")));
             }
-            // A variable with gaps or in another order is updated in a copy. It goes alone, in case another shares its memory.
+            // A non-contiguous variable is updated in a copy. It gets a batch of its own, in case another variable
+            // shares its memory.
             let key = (*group, local.f_kind()?, local.device(), (!local.is_contiguous()).then_some(index));
             if local.numel() > 0 {
                 batches.entry(key).or_default().add(&local, gradient, &state.moments, state.updates + 1)?;
@@ -248,13 +256,16 @@ impl AdamW {
             let Rates { lr, weight_decay } = self.rates_of(group);
             batch.run(&self.config.wd(weight_decay), lr, clipping.and_then(|it| it.divisor.as_ref()))?;
         }
-        clipping.map_or(Ok(()), |clipping| clipping.record(parameters))?;
+        if let Some(clipping) = clipping {
+            clipping.record(parameters)?;
+        }
         for Parameter { variable, group, .. } in parameters {
-            let (Rates { lr, weight_decay }, nn::AdamW { beta1, beta2, eps, .. }) =
-                (self.rates_of(*group), self.config);
+            let Rates { lr, weight_decay } = self.rates_of(*group);
+            let nn::AdamW { beta1, beta2, eps, .. } = self.config;
             let state = self.states.get_mut(variable.name()).expect("it was added above");
             state.updates += 1;
-            let (tensor, numbers) = (&variable.tensor, [lr, weight_decay, beta1, beta2, eps]);
+            let tensor = &variable.tensor;
+            let numbers = [lr, weight_decay, beta1, beta2, eps];
             variable::written(tensor, |mesh| {
                 label_of(mesh, "AdamW", state.updates, &[tensor, &tensor.grad()], &numbers)
             })?;
@@ -266,6 +277,7 @@ impl AdamW {
 impl Rates {
     fn checked(self) -> Result<Self> {
         not_negative("the learning rate", self.lr)?;
-        not_negative("the weight decay", self.weight_decay).map(|()| self)
+        not_negative("the weight decay", self.weight_decay)?;
+        Ok(self)
     }
 }

@@ -16,7 +16,7 @@ pub(super) fn not_negative(name: &str, value: f64) -> Result<()> {
     if value >= 0.0 { Ok(()) } else { Err(Error::invalid("AdamW", format!("{name} must be at least 0, not {value}"))) }
 }
 
-/// A complex tensor as the pairs of its parts, and any other as it is.
+/// Views a complex tensor as pairs of real and imaginary parts. Returns any other tensor as it is.
 pub(super) fn as_reals(tensor: &Tensor) -> Result<Tensor> {
     Ok(if tensor.f_is_complex()? { tensor.f_resolve_conj()?.f_view_as_real()? } else { tensor.shallow_clone() })
 }

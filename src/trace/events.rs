@@ -9,12 +9,13 @@ use std::time::Duration;
 pub struct Collective {
     /// Which collective it was.
     pub kind: CollectiveKind,
-    /// The op or method that needed it, such as `relu` or `redistribute`; empty for a bare one, such as a barrier.
+    /// The op or method that needed it, such as `relu` or `redistribute`. Empty for a collective that the program calls
+    /// itself, such as a barrier.
     pub op: String,
     /// The mesh axis; `"world"` for all ranks.
     pub axis: String,
     /// The variable that moved, such as `up.weight`, or `up.weight.grad` for its gradient. `None` for any other tensor.
-    /// Those that move together are listed with commas.
+    /// Variables that move together are listed with commas.
     pub variable: Option<String>,
     /// The tensor's layouts before and after, as [`describe`](crate::DTensor::describe) words them. `None` where no one
     /// DTensor changes its layout, as when a kernel exchanges statistics.
@@ -25,11 +26,13 @@ pub struct Collective {
     pub backward: bool,
     /// When it began, counted from the start of the trace.
     pub start: Duration,
-    /// How long it took, with the wait for slower ranks. For one that overlaps computation, how long until its result was taken.
+    /// How long it took, including the wait for slower ranks. For a collective that overlaps computation, the time
+    /// until its result was taken.
     pub time: Duration,
-    /// How much of that time the rank spent in it, and did not compute. That is all of it, unless it overlaps computation.
+    /// How much of `time` the rank was blocked and did not compute. That is all of it, unless the collective overlaps
+    /// computation.
     pub waited: Duration,
-    /// For one that overlaps computation, the part of `waited` that came at its end.
+    /// For a collective that overlaps computation, the part of `waited` that was spent waiting for its end.
     pub(super) last_wait: Option<Duration>,
 }
 
@@ -65,9 +68,9 @@ pub enum CollectiveKind {
     Broadcast,
     /// Every rank waits for the others.
     Barrier,
-    /// This rank hands a tensor to one other, and does not wait for it.
+    /// This rank sends a tensor to one other rank, and does not wait for the receiver.
     Send,
-    /// This rank takes a tensor that one other has sent.
+    /// This rank receives a tensor that one other rank has sent.
     Receive,
 }
 

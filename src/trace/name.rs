@@ -6,7 +6,7 @@ use once_cell::sync::Lazy;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-/// Each distinct name once, for the life of the process.
+/// Interns the variables' names, for the life of the process.
 #[derive(Default)]
 struct Texts {
     by_number: Vec<&'static str>,
@@ -15,7 +15,8 @@ struct Texts {
 
 static TEXTS: Lazy<RwLock<Texts>> = Lazy::new(RwLock::default);
 
-/// A variable, and in the two lowest bits what the tensor is to it. The number differs by process.
+/// The index of a variable's interned name, and in the two lowest bits how the tensor relates to that variable. The
+/// index differs between processes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Name(pub u32);
 
@@ -65,7 +66,8 @@ impl Name {
         self.related(DERIVED)
     }
 
-    /// The name of a copy, which is no longer the variable but is still its gradient.
+    /// The name of a copy. A copy of a variable is only derived from it, but a copy of a gradient is still the
+    /// gradient.
     #[inline]
     pub(crate) fn copied(self) -> Self {
         if self.is_gradient() { self } else { self.derived() }

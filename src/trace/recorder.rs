@@ -122,9 +122,10 @@ impl Recorder {
         bytes: usize,
         began: Instant,
     ) -> Collective {
-        let (backward, Moved { variable, layouts }) =
-            (label.is_backward(), label.moved.as_deref().cloned().unwrap_or_default());
-        let (op, axis, start, time) = (label.op.into(), axis.into(), began - self.epoch, began.elapsed());
+        let backward = label.is_backward();
+        let Moved { variable, layouts } = label.moved.as_deref().cloned().unwrap_or_default();
+        let (op, axis) = (label.op.into(), axis.into());
+        let (start, time) = (began - self.epoch, began.elapsed());
         Collective { kind, op, axis, variable, layouts, bytes, backward, start, time, waited: time, last_wait: None }
     }
 
@@ -135,12 +136,12 @@ impl Recorder {
         }
     }
 
-    /// Adds a collective that the rank left to compute, and for whose end it has just waited this long.
+    /// Adds a collective that overlapped computation, and for whose end the rank has just waited `last_wait`.
     pub(crate) fn add_overlapped(&self, event: Collective, last_wait: Duration) {
         self.add(Collective { last_wait: Some(last_wait), ..event });
     }
 
-    /// Adds a pass whose `start` says how long ago it began.
+    /// Adds a pipeline's pass. In the argument, `start` is how long ago the pass began.
     pub(crate) fn add_pass(&self, pass: Pass) {
         let mut events = self.events.lock();
         if self.is_open() {
@@ -153,7 +154,7 @@ impl Recorder {
         Label { moved: self.is_open().then(|| Arc::new(describe())), ..label.clone() }
     }
 
-    /// Logs the first warning about an op. All ranks make the same calls, so one speaks for all.
+    /// Logs the first warning about an op. All ranks make the same calls, so only rank 0 logs.
     pub(crate) fn warn(&self, op: &str, warning: fmt::Arguments) {
         if self.rank == 0 && !self.logged.lock().contains(op) {
             self.logged.lock().insert(op.into());

@@ -62,7 +62,8 @@ impl Trace {
     /// Every stage of a pipeline has a track too, with its passes.
     pub fn save_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
-        let (rank, mut tracks) = (self.rank, Vec::new());
+        let rank = self.rank;
+        let mut tracks = Vec::new();
         let mut timeline = vec![
             json!({"ph": "M", "pid": rank, "name": "process_name", "args": {"name": format!("rank {rank}")}}),
             json!({"ph": "X", "pid": rank, "tid": rank, "name": "trace", "ts": 0, "dur": micros(self.time)}),
@@ -80,17 +81,14 @@ impl Trace {
             };
             if !tracks.contains(&what) {
                 tracks.push(what.clone());
-                let (track, name) = (rank + tracks.len(), format!("{what} in the background"));
+                let track = rank + tracks.len();
+                let name = format!("{what} in the background");
                 timeline
                     .push(json!({"ph": "M", "pid": rank, "tid": track, "name": "thread_name", "args": {"name": name}}));
             }
+            let track = rank + 1 + tracks.iter().take_while(|it| **it != what).count();
             timeline.extend([
-                slice(
-                    rank + 1 + tracks.iter().take_while(|it| **it != what).count(),
-                    &format!("{what} {op}"),
-                    start,
-                    time,
-                ),
+                slice(track, &format!("{what} {op}"), start, time),
                 slice(rank, &format!("start {what}"), start, waited - last_wait),
                 slice(rank, &format!("wait for {what}"), start + time - last_wait, last_wait),
             ]);
@@ -129,7 +127,8 @@ fn moved(event: &Collective) -> String {
     event.variable.iter().cloned().chain(layouts).collect::<Vec<_>>().join(": ")
 }
 
-/// One row for each pass, kind of event, op, axis and move, in order of first appearance. Its time is what the rank waited.
+/// One row for each pass, kind of event, op, axis and move, in order of first appearance. A row's time is how long the
+/// rank was blocked.
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut totals: Vec<([String; 5], usize, usize, Duration)> = Vec::new();

@@ -1,22 +1,24 @@
-//! The collectives on c10d. They use only what a library gets right for every input, and else move bytes and reduce here.
+//! The collectives on c10d. A library's own reduction is used only where it is right for every input. Otherwise the
+//! library moves bytes, and the reduction runs here.
 //!
-//! Gloo's reductions drop NaN, store 2 in a bool, round 16-bit floats at each step and refuse some dtypes. NCCL's max and
-//! min drop NaN, and it lacks int16. It too rounds at each step, which is allowed there so that 16-bit floats travel as such.
+//! Gloo's reductions drop NaN, store 2 in a bool, round 16-bit floats at each step and refuse some dtypes. NCCL's max
+//! and min drop NaN, and NCCL lacks int16. NCCL also rounds at each step, which is accepted so that 16-bit floats are
+//! sent in 16 bits.
 
 use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
+use super::coalesced;
 use super::connection::C10d;
 use super::flat::{bytes, flat, lengths, reduce};
-use super::parcels;
-use crate::comm::backend::{Backend, Channel, Delivery, Parcel};
+use crate::comm::backend::{Backend, Channel, CoalescedItem, Completion};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::{Reduce, Result};
 
 /// Up to this many bytes in all, one round trip that gathers everything beats two that move less.
 const ONE_TRIP: usize = 64 << 10;
-/// The bytes in which a member sends the text of its call.
+/// The size of the buffer in which a member sends the text of its call.
 const TEXT_BYTES: usize = 2048;
 
 impl Backend for C10d {
@@ -71,8 +73,8 @@ impl Backend for C10d {
         if longest * self.size == t.numel() {
             return if longest == 0 { Ok(()) } else { self.run(call, |group| group.reduce_scatter(&t, &out, op)) };
         }
-        let (filler, counts) =
-            (t.f_narrow(0, 0, longest as i64)?.f_zeros_like()?, Vec::from_iter(counts.iter().map(|&it| it as i64)));
+        let filler = t.f_narrow(0, 0, longest as i64)?.f_zeros_like()?;
+        let counts = Vec::from_iter(counts.iter().map(|&it| it as i64));
         let mut padded = Vec::new();
         for part in t.f_split_with_sizes(&counts, 0)? {
             let gap = filler.f_narrow(0, 0, (longest - part.numel()) as i64)?;
@@ -105,46 +107,56 @@ impl Backend for C10d {
     }
 
     // Gloo's own `send` and `recv` cannot be polled, so a message is a broadcast in a group of two.
-    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()> {
-        let (pair, label) = (self.pair(call, channel), Tensor::f_from_slice(&label.map(u64::cast_signed))?);
-        let mut parts = [label, t.copy()].into_iter().filter(|part| part.numel() > 0);
-        parts.try_for_each(|part| pair.leave(call, |group| group.broadcast(&bytes(&part)?, 0)))
+    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()> {
+        let channel_group = self.channel_group(call, channel);
+        let tag = Tensor::f_from_slice(&tag.map(u64::cast_signed))?;
+        for part in [tag, t.copy()] {
+            if part.numel() > 0 {
+                channel_group.start_detached(call, |group| group.broadcast(&bytes(&part)?, 0))?;
+            }
+        }
+        Ok(())
     }
 
-    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool> {
-        let (pair, theirs) = (self.pair(call, channel), Tensor::f_from_slice(&[0i64; 2])?);
-        pair.run(call, |group| group.broadcast(&bytes(&theirs)?, 0))?;
-        let is_expected = Vec::<i64>::try_from(theirs)? == label.map(u64::cast_signed);
+    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool> {
+        let channel_group = self.channel_group(call, channel);
+        let theirs = Tensor::f_from_slice(&[0i64; 2])?;
+        channel_group.run(call, |group| group.broadcast(&bytes(&theirs)?, 0))?;
+        let is_expected = Vec::<i64>::try_from(theirs)? == tag.map(u64::cast_signed);
         if is_expected && out.numel() > 0 {
-            pair.run(call, |group| group.broadcast(&bytes(out)?, 0))?;
+            channel_group.run(call, |group| group.broadcast(&bytes(out)?, 0))?;
         }
         Ok(is_expected)
     }
 
     fn open(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
-        self.pair(call, channel).connected(call).map(drop)
+        self.channel_group(call, channel).connected(call).map(drop)
     }
 
-    fn sum_each(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
+    fn sum_coalesced(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
         let mut parts = tensors.iter().map(flat).collect::<Result<Vec<_>>>()?;
-        let (joined, sizes) = (Tensor::f_cat(&parts, 0)?, Vec::from_iter(parts.iter().map(|it| it.numel() as i64)));
+        let joined = Tensor::f_cat(&parts, 0)?;
+        let sizes = Vec::from_iter(parts.iter().map(|it| it.numel() as i64));
         self.all_reduce(call, &joined, Reduce::Sum)?;
-        parts.iter_mut().zip(joined.f_split_with_sizes(sizes, 0)?).try_for_each(|(part, sum)| Ok(part.f_copy_(&sum)?))
+        for (part, sum) in parts.iter_mut().zip(joined.f_split_with_sizes(sizes, 0)?) {
+            part.f_copy_(&sum)?;
+        }
+        Ok(())
     }
 
     fn overlaps(&self) -> bool {
         true
     }
 
-    fn start(self: Arc<Self>, call: &CollectiveCall, parcels: &[Parcel]) -> Result<Option<Delivery>> {
+    fn start(self: Arc<Self>, call: &CollectiveCall, items: &[CoalescedItem]) -> Result<Option<Completion>> {
         self.compare(call)?;
-        let sums = self.device.is_cuda() && self.reduces(parcels[0].input.f_kind()?, Reduce::Sum);
-        parcels::start(self.background.clone().unwrap_or(self), call, parcels, sums)
+        let native_sum = self.device.is_cuda() && self.reduces(items[0].input.f_kind()?, Reduce::Sum);
+        coalesced::start(self.background.clone().unwrap_or(self), call, items, native_sum)
     }
 }
 
 impl C10d {
-    /// Whether the library's own reduction will do.
+    /// True if the library's own reduction is right for this dtype and op.
     fn reduces(&self, dtype: Kind, op: Reduce) -> bool {
         match dtype {
             Kind::Float | Kind::Double => op == Reduce::Sum,
@@ -154,7 +166,8 @@ impl C10d {
         }
     }
 
-    /// A group of GPUs leaves the comparison to its hosts, which then need not wait for them.
+    /// True if this group compares its members' calls. A GPU group leaves that to its CPU group, so that no host waits
+    /// for its GPU.
     fn compares(&self) -> bool {
         self.settings.compares_calls() && self.device == Device::Cpu
     }
@@ -174,7 +187,7 @@ impl C10d {
         let text = self.gather_bytes(call, &text)?;
         let [first, second] = [0, other].map(|i| String::from_utf8_lossy(&text[i * TEXT_BYTES..][..TEXT_BYTES]));
         let error = mismatch((call.members[0], first.trim_end()), (call.members[other], second.trim_end()));
-        Err(self.monitor.host.fail(error))
+        Err(self.monitor.endpoint.fail(error))
     }
 
     fn gather_bytes(&self, call: &CollectiveCall, mine: &[u8]) -> Result<Vec<u8>> {
@@ -196,8 +209,10 @@ impl C10d {
         if longest * self.size as i64 > 2 * out.numel() as i64 {
             let parts = out.f_split_with_sizes(&lengths, 0)?;
             parts[self.index].shallow_clone().f_copy_(&t)?;
-            let mut filled = parts.iter().enumerate().filter(|(_, part)| part.numel() > 0);
-            return filled.try_for_each(|(root, part)| self.run(call, |group| group.broadcast(part, root)));
+            for (root, part) in parts.iter().enumerate().filter(|(_, part)| part.numel() > 0) {
+                self.run(call, |group| group.broadcast(part, root))?;
+            }
+            return Ok(());
         }
         let padded = t.f_constant_pad_nd([0, longest - lengths[self.index]])?;
         let all = t.f_new_empty([longest * self.size as i64], (Kind::Uint8, self.device))?;

@@ -1,4 +1,4 @@
-//! One of c10d's process groups: connecting it, and running its work under the monitor's watch.
+//! Connects one c10d process group, and runs its collectives while the monitor checks for failures.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
@@ -28,10 +28,11 @@ pub(super) struct C10d {
     pub settings: Settings,
     transport: Transport,
     connection: Mutex<Option<ProcessGroup>>,
-    /// Gloo works through its queue in order. What travels while the rank computes has this second group, and holds up nothing.
+    /// A second group for the collectives that overlap computation. Gloo works through its queue in order, so in the
+    /// main group they would hold up all others.
     pub background: Option<Arc<Self>>,
-    /// For the same reason, each channel has a group of its two ranks.
-    pairs: Mutex<BTreeMap<Channel, Arc<Self>>>,
+    /// Each channel has a group of its two ranks, so that its messages hold up nothing else either.
+    channel_groups: Mutex<BTreeMap<Channel, Arc<Self>>>,
 }
 
 impl C10d {
@@ -58,27 +59,31 @@ impl C10d {
                 transport,
                 connection,
                 background,
-                pairs: Mutex::default(),
+                channel_groups: Mutex::default(),
             }
         };
         let background = (device == Device::Cpu).then(|| Arc::new(named(format!("{name}-background"), None)));
         named(name, background)
     }
 
-    /// Runs one of c10d's collectives. What this thread does with its tensors afterwards comes after it.
+    /// Runs one of c10d's collectives. This thread's later ops on the tensors are ordered after the collective.
     pub fn run(&self, call: &CollectiveCall, start: impl FnOnce(&ProcessGroup) -> Result<Work>) -> Result<()> {
         self.end(call, self.begin(call, start)?)
     }
 
-    /// Starts a collective of Gloo's whose end nothing on this rank needs.
-    pub fn leave(&self, call: &CollectiveCall, start: impl FnOnce(&ProcessGroup) -> Result<Work>) -> Result<()> {
+    /// Starts a Gloo collective and never waits for it, because nothing on this rank needs its result.
+    pub fn start_detached(
+        &self,
+        call: &CollectiveCall,
+        start: impl FnOnce(&ProcessGroup) -> Result<Work>,
+    ) -> Result<()> {
         drop(self.begin(call, start)?);
         self.monitor.enter(&self.name);
         Ok(())
     }
 
-    /// The group of a channel, in which the sender comes first.
-    pub fn pair(&self, call: &CollectiveCall, channel: Channel) -> Arc<Self> {
+    /// The two-rank group of a channel, in which the sender is member 0.
+    pub fn channel_group(&self, call: &CollectiveCall, channel: Channel) -> Arc<Self> {
         let make = || {
             let name = format!("{}-from-{}-to-{}-{}", self.name, channel.from, channel.to, u8::from(channel.backward));
             Arc::new(Self::new(
@@ -90,18 +95,21 @@ impl C10d {
                 self.settings,
             ))
         };
-        self.pairs.lock().entry(channel).or_insert_with(make).clone()
+        self.channel_groups.lock().entry(channel).or_insert_with(make).clone()
     }
 
     /// The first half of [`run`](Self::run).
     pub fn begin(&self, call: &CollectiveCall, start: impl FnOnce(&ProcessGroup) -> Result<Work>) -> Result<Work> {
-        start(&*self.connected(call)?).map_err(|error| self.monitor.host.fail(error))
+        start(&*self.connected(call)?).map_err(|error| self.monitor.endpoint.fail(error))
     }
 
     pub fn connected(&self, call: &CollectiveCall) -> Result<MappedMutexGuard<'_, ProcessGroup>> {
-        self.monitor.host.admit(call)?;
+        self.monitor.endpoint.admit(call)?;
         let mut connection = self.connection.lock();
-        let group = connection.take().map_or_else(|| self.connect(call), Ok)?;
+        let group = match connection.take() {
+            Some(group) => group,
+            None => self.connect(call)?,
+        };
         Ok(MutexGuard::map(connection, |it| it.insert(group)))
     }
 
@@ -110,20 +118,23 @@ impl C10d {
         if self.device == Device::Cpu {
             return self.monitor.wait(call, &self.name, || work.wait(Some(TICK)));
         }
-        // The GPU waits in place of this thread.
+        // The GPU's stream waits for the collective, and this thread goes on.
         let end = work.wait(None).and_then(|_| Event::now(self.device));
-        self.monitor.follow(call, &self.name, end.map_err(|error| self.monitor.host.fail(error))?);
+        self.monitor.track_on_gpu(call, &self.name, end.map_err(|error| self.monitor.endpoint.fail(error))?);
         Ok(())
     }
 
     pub fn close(&self) {
-        self.background.iter().chain(self.pairs.lock().values()).for_each(|other| other.close());
-        // Whoever holds the lock is stuck in a job that has failed.
+        for other in self.background.iter().chain(self.channel_groups.lock().values()) {
+            other.close();
+        }
+        // If another thread holds the lock, that thread is stuck in a job that has failed.
         let Some(group) = self.connection.try_lock().and_then(|mut connection| connection.take()) else { return };
-        if self.monitor.host.check().is_ok() {
+        if self.monitor.endpoint.check().is_ok() {
             return drop(group);
         }
-        // After a failure its work may never end, and closing would wait for that. NCCL's would also block the GPU.
+        // After a failure the group's work may never end, and closing would wait for it. So a Gloo group is leaked.
+        // NCCL's work would also block the GPU, so an NCCL group is aborted.
         if self.device == Device::Cpu {
             return std::mem::forget(group);
         }
@@ -135,11 +146,12 @@ impl C10d {
         let _ = answer.recv_timeout(TICK);
     }
 
-    /// Connecting blocks until all members come, so another thread does it while this one watches for failures.
+    /// Connecting blocks until all members arrive, so another thread connects while this thread checks for failures.
     fn connect(&self, call: &CollectiveCall) -> Result<ProcessGroup> {
-        let (store, name) = self.monitor.board.locate(&self.name);
-        let (place, transport, timeout) =
-            ((self.index, self.size), self.transport.clone(), self.monitor.timeout + MARGIN);
+        let (store, name) = self.monitor.store.locate(&self.name);
+        let place = (self.index, self.size);
+        let transport = self.transport.clone();
+        let timeout = self.monitor.timeout + MARGIN;
         let (reply, answer) = mpsc::channel();
         thread::spawn(move || {
             signals::block_on_this_thread();

@@ -9,7 +9,7 @@ use tch::Device;
 use super::connection::C10d;
 use super::monitor::Monitor;
 use crate::Result;
-use crate::comm::backend::{Backend, Connector, Notice};
+use crate::comm::backend::{Backend, Connector, PostedFingerprint};
 use crate::comm::settings::Settings;
 use crate::ffi::c10d::Transport;
 
@@ -27,18 +27,21 @@ impl Network {
         Arc::new(Self { monitor, gloo, settings, groups: <_>::default() })
     }
 
-    /// Closes every group now: a tensor that outlives the job holds its groups, and NCCL cannot shut down during `exit`.
-    /// Closing can wait for the other members, so all ranks go in the order of the names.
+    /// Closes every group now, because a tensor that outlives the job keeps its groups alive, and NCCL cannot shut down
+    /// during `exit`. Closing can wait for the other members, so all ranks close their groups in the order of their
+    /// names.
     pub(crate) fn close(&self) {
-        self.groups.lock().values().filter_map(Weak::upgrade).for_each(|group| group.close());
+        for group in self.groups.lock().values().filter_map(Weak::upgrade) {
+            group.close();
+        }
     }
 }
 
 impl Connector for Network {
-    fn post(&self, topic: u64, notice: Notice) -> Result<Option<Notice>> {
-        let (key, rank) = (format!("notice/{topic}"), notice.rank);
-        self.monitor.board.set_first(&key, &notice)?;
-        Ok(self.monitor.board.get::<Notice>(&key)?.filter(|first| first.rank != rank))
+    fn post(&self, topic: u64, posted: PostedFingerprint) -> Result<Option<PostedFingerprint>> {
+        let (key, rank) = (format!("notice/{topic}"), posted.rank);
+        self.monitor.store.set_first(&key, &posted)?;
+        Ok(self.monitor.store.get::<PostedFingerprint>(&key)?.filter(|first| first.rank != rank))
     }
 
     fn backend(&self, members: &[usize], device: Device) -> Arc<dyn Backend> {

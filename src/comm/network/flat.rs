@@ -1,4 +1,4 @@
-//! Contiguous tensors as rows of elements or of bytes.
+//! Flat views of contiguous tensors, as elements or as bytes, and their local reduction.
 
 use tch::{Kind, Tensor};
 

@@ -1,13 +1,13 @@
 //! The back end for ranks on different machines, and for GPUs: libtorch's c10d.
 
-mod board;
+mod coalesced;
 mod collectives;
 mod connection;
 mod connector;
 mod flat;
+mod job_store;
 mod monitor;
-mod parcels;
 
-pub(crate) use board::Board;
 pub(crate) use connector::Network;
+pub(crate) use job_store::JobStore;
 pub(crate) use monitor::Monitor;

@@ -35,12 +35,12 @@ impl Shared {
         Some(Self { endpoint: endpoint.clone(), members, index })
     }
 
-    /// The same channel between positions on the machine.
+    /// Translates a channel from indices in the group to positions on the machine.
     fn on_machine(&self, channel: Channel) -> Channel {
         Channel { from: self.members[channel.from], to: self.members[channel.to], ..channel }
     }
 
-    /// The bytes of a slot that are meant for one member, leaving a line at the slot's end.
+    /// How many bytes of a slot are meant for each member. The slot's last cache line stays free for a flag.
     fn stripe(&self) -> usize {
         (SLOT - LINE) / self.members.len() / LINE * LINE
     }
@@ -72,7 +72,9 @@ impl Backend for Shared {
             let mine = share(self.index);
             exchange.step(chunk, put, |chunk, slots| reduce(dtype, op, slots, mine.start, &mut chunk[mine.clone()]))?;
             let collect = |chunk: &mut [u8], slots: &[&[u8]]| {
-                (0..n).filter(|&i| i != self.index).for_each(|i| take(slots[i], &mut chunk[share(i)]));
+                for i in (0..n).filter(|&i| i != self.index) {
+                    take(slots[i], &mut chunk[share(i)]);
+                }
             };
             exchange.step(chunk, |chunk, slot| put(&chunk[mine.clone()], slot), collect)?;
         }
@@ -89,7 +91,9 @@ impl Backend for Shared {
                 out,
                 |_, slot| put(&data[piece(0, data.len(), round, SLOT)], slot),
                 |out, slots| {
-                    portions.pieces(round, SLOT).zip(slots).for_each(|(piece, slot)| take(slot, &mut out[piece]))
+                    for (piece, slot) in portions.pieces(round, SLOT).zip(slots) {
+                        take(slot, &mut out[piece]);
+                    }
                 },
             )?;
         }
@@ -153,38 +157,43 @@ impl Backend for Shared {
     fn broadcast(&self, call: &CollectiveCall, t: &Tensor, root: usize) -> Result<()> {
         let mut exchange = self.endpoint.enter(call, &self.members)?;
         let len = t.numel() * t.f_kind()?.elt_size_in_bytes();
-        let mut pieces = (0..rounds(len, SLOT)).map(|round| piece(0, len, round, SLOT));
+        let pieces = (0..rounds(len, SLOT)).map(|round| piece(0, len, round, SLOT));
         if root == self.index {
-            // SAFETY: the caller lends the tensor. The root's may be shared among threads, so it is only read.
+            // SAFETY: the caller lends the tensor. The root's tensor may be shared among threads, so it is only read.
             let data = unsafe { bytes(t)? };
-            pieces.try_for_each(|piece| exchange.step(&mut (), |_, slot| put(&data[piece], slot), |_, _| ()))
+            for piece in pieces {
+                exchange.step(&mut (), |_, slot| put(&data[piece], slot), |_, _| ())?;
+            }
         } else {
             // SAFETY: the collective is in place, so its caller lends it the tensor.
             let data = unsafe { bytes_mut(t)? };
-            pieces.try_for_each(|piece| exchange.step(&mut data[piece], |_, _| (), |out, slots| take(slots[root], out)))
+            for piece in pieces {
+                exchange.step(&mut data[piece], |_, _| (), |out, slots| take(slots[root], out))?;
+            }
         }
+        Ok(())
     }
 
     fn barrier(&self, call: &CollectiveCall) -> Result<()> {
         self.endpoint.enter(call, &self.members)?.step(&mut (), |_, _| (), |_, _| ())
     }
 
-    fn send(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], t: &Tensor) -> Result<()> {
+    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()> {
         let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
         endpoint.admit(call)?;
         // SAFETY: the caller lends the tensor.
-        let sent = endpoint.mail.send(channel, label, unsafe { bytes(t)? });
+        let sent = endpoint.channels.send(channel, tag, unsafe { bytes(t)? });
         sent.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))?;
         endpoint.wake(channel.to);
         Ok(())
     }
 
-    fn receive(&self, call: &CollectiveCall, channel: Channel, label: [u64; 2], out: &Tensor) -> Result<bool> {
+    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool> {
         let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
-        endpoint.wait_for_mail(call, channel)?;
+        endpoint.wait_for_message(call, channel)?;
         // SAFETY: `out` is new, so nothing else refers to its memory.
-        let taken = endpoint.mail.take(channel, label, unsafe { bytes_mut(out)? });
-        taken.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))
+        let received = endpoint.channels.receive(channel, tag, unsafe { bytes_mut(out)? });
+        received.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))
     }
 }
 
@@ -212,7 +221,9 @@ impl<'a> Portions<'a> {
 
     /// Puts each member's piece into its stripe.
     fn fill_stripes(&self, data: &[u8], round: usize, stripe: usize, slot: &mut [u8]) {
-        self.pieces(round, stripe).zip(slot.chunks_mut(stripe)).for_each(|(piece, stripe)| put(&data[piece], stripe));
+        for (piece, stripe) in self.pieces(round, stripe).zip(slot.chunks_mut(stripe)) {
+            put(&data[piece], stripe);
+        }
     }
 }
 

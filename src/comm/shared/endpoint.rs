@@ -1,7 +1,7 @@
-//! The one primitive on shared memory: every member of a group writes a slot, then reads all members' slots.
+//! The one primitive on shared memory, a *step*: every member of a group writes a slot, then reads all members' slots.
 //!
-//! Ranks count their steps pair by pair, not group by group. So a group needs no memory of its own, and two ranks
-//! that enter collectives of different groups still meet and notice.
+//! Ranks count their steps for each pair of ranks, not for each group. So a group needs no memory of its own, and two
+//! ranks that enter collectives of different groups still see each other's step and notice the mismatch.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::mail::Mail;
-use super::segment::{ELSEWHERE, RankStatus, SLOT, Segment, Topic};
-use crate::comm::backend::{Channel, Notice};
+use super::channels::Channels;
+use super::segment::{IN_C10D, RankStatus, SLOT, Segment, Topic};
+use crate::comm::backend::{Channel, PostedFingerprint};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::comm::stopwatch::{Stopwatch, TICK};
 use crate::{Error, Result};
@@ -30,14 +30,14 @@ pub(crate) struct Endpoint {
     timeout: Duration,
     spin: Duration,
     progress: Mutex<Progress>,
-    pub(super) mail: Mail,
+    pub(super) channels: Channels,
 }
 
 struct Progress {
     step: u32,
     /// The number of steps shared with each rank.
     shared: Vec<u32>,
-    /// For each of our two slots: the ranks that read it last, and their own step then.
+    /// For each of this rank's two slots: the ranks that read the slot last, each with its own step at that time.
     readers: [Vec<(usize, u32)>; 2],
 }
 
@@ -47,7 +47,7 @@ impl Endpoint {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let spin = if ranks.len() <= cores { SPIN } else { Duration::ZERO };
         let progress = Mutex::new(Progress { step: 0, shared: vec![0; ranks.len()], readers: <_>::default() });
-        Arc::new(Self { mail: Mail::new(segment.clone()), segment, ranks, me, timeout, spin, progress })
+        Arc::new(Self { channels: Channels::new(segment.clone()), segment, ranks, me, timeout, spin, progress })
     }
 
     /// This rank's position on its machine.
@@ -61,7 +61,7 @@ impl Endpoint {
     }
 
     /// The number of ranks on this machine, this one included.
-    pub(crate) fn neighbours(&self) -> usize {
+    pub(crate) fn local_world_size(&self) -> usize {
         self.ranks.len()
     }
 
@@ -84,14 +84,14 @@ impl Endpoint {
         self.position_of(rank).is_some_and(|at| self.segment.has_finished(at))
     }
 
-    /// Tells the ranks that wait for this one whether it waits in c10d, and so is not to blame.
-    pub(in crate::comm) fn wait_elsewhere(&self, waits: bool) {
-        self.status(self.me).sleeps_for.store(if waits { ELSEWHERE } else { 0 }, SeqCst);
+    /// Publishes whether this rank is waiting in c10d. If it is, ranks that time out waiting for it do not blame it.
+    pub(in crate::comm) fn set_waiting_in_c10d(&self, waits: bool) {
+        self.status(self.me).waiting_for.store(if waits { IN_C10D } else { 0 }, SeqCst);
     }
 
     /// The digest and the text of the call in which this rank sleeps, waiting for another on this machine.
-    pub(in crate::comm) fn sleeps_in(&self) -> Option<(u64, String)> {
-        self.status(self.me).sleeps_in()
+    pub(in crate::comm) fn blocked_call(&self) -> Option<(u64, String)> {
+        self.status(self.me).blocked_call()
     }
 
     /// Refuses a call once the job has failed or this rank has finished.
@@ -108,39 +108,40 @@ impl Endpoint {
         Ok(Exchange { endpoint: self, call, digest: call.digest(), members, progress: self.progress.lock() })
     }
 
-    /// Posts a notice for the ranks of this machine, and returns the first under its topic if that is another rank's.
-    /// The topic must not be 0.
-    pub(in crate::comm) fn post(&self, topic: u64, notice: &Notice) -> Result<Option<Notice>> {
+    /// Posts a fingerprint for the ranks of this machine. Returns the first post under `topic`, if another rank made
+    /// it. The topic must not be 0.
+    pub(in crate::comm) fn post(&self, topic: u64, posted: &PostedFingerprint) -> Result<Option<PostedFingerprint>> {
         let (status, topics) = (self.status(self.me), self.segment.topics());
         status.topic.store(0, SeqCst);
-        status.account.set(&notice.account);
+        status.report.set(&posted.report);
         status.topic.store(topic, SeqCst);
         let (before, after) = topics.split_at(topic as usize % topics.len());
-        for place in after.iter().chain(before) {
-            match place.topic.compare_exchange(0, topic, SeqCst, SeqCst) {
+        for entry in after.iter().chain(before) {
+            match entry.topic.compare_exchange(0, topic, SeqCst, SeqCst) {
                 Ok(_) => {
-                    place.fingerprint.set(notice.fingerprint);
-                    place.author.store(self.me + 1, SeqCst);
+                    entry.fingerprint.set(posted.fingerprint);
+                    entry.author.store(self.me + 1, SeqCst);
                     break;
                 }
-                Err(other) if other == topic => return self.first_notice(topic, place),
+                Err(other) if other == topic => return self.first_post(topic, entry),
                 Err(_) => {}
             }
         }
         Ok(None)
     }
 
-    fn first_notice(&self, topic: u64, place: &Topic) -> Result<Option<Notice>> {
-        // Its author is between two stores, or was killed there, which ends the job.
-        while place.author.load(SeqCst) == 0 {
+    fn first_post(&self, topic: u64, entry: &Topic) -> Result<Option<PostedFingerprint>> {
+        // The author has claimed the entry but not yet filled it. If it was killed in between, the job fails.
+        while entry.author.load(SeqCst) == 0 {
             self.check()?;
             std::thread::sleep(Duration::from_micros(50));
         }
-        let author = place.author.load(SeqCst) - 1;
-        let (status, fingerprint) = (self.status(author), place.fingerprint.get());
-        let is_there = || status.topic.load(SeqCst) == topic;
-        let account = is_there().then(|| status.account.get()).filter(|_| is_there()).unwrap_or_default();
-        Ok((author != self.me).then(|| Notice { rank: self.ranks[author], fingerprint, account }))
+        let author = entry.author.load(SeqCst) - 1;
+        let (status, fingerprint) = (self.status(author), entry.fingerprint.get());
+        // The author's next post overwrites its report, so check the topic both before and after reading.
+        let is_current = || status.topic.load(SeqCst) == topic;
+        let report = is_current().then(|| status.report.get()).filter(|_| is_current()).unwrap_or_default();
+        Ok((author != self.me).then(|| PostedFingerprint { rank: self.ranks[author], fingerprint, report }))
     }
 
     fn status(&self, rank: usize) -> &RankStatus {
@@ -148,8 +149,8 @@ impl Endpoint {
     }
 
     pub(super) fn wake(&self, peer: usize) {
-        if self.status(peer).sleeps_for.load(SeqCst) == self.me + 1 {
-            self.status(peer).ring();
+        if self.status(peer).waiting_for.load(SeqCst) == self.me + 1 {
+            self.status(peer).wake();
         }
     }
 
@@ -177,10 +178,11 @@ impl Endpoint {
         }
         describe();
         let status = self.status(self.me);
-        status.sleeps_for.store(peer + 1, SeqCst);
+        status.waiting_for.store(peer + 1, SeqCst);
         let waiting = Stopwatch::start();
         let result = loop {
-            let (bell, finished) = (status.bell(), self.segment.has_finished(peer));
+            let wake_count = status.wake_count();
+            let finished = self.segment.has_finished(peer);
             if ready() {
                 break Ok(());
             }
@@ -188,28 +190,28 @@ impl Endpoint {
                 break Err(error);
             }
             let (waiter, timeout) = (self.ranks[self.me], self.timeout);
-            // A rank that waits in c10d has a timeout of its own, and knows better whom to blame.
-            let (culprit, cause) = match (waiting.elapsed() > timeout).then(|| self.culprit(peer)).flatten() {
-                _ if finished => (peer, format!("returned early, while rank {waiter} waits in {call}")),
-                Some(culprit) => {
-                    let place = self.status(culprit).sleeps_in().map_or(String::new(), |its| format!(" in {}", its.1));
-                    (culprit, format!("stalled{place}: rank {waiter} waited {timeout:?} in {call}"))
-                }
-                None => {
-                    status.sleep(bell, TICK);
-                    continue;
-                }
+            // There is no culprit if the wait leads to a rank in c10d, whose own timeout can better tell whom to blame.
+            let stalled = if waiting.elapsed() > timeout { self.culprit(peer) } else { None };
+            let (culprit, cause) = if finished {
+                (peer, format!("returned early, while rank {waiter} waits in {call}"))
+            } else if let Some(culprit) = stalled {
+                let its_call =
+                    self.status(culprit).blocked_call().map_or(String::new(), |its| format!(" in {}", its.1));
+                (culprit, format!("stalled{its_call}: rank {waiter} waited {timeout:?} in {call}"))
+            } else {
+                status.sleep(wake_count, TICK);
+                continue;
             };
             break Err(self.fail(Error::Rank { rank: self.ranks[culprit], cause }));
         };
-        status.sleeps_for.store(0, SeqCst);
+        status.waiting_for.store(0, SeqCst);
         result
     }
 
     /// Waits until a message has arrived on a channel to this rank.
-    pub(super) fn wait_for_mail(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
+    pub(super) fn wait_for_message(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
         self.admit(call)?;
-        self.wait(call, channel.from, || self.mail.has_arrived(channel), || self.publish(call))
+        self.wait(call, channel.from, || self.channels.has_arrived(channel), || self.publish(call))
     }
 
     fn publish(&self, call: &CollectiveCall) {
@@ -217,14 +219,14 @@ impl Endpoint {
         self.status(self.me).call.set(&call.to_string());
     }
 
-    /// The rank to blame for a wait on `peer`: follows who waits for whom, to the first rank that waits for no one.
-    /// It is `peer` if the ranks wait in a circle, and `None` if the chain ends at a rank that waits in c10d.
+    /// The rank to blame for a wait on `peer`: follows the chain of waits to the first rank that waits for no one.
+    /// Returns `peer` if the ranks wait in a cycle, and `None` if the chain ends at a rank that waits in c10d.
     fn culprit(&self, peer: usize) -> Option<usize> {
         let mut rank = peer;
         for _ in &self.ranks {
-            match self.status(rank).sleeps_for.load(SeqCst) {
+            match self.status(rank).waiting_for.load(SeqCst) {
                 0 => return Some(rank),
-                ELSEWHERE => return None,
+                IN_C10D => return None,
                 next => rank = next - 1,
             }
         }
@@ -269,11 +271,11 @@ impl Exchange<'_> {
         for peer in peers.clone() {
             let number = self.progress.shared[peer].wrapping_add(1);
             self.progress.shared[peer] = number;
-            let letter = segment.letter(me, peer, number);
-            letter.step.store(step, Relaxed);
-            letter.digest.store(self.digest, Relaxed);
-            letter.fingerprint.set(self.call.fingerprint);
-            letter.number.store(number, SeqCst);
+            let signal = segment.step_signal(me, peer, number);
+            signal.step.store(step, Relaxed);
+            signal.digest.store(self.digest, Relaxed);
+            signal.fingerprint.set(self.call.fingerprint);
+            signal.number.store(number, SeqCst);
             endpoint.wake(peer);
         }
 
@@ -283,13 +285,13 @@ impl Exchange<'_> {
             let mut its_step = step;
             if member != me {
                 let number = self.progress.shared[member];
-                let letter = segment.letter(member, me, number);
-                self.wait(member, || letter.number.load(SeqCst) == number)?;
-                its_step = letter.step.load(Relaxed);
-                if letter.digest.load(Relaxed) != self.digest {
-                    return Err(self.disagree(member, its_step));
+                let signal = segment.step_signal(member, me, number);
+                self.wait(member, || signal.number.load(SeqCst) == number)?;
+                its_step = signal.step.load(Relaxed);
+                if signal.digest.load(Relaxed) != self.digest {
+                    return Err(self.report_mismatch(member, its_step));
                 }
-                if letter.fingerprint.get() != self.call.fingerprint {
+                if signal.fingerprint.get() != self.call.fingerprint {
                     self.call.diverged.set(true);
                 }
                 self.progress.readers[this].push((member, its_step));
@@ -299,7 +301,9 @@ impl Exchange<'_> {
         }
         let value = read(data, &slots);
         endpoint.status(me).done.0.store(step, SeqCst);
-        peers.for_each(|peer| endpoint.wake(peer));
+        for peer in peers {
+            endpoint.wake(peer);
+        }
         Ok(value)
     }
 
@@ -313,18 +317,21 @@ impl Exchange<'_> {
         if status.described.load(Relaxed) != self.progress.step {
             self.endpoint.publish(self.call);
             status.described.store(self.progress.step, SeqCst);
-            self.members.iter().for_each(|&member| self.endpoint.wake(member));
+            for &member in self.members {
+                self.endpoint.wake(member);
+            }
         }
     }
 
     /// Ends the job with an error that shows our call and the peer's. The peer cannot finish its step either, so it
     /// will publish its call: when it sees the mismatch, or before it sleeps waiting for a third rank.
-    fn disagree(&self, peer: usize, its_step: u32) -> Error {
+    fn report_mismatch(&self, peer: usize, its_step: u32) -> Error {
         let (endpoint, theirs) = (self.endpoint, self.endpoint.status(peer));
         self.describe();
-        self.wait(peer, || theirs.described.load(SeqCst) == its_step).err().unwrap_or_else(|| {
-            let ours = (endpoint.ranks[endpoint.me], &*self.call.to_string());
-            endpoint.fail(mismatch(ours, (endpoint.ranks[peer], &theirs.call.get())))
-        })
+        if let Err(error) = self.wait(peer, || theirs.described.load(SeqCst) == its_step) {
+            return error;
+        }
+        let ours = (endpoint.ranks[endpoint.me], &*self.call.to_string());
+        endpoint.fail(mismatch(ours, (endpoint.ranks[peer], &theirs.call.get())))
     }
 }

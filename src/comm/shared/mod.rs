@@ -1,11 +1,11 @@
 //! The back end for ranks on one machine, processes or threads.
 
+mod channels;
 mod collectives;
 mod endpoint;
-mod mail;
 mod reduce;
 mod segment;
 
 pub(super) use collectives::Shared;
 pub(crate) use endpoint::Endpoint;
-pub(crate) use segment::{Anonymous, Segment};
+pub(crate) use segment::{Memfd, Segment};

@@ -74,10 +74,16 @@ fn fold<T: Pod, Wide: Pod>(
     let mut totals = [Wide::zeroed(); BLOCK];
     for (block, out) in out.chunks_mut(BLOCK).enumerate() {
         let totals = &mut totals[..out.len()];
-        totals.iter_mut().zip(&part(0)[block * BLOCK..]).for_each(|(total, &x)| *total = widen(x));
-        for i in 1..parts.len() {
-            totals.iter_mut().zip(&part(i)[block * BLOCK..]).for_each(|(total, &x)| *total = combine(*total, widen(x)));
+        for (total, &x) in totals.iter_mut().zip(&part(0)[block * BLOCK..]) {
+            *total = widen(x);
         }
-        out.iter_mut().zip(totals).for_each(|(out, total)| *out = narrow(*total));
+        for i in 1..parts.len() {
+            for (total, &x) in totals.iter_mut().zip(&part(i)[block * BLOCK..]) {
+                *total = combine(*total, widen(x));
+            }
+        }
+        for (out, total) in out.iter_mut().zip(totals) {
+            *out = narrow(*total);
+        }
     }
 }

@@ -19,8 +19,8 @@ pub(super) const SLOT: usize = 256 << 10;
 /// Keeps a rank's share of a slot at three cache lines or more.
 const MAX_RANKS: usize = 1024;
 
-/// The value of `sleeps_for` while a rank waits in c10d.
-pub(super) const ELSEWHERE: usize = usize::MAX;
+/// The value of `waiting_for` while a rank waits in c10d.
+pub(super) const IN_C10D: usize = usize::MAX;
 
 /// Text that is truncated at `N` bytes. Pages that are never written take no memory.
 #[repr(C)]
@@ -31,7 +31,9 @@ pub(super) struct FixedText<const N: usize> {
 
 impl<const N: usize> FixedText<N> {
     pub fn set(&self, text: &str) {
-        self.bytes.iter().zip(text.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        for (cell, byte) in self.bytes.iter().zip(text.bytes()) {
+            cell.store(byte, Relaxed);
+        }
         self.len.store(text.len().min(N), SeqCst);
     }
 
@@ -58,13 +60,13 @@ impl SharedFingerprint {
 /// How many topics a machine has room for. Pages that are never written take no memory.
 const TOPICS: usize = 1 << 16;
 
-/// The first notice under a topic.
+/// An entry in the hash table of topics. It holds the first fingerprint that was posted under its topic.
 #[repr(C)]
 pub(super) struct Topic {
-    /// 0 while the place is free.
+    /// 0 while the entry is free.
     pub topic: AtomicU64,
     pub fingerprint: SharedFingerprint,
-    /// One more than the position of the rank that posted it. Written last.
+    /// One more than the position of the rank that posted the fingerprint. Written last.
     pub author: AtomicUsize,
 }
 
@@ -78,13 +80,13 @@ struct SegmentHeader {
     failed: AtomicUsize,
     /// The length of the mapped part of the file.
     mapped: AtomicUsize,
-    /// How many bytes after that part have been given out for messages.
+    /// How many bytes after the mapped part have been allocated for messages.
     claimed: AtomicU64,
     topics: [Topic; TOPICS],
 }
 
-/// Each process that reports a failure claims one of these, and the header points to it only once it is filled. So a
-/// process that is killed while writing leaves no half-written report to be read.
+/// A process that reports a failure claims one of these records, and the header points to the record only once it is
+/// filled. So a process that is killed while writing leaves no half-written report to be read.
 #[repr(C, align(128))]
 struct Failure {
     claimed: AtomicU32,
@@ -97,48 +99,51 @@ struct Failure {
 #[repr(C, align(128))]
 pub(super) struct RankStatus {
     finished: AtomicBool,
-    /// The futex on which it sleeps.
-    bell: AtomicU32,
-    /// One more than the position of the rank that it sleeps for; `ELSEWHERE` while it waits in c10d.
-    pub sleeps_for: AtomicUsize,
-    /// The last step whose slots it has finished reading.
+    /// The futex on which the rank sleeps. Each wake-up adds one to it.
+    futex: AtomicU32,
+    /// One more than the position of the rank that this rank sleeps waiting for, `IN_C10D` while it waits in c10d, or
+    /// 0.
+    pub waiting_for: AtomicUsize,
+    /// The last step whose slots the rank has finished reading.
     pub done: Padded<AtomicU32>,
     /// The step that `digest` and `call` describe.
     pub described: AtomicU32,
     pub digest: AtomicU64,
     pub call: FixedText<2048>,
-    /// The account of its last notice, and that notice's topic. The topic is 0 while the text is being written.
+    /// The topic and the report of the rank's last post. The topic is 0 while the report is being written.
     pub topic: AtomicU64,
-    pub account: FixedText<{ 4 << 20 }>,
+    pub report: FixedText<{ 4 << 20 }>,
 }
 
 impl RankStatus {
-    pub fn sleeps_in(&self) -> Option<(u64, String)> {
-        (!matches!(self.sleeps_for.load(SeqCst), 0 | ELSEWHERE)).then(|| (self.digest.load(Relaxed), self.call.get()))
+    /// The digest and the text of the call in which the rank sleeps, if it waits for a rank of this machine.
+    pub fn blocked_call(&self) -> Option<(u64, String)> {
+        (!matches!(self.waiting_for.load(SeqCst), 0 | IN_C10D)).then(|| (self.digest.load(Relaxed), self.call.get()))
     }
 
-    pub fn bell(&self) -> u32 {
-        self.bell.load(SeqCst)
+    pub fn wake_count(&self) -> u32 {
+        self.futex.load(SeqCst)
     }
 
-    /// Sleeps unless the bell has rung since it read `seen`.
+    /// Sleeps for at most `limit`, unless the rank has been woken since [`wake_count`](Self::wake_count) returned
+    /// `seen`.
     pub fn sleep(&self, seen: u32, limit: Duration) {
         let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ };
         // SAFETY: the futex word and the timespec outlive the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAIT, seen, &raw const limit) };
+        unsafe { libc::syscall(libc::SYS_futex, self.futex.as_ptr(), libc::FUTEX_WAIT, seen, &raw const limit) };
     }
 
-    pub fn ring(&self) {
-        self.bell.fetch_add(1, SeqCst);
+    pub fn wake(&self) {
+        self.futex.fetch_add(1, SeqCst);
         // SAFETY: the futex word outlives the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+        unsafe { libc::syscall(libc::SYS_futex, self.futex.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
     }
 }
 
-/// One rank's announcement of a step to one other rank.
+/// Tells one other rank that the sender has filled its slot for a step.
 #[repr(C, align(64))]
-pub(super) struct Letter {
-    /// How many steps the two have shared, this one included. Written last.
+pub(super) struct StepSignal {
+    /// How many steps the two ranks have shared, this one included. Written last.
     pub number: AtomicU32,
     /// The sender's own count of steps, whose parity picks its slot.
     pub step: AtomicU32,
@@ -148,18 +153,18 @@ pub(super) struct Letter {
 
 /// The state of a channel from one rank to another.
 #[repr(C)]
-pub(super) struct Mailbox {
-    /// Where in the file the newest message is.
+pub(super) struct ChannelState {
+    /// The file offset of the newest message.
     pub newest: AtomicU64,
-    /// How many messages have been sent, and how many of those taken.
+    /// How many messages have been sent, and how many of those received.
     pub sent: AtomicU64,
-    pub taken: AtomicU64,
+    pub received: AtomicU64,
 }
 
-/// A file in memory, which has no name to leave behind and takes nothing from `/dev/shm`.
-pub(crate) struct Anonymous(File);
+/// A `memfd`: a file in memory, which leaves no name behind and takes no space in `/dev/shm`.
+pub(crate) struct Memfd(File);
 
-impl Anonymous {
+impl Memfd {
     pub(crate) fn create() -> Result<Self> {
         let failed = |error| Error::Job(format!("cannot create shared memory: {error}"));
         // SAFETY: the name is a C string.
@@ -173,24 +178,24 @@ impl Anonymous {
         Ok(Self(file))
     }
 
-    /// Where other processes of this user can open the file, for as long as this one holds it.
+    /// The path at which this user's other processes can open the file, for as long as this process holds it open.
     pub(crate) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 }
 
-impl From<Anonymous> for File {
-    fn from(anonymous: Anonymous) -> Self {
-        anonymous.0
+impl From<Memfd> for File {
+    fn from(memfd: Memfd) -> Self {
+        memfd.0
     }
 }
 
 /// The mapped memory of a job. Ranks are addressed by their position on this machine.
 pub(crate) struct Segment {
-    file: Anonymous,
+    file: Memfd,
     map: MmapRaw,
     ranks: usize,
-    /// Where the failures, statuses, letters, mailboxes and slots start.
+    /// The offsets of the failures, statuses, step signals, channel states and slots.
     starts: [usize; 5],
 }
 
@@ -199,7 +204,7 @@ impl Segment {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(Error::Job(format!("a machine runs from 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
-        let file = Anonymous::create()?.0;
+        let file = Memfd::create()?.0;
         let map = file.set_len(Self::layout(ranks).1 as u64).and_then(|()| Self::map(file, ranks));
         let segment = map.map_err(|error| Error::Job(format!("cannot map shared memory: {error}")))?;
         segment.header().mapped.store(segment.map.len(), SeqCst);
@@ -212,33 +217,36 @@ impl Segment {
 
     pub(crate) fn open(path: &str, ranks: usize) -> Result<Self> {
         let file = File::options().read(true).write(true).open(path);
-        let fitting = |it: Self| if it.header().mapped.load(SeqCst) == it.map.len() { Ok(it) } else { Err(misfit()) };
+        let check_size = |segment: Self| {
+            if segment.header().mapped.load(SeqCst) == segment.map.len() { Ok(segment) } else { Err(wrong_size()) }
+        };
         file.and_then(|file| Self::map(file, ranks))
-            .and_then(fitting)
+            .and_then(check_size)
             .map_err(|error| Error::Job(format!("cannot open the job's shared memory at {path}: {error}")))
     }
 
     fn layout(ranks: usize) -> ([usize; 5], usize) {
         let failures = size_of::<SegmentHeader>();
         let statuses = failures + (ranks + 1) * size_of::<Failure>();
-        let letters = statuses + ranks * size_of::<RankStatus>();
-        let mailboxes = letters + 2 * ranks * ranks * size_of::<Letter>();
-        let slots = (mailboxes + 2 * ranks * ranks * size_of::<Mailbox>()).next_multiple_of(4096);
-        ([failures, statuses, letters, mailboxes, slots], slots + 2 * ranks * SLOT)
+        let step_signals = statuses + ranks * size_of::<RankStatus>();
+        let channel_states = step_signals + 2 * ranks * ranks * size_of::<StepSignal>();
+        let slots = (channel_states + 2 * ranks * ranks * size_of::<ChannelState>()).next_multiple_of(4096);
+        ([failures, statuses, step_signals, channel_states, slots], slots + 2 * ranks * SLOT)
     }
 
     fn map(file: File, ranks: usize) -> io::Result<Self> {
         let (starts, len) = Self::layout(ranks);
         if file.metadata()?.len() < len as u64 {
-            return Err(misfit());
+            return Err(wrong_size());
         }
-        Ok(Self { map: MmapOptions::new().len(len).map_raw(&file)?, file: Anonymous(file), ranks, starts })
+        Ok(Self { map: MmapOptions::new().len(len).map_raw(&file)?, file: Memfd(file), ranks, starts })
     }
 
     /// # Safety
     /// The layout must have `len` values of `T`, which is made of atomics, at `start`.
     unsafe fn array<T>(&self, start: usize, len: usize) -> &[T] {
-        // SAFETY: the caller vouches for the place, and the file holds only zeros and what these atomics have stored.
+        // SAFETY: the caller guarantees the offset and the length, and the file holds only zeros and what these atomics
+        // have stored.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(start).cast(), len) }
     }
 
@@ -261,18 +269,18 @@ impl Segment {
         unsafe { self.array(self.starts[1], self.ranks) }
     }
 
-    /// The place of the `number`th letter from one rank to another. A sender is at most one letter ahead of its reader,
-    /// so each pair alternates between two places.
-    pub(super) fn letter(&self, from: usize, to: usize, number: u32) -> &Letter {
+    /// The `number`th step signal from one rank to another. A sender is at most one signal ahead of its reader, so each
+    /// pair of ranks alternates between two entries.
+    pub(super) fn step_signal(&self, from: usize, to: usize, number: u32) -> &StepSignal {
         // SAFETY: as in `layout`.
-        let letters = unsafe { self.array(self.starts[2], 2 * self.ranks * self.ranks) };
-        &letters[2 * (from * self.ranks + to) + number as usize % 2]
+        let step_signals = unsafe { self.array(self.starts[2], 2 * self.ranks * self.ranks) };
+        &step_signals[2 * (from * self.ranks + to) + number as usize % 2]
     }
 
-    pub(super) fn mailbox(&self, from: usize, to: usize, backward: bool) -> &Mailbox {
+    pub(super) fn channel_state(&self, from: usize, to: usize, backward: bool) -> &ChannelState {
         // SAFETY: as in `layout`.
-        let mailboxes = unsafe { self.array(self.starts[3], 2 * self.ranks * self.ranks) };
-        &mailboxes[2 * (from * self.ranks + to) + usize::from(backward)]
+        let channel_states = unsafe { self.array(self.starts[3], 2 * self.ranks * self.ranks) };
+        &channel_states[2 * (from * self.ranks + to) + usize::from(backward)]
     }
 
     /// The file, which holds the messages after its mapped part.
@@ -280,7 +288,7 @@ impl Segment {
         &self.file.0
     }
 
-    /// The start of this many bytes of the file, which are the caller's for good.
+    /// Allocates this many bytes of the file, which are never freed, and returns their offset.
     pub(super) fn claim(&self, bytes: u64) -> u64 {
         self.map.len() as u64 + self.header().claimed.fetch_add(bytes, SeqCst)
     }
@@ -297,10 +305,14 @@ impl Segment {
 
     pub(super) fn finish(&self, rank: usize) {
         self.statuses()[rank].finished.store(true, SeqCst);
-        self.statuses().iter().filter(|status| status.sleeps_for.load(SeqCst) == rank + 1).for_each(RankStatus::ring);
+        for status in self.statuses() {
+            if status.waiting_for.load(SeqCst) == rank + 1 {
+                status.wake();
+            }
+        }
     }
 
-    /// Ends the job, and returns its first failure: this one, unless another came before.
+    /// Ends the job, and returns its first failure: `error`, unless another came before.
     pub(crate) fn fail(&self, error: Error) -> Error {
         if let Err(first) = self.check() {
             return first;
@@ -313,7 +325,9 @@ impl Segment {
         failure.rank.store(rank.map_or(0, |rank| rank + 1), SeqCst);
         failure.cause.set(&cause);
         let _ = self.header().failed.compare_exchange(0, i + 1, SeqCst, SeqCst);
-        self.statuses().iter().for_each(RankStatus::ring);
+        for status in self.statuses() {
+            status.wake();
+        }
         self.check().err().unwrap_or(error)
     }
 
@@ -325,6 +339,6 @@ impl Segment {
     }
 }
 
-fn misfit() -> io::Error {
+fn wrong_size() -> io::Error {
     io::Error::other("it has another size than this program expects")
 }

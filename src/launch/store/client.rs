@@ -13,7 +13,7 @@ use crate::{Error, Result};
 pub(in crate::launch) struct Client(Mutex<BufReader<TcpStream>>);
 
 impl Client {
-    /// Introduces this rank. Only that has a `timeout`; the job's `Board` limits the later waits.
+    /// Sends this rank's handshake. `timeout` applies only to the handshake; the `JobStore` limits later waits.
     pub fn join(stream: TcpStream, member: &Member, timeout: Duration) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(timeout))?;
@@ -23,7 +23,7 @@ impl Client {
         Ok(Self(Mutex::new(BufReader::new(stream))))
     }
 
-    fn ask(&self, request: &Request) -> Result<Reply> {
+    fn call(&self, request: &Request) -> Result<Reply> {
         let mut stream = self.0.lock();
         let reply = send(stream.get_ref(), request).and_then(|()| receive(&mut *stream));
         reply.map_err(|error| Error::Job(format!("the connection to the job's store broke: {error}")))
@@ -32,15 +32,15 @@ impl Client {
 
 impl KeyValue for Client {
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.ask(&Request::Get { key: key.into() })
+        self.call(&Request::Get { key: key.into() })
     }
 
     fn set(&self, key: &str, expected: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
         let (expected, value) = (expected.map(Vec::from), value.map(Vec::from));
-        self.ask(&Request::Set { key: key.into(), expected, value }).map(drop)
+        self.call(&Request::Set { key: key.into(), expected, value }).map(drop)
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        Ok(counter(self.ask(&Request::Add { key: key.into(), amount })?.as_deref()))
+        Ok(counter(self.call(&Request::Add { key: key.into(), amount })?.as_deref()))
     }
 }

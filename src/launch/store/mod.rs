@@ -1,7 +1,7 @@
 //! The store that rank 0 serves to the ranks of a joined job.
 //!
-//! c10d's own accepts any connection for as long as it lives. This one admits one connection for each rank, and stops
-//! listening when the last has joined.
+//! c10d's `TCPStore` accepts any connection for as long as it lives. This store admits one connection for each rank,
+//! and stops listening when the last rank has joined.
 
 mod client;
 mod protocol;

@@ -5,10 +5,10 @@ use std::io::{self, Read, Write};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Who a connection says that it is.
+/// The handshake: which rank of which job a connection claims to be.
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::launch) struct Member {
-    /// The starter's name for the job, if it has one.
+    /// The name that srun or mpirun gave the job, or empty.
     pub job: String,
     pub rank: usize,
     pub size: usize,

@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use super::protocol::{Admission, Member, Reply, Request, counter, receive, send};
 
 /// The most bytes that are read from a connection before it is admitted.
-const LONGEST_INTRODUCTION: u64 = 4096;
+const LONGEST_HANDSHAKE: u64 = 4096;
 const POLL: Duration = Duration::from_millis(5);
 
 /// Listens on the addresses of this machine that `host` names. `is_one_host` says that all ranks are known to run here.
 ///
-/// It takes all interfaces only where the other hosts' way in is unknown: `host` is translated to this machine by the network,
-/// or is the machine's own name and stands for a loopback address here, as on Debian.
+/// Listens on all interfaces only if the address that other hosts will use is unknown. That is so if the network
+/// translates `host` to this machine, or if `host` is the machine's own name and resolves to a loopback address here,
+/// as on Debian.
 pub(in crate::launch) fn listen(host: &str, port: u16, is_one_host: bool) -> io::Result<Vec<TcpListener>> {
     let mut addresses = Vec::from_iter((host, port).to_socket_addrs()?);
     addresses.sort();
@@ -42,31 +43,33 @@ pub(in crate::launch) fn listen(host: &str, port: u16, is_one_host: bool) -> io:
 }
 
 fn listen_everywhere(port: u16) -> io::Result<Vec<TcpListener>> {
-    // On Linux the first takes IPv4 too.
+    // On Linux the IPv6 address accepts IPv4 too.
     let addresses = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))];
     Ok(vec![TcpListener::bind(&addresses[..])?])
 }
 
 /// Serves the job of `own`, on threads that last as long as their connections.
 pub(in crate::launch) fn serve(listeners: Vec<TcpListener>, own: Member) -> io::Result<()> {
-    listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
-    let lobby = Mutex::new(Lobby { listeners, ..Lobby::default() });
-    let server = Arc::new(Server { own, lobby, keys: Mutex::default() });
+    for listener in &listeners {
+        listener.set_nonblocking(true)?;
+    }
+    let sockets = Mutex::new(Sockets { listeners, ..Sockets::default() });
+    let server = Arc::new(Server { own, sockets, keys: Mutex::default() });
     thread::Builder::new().name("store".into()).spawn(move || server.accept_all()).map(drop)
 }
 
 struct Server {
     own: Member,
-    lobby: Mutex<Lobby>,
+    sockets: Mutex<Sockets>,
     keys: Mutex<HashMap<String, Vec<u8>>>,
 }
 
-/// Who is connected.
+/// The server's listeners and connections.
 #[derive(Default)]
-struct Lobby {
+struct Sockets {
     /// Empty once all ranks have joined.
     listeners: Vec<TcpListener>,
-    /// Those that are open, by their number.
+    /// The open connections, by their number.
     connections: HashMap<u64, Arc<TcpStream>>,
     /// The number of the first connection that named each rank.
     ranks: HashMap<usize, u64>,
@@ -75,35 +78,35 @@ struct Lobby {
 impl Server {
     fn accept_all(self: Arc<Self>) {
         for number in 0.. {
-            let mut lobby = self.lobby.lock();
-            if lobby.listeners.is_empty() {
+            let mut sockets = self.sockets.lock();
+            if sockets.listeners.is_empty() {
                 return;
             }
-            let Some((stream, _)) = lobby.listeners.iter().find_map(|listener| listener.accept().ok()) else {
-                drop(lobby);
+            let Some((stream, _)) = sockets.listeners.iter().find_map(|listener| listener.accept().ok()) else {
+                drop(sockets);
                 thread::sleep(POLL);
                 continue;
             };
             let (server, stream) = (self.clone(), Arc::new(stream));
-            lobby.connections.insert(number, stream.clone());
+            sockets.connections.insert(number, stream.clone());
             // Without a thread the connection stays unanswered, and its rank reports that.
             let _ = thread::Builder::new().name("store".into()).spawn(move || {
-                let _ = server.attend(number, &stream);
-                server.lobby.lock().connections.remove(&number);
+                let _ = server.serve_connection(number, &stream);
+                server.sockets.lock().connections.remove(&number);
             });
         }
     }
 
-    /// Returns when the connection ends.
-    fn attend(&self, number: u64, stream: &TcpStream) -> io::Result<()> {
+    /// Serves one connection until it ends.
+    fn serve_connection(&self, number: u64, stream: &TcpStream) -> io::Result<()> {
         stream.set_nodelay(true)?;
-        let admission = self.admit(number, &receive(stream.take(LONGEST_INTRODUCTION))?);
+        let admission = self.admit(number, &receive(stream.take(LONGEST_HANDSHAKE))?);
         send(stream, &admission)?;
         let mut requests = BufReader::new(stream);
         while admission.is_ok() {
             let request = receive(&mut requests)?;
             // A connection that was shut down may still have requests queued.
-            if !self.lobby.lock().connections.contains_key(&number) {
+            if !self.sockets.lock().connections.contains_key(&number) {
                 break;
             }
             send(stream, &self.answer(request))?;
@@ -111,7 +114,8 @@ impl Server {
         Ok(())
     }
 
-    /// A second process with one rank is admitted for now, so that all ranks learn of the mistake.
+    /// A second process that claims the same rank is admitted until all ranks have joined, so that they learn of the
+    /// mistake.
     fn admit(&self, number: u64, member: &Member) -> Admission {
         let Member { job, size, .. } = &self.own;
         if member.job != *job {
@@ -120,7 +124,7 @@ impl Server {
         if member.rank >= *size {
             return Err(format!("this rank has WORLD_SIZE {}, but rank 0 has {size}", member.size));
         }
-        let Lobby { listeners, connections, ranks } = &mut *self.lobby.lock();
+        let Sockets { listeners, connections, ranks } = &mut *self.sockets.lock();
         if listeners.is_empty() {
             return Err("all its ranks have joined".into());
         }
@@ -128,8 +132,8 @@ impl Server {
         if ranks.len() == *size {
             listeners.clear();
             let of_ranks = HashSet::<_>::from_iter(ranks.values());
-            for (_, stranger) in connections.extract_if(|number, _| !of_ranks.contains(number)) {
-                let _ = stranger.shutdown(Shutdown::Both);
+            for (_, other) in connections.extract_if(|number, _| !of_ranks.contains(number)) {
+                let _ = other.shutdown(Shutdown::Both);
             }
         }
         Ok(())

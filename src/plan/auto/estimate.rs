@@ -6,8 +6,8 @@ use crate::Plan;
 
 /// A mesh with its plans, for a [`Workload`](crate::Workload). It prints as Rust.
 ///
-/// Three names of axes mean something. `"dp"` shards dim 0 of each micro-batch, `"cp"` shards dim 1, and the micro-batches run
-/// through [`Mesh::pipeline`](crate::Mesh::pipeline) along `"pp"`.
+/// Three axis names are special. `"dp"` shards dim 0 of each micro-batch, `"cp"` shards dim 1, and the micro-batches
+/// run through [`Mesh::pipeline`](crate::Mesh::pipeline) along `"pp"`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setup {
@@ -20,13 +20,13 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// With the batch in one part.
+    /// A setup with one micro-batch.
     pub fn new(axes: &[(&str, usize)], plans: impl IntoIterator<Item = Plan>) -> Self {
         let axes = axes.iter().map(|&(name, size)| (name.into(), size)).collect();
         Self { axes, plans: plans.into_iter().collect(), micro_batches: 1 }
     }
 
-    /// With the batch in this many parts.
+    /// Splits the batch into this many micro-batches.
     #[must_use]
     pub fn micro_batches(self, count: usize) -> Self {
         Self { micro_batches: count, ..self }
@@ -36,29 +36,31 @@ impl Setup {
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "let mesh = world.mesh(&{:?})?;", self.axes)?;
-        self.plans.iter().try_for_each(|plan| writeln!(f, "{plan}\n    .apply(&mut vs, &mesh)?;"))?;
+        for plan in &self.plans {
+            writeln!(f, "{plan}\n    .apply(&mut vs, &mesh)?;")?;
+        }
         write!(f, "let micro_batches = {};", self.micro_batches)
     }
 }
 
-/// What a training step takes of a rank. It prints as a table.
+/// What a training step costs a rank. It prints as a table.
 ///
-/// Memory is the bytes of tensors on the rank with the highest peak. The parts are at their largest at different moments, and
-/// kernels have results that soon go, so the peak is not their sum.
+/// Memory is the bytes of tensors on the rank with the highest peak. The parts are at their largest at different
+/// moments, and kernels have short-lived results, so the peak is not the sum of the parts.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// This rank's part of the variables.
+    /// The rank's shards of the variables.
     pub weights: usize,
-    /// Its part of their gradients.
+    /// The rank's shards of the gradients.
     pub gradients: usize,
     /// AdamW's two moments.
     pub optimizer: usize,
-    /// The most that forward passes have left for backward, with casts and gathered weights.
+    /// The most that forward passes have saved for backward, including casts and gathered weights.
     pub activations: usize,
     /// The most at any moment.
     pub peak: usize,
-    /// For each axis that has any, in the mesh's order, and then for `"world"`.
+    /// One entry for each axis that has collectives, in the mesh's order, and then one for `"world"`.
     pub traffic: Vec<Traffic>,
     pub(super) multiplications: f64,
 }
@@ -69,7 +71,7 @@ pub struct Estimate {
 pub struct Traffic {
     /// The axis's name.
     pub axis: String,
-    /// How many there are.
+    /// The number of collectives.
     pub collectives: usize,
     /// The sum of their [`bytes`](crate::Collective::bytes).
     pub bytes: usize,
@@ -98,8 +100,9 @@ impl fmt::Display for Estimate {
             writeln!(f, "{name:<12} {:>12}", in_units(bytes))?;
         }
         write!(f, "\n{:<12} {:>12} {:>12}", "axis", "bytes", "collectives")?;
-        self.traffic
-            .iter()
-            .try_for_each(|it| write!(f, "\n{:<12} {:>12} {:>12}", it.axis, in_units(it.bytes), it.collectives))
+        for Traffic { axis, collectives, bytes } in &self.traffic {
+            write!(f, "\n{axis:<12} {:>12} {collectives:>12}", in_units(*bytes))?;
+        }
+        Ok(())
     }
 }

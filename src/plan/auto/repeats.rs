@@ -2,7 +2,7 @@
 
 use crate::graph::{Graph, Node, Source};
 
-/// How many later calls like it are tried as the same place in the next layer.
+/// For each call, how many similar later calls are tried as its counterpart in the next layer.
 const LIKE_CALLS: usize = 12;
 
 /// Each of the `length` calls from `start` is like the one `period` later.
@@ -13,16 +13,17 @@ struct Run {
     period: usize,
 }
 
-/// The graph without the middle of its longest run of equal layers, and for each variable the one whose placement it takes.
+/// The graph without the middle of its longest run of equal layers. Also returns each variable's *representative*, the
+/// variable whose placement it takes.
 pub(super) fn shortened(full: &Graph) -> (Graph, Vec<usize>) {
     let Run { start, length, period } = longest_run(full);
-    let mut leaders = Vec::from_iter(0..full.variables.len());
+    let mut representatives = Vec::from_iter(0..full.variables.len());
     for index in start..start + length {
         for (earlier, later) in full.nodes[index].variables().zip(full.nodes[index + period].variables()) {
-            leaders[later] = leaders[earlier];
+            representatives[later] = representatives[earlier];
         }
     }
-    // The first period stays, and so does the last whole one. Of 5 layers with 10 calls each, `10..40` go.
+    // Keep the first period and the last whole one. Of 5 layers with 10 calls each, calls `10..40` are dropped.
     let dropped = start + period..start + period * (length / period.max(1)).max(1);
     let moved = |source| match source {
         Source::Result(call, index) if call >= dropped.end => Source::Result(call - dropped.len(), index),
@@ -35,7 +36,7 @@ pub(super) fn shortened(full: &Graph) -> (Graph, Vec<usize>) {
     for source in short.nodes.iter_mut().flat_map(|node| &mut node.call.inputs) {
         *source = moved(*source);
     }
-    (short, leaders)
+    (short, representatives)
 }
 
 fn longest_run(graph: &Graph) -> Run {
@@ -64,7 +65,7 @@ fn longest_run(graph: &Graph) -> Run {
     best
 }
 
-/// Whether the call at `index` is like the one `period` later, and reads like tensors.
+/// True if the call at `index` and the call `period` later have the same op and shapes, and read corresponding tensors.
 fn is_repeated(Graph { nodes: calls, variables, inputs, .. }: &Graph, index: usize, period: usize) -> bool {
     let (first, second): (&Node, &Node) = (&calls[index], &calls[index + period]);
     let are_alike = |a: Source, b: Source| match (a, b) {

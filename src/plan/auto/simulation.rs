@@ -1,12 +1,15 @@
-//! Runs one rank of a job that does not exist.
+//! Simulates one rank of a job whose other ranks do not exist.
+//!
+//! In fake mode the allocator gives the thread zero pages that are never touched, and the [`Meter`] counts them. So a
+//! simulation measures the memory of a model that would not fit on this machine.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tch::Device;
 
-use super::alone::Alone;
-use crate::comm::{Endpoint, JobKind, Links, Segment, Settings};
+use super::fake_backend::FakeBackend;
+use crate::comm::{Communicator, Endpoint, JobKind, Segment, Settings};
 use crate::ffi::Meter;
 use crate::graph::check_shapes_known;
 use crate::trace::Recorder;
@@ -15,23 +18,27 @@ use crate::{Error, Mesh, Result, World, context, dispatch, launch};
 /// The engine looks at every rank's shard, so its time grows with their number.
 const MOST_RANKS: usize = 1 << 16;
 
-/// The number of ranks on a mesh with these sizes, if it can be rehearsed.
+/// The number of ranks on a mesh with these sizes. Fails if that many cannot be simulated.
 pub(super) fn ranks_of(op: &str, sizes: impl IntoIterator<Item = usize>) -> Result<usize> {
     let ranks = sizes.into_iter().fold(1, usize::saturating_mul);
-    let problem = || Error::invalid(op, format!("it takes 1 to {MOST_RANKS} ranks, not {ranks}"));
-    (1..=MOST_RANKS).contains(&ranks).then_some(ranks).ok_or_else(problem)
+    if !(1..=MOST_RANKS).contains(&ranks) {
+        return Err(Error::invalid(op, format!("it takes 1 to {MOST_RANKS} ranks, not {ranks}")));
+    }
+    Ok(ranks)
 }
 
-/// Runs `f` dry, as this rank of a mesh with these axes. It gets a thread of its own, and so none of the caller's scopes.
+/// Runs `f` in fake mode, as this rank of a mesh with these axes. `f` gets a thread of its own, and so none of the
+/// caller's scopes.
 pub(super) fn simulate_rank<T: Send>(
     op: &str,
     axes: &[(&str, usize)],
     rank: usize,
     f: impl FnOnce(&Mesh, &Meter) -> Result<T> + Send,
 ) -> Result<T> {
-    let (size, meter) = (ranks_of(op, axes.iter().map(|&(_, size)| size))?, Meter::default());
+    let size = ranks_of(op, axes.iter().map(|&(_, size)| size))?;
+    let meter = Meter::default();
     dispatch::install_fake_mode()?;
-    let alone = || {
+    let run = || {
         let settings = Settings {
             device: Device::Cpu,
             share_gpu: false,
@@ -42,17 +49,19 @@ pub(super) fn simulate_rank<T: Send>(
             overlap: true,
             kind: JobKind::Joined,
         };
-        let host = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
-        // Only rank 0 logs, and a search tries many layouts that it would warn of.
+        let endpoint = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
+        // Give the recorder a rank other than 0, which alone logs. A search tries many layouts that would cause
+        // warnings.
         let recorder = Recorder::new(usize::MAX);
         recorder.adopt_thread();
-        let links = Links { rank, size, settings, recorder, host, network: Some(Arc::new(Alone)) };
-        let world = context::enter(World::new(links, 0));
+        let communicator =
+            Communicator { rank, size, settings, recorder, endpoint, network: Some(Arc::new(FakeBackend)) };
+        let world = context::enter(World::new(communicator, 0));
         let result = meter.run(|| f(&world.mesh(axes)?, &meter));
         dispatch::forget();
         result
     };
-    let outcome = std::thread::scope(|scope| scope.spawn(|| launch::quietly(alone)).join());
+    let outcome = std::thread::scope(|scope| scope.spawn(|| launch::quietly(run)).join());
     check_shapes_known(op, &meter)?;
     outcome.unwrap_or_else(|panic| Err(Error::invalid(op, format!("the step panicked: {}", launch::cause_of(&*panic)))))
 }

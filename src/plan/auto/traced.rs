@@ -15,9 +15,10 @@ use crate::{Mesh, Placement, Plan, Result, dispatch};
 impl Plan {
     /// Finds a tensor-parallel plan along `axis` for the step whose forward pass is `loss`.
     ///
-    /// It calls `loss` once, and what follows from the variables has shapes there but no values. So nothing is computed, drawn or
-    /// written, and a [`deferred`](crate::deferred) model stays deferred. It does not communicate, and every rank gets the same plan.
-    /// An op whose shapes depend on values is an error that names it. Print the plan to get it as Rust.
+    /// It calls `loss` once, and every tensor that is computed from the variables is then fake: it has a shape but no
+    /// values. So nothing is computed, drawn or written, and a [`deferred`](crate::deferred) model stays deferred. The
+    /// call does not communicate, and every rank gets the same plan. An op whose shapes depend on values is an error
+    /// that names the op. Print the plan to get it as Rust.
     ///
     /// ```
     /// use tch::{Device, Tensor, kind::FLOAT_CPU, nn};
@@ -42,9 +43,9 @@ impl Plan {
 pub(super) struct TracedStep {
     op: &'static str,
     pub graph: Graph,
-    /// Per variable. A tied one has several.
+    /// Each variable's names. A tied variable has several.
     pub names: Vec<Vec<String>>,
-    /// Per variable.
+    /// The name of each variable's layer.
     pub layers: Vec<String>,
     trains: Vec<bool>,
 }
@@ -54,7 +55,7 @@ impl TracedStep {
         dispatch::install_fake_mode()?;
         let variables = Variable::all(&vs.variables_);
         let graph = trace_step(op, &Vec::from_iter(variables.iter().map(|it| &it.tensor)), loss)?;
-        // Frozen weights count too, since the search reads their layouts off their gradients.
+        // Frozen weights get gradients too, since the search reads their layouts off their gradients.
         let is_weight = |it: &Variable, is_written: bool| it.group.is_some() || it.tensor.dim() == 2 && !is_written;
         let trains = variables
             .iter()
@@ -77,11 +78,12 @@ impl TracedStep {
         }
         let layouts = layouts(self.op, &self.graph, &self.trains, (axis, ranks))?;
         let placements = Vec::from_iter(self.names.iter().zip(layouts).map(|(names, it)| (names, it.placements()[0])));
-        let (mut serves, mut written) = (BTreeMap::new(), BTreeSet::new());
+        let mut is_uniform = BTreeMap::new();
+        let mut written = BTreeSet::new();
         for &(names, placement) in placements.iter().filter(|(_, it)| *it != Placement::Replicate) {
-            // One entry stands for all layers if all that it matches are placed alike.
+            // Use one wildcard entry for all layers, if all the variables that it matches have the same placement.
             let wide = for_any_number(&names[0]);
-            let is_alike = *serves.entry(wide.clone()).or_insert_with(|| {
+            let is_alike = *is_uniform.entry(wide.clone()).or_insert_with(|| {
                 let glob = Glob::new(&wide).expect("the name is escaped").compile_matcher();
                 let mut matched = placements.iter().filter(|(names, _)| names.iter().any(|it| glob.is_match(it)));
                 matched.all(|(_, other)| *other == placement)

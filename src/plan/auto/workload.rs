@@ -1,4 +1,7 @@
-//! A model and a batch, and the rehearsal of their training step.
+//! A model and a batch, and the simulation of their training step.
+//!
+//! A pipeline is simulated until it is full, and then for one more micro-batch. The remaining micro-batches count as
+//! multiples of that last one.
 
 use std::ops::Range;
 
@@ -19,7 +22,8 @@ const OP: &str = "estimate";
 
 type Loss<'a> = Box<dyn Fn(&[Tensor]) -> Tensor + 'a>;
 
-/// A model and the shape of its batch, of which to ask what a mesh of any size would cost. No ranks run, and no kernels.
+/// A model and the shape of its batch, for estimating what a step would cost on a mesh of any size. No ranks and no
+/// kernels run.
 ///
 /// The step is forward and backward of each micro-batch, and then [`AdamW::clip_and_step`].
 ///
@@ -67,7 +71,10 @@ impl<'a> Workload<'a> {
         let first = shapes.first().and_then(|it| it.first());
         let is_sound = shapes.iter().all(|it| it.first() == first && it.iter().all(|&size| size > 0));
         let problem = || format!("a batch needs tensors with elements and the same size in dim 0, not {shapes:?}");
-        first.filter(|_| is_sound).map(|&it| it as usize).ok_or_else(|| Error::invalid(op, problem()))
+        match first {
+            Some(&samples) if is_sound => Ok(samples as usize),
+            _ => Err(Error::invalid(op, problem())),
+        }
     }
 
     fn micro_batch(&self, samples: usize) -> Result<Vec<Tensor>> {
@@ -83,7 +90,7 @@ impl<'a> Workload<'a> {
         (vs, loss)
     }
 
-    /// A forward pass on as few samples as any model takes. Batch norm needs two.
+    /// Traces a forward pass on the fewest samples that any model accepts. That is two, because of batch norm.
     pub(super) fn traced(&self, op: &'static str) -> Result<TracedStep> {
         let samples = self.samples(op)?.min(2);
         simulate_rank(op, &[(op, 1)], 0, |_, _| {
@@ -94,13 +101,13 @@ impl<'a> Workload<'a> {
 
     /// As [`estimate`](Self::estimate), for a batch of this many samples.
     pub(super) fn estimate_for(&self, samples: usize, setup: &Setup) -> Result<Estimate> {
-        let (axes, count) =
-            (Vec::from_iter(setup.axes.iter().map(|(name, size)| (&**name, *size))), setup.micro_batches);
+        let axes = Vec::from_iter(setup.axes.iter().map(|(name, size)| (&**name, *size)));
+        let count = setup.micro_batches;
         if !(1..=samples).contains(&count) {
             return Err(Error::invalid(OP, format!("a batch of {samples} cannot be split into {count} micro-batches")));
         }
         ranks_of(OP, axes.iter().map(|&(_, size)| size))?;
-        // Along any other axis the first rank has the largest shards.
+        // Simulate one rank of each pipeline stage. Along every other axis the first rank has the largest shards.
         let from_stages = Vec::from_iter(axes.iter().skip_while(|(name, _)| *name != "pp").map(|&(_, size)| size));
         let (&stages, later) = from_stages.split_first().unwrap_or((&1, &[]));
         let of_stage = |stage: usize| {
@@ -111,7 +118,7 @@ impl<'a> Workload<'a> {
         let of_half = |first: usize| (first..stages).step_by(2).map(of_stage).collect::<Result<Vec<_>>>();
         let all = std::thread::scope(|scope| {
             let odd = scope.spawn(|| of_half(1));
-            Ok::<_, Error>([of_half(0)?, odd.join().expect("a rehearsal catches its panics")?].concat())
+            Ok::<_, Error>([of_half(0)?, odd.join().expect("a simulation catches its panics")?].concat())
         })?;
         let busiest = |axis: &str| {
             all.iter()
@@ -124,7 +131,7 @@ impl<'a> Workload<'a> {
     }
 }
 
-/// One rank's part of a rehearsed job.
+/// One rank of a simulated job.
 struct Rank<'a, 'model> {
     workload: &'a Workload<'model>,
     mesh: &'a Mesh,
@@ -134,36 +141,39 @@ struct Rank<'a, 'model> {
     optimizer: AdamW,
 }
 
-/// What a step has shown.
+/// The measurements of one step.
 #[derive(Default)]
 struct Step {
     gradients: usize,
-    /// The most that was held at the end of a forward pass, without the gradients.
+    /// The most bytes that were held at the end of a forward pass, without the gradients.
     after_forward: usize,
-    /// Among its collectives, those between the starts of the last two forward passes.
+    /// The indices of the step's collectives between the starts of the last two forward passes.
     last_round: Range<usize>,
 }
 
 impl<'a, 'model> Rank<'a, 'model> {
     fn new(workload: &'a Workload<'model>, setup: &Setup, mesh: &'a Mesh, meter: &'a Meter) -> Result<Self> {
         let (mut vs, loss) = workload.build();
-        let replicated = Plan::new(&mesh.names()[0]);
-        setup
-            .plans
-            .iter()
-            .chain(setup.plans.is_empty().then_some(&replicated))
-            .try_for_each(|it| it.apply(&mut vs, mesh))?;
+        if setup.plans.is_empty() {
+            // An empty plan replicates every variable.
+            Plan::new(&mesh.names()[0]).apply(&mut vs, mesh)?;
+        }
+        for plan in &setup.plans {
+            plan.apply(&mut vs, mesh)?;
+        }
         let variables = Variable::all(&vs.variables_);
-        variables.iter().try_for_each(|it| deferred::realize_empty(&it.tensor))?;
+        for variable in &variables {
+            deferred::realize_empty(&variable.tensor)?;
+        }
         Ok(Self { workload, mesh, meter, loss, variables, optimizer: AdamW::new(&vs, nn::AdamW::default(), 1e-3)? })
     }
 
-    /// This rank runs `ahead` forward passes before its first backward.
+    /// Estimates a step of `count` micro-batches. This rank runs `ahead` forward passes before its first backward pass.
     fn estimate(mut self, samples: usize, count: usize, ahead: usize) -> Result<Estimate> {
         // Once the pipeline is full, each further micro-batch of one size repeats the last.
         let run = if samples.is_multiple_of(count) { count.min(ahead + 2) } else { count };
         let sizes = Vec::from_iter((0..run).map(|index| (samples + count - 1 - index) / count));
-        // The first step makes the optimizer's state, and teaches the units their order.
+        // A warm-up step makes the optimizer's state, and lets FSDP learn its prefetch order.
         self.step(&sizes[..1])?;
         let mut usage = self.meter.usage();
         let before = usage.held;
@@ -179,14 +189,16 @@ impl<'a, 'model> Rank<'a, 'model> {
             // A pipeline ends by sharing a few numbers for each micro-batch.
             let bytes = if (*kind, &**op) == (AllGather, "pipeline") { bytes / run * count } else { *bytes };
             for total in traffic.iter_mut().filter(|it| it.axis == *axis) {
-                (total.collectives, total.bytes) = (total.collectives + times, total.bytes + times * bytes);
+                total.collectives += times;
+                total.bytes += times * bytes;
             }
         }
         traffic.retain(|it| it.collectives > 0);
         let states = self.variables.iter().filter_map(|it| self.optimizer.state(it.name()));
         let optimizer = bytes(states.flat_map(|it| &it.moments).map(Tensor::shallow_clone))?;
         let weights = bytes(self.variables.iter().map(|it| it.tensor.shallow_clone()))?;
-        let (usage, activations) = (self.meter.usage(), after_forward.saturating_sub(before));
+        let usage = self.meter.usage();
+        let activations = after_forward.saturating_sub(before);
         Ok(Estimate {
             weights,
             gradients,
@@ -200,7 +212,8 @@ impl<'a, 'model> Rank<'a, 'model> {
 
     /// Trains on micro-batches with these numbers of samples.
     fn step(&mut self, sizes: &[usize]) -> Result<Step> {
-        let (mesh, mut step) = (self.mesh, Step::default());
+        let mesh = self.mesh;
+        let mut step = Step::default();
         let is_split = |axis: &str| mesh.size(axis).is_ok_and(|ranks| ranks > 1);
         let shard = |tensor: Tensor| {
             let dims =
@@ -212,14 +225,17 @@ impl<'a, 'model> Rank<'a, 'model> {
         let gradients = || bytes(self.variables.iter().map(|it| it.tensor.grad()));
         let mut forward = |index: usize| {
             step.last_round = step.last_round.end..mesh.world().recorder().collectives();
-            let (loss, gradients) = ((self.loss)(&batches[index]), gradients().unwrap_or(0));
+            let loss = (self.loss)(&batches[index]);
+            let gradients = gradients().unwrap_or(0);
             step.after_forward = step.after_forward.max(self.meter.usage().held.saturating_sub(gradients));
             loss
         };
         if is_split("pp") {
             mesh.pipeline("pp", batches.len(), forward)?;
         } else {
-            (0..batches.len()).try_for_each(|index| forward(index).f_backward())?;
+            for index in 0..batches.len() {
+                forward(index).f_backward()?;
+            }
         }
         step.gradients = gradients()?;
         self.optimizer.clip_and_step(1.0).map(drop)?;
@@ -228,7 +244,7 @@ impl<'a, 'model> Rank<'a, 'model> {
     }
 }
 
-/// Of this rank's parts of these tensors, some of which may be undefined.
+/// The total bytes of this rank's shards of these tensors, some of which may be undefined.
 fn bytes(tensors: impl Iterator<Item = Tensor>) -> Result<usize> {
     let of = |tensor: Tensor| {
         let local = Sharded::of(&tensor)?.map_or(tensor, |it| it.shard.local().shallow_clone());

@@ -1,12 +1,12 @@
-//! Chooses the back ends of each group.
+//! Makes a rank's groups, and chooses the back ends of each.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tch::Device;
 
-use super::backend::{Backend, Connector, Notice};
-use super::group::{Group, Seat};
+use super::backend::{Backend, Connector, PostedFingerprint};
+use super::group::{Group, GroupContext};
 use super::settings::Settings;
 use super::shared::{Endpoint, Shared};
 use crate::divergence::{Cursor, InputLog, Report, Verdict};
@@ -15,31 +15,38 @@ use crate::trace::Recorder;
 use crate::{Error, Result};
 
 /// One rank's connections to the others.
-pub(crate) struct Links {
+pub(crate) struct Communicator {
     pub rank: usize,
     pub size: usize,
     pub settings: Settings,
     pub recorder: Arc<Recorder>,
-    pub host: Arc<Endpoint>,
+    /// This rank's end of its machine's shared memory, which also holds the job's first failure.
+    pub endpoint: Arc<Endpoint>,
     /// Present in a joined job, and when ranks have GPUs of their own or c10d is forced.
     pub network: Option<Arc<dyn Connector>>,
 }
 
-impl Links {
-    /// The group of these ranks, of which this rank is one. Making it does not communicate.
+impl Communicator {
+    /// The group of these ranks, which include this rank. Making a group does not communicate.
     pub(crate) fn group(&self, axis: &str, members: Vec<usize>, inputs: &Arc<InputLog>) -> Group {
         let (network, device) = (self.network.as_ref(), self.settings.device);
-        let cpu: Arc<dyn Backend> = match Shared::new(&self.host, &members) {
+        let cpu: Arc<dyn Backend> = match Shared::new(&self.endpoint, &members) {
             Some(shared) if network.is_none() || !self.settings.force_c10d => Arc::new(shared),
             _ => network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu),
         };
         let gpu = network.filter(|_| self.settings.uses_nccl()).map(|network| network.backend(&members, device));
-        let (host, recorder, inputs) = (self.host.clone(), self.recorder.clone(), inputs.clone());
-        Group::new(axis, members, cpu, gpu, Seat { rank: self.rank, settings: self.settings, host, recorder, inputs })
+        let (endpoint, recorder, inputs) = (self.endpoint.clone(), self.recorder.clone(), inputs.clone());
+        Group::new(
+            axis,
+            members,
+            cpu,
+            gpu,
+            GroupContext { rank: self.rank, settings: self.settings, endpoint, recorder, inputs },
+        )
     }
 
-    /// Ends the job if another rank has given other fingerprints for these variables under this topic. It waits for no
-    /// rank: whichever comes later compares. `action` follows a rank's number in the error.
+    /// Ends the job if another rank has posted different fingerprints for these variables under this topic. No rank
+    /// waits: the rank that posts later does the comparison. `action` follows a rank's number in the error.
     pub(crate) fn post_variables(
         &self,
         topic: u64,
@@ -51,7 +58,7 @@ impl Links {
         let mine = Report::new(self.rank, action.into(), fingerprint, inputs, &mut Cursor::default()).about(variables);
         let report = serde_json::to_string(&mine).expect("plain data serializes");
         let Some(first) = self.post(topic, fingerprint, report)? else { return Ok(()) };
-        let error = match serde_json::from_str(&first.account).map(|theirs| Report::judge(&[theirs, mine], inputs)) {
+        let error = match serde_json::from_str(&first.report).map(|theirs| Report::judge(&[theirs, mine], inputs)) {
             Ok(Verdict::Different(error) | Verdict::Fatal(error)) => error,
             Err(_) if first.fingerprint.calls != fingerprint.calls => {
                 let cause = format!(
@@ -60,18 +67,25 @@ impl Links {
                 );
                 Error::Rank { rank: self.rank, cause }
             }
-            // Without the other's report, rounding cannot be ruled out. A later notice will tell.
+            // Without the other rank's report, rounding cannot be ruled out. A later post will tell.
             _ => return Ok(()),
         };
-        Err(self.host.fail(error))
+        Err(self.endpoint.fail(error))
     }
 
-    /// Posts a fingerprint under a topic, and returns the first notice there if that has another.
-    pub(crate) fn post(&self, topic: u64, fingerprint: Fingerprint, report: String) -> Result<Option<Notice>> {
-        let (topic, notice) = (topic.max(1), Notice { rank: self.rank, fingerprint, account: report });
+    /// Posts a fingerprint under a topic. Returns the topic's first post if its fingerprint differs.
+    pub(crate) fn post(
+        &self,
+        topic: u64,
+        fingerprint: Fingerprint,
+        report: String,
+    ) -> Result<Option<PostedFingerprint>> {
+        // Topic 0 marks a free entry in shared memory.
+        let topic = topic.max(1);
+        let posted = PostedFingerprint { rank: self.rank, fingerprint, report };
         let first = match &self.network {
-            Some(network) => network.post(topic, notice)?,
-            None => self.host.post(topic, &notice)?,
+            Some(network) => network.post(topic, posted)?,
+            None => self.endpoint.post(topic, &posted)?,
         };
         Ok(first.filter(|first| first.fingerprint != fingerprint))
     }

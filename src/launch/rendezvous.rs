@@ -1,29 +1,30 @@
-//! This process's place in a job that another program has started, from the environment.
+//! Reads this process's place in a job that another program has started, like c10d's `env://` rendezvous.
 
 use std::time::Duration;
 
 use super::options::{number, variable};
-use super::starters::Task;
+use super::slurm_mpi::Task;
 use crate::{Error, Result};
 
-pub(super) struct Invitation {
+pub(super) struct Rendezvous {
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
-    /// How many ranks run on this host, if the starter says so.
+    /// How many ranks run on this host, if `LOCAL_WORLD_SIZE` says so.
     pub local_size: Option<usize>,
     pub address: String,
     pub port: u16,
     /// The rank that serves the store, unless torchrun's agent does.
     pub server: Option<usize>,
-    /// Keeps a job out of the keys of another that has the same port.
+    /// The job's name, which keeps its keys apart from those of another job on the same port.
     pub job: String,
     /// The program whose variables made these processes one job, unless that is torchrun or the user.
-    starter: Option<&'static str>,
+    started_by: Option<&'static str>,
 }
 
-impl Invitation {
-    /// torchrun's variables count first, since srun may have started torchrun. A [`Task`] stands in for those that are not set.
+impl Rendezvous {
+    /// torchrun's variables take precedence, since srun may have started torchrun. A [`Task`] supplies those that are
+    /// not set.
     pub fn of_this_process() -> Result<Option<Self>> {
         let mut rank = number("RANK")?;
         let positive = |text: &str| text.parse::<i32>().ok().filter(|&n| n > 0).map(|n| n as usize);
@@ -31,10 +32,10 @@ impl Invitation {
         let mut address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
         let mut port =
             variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
-        let (mut local_rank, mut job, mut starter) = (None, String::new(), None);
+        let (mut local_rank, mut job, mut started_by) = (None, String::new(), None);
         let is_complete = rank.is_some() && size.is_some() && address.is_some() && port.is_some();
         if !is_complete && let Some(task) = Task::of_this_process()? {
-            let Task { starter: program, size: tasks, .. } = task;
+            let Task { started_by: program, size: tasks, .. } = task;
             if let Some(size) = size.filter(|&size| size != tasks) {
                 let remedy = "start one for each rank, or unset it";
                 return Err(Error::Job(format!(
@@ -49,7 +50,7 @@ impl Invitation {
             port = Some(port.or(task.port()).ok_or_else(|| unknown("which job they are", "MASTER_PORT"))?);
             address = Some(address.or(task.address).ok_or_else(|| unknown("which host has rank 0", "MASTER_ADDR"))?);
             (rank, size) = (rank.or(Some(task.rank)), Some(tasks));
-            (local_rank, job, starter) = (task.local_rank, task.job.unwrap_or_default(), Some(program));
+            (local_rank, job, started_by) = (task.local_rank, task.job.unwrap_or_default(), Some(program));
         }
         let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
         let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
@@ -64,15 +65,17 @@ impl Invitation {
             return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
         }
         let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
-        let (local_rank, server) = (number("LOCAL_RANK")?.or(local_rank), (agent != Some(true)).then_some(0));
+        let local_rank = number("LOCAL_RANK")?.or(local_rank);
+        let server = (agent != Some(true)).then_some(0);
         let local_size = number("LOCAL_WORLD_SIZE")?;
-        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, starter }))
+        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, started_by }))
     }
 
-    /// The error for a rank that has not come. Tasks that run different programs end here, so it says how to part them.
+    /// The error for a rank that has not joined. Tasks that were meant to run separate programs get this error too, so
+    /// it says how to keep them separate.
     pub fn missing(&self, rank: usize, limit: Duration) -> Error {
         let remedy = "with TCH_DTENSOR_JOIN=0 each starts its own";
-        let hint = |starter| format!("{starter} started {} processes as one job, and {remedy}", self.size);
-        Error::did_not_join(rank, limit, self.starter.map(hint))
+        let hint = |started_by| format!("{started_by} started {} processes as one job, and {remedy}", self.size);
+        Error::did_not_join(rank, limit, self.started_by.map(hint))
     }
 }

@@ -1,31 +1,31 @@
-//! A back end for one rank of a job whose other ranks do not exist. It shows what that rank would send.
+//! The back end of a simulated rank, like PyTorch's `FakeProcessGroup`. A trace still shows what the rank would send.
 
 use std::sync::Arc;
 
 use tch::{Device, Tensor};
 
-use crate::comm::backend::{Backend, Channel, Connector, Notice};
+use crate::comm::backend::{Backend, Channel, Connector, PostedFingerprint};
 use crate::comm::call::CollectiveCall;
 use crate::{Reduce, Result};
 
 /// Moves nothing: reductions keep this rank's term, and whatever would arrive is zeros.
-pub(super) struct Alone;
+pub(super) struct FakeBackend;
 
-fn receive(out: &Tensor) -> Result<()> {
+fn fill_with_zeros(out: &Tensor) -> Result<()> {
     Ok(out.shallow_clone().f_zero_().map(drop)?)
 }
 
-impl Connector for Alone {
-    fn post(&self, _: u64, _: Notice) -> Result<Option<Notice>> {
+impl Connector for FakeBackend {
+    fn post(&self, _: u64, _: PostedFingerprint) -> Result<Option<PostedFingerprint>> {
         Ok(None)
     }
 
     fn backend(&self, _: &[usize], _: Device) -> Arc<dyn Backend> {
-        Arc::new(Alone)
+        Arc::new(FakeBackend)
     }
 }
 
-impl Backend for Alone {
+impl Backend for FakeBackend {
     fn device(&self) -> Device {
         Device::Cpu
     }
@@ -39,15 +39,15 @@ impl Backend for Alone {
     }
 
     fn all_gather(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], out: &Tensor) -> Result<()> {
-        receive(out)
+        fill_with_zeros(out)
     }
 
     fn reduce_scatter(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], _: Reduce, out: &Tensor) -> Result<()> {
-        receive(out)
+        fill_with_zeros(out)
     }
 
     fn all_to_all(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], _: &[usize], out: &Tensor) -> Result<()> {
-        receive(out)
+        fill_with_zeros(out)
     }
 
     fn broadcast(&self, _: &CollectiveCall, _: &Tensor, _: usize) -> Result<()> {
@@ -63,6 +63,7 @@ impl Backend for Alone {
     }
 
     fn receive(&self, _: &CollectiveCall, _: Channel, _: [u64; 2], out: &Tensor) -> Result<bool> {
-        receive(out).map(|()| true)
+        fill_with_zeros(out)?;
+        Ok(true)
     }
 }

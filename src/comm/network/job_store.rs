@@ -1,4 +1,4 @@
-//! The job's keys in a c10d store, through which ranks meet and report failures.
+//! The job's keys in a c10d store, through which ranks rendezvous and report failures.
 
 use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::sync::{Arc, OnceLock};
@@ -14,42 +14,44 @@ use crate::{Error, Result};
 
 type StoreTask = Box<dyn FnOnce() + Send>;
 
-/// A store with a time limit. Its calls have none of their own, so a separate thread makes them, and the caller waits
-/// for that thread's answer until the timeout.
-pub(crate) struct Board {
+/// A c10d store with a key prefix, JSON values and a timeout. The store's own calls have no timeout, so a separate
+/// thread makes them, and the caller waits for that thread's answer until the timeout.
+pub(crate) struct JobStore {
     store: Arc<Store>,
     prefix: String,
     /// The rank that serves the store, unless something outside the job does.
     server: Option<usize>,
     timeout: Duration,
     requests: mpsc::Sender<StoreTask>,
-    /// What went wrong with the store, after which no caller waits for it again.
+    /// The first problem with the store. Once this is set, no caller waits for the store again.
     lost: OnceLock<String>,
 }
 
-impl Board {
+impl JobStore {
     pub(crate) fn new(store: Arc<Store>, prefix: String, server: Option<usize>, timeout: Duration) -> Arc<Self> {
         let (requests, queue) = mpsc::channel::<StoreTask>();
         std::thread::spawn(move || {
             signals::block_on_this_thread();
-            queue.into_iter().for_each(|request| request());
+            for request in queue {
+                request();
+            }
         });
-        Arc::new(Self { store, prefix, server, timeout: Self::patience(timeout), requests, lost: OnceLock::new() })
+        Arc::new(Self { store, prefix, server, timeout: Self::store_timeout(timeout), requests, lost: OnceLock::new() })
     }
 
     /// The keys under `name` in the same store, with a timeout of their own.
-    pub(crate) fn within(&self, name: &str, timeout: Duration) -> Arc<Self> {
+    pub(crate) fn with_prefix(&self, name: &str, timeout: Duration) -> Arc<Self> {
         let (store, prefix) = self.locate(name);
         Self::new(store, prefix, self.server, timeout)
     }
 
     /// How long to wait for the store. A job's short timeout is meant for ranks that stall, and must not fail a store
     /// that is busy for a moment.
-    pub(crate) fn patience(timeout: Duration) -> Duration {
+    pub(crate) fn store_timeout(timeout: Duration) -> Duration {
         timeout.max(Duration::from_secs(3))
     }
 
-    fn ask<T: Send + 'static>(
+    fn call<T: Send + 'static>(
         &self,
         key: &str,
         f: impl FnOnce(&Store, &str) -> Result<T> + Send + 'static,
@@ -81,25 +83,25 @@ impl Board {
 
     pub(crate) fn set(&self, key: &str, value: &impl Serialize) -> Result<()> {
         let value = serde_json::to_string(value).expect("plain data serializes");
-        self.ask(key, move |store, key| store.set(key, &value, true))
+        self.call(key, move |store, key| store.set(key, &value, true))
     }
 
     /// Sets a key that has no value yet, and leaves any other as it is.
     pub(crate) fn set_first(&self, key: &str, value: &impl Serialize) -> Result<()> {
         let value = serde_json::to_string(value).expect("plain data serializes");
-        self.ask(key, move |store, key| store.set(key, &value, false))
+        self.call(key, move |store, key| store.set(key, &value, false))
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let value = self.ask(key, Store::get)?.map(|value| serde_json::from_str(&value)).transpose();
+        let value = self.call(key, Store::get)?.map(|value| serde_json::from_str(&value)).transpose();
         value.map_err(|error| Error::Job(format!("the ranks run different programs: {key} in the store has {error}")))
     }
 
     pub(crate) fn increment(&self, key: &str) -> Result<usize> {
-        Ok(self.ask(key, Store::increment)? as usize)
+        Ok(self.call(key, Store::increment)? as usize)
     }
 
-    /// Tells all machines of a failure, unless they know of an earlier one.
+    /// Tells all machines of a failure, unless an earlier one has been reported.
     pub(crate) fn report(&self, error: &Error) -> Result<()> {
         self.set_first("failure", &error.blame())
     }
