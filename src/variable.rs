@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 use tch::Tensor;
 use tch::nn::{VarStore, Variables};
 
-use crate::divergence::Effect;
 use crate::ffi::{self, Info};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::tensor::convert::placed;
@@ -69,7 +68,7 @@ impl Variable {
     }
 
     /// True on one of the ranks that hold the same shard. They take turns as `turn` counts up.
-    pub(crate) fn is_mine(&self, turn: usize, world: Option<&World>) -> bool {
+    pub(crate) fn is_responsible(&self, turn: usize, world: Option<&World>) -> bool {
         let Some((mesh, layout, _)) = placed(&self.tensor) else {
             return world.is_none_or(|world| turn % world.size() == world.rank());
         };
@@ -98,7 +97,7 @@ pub(crate) fn written(tensor: &Tensor, label: impl FnOnce(&Mesh) -> Result<Label
     // An op on a tensor that shares autograd's version counter advances that.
     drop(ffi::alias(&Tensor::from(false), Some(tensor))?.f_zero_()?);
     let Some(sharded) = Sharded::of(tensor)? else { return Ok(()) };
-    sharded.shard.record_write(&label(sharded.mesh())?, Effect::default(), || sharded.geometry.span())
+    sharded.record_write(&label(sharded.mesh())?)
 }
 
 /// The fingerprint of each of these variables, plain or not, by name.

@@ -115,7 +115,7 @@ impl<'a> Export<'a> {
         ranks.compare(&variables, 0, folder, ("export", None))?;
         let files = self.split(ranks.agree(folder, self.items(folder))?);
         let lock = Lock::to_write(&ranks, folder)?;
-        let old = ranks.on_first(folder, || most_private_weights(folder))?.unwrap_or_default();
+        let old = ranks.on_rank_0(folder, || most_private_weights(folder))?.unwrap_or_default();
         let partials = Vec::from_iter(files.keys().map(String::as_str).chain([INDEX]).map(|it| partial(folder, it)));
         if lock.is_some() {
             // A killed export may have left partial files, with other permissions.
@@ -125,14 +125,14 @@ impl<'a> Export<'a> {
         }
         let written =
             files.iter().try_for_each(|(name, items)| write_file(&ranks, &partial(folder, name), &old, items));
-        let written = written.and_then(|()| ranks.on_first(folder, || write_index(folder, &old, &files)));
+        let written = written.and_then(|()| ranks.on_rank_0(folder, || write_index(folder, &old, &files)));
         if written.is_err() && lock.is_some() {
             for path in &partials {
                 let _ = fs::remove_file(path);
             }
         }
         written?;
-        ranks.on_first(folder, || publish(folder, &files, self.removes_others)).map(drop)
+        ranks.on_rank_0(folder, || publish(folder, &files, self.removes_others)).map(drop)
     }
 
     /// True if [`write`](Self::write) takes a file of this name for older weights, which it replaces or removes.
@@ -213,7 +213,7 @@ fn most_private_weights(folder: &Path) -> Result<PathBuf> {
 fn write_file(ranks: &Ranks, path: &Path, old: &Path, items: &[Item]) -> Result<()> {
     let _guard = tch::no_grad_guard();
     let mut writer =
-        ranks.on_first(path, || Writer::create(path, old, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
+        ranks.on_rank_0(path, || Writer::create(path, old, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
     for Item { tensor, form, .. } in items {
         let whole = full_tensor(tensor, false)?;
         let appended = match &mut writer {

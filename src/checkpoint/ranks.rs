@@ -106,7 +106,7 @@ impl Ranks {
     }
 
     /// Runs `f` on rank 0, whose error becomes everyone's.
-    pub fn on_first<T>(&self, default_path: &Path, f: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    pub fn on_rank_0<T>(&self, default_path: &Path, f: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         self.agree(default_path, (self.rank() == 0).then(f).transpose())
     }
 

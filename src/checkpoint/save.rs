@@ -156,13 +156,14 @@ impl<'a> Save<'a> {
     /// The index without its shards, and the shards that this rank stores.
     fn contents(&self, Chosen { ranks, variables, origins }: &Chosen, folder: &Path) -> Result<(Index, Vec<Piece>)> {
         let (mut tensors, mut updates, mut pieces) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
-        let mut add = |key: String, shape: Vec<i64>, ranges: Footprint, values: Tensor, is_mine: bool| -> Result<()> {
-            if is_mine && values.numel() > 0 {
-                pieces.push(Piece { form: Form::of(&key, &values)?, ranges, values });
-            }
-            tensors.insert(key, TensorRecord { shape, shards: Vec::new() });
-            Ok(())
-        };
+        let mut add =
+            |key: String, shape: Vec<i64>, ranges: Footprint, values: Tensor, is_responsible: bool| -> Result<()> {
+                if is_responsible && values.numel() > 0 {
+                    pieces.push(Piece { form: Form::of(&key, &values)?, ranges, values });
+                }
+                tensors.insert(key, TensorRecord { shape, shards: Vec::new() });
+                Ok(())
+            };
         // This may communicate, so it comes before anything that can fail on one rank.
         let locals = variables.iter().map(|it| variable::local(&it.tensor)).collect::<Result<Vec<_>>>()?;
         for (turn, ((variable, local), (store, own_name))) in variables.iter().zip(locals).zip(origins).enumerate() {
@@ -179,9 +180,10 @@ impl<'a> Save<'a> {
                 updates.insert(name.to_owned(), state.updates);
                 parts.extend(State::MOMENTS.into_iter().zip(state.moments.iter().map(Tensor::shallow_clone)));
             }
-            let (ranges, is_mine) = (Footprint::held(&variable.tensor), variable.is_mine(turn, ranks.0.as_ref()));
+            let (ranges, is_responsible) =
+                (Footprint::held(&variable.tensor), variable.is_responsible(turn, ranks.0.as_ref()));
             for (role, values) in parts {
-                add(key(role, name), variable.tensor.size(), ranges.clone(), values, is_mine)?;
+                add(key(role, name), variable.tensor.size(), ranges.clone(), values, is_responsible)?;
             }
         }
         for (name, value) in &self.values {

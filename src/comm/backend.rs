@@ -100,7 +100,6 @@ pub(crate) struct PostedFingerprint {
     pub rank: usize,
     pub fingerprint: Fingerprint,
     /// The rank's report as JSON, or empty if the rank's next post has overwritten it.
-    #[serde(rename = "account")]
     pub report: String,
 }
 

@@ -95,7 +95,7 @@ impl Group {
 
     /// Waits until the next member has made this call, and then releases the previous member with an empty message. A
     /// pipeline calls this after each backward pass, to bound how far a stage runs ahead when it waits for no gradient.
-    pub(crate) fn keep_pace(&self) -> Result<()> {
+    pub(crate) fn wait_for_next_stage(&self) -> Result<()> {
         let empty = Tensor::f_from_slice::<u8>(&[])?;
         let back = |to: usize| Channel { from: to + 1, to, backward: true };
         if self.index + 1 < self.size() {

@@ -21,7 +21,7 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
     let spec = cache::spec(op);
     let (quirks, operands) = (&spec.quirks, Operands::of(&spec, arguments));
     if operands.iter().any(|operand| operand.info.is_wrapper() && operand.shard.is_none()) {
-        if (op.pointwise || quirks.joins_recipes)
+        if (op.pointwise || quirks.is_deferrable)
             && deliver(deferred::extend(op, arguments, quirks.algebra == Algebra::Cast)?, returns)
         {
             return Ok(true);
@@ -43,7 +43,7 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
     }
     // Another thread's reduction must not come between the decision and the kernel.
     let world = operands.shards().any(|shard| !shard.pending().is_empty()).then(|| mesh.world().clone());
-    let _turn = world.as_ref().map(World::turn);
+    let _lock = world.as_ref().map(World::lock);
     let mut call = CallLabel::of(&spec, &operands, mesh)?;
     if let Some(intercept) = spec.intercept
         && deliver(intercept(op, arguments, &call.label)?, returns)
@@ -52,7 +52,7 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
     }
     let expressions = Expressions::of(&operands);
     if let Some(expressions) = &expressions {
-        expressions.note_use(&operands)?;
+        expressions.note_use(&operands, mesh)?;
     }
     for shard in operands.shards() {
         shard.update(&op.name)?;

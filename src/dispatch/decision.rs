@@ -294,7 +294,7 @@ impl LocalRun {
 
 #[inline]
 pub(super) fn joins_in_backward(spec: &OpSpec) -> bool {
-    spec.quirks.joins && in_backward()
+    spec.quirks.concatenates && in_backward()
 }
 
 /// The call as rules see it.

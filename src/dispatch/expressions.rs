@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::operands::{Operand, Operands};
-use crate::Result;
 use crate::ffi::{Value, Values, View};
 use crate::ops::OpSpec;
 use crate::parallel::fsdp;
 use crate::rules::Algebra;
 use crate::tensor::expression::{CallResult, Expression};
 use crate::tensor::{Callee, RecordedCall, Sharded};
+use crate::{Mesh, Result};
 
 /// The expression of each operand that has one.
 pub(super) struct Expressions(Vec<Option<Arc<Expression>>>);
@@ -27,13 +27,13 @@ impl Expressions {
     }
 
     /// Call it before the operands are brought up to date.
-    pub(super) fn note_use(&self, operands: &Operands) -> Result<()> {
+    pub(super) fn note_use(&self, operands: &Operands, mesh: &Mesh) -> Result<()> {
         let is_activation = |(operand, expression): (&Operand, &Option<Arc<Expression>>)| {
             let is_fsdp = operand.shard.is_some_and(|shard| !shard.sharding.fsdp_axes.is_empty());
             expression.is_none() && !is_fsdp && !operand.written && operand.tensor.numel() > 1
         };
         if operands.iter().zip(&self.0).any(is_activation) {
-            fsdp::note_use(self.0.iter().flatten())?;
+            fsdp::note_use(mesh, self.0.iter().flatten())?;
         }
         Ok(())
     }

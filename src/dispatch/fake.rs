@@ -11,7 +11,7 @@ use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};
 use crate::Result;
 use crate::context::{self, Mode};
-use crate::ffi::{Handler, Meter, Op, Type, Value, Values, View, deliver, is_dry, on_local_tensors};
+use crate::ffi::{Handler, Meter, Op, Type, Value, Values, View, deliver, is_fake_mode, on_local_tensors};
 use crate::graph::TensorMeta;
 use crate::ops::{How, OpSpec};
 
@@ -62,7 +62,7 @@ impl Handler for FakeKernels {
 /// Makes a run in fake mode fail if the shapes of this call on DTensors depend on values.
 #[inline]
 pub(super) fn check_shapes(spec: &OpSpec, operands: &Operands) {
-    if spec.quirks.shaped_by_data && is_dry() && needs_values(spec, operands) {
+    if spec.quirks.shaped_by_data && is_fake_mode() && needs_values(spec, operands) {
         refuse(spec);
     }
 }

@@ -59,7 +59,7 @@ fn is_ordinary(shard: &Shard) -> bool {
 /// False if the call has no fast path.
 #[inline]
 fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
-    let (op, mut first, mut turn) = (call.op, None, None);
+    let (op, mut first, mut lock) = (call.op, None, None);
     let in_place = op.arguments[0].written;
     for position in 0..op.arguments.len() {
         let Some(shard) = call.wrapper::<Shard>(position) else { continue };
@@ -72,8 +72,8 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
         if shard.sharding.mesh != first.sharding.mesh || overlaps || may_begin_region {
             return Ok(false);
         }
-        if turn.is_none() && !shard.pending().is_empty() {
-            turn = Some(shard.sharding.mesh.world().turn());
+        if lock.is_none() && !shard.pending().is_empty() {
+            lock = Some(shard.sharding.mesh.world().lock());
         }
         call.replace_tensor(position, &shard.local);
         call.add_word(shard.sharding.id << 3 | position as i64);

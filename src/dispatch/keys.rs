@@ -91,7 +91,7 @@ pub(super) struct Last;
 
 impl Handler for Last {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        let Some(faster) = cache::spec(op).faster.filter(|_| !ffi::is_dry()) else { return Ok(false) };
+        let Some(faster) = cache::spec(op).faster.filter(|_| !ffi::is_fake_mode()) else { return Ok(false) };
         Ok(deliver(faster(op, arguments)?, returns))
     }
 }

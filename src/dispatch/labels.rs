@@ -71,7 +71,9 @@ fn algebra(spec: &OpSpec, operands: &Operands) -> Algebra {
         // The rest of the memory keeps what it had.
         Algebra::Same | Algebra::Constant if operands[0].written && operands[0].is_view() => Algebra::Other,
         // Only a row of single numbers is like a stack.
-        Algebra::Stack if spec.quirks.joins && operands.iter().any(|it| it.tensor.numel() != 1) => Algebra::Other,
+        Algebra::Stack if spec.quirks.concatenates && operands.iter().any(|it| it.tensor.numel() != 1) => {
+            Algebra::Other
+        }
         algebra => algebra,
     }
 }

@@ -12,7 +12,7 @@ use super::shapes::{self, Form};
 use crate::divergence::{Effect, Notes};
 use crate::ffi::{self, Geometry, Value, Values};
 use crate::layout::{Axes, Layout, Part};
-use crate::ops::{self, OpSpec, Quirks, Site};
+use crate::ops::{self, KernelCall, OpSpec, Quirks};
 use crate::parallel::fsdp;
 use crate::tensor::{Shard, Sharded, conform, convert, movement, new_zeros};
 use crate::trace::Label;
@@ -125,7 +125,7 @@ fn indirectly(
         Some(_) => {
             let kernel = spec.kernel.expect("the entry has the kernel that its rule asks for");
             let kind = run.outputs[0].kind.expect(KERNELS_KNOW_KINDS);
-            let mut site = Site { op: spec.op, arguments, mesh, choice: &run.choice, kind, label };
+            let mut site = KernelCall { op: spec.op, arguments, mesh, choice: &run.choice, kind, label };
             let first = moved.as_ref().map_or(operands[0].local(), |moved| &moved[0]);
             from_kernel(run, &kernel(&mut site)?, spec, first)?
         }

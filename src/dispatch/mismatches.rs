@@ -69,7 +69,7 @@ impl Call<'_, '_> {
         let uniform = algebra == Algebra::Multiple && read.len() == 1 && is_uniform(&operands[0].info);
         let mut notes = Notes { mismatch: self.remaining_mismatch()?, uniform, ..Notes::default() };
         if algebra == Algebra::Stack {
-            let ndim = operands[0].info.shape().len() + usize::from(!spec.quirks.joins);
+            let ndim = operands[0].info.shape().len() + usize::from(!spec.quirks.concatenates);
             let dim = spec.dims(operands.arguments).first().and_then(|&dim| wrap_dim(dim, ndim).ok());
             let (terms, mismatch) = (read.iter().map(|it| it.fingerprint).sum(), notes.mismatch.clone());
             notes.stacked = dim.map(|dim| Stacked { dim, terms, mismatch });

@@ -188,7 +188,7 @@ impl<'a> Operands<'a> {
         }
         for operand in read().filter(|it| !it.written && !it.shard.is_some_and(|shard| shard.sharding.is_absent)) {
             let parameter = &spec.op.arguments[spec.tensors[operand.slot].0].name;
-            if spec.quirks.left_unset.contains(&parameter.as_str()) {
+            if spec.quirks.uninitialized.contains(&parameter.as_str()) {
                 continue;
             }
             let kind = if operand.shard.is_some() { "replicated" } else { "plain" };

@@ -61,7 +61,7 @@ impl Meter {
 }
 
 /// Whether this thread is in fake mode. Code that reads or writes a tensor's memory itself must then leave that out.
-pub(crate) fn is_dry() -> bool {
+pub(crate) fn is_fake_mode() -> bool {
     context::current::<Meter>().is_some()
 }
 

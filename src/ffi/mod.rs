@@ -28,7 +28,7 @@ pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use elements::{ElementSink, read_elements};
 pub(crate) use extensions::{extension, set_extension};
-pub(crate) use fake::{Meter, is_dry};
+pub(crate) use fake::{Meter, is_fake_mode};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
     Handler, Overridden, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,

@@ -29,7 +29,6 @@ static NEXT_CALL: Mutex<usize> = Mutex::new(0);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Ticket {
     /// The parent's process id.
-    #[serde(rename = "original")]
     pub parent: u32,
     /// The path of the job's file store. Unlike a TCP store, a file opens no port.
     pub store: String,

@@ -35,7 +35,7 @@ impl Step {
     }
 
     /// Whether the rank at `coords` and all of its group are absent along another axis, and so have nothing to move.
-    pub(crate) fn passes_by(&self, coords: &[usize]) -> bool {
+    pub(crate) fn skips_rank(&self, coords: &[usize]) -> bool {
         self.from.owners().any(|(axis, owner)| axis != self.axis && owner.member != coords[axis])
     }
 

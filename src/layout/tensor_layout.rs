@@ -138,13 +138,13 @@ impl Layout {
     }
 
     /// Whether some rank lacks some of the tensor's elements.
-    pub(crate) fn is_spread(&self) -> bool {
+    pub(crate) fn is_distributed(&self) -> bool {
         self.is_split() || self.owners().next().is_some()
     }
 
     /// Whether every rank holds all of the tensor's values, with no reduction pending.
     pub(crate) fn is_whole(&self) -> bool {
-        !self.is_spread() && self.partials().next().is_none()
+        !self.is_distributed() && self.partials().next().is_none()
     }
 
     /// The layout that this tensor's gradient should get, given that the gradient is `now` in another.

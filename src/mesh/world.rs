@@ -29,9 +29,10 @@ pub(super) struct RankState {
     pub replicas: Mutex<Replicas>,
     /// How many times this rank has posted under each topic, less one.
     pub post_counts: Mutex<FxHashMap<u64, u64>>,
-    turn: ReentrantMutex<()>,
+    lock: ReentrantMutex<()>,
     gpu_memory: OnceLock<usize>,
     stop: Mutex<RankStop>,
+    kept_alive: Mutex<Vec<Arc<dyn Send + Sync>>>,
 }
 
 /// The thread that runs a rank's function is in this mode.
@@ -42,7 +43,7 @@ impl World {
         let inputs = Arc::new(InputLog::new(communicator.settings.compare));
         let group = communicator.group("world", (0..communicator.size).collect(), &inputs);
         let stream = Mutex::new(Stream { seed, offset: 0 });
-        let (meshes, replicas, post_counts, turn, gpu_memory, stop) = Default::default();
+        let (meshes, replicas, post_counts, lock, gpu_memory, stop, kept_alive) = Default::default();
         Self(Arc::new(RankState {
             communicator,
             group,
@@ -51,9 +52,10 @@ impl World {
             inputs,
             replicas,
             post_counts,
-            turn,
+            lock,
             gpu_memory,
             stop,
+            kept_alive,
         }))
     }
 
@@ -131,6 +133,11 @@ impl World {
         self.0.gpu_memory.get().copied()
     }
 
+    /// Keeps `value` alive for as long as the world lives. It must not hold the world, which would then never be dropped.
+    pub(crate) fn keep_alive(&self, value: Arc<dyn Send + Sync>) {
+        self.0.kept_alive.lock().push(value);
+    }
+
     pub(crate) fn group(&self) -> &Group {
         &self.0.group
     }
@@ -145,7 +152,7 @@ impl World {
     }
 
     /// True if the ranks are the threads of [`simulate`](crate::simulate).
-    pub(crate) fn is_in_threads(&self) -> bool {
+    pub(crate) fn is_simulated(&self) -> bool {
         self.0.communicator.settings.kind == JobKind::Simulated
     }
 
@@ -181,8 +188,8 @@ impl World {
     /// Takes the rank's lock. While it is held, the rank's other threads cannot reduce or refresh a tensor, or act on
     /// placements that are about to change.
     #[inline]
-    pub(crate) fn turn(&self) -> ReentrantMutexGuard<'_, ()> {
-        self.0.turn.lock()
+    pub(crate) fn lock(&self) -> ReentrantMutexGuard<'_, ()> {
+        self.0.lock.lock()
     }
 
     /// Undoes what [`should_stop`](Self::should_stop) has done to the process, once this rank's function has returned.

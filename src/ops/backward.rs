@@ -33,7 +33,7 @@ pub(super) fn with_sharded_scatter_backward(
     put: impl Fn(&Tensor, &Tensor, &[Tensor]) -> Result<Tensor> + Send + 'static,
 ) -> Result<Option<Values>> {
     let Some((input, sharded)) = differentiated(arguments)? else { return Ok(None) };
-    let (layout, mesh) = (sharded.lasting_cuts(|_| true), sharded.mesh().clone());
+    let (layout, mesh) = (sharded.non_fsdp_cuts(|_| true), sharded.mesh().clone());
     if !layout.is_split() {
         return Ok(None);
     }

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::entry::Table;
-use super::site::Site;
+use super::site::KernelCall;
 use crate::rules::Algebra;
 use crate::rules::{Call, KernelKind, Number, Rule, Size, When, letter, sig};
 use crate::tensor::deferred::Filler;
@@ -22,11 +22,11 @@ pub(super) fn register(table: &mut Table) {
         .rule(pointwise);
     table.ops("eq ne abs").quirk(|it| it.prints = true);
     table.ops("floor_divide").rule(pointwise).quirk(|it| it.divides = true);
-    table.ops("fill").rule(pointwise).algebra(Algebra::Constant).quirk(|it| it.joins_recipes = true);
-    table.ops("zero").rule(linear).algebra(Algebra::Constant).quirk(|it| it.joins_recipes = true);
+    table.ops("fill").rule(pointwise).algebra(Algebra::Constant).quirk(|it| it.is_deferrable = true);
+    table.ops("zero").rule(linear).algebra(Algebra::Constant).quirk(|it| it.is_deferrable = true);
     table.ops("neg").rule(linear).algebra(Algebra::Multiple);
     table.ops("clone").rule(linear).algebra(Algebra::Same);
-    table.ops("_to_copy").rule(linear).algebra(Algebra::Cast).quirk(|it| (it.joins_recipes, it.prints) = (true, true));
+    table.ops("_to_copy").rule(linear).algebra(Algebra::Cast).quirk(|it| (it.is_deferrable, it.prints) = (true, true));
     table.ops("add.Tensor").rule(sum).algebra(Algebra::Terms(Reduce::Sum));
     table.ops("add.Scalar").algebra(Algebra::Terms(Reduce::Sum));
     table.ops("sub.Tensor").rule(sum).algebra(Algebra::Difference);
@@ -93,7 +93,7 @@ fn triangle_rule(_: &Call) -> Rule {
 }
 
 /// Zeroes the elements whose global column is `outside` their row's place on the diagonal.
-fn triangle(site: &Site, outside: fn(&Tensor, &Tensor) -> Result<Tensor, tch::TchError>) -> Result<Vec<Tensor>> {
+fn triangle(site: &KernelCall, outside: fn(&Tensor, &Tensor) -> Result<Tensor, tch::TchError>) -> Result<Vec<Tensor>> {
     let x = site.first();
     let (rows, columns) = (index_tensor(&site.owned(x.dim() - 2), &x)?, index_tensor(&site.owned(x.dim() - 1), &x)?);
     let diagonal = rows.f_unsqueeze(1)?.f_add_scalar(site.int("diagonal").unwrap_or(0).min(i64::MAX / 2))?;

@@ -39,7 +39,7 @@ fn with_own_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<
         return op.call(others.iter().cloned().chain([false.into()]).collect()).map(Some);
     }
     let Some((weight, sharded)) = differentiated(arguments)? else { return Ok(None) };
-    let (rows, mesh) = (sharded.lasting_cuts(|cut| cut.dim == 0), sharded.mesh().clone());
+    let (rows, mesh) = (sharded.non_fsdp_cuts(|cut| cut.dim == 0), sharded.mesh().clone());
     let has_options = arguments[3..].iter().any(|flag| flag.int() != Some(0));
     let Some(indices) = arguments[1].tensor().filter(|_| rows.is_split() && !has_options) else { return Ok(None) };
     let output = forward(op, arguments)?[0].to_tensor().unwrap_or_default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tch::Tensor;
 
-use super::site::Site;
+use super::site::KernelCall;
 use crate::Result;
 use crate::ffi::{Op, Value, Values, values};
 use crate::rules::Algebra;
@@ -17,7 +17,7 @@ use crate::trace::Label;
 /// The rule for one call of an op, or `None` if a call with these arguments must take the fallback.
 pub(crate) type RuleFn = Arc<dyn Fn(&Call) -> Option<Rule> + Send + Sync>;
 /// Gives this rank's part of each result, in any dtype and strides.
-pub(crate) type Kernel = fn(&mut Site) -> Result<Vec<Tensor>>;
+pub(crate) type Kernel = fn(&mut KernelCall) -> Result<Vec<Tensor>>;
 /// Computes a call's results by calling other ops on its global tensors, or returns `None` to let the call go on as
 /// usual.
 pub(crate) type Replacement = fn(&'static Op, &[Value]) -> Result<Option<Values>>;
@@ -84,7 +84,7 @@ pub(crate) struct Quirks {
     pub not_pointwise: bool,
     pub algebra: Algebra,
     /// The op concatenates its operands along an existing dim.
-    pub joins: bool,
+    pub concatenates: bool,
     /// The op copies one operand into another.
     pub assigns: bool,
     /// The op's operands are sent to one stage before libtorch decomposes it. Otherwise each piece would send its own
@@ -97,12 +97,12 @@ pub(crate) struct Quirks {
     /// The op is a factory that `deferred` can postpone. The filler is the in-place op that gives it its values later.
     pub filler: Option<Filler>,
     /// On a deferred tensor the op can be recorded to run later, as pointwise ops can.
-    pub joins_recipes: bool,
+    pub is_deferrable: bool,
     pub reaches_storage: Option<StorageTest>,
     /// Restores an operand's memory layout that the op's kernel needs, and that a copy or a probe may have lost.
     pub arrange: Option<Arrangement>,
     /// Parameters that hold uninitialized memory, and so differ by rank.
-    pub left_unset: &'static [&'static str],
+    pub uninitialized: &'static [&'static str],
 }
 
 /// Entries by op name. `sum` stands for all its overloads, in place too; `max.dim` and `max.default` for one.

@@ -11,7 +11,7 @@ use tch::{Device, Kind, Tensor};
 use super::cpu::{CPU, OneDnn};
 use super::entry::one;
 use crate::ffi::devices::{is_narrow, onednn_linear, onednn_product};
-use crate::ffi::{Info, Op, Parameter, Value, Values, is_dry, on_local_tensors};
+use crate::ffi::{Info, Op, Parameter, Value, Values, is_fake_mode, on_local_tensors};
 use crate::{Error, Result};
 
 /// With fewer elements in all operands together, inspecting a product costs more than a faster kernel could save.
@@ -36,7 +36,7 @@ pub(super) fn lacks_instructions(kind: Kind, device: Device) -> bool {
 pub(super) fn prefers_onednn(kind: Kind, device: Device, sides: [i64; 3]) -> bool {
     let reach = |shortest: i64| kind == Kind::Float && device == Device::Cpu && sides.iter().all(|&it| it >= shortest);
     match CPU.onednn {
-        _ if is_dry() => false,
+        _ if is_fake_mode() => false,
         OneDnn::Large => {
             reach(SHORTEST_SIDE) && sides.into_iter().fold(1, i64::saturating_mul) >= FEWEST_MULTIPLICATIONS
         }

@@ -6,7 +6,7 @@ use super::backward::with_sharded_scatter_backward;
 use super::entry::{Table, one};
 use super::locate::{Located, Negative, check_everywhere, check_without_waiting, locate_checked, lookup};
 use super::masks::without_masks;
-use super::site::Site;
+use super::site::KernelCall;
 use crate::Result;
 use crate::ffi::devices::upload;
 use crate::ffi::{Op, Value, Values};
@@ -122,7 +122,7 @@ fn index_select_rule(call: &Call) -> Option<Rule> {
     Some(rule.linear_in(0).kernel(KernelKind::Everywhere, When::Cut(vec![dim])))
 }
 
-fn index_select(site: &mut Site) -> Result<Vec<Tensor>> {
+fn index_select(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let dim = site.dims()[0] as usize;
     lookup(site, "index", dim, |mask, ndim| {
         Ok(mask.f_reshape([vec![mask.numel() as i64], vec![1; ndim - dim - 1]].concat())?)
@@ -173,7 +173,11 @@ fn with_spare_slice(x: &Tensor, dim: i64) -> Result<Tensor> {
 }
 
 /// Runs an op that writes along `dim` of `self` by `index`, with the other ranks' writes sent to a spare slice.
-fn write_with_spare_slice(site: &mut Site, dim: i64, Located { position, remote }: Located) -> Result<Vec<Tensor>> {
+fn write_with_spare_slice(
+    site: &mut KernelCall,
+    dim: i64,
+    Located { position, remote }: Located,
+) -> Result<Vec<Tensor>> {
     let x = site.first();
     let size = x.size()[dim as usize];
     site.set("self", with_spare_slice(&x, dim)?);
@@ -182,7 +186,7 @@ fn write_with_spare_slice(site: &mut Site, dim: i64, Located { position, remote 
 }
 
 /// The elements for other ranks cannot be dropped from a scatter's index, so they write to a spare slice.
-fn scatter(site: &mut Site) -> Result<Vec<Tensor>> {
+fn scatter(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let dim = site.dims()[0];
     let located = locate_checked(site, &site.tensor("index")?, dim as usize, Negative::Refused)?;
     write_with_spare_slice(site, dim, located)
@@ -201,7 +205,7 @@ fn index_add_rule(call: &Call) -> Option<Rule> {
 
 /// Drops the slices that belong to other ranks, and writes the rest. On a GPU the host would have to wait for the
 /// number of those slices, so there they go to a spare slice.
-fn write_slices(site: &mut Site, negative: Negative) -> Result<Vec<Tensor>> {
+fn write_slices(site: &mut KernelCall, negative: Negative) -> Result<Vec<Tensor>> {
     let dim = site.dims()[0];
     let Located { position, remote } = locate_checked(site, &site.tensor("index")?, dim as usize, negative)?;
     if position.device().is_cuda() {
@@ -262,7 +266,7 @@ fn index_rule(call: &Call) -> Option<Rule> {
 }
 
 /// The indexed dims, the local positions along each (0 where remote), and which elements of the indices are remote.
-fn locate_advanced(site: &Site) -> Result<(Vec<usize>, Vec<Option<Tensor>>, Tensor)> {
+fn locate_advanced(site: &KernelCall) -> Result<(Vec<usize>, Vec<Option<Tensor>>, Tensor)> {
     let (mut dims, mut positions) = (vec![], vec![]);
     let mut any_remote = Tensor::f_zeros([0i64; 0], (Kind::Bool, site.first().device()))?;
     for (dim, index) in site.arguments[1].items().iter().map(Value::to_tensor).enumerate() {
@@ -278,7 +282,7 @@ fn locate_advanced(site: &Site) -> Result<(Vec<usize>, Vec<Option<Tensor>>, Tens
     Ok((dims, positions, any_remote))
 }
 
-fn index(site: &mut Site) -> Result<Vec<Tensor>> {
+fn index(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let x = site.first();
     let (dims, positions, remote) = locate_advanced(site)?;
     if x.numel() == 0 {
@@ -290,7 +294,7 @@ fn index(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![result.f_masked_fill_(&remote.f_reshape(shape)?, 0)?])
 }
 
-fn index_put(site: &mut Site) -> Result<Vec<Tensor>> {
+fn index_put(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let mut x = site.first();
     let (dims, mut positions, remote) = locate_advanced(site)?;
     if x.numel() == 0 {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::site::Site;
+use super::site::KernelCall;
 use crate::ffi::{Op, Value};
 use crate::layout::{Ranges, count, wrap_dim};
 use crate::tensor::Shard;
@@ -38,7 +38,7 @@ pub(super) enum Negative {
 
 /// Locates the op's index along `dim` of the first operand. Also checks the index against the global size, which the
 /// local op cannot do.
-pub(super) fn locate_checked(site: &Site, index: &Tensor, dim: usize, negative: Negative) -> Result<Located> {
+pub(super) fn locate_checked(site: &KernelCall, index: &Tensor, dim: usize, negative: Negative) -> Result<Located> {
     let size = site.layout().shape[dim];
     check_without_waiting(site.mesh, &site.op.name, index, dim, size, negative)?;
     locate(&index.f_remainder(size.max(1))?, &site.owned(dim))
@@ -48,7 +48,7 @@ pub(super) fn locate_checked(site: &Site, index: &Tensor, dim: usize, negative: 
 /// the ranks' results add up. `align` gets a mask of the index's shape and the result's number of dims, and reshapes
 /// the mask to broadcast over the result.
 pub(super) fn lookup(
-    site: &mut Site,
+    site: &mut KernelCall,
     name: &str,
     dim: usize,
     align: impl FnOnce(Tensor, usize) -> Result<Tensor>,

@@ -25,7 +25,7 @@
 //!
 //! # Adding an op
 //!
-//! 1. Give it an entry in its family's file. A kernel is defined beside its entry, and gets a [`Site`] with the local
+//! 1. Give it an entry in its family's file. A kernel is defined beside its entry, and gets a [`KernelCall`] with the local
 //!    operands and their layouts:
 //!
 //!    ```text
@@ -70,7 +70,7 @@ mod views;
 pub(crate) use entry::{Override, Quirks};
 pub(crate) use faster::fewest_elements;
 pub use loss::{LossOptions, linear_cross_entropy};
-pub(crate) use site::{Site, accumulator, identity, widened};
+pub(crate) use site::{KernelCall, accumulator, identity, widened};
 pub use spec::ops_with_rules;
 pub(crate) use spec::{How, OpSpec, overridden, rule_of, with_faster_kernels};
 pub(crate) use table::generation;

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::entry::Table;
-use super::site::{Site, widened};
+use super::site::{KernelCall, widened};
 use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{along, dims};
 use crate::rules::{Call, KernelKind, Rule, Size, Token, letter, sig};
@@ -77,7 +77,7 @@ fn channels(x: &Tensor) -> (Vec<i64>, Vec<i64>) {
 }
 
 /// Each channel's mean and variance over the whole batch, in f64.
-fn moments(site: &Site, x: &Tensor, dims: &[i64]) -> Result<[Tensor; 2]> {
+fn moments(site: &KernelCall, x: &Tensor, dims: &[i64]) -> Result<[Tensor; 2]> {
     let (channels, exact) = (x.size()[1], x.f_kind()? == Kind::Double);
     let zeros = || Tensor::f_zeros([channels], (Kind::Double, x.device()));
     let (variance, mean) = if x.numel() == 0 { (zeros()?, zeros()?) } else { x.f_var_mean_dim(dims, false, false)? };
@@ -91,7 +91,7 @@ fn moments(site: &Site, x: &Tensor, dims: &[i64]) -> Result<[Tensor; 2]> {
     Ok([origin.f_add(&shift)?, both.f_get(1)?.f_sub(&shift.f_square()?)?.f_clamp_min(0.0)?])
 }
 
-fn batch_norm(site: &mut Site) -> Result<Vec<Tensor>> {
+fn batch_norm(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let x = widened(&site.first())?;
     let (dims, shape) = channels(&x);
     let count = site.count(&dims);
@@ -111,7 +111,7 @@ fn batch_norm(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![y, mean, inverse])
 }
 
-fn batch_norm_backward(site: &mut Site) -> Result<Vec<Tensor>> {
+fn batch_norm_backward(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (grad, x) = (widened(&site.first())?, widened(&site.tensor("input")?)?);
     let (dims, shape) = channels(&x);
     let per_channel = |values: &Tensor| values.f_to_kind(x.f_kind()?)?.f_reshape(&shape[..]);

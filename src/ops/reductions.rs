@@ -3,7 +3,7 @@
 use tch::{Kind, TchError, Tensor};
 
 use super::entry::Table;
-use super::site::{Site, accumulator};
+use super::site::{KernelCall, accumulator};
 use crate::rules::Algebra;
 use crate::rules::patterns::{reduction, reduction_by};
 use crate::rules::{Call, KernelKind, Rule, When, sig};
@@ -54,7 +54,7 @@ fn combined(call: &Call) -> Option<Rule> {
     reduction_by(call, KernelKind::Reducing)
 }
 
-fn mean(site: &mut Site) -> Result<Vec<Tensor>> {
+fn mean(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let dims = site.dims();
     let sum = site.first().f_to_kind(site.kind)?.f_sum_dim_intlist(&dims[..], true, accumulator(site.kind))?;
     Ok(vec![sum.f_div_scalar(site.count(&dims))?.f_reshape(&site.result_shape()[..])?])
@@ -63,7 +63,7 @@ fn mean(site: &mut Site) -> Result<Vec<Tensor>> {
 /// Runs the op on this rank's part, and then `again` along dim 0 of all ranks' results: a product of products is the
 /// product, and likewise for norms and logsumexp. A rank that holds nothing gives `neutral`.
 fn in_two_stages(
-    site: &Site,
+    site: &KernelCall,
     neutral: f64,
     again: impl FnOnce(&Tensor) -> Result<Tensor, TchError>,
 ) -> Result<Vec<Tensor>> {
@@ -71,7 +71,7 @@ fn in_two_stages(
     Ok(vec![again(&site.stack(&own)?)?])
 }
 
-fn norm(site: &mut Site) -> Result<Vec<Tensor>> {
+fn norm(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     match site.float("ord").or(site.float("p")).unwrap_or(2.0) {
         // The 0-norm counts the elements that are not zero.
         0.0 => in_two_stages(site, 0.0, |all| all.f_sum_dim_intlist(0, false, site.kind)),
@@ -83,7 +83,7 @@ fn norm(site: &mut Site) -> Result<Vec<Tensor>> {
 
 /// Finds the global mean first, because a sum of squares about zero cancels badly. Like libtorch on a CPU, it works in
 /// f64.
-fn variance(site: &Site, finish: fn(Tensor) -> Result<Tensor, TchError>) -> Result<Vec<Tensor>> {
+fn variance(site: &KernelCall, finish: fn(Tensor) -> Result<Tensor, TchError>) -> Result<Vec<Tensor>> {
     let (x, dims) = (site.first(), site.dims());
     let (count, wide) = (site.count(&dims), if x.f_is_complex()? { Kind::ComplexDouble } else { Kind::Double });
     let total = |terms: &Tensor| site.reduce(terms.f_sum_dim_intlist(&dims[..], true, None)?, Reduce::Sum);
@@ -100,7 +100,7 @@ fn histc_rule(_: &Call) -> Rule {
 }
 
 /// With no range given, the ranks first find the global one.
-fn histc(site: &mut Site) -> Result<Vec<Tensor>> {
+fn histc(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let x = site.first();
     if site.float("min") == site.float("max") && !site.layout().shape.contains(&0) {
         let ends = if x.numel() == 0 {

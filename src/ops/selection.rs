@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::backward::with_sharded_scatter_backward;
 use super::entry::Table;
-use super::site::{Site, identity};
+use super::site::{KernelCall, identity};
 use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{along, dims, over, reduction_by, unary};
 use crate::rules::{Call, KernelKind, Rule};
@@ -42,7 +42,7 @@ fn best_rule(call: &Call) -> Option<Rule> {
     reduction_by(call, KernelKind::Exchanging)
 }
 
-fn best(site: &Site, op: Reduce) -> Result<Vec<Tensor>> {
+fn best(site: &KernelCall, op: Reduce) -> Result<Vec<Tensor>> {
     let (x, shape) = (site.first(), site.result_shape());
     let best = |x: &Tensor, dim| if op == Reduce::Max { x.f_max_dim(dim, false) } else { x.f_min_dim(dim, false) };
     let (value, index) = if x.numel() == 0 {
@@ -75,7 +75,7 @@ fn top_k_rule(call: &Call) -> Option<Rule> {
     Some(if few { exchanging() } else { along(call.ndim(), &[dim]) })
 }
 
-fn top_k(site: &mut Site) -> Result<Vec<Tensor>> {
+fn top_k(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (x, dim, k) = (site.first(), site.dims()[0], site.int("k").unwrap_or(0));
     let (largest, floating) = (site.int("largest") == Some(1), x.f_is_floating_point()?);
     let wide = if floating { Kind::Double } else { Kind::Int64 };
@@ -100,7 +100,7 @@ fn top_k(site: &mut Site) -> Result<Vec<Tensor>> {
 }
 
 /// Converts a row-major position over the local `dims` into the position over the global `dims`.
-fn global_index(site: &Site, x: &Tensor, dims: &[i64], mut local: Tensor) -> Result<Tensor> {
+fn global_index(site: &KernelCall, x: &Tensor, dims: &[i64], mut local: Tensor) -> Result<Tensor> {
     let (mut global, mut stride) = (local.f_zeros_like()?, 1);
     for dim in dims.iter().rev().map(|&dim| dim as usize) {
         let (owned, size) = (site.owned(dim), x.size()[dim]);

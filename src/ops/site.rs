@@ -10,7 +10,7 @@ use crate::trace::Label;
 use crate::{Mesh, Reduce, Result};
 
 /// One call on one rank, after its operands have been redistributed as the choice says.
-pub(crate) struct Site<'a> {
+pub(crate) struct KernelCall<'a> {
     pub op: &'static Op,
     /// The arguments, with local tensors for the operands.
     pub arguments: Values,
@@ -21,7 +21,7 @@ pub(crate) struct Site<'a> {
     pub label: &'a mut Label,
 }
 
-impl Site<'_> {
+impl KernelCall<'_> {
     pub(super) fn argument(&self, name: &str) -> Option<&Value> {
         self.op.argument(&self.arguments, name)
     }

@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::entry::Table;
 use super::loss;
-use super::site::{Site, identity, widened};
+use super::site::{KernelCall, identity, widened};
 use crate::rules::patterns::along;
 use crate::rules::{Call, KernelKind, Rule};
 use crate::{Reduce, Result};
@@ -36,7 +36,7 @@ fn rule(call: &Call) -> Option<Rule> {
 }
 
 /// This rank's `x - max`, and per row the global `max` and `sum(exp(x - max))`.
-fn statistics(site: &Site) -> Result<[Tensor; 3]> {
+fn statistics(site: &KernelCall) -> Result<[Tensor; 3]> {
     let (x, dims) = (site.first().f_to_kind(site.kind)?, site.dims());
     let x = widened(&x)?;
     let max = if x.numel() == 0 {
@@ -54,32 +54,32 @@ fn statistics(site: &Site) -> Result<[Tensor; 3]> {
     Ok([x.f_sub(&max)?, max, sum])
 }
 
-fn softmax(site: &mut Site) -> Result<Vec<Tensor>> {
+fn softmax(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let [mut shifted, _, sum] = statistics(site)?;
     Ok(vec![shifted.f_exp_()?.f_div_(&sum)?])
 }
 
 /// A row that is all -inf gives zeros.
-fn safe_softmax(site: &mut Site) -> Result<Vec<Tensor>> {
+fn safe_softmax(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let [mut shifted, max, sum] = statistics(site)?;
     Ok(vec![shifted.f_exp_()?.f_div_(&sum)?.f_masked_fill_(&max.f_isneginf()?, 0.0)?])
 }
 
-fn log_softmax(site: &mut Site) -> Result<Vec<Tensor>> {
+fn log_softmax(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let [mut shifted, _, sum] = statistics(site)?;
     Ok(vec![shifted.f_sub_(&sum.f_log()?)?])
 }
 
-fn row_sums(site: &Site, terms: &Tensor) -> Result<Tensor> {
+fn row_sums(site: &KernelCall, terms: &Tensor) -> Result<Tensor> {
     site.reduce(terms.f_sum_dim_intlist(&site.dims()[..], true, None)?, Reduce::Sum)
 }
 
-fn softmax_backward(site: &mut Site) -> Result<Vec<Tensor>> {
+fn softmax_backward(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (grad, output) = (widened(&site.first())?, widened(&site.tensor("output")?)?);
     Ok(vec![grad.f_sub(&row_sums(site, &grad.f_mul(&output)?)?)?.f_mul_(&output)?])
 }
 
-fn log_softmax_backward(site: &mut Site) -> Result<Vec<Tensor>> {
+fn log_softmax_backward(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (grad, output) = (widened(&site.first())?, widened(&site.tensor("output")?)?);
     Ok(vec![output.f_exp()?.f_mul_(&row_sums(site, &grad)?.f_neg_()?)?.f_add_(&grad)?])
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::entry::Table;
-use super::site::Site;
+use super::site::KernelCall;
 use crate::Result;
 use crate::layout::{Ranges, count, gcd, intersect, wrap_dim};
 use crate::rules::Algebra;
@@ -93,7 +93,7 @@ pub(super) fn register(table: &mut Table) {
             Some(Rule { joins_sections: call.joins_in_backward, ..rule })
         })
         .algebra(Algebra::Stack)
-        .quirk(|it| (it.joins, it.prints) = (true, true));
+        .quirk(|it| (it.concatenates, it.prints) = (true, true));
     table
         .ops("stack")
         .rule(|call| dropping(call, call.ndim() + 1).map(|(stacked, each)| unary(each, stacked).linear_in(0)))
@@ -128,7 +128,7 @@ fn reshape_by_kernel(_: &Call) -> Rule {
     reshape().kernel(KernelKind::Local, When::AnyCut)
 }
 
-fn view_as_result(site: &mut Site) -> Result<Vec<Tensor>> {
+fn view_as_result(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     Ok(vec![site.first().f_view(&site.result_shape()[..])?])
 }
 
@@ -141,7 +141,7 @@ fn with_row(rule: Rule, call: &Call, stack: &[i64]) -> Rule {
 }
 
 /// Runs the op with its index counted among the rows that this rank owns.
-fn at_local_row(site: &mut Site, owned: Ranges) -> Result<Vec<Tensor>> {
+fn at_local_row(site: &mut KernelCall, owned: Ranges) -> Result<Vec<Tensor>> {
     let rows = site
         .choice
         .inputs

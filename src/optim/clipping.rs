@@ -79,7 +79,7 @@ fn by_device_and_kind(tensors: impl Iterator<Item = Result<Tensor>>) -> Result<V
 fn total_norm(parameters: &[Parameter]) -> Result<Tensor> {
     let world = parameters.iter().find_map(|parameter| parameter.variable.world());
     let device = parameters.first().map_or(Device::Cpu, |it| it.gradient.device());
-    let mine = parameters.iter().enumerate().filter(|(number, it)| it.variable.is_mine(*number, world.as_ref()));
+    let mine = parameters.iter().enumerate().filter(|(number, it)| it.variable.is_responsible(*number, world.as_ref()));
     let mut total = Tensor::f_zeros([0; 0], (Kind::Double, device))?;
     for gradients in by_device_and_kind(mine.map(|(_, it)| as_reals(&it.gradient)))? {
         total = total.f_add_(&upload(&sum_of_squares(&gradients)?, device)?)?;

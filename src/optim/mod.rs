@@ -20,7 +20,6 @@ use crate::layout::Layout;
 use crate::parallel::gradients::placed_like;
 use crate::tensor::convert::{full_tensor, placed};
 use crate::tensor::{Sharded, label_of};
-use crate::trace::Name;
 use crate::variable::{self, Variable};
 use crate::{Error, Result};
 
@@ -210,8 +209,7 @@ impl AdamW {
         for (_, gradient, variable) in &mut trainable {
             let Some(sharded) = Sharded::of(&variable.tensor)? else { continue };
             if !sharded.shard.memory.name().is_variable() {
-                sharded.shard.memory.set_name(Name::variable(variable.name()));
-                sharded.mesh().world().track(sharded.shard.memory.clone());
+                sharded.assign_to(variable.name());
             }
             *gradient = placed_like(&sharded, gradient)?;
             autograd::set_grad(&variable.tensor, Some(gradient));

@@ -3,6 +3,8 @@
 use tch::Tensor;
 
 use super::pipeline::colocate;
+use crate::ffi::devices::autocast_scope;
+use crate::fingerprint::hash;
 use crate::tensor::{Sharded, label_of};
 use crate::trace::Label;
 use crate::{Result, ffi};
@@ -27,8 +29,9 @@ pub(crate) fn call_function(
             colocated[index] = copy;
         }
         let read = Vec::from_iter(colocated.iter().chain(others.iter().copied()));
+        // The kernel casts its operands itself, so the fingerprint must say whether it will.
         let label = match mesh {
-            Some(mesh) => label_of(&mesh, name, options, &read, numbers)?,
+            Some(mesh) => label_of(&mesh, name, hash((options, autocast_scope())), &read, numbers)?,
             None => Label::unchecked(name),
         };
         kernel(&colocated, &label)

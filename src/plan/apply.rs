@@ -9,7 +9,7 @@ use tch::nn::VarStore;
 use super::aliases::{self, Destination, Placed, Vacated};
 use super::builder::Plan;
 use super::directive::{Directive, Style, layout};
-use super::layers::{layers_of, named_layers};
+use super::layers::{layer_within, layers_of, named_layers};
 use crate::ffi::{Exclusive, autograd};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
@@ -53,7 +53,7 @@ impl Plan {
             if change.layer.is_some() {
                 info.chosen_layer.lock().clone_from(&change.layer);
             }
-            if deferred::place(tensor, &info, mesh, &change.layout, change.fsdp_axes) {
+            if deferred::place(tensor, variable.name(), mesh, &change.layout, change.fsdp_axes) {
                 continue;
             }
             let vacated = if destination == Destination::Same { None } else { Some(Vacated::by(tensor)?) };
@@ -61,7 +61,7 @@ impl Plan {
                 Destination::SharedWith(other) => convert::required(&variables[other].tensor, "Plan")?,
                 _ => change.place(variable, mesh, destination == Destination::Same)?,
             };
-            sharded.assign_to(&info);
+            sharded.assign_to(variable.name());
             let memory = sharded.shard.memory.clone();
             exclusive.adopt(tensor, &sharded.into_tensor())?;
             autograd::set_grad(tensor, None);
@@ -70,7 +70,11 @@ impl Plan {
             }
         }
         if !self.recomputed.is_empty() {
-            recompute::mark_layers(both().map(|(it, change)| (&it.tensor, change.recomputed.as_deref())))?;
+            let recomputed =
+                Vec::from_iter(both().map(|(it, change)| Some(layer_within(change.recomputed.as_ref()?, it))));
+            recompute::mark_layers(
+                variables.iter().zip(&recomputed).map(|(it, layer)| (&it.tensor, layer.as_deref())),
+            )?;
         }
         let layers = layers_of(&variables);
         fsdp::form_units(
@@ -180,7 +184,7 @@ fn info_of(variable: &Variable) -> Result<Arc<VariableInfo>> {
         return Ok(info);
     }
     shard_gradient(&variable.tensor)?;
-    VariableInfo::attach(&variable.tensor, variable.name())
+    VariableInfo::attach(&variable.tensor)
 }
 
 impl Change {

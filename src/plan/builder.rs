@@ -118,7 +118,8 @@ impl Plan {
     /// does. It does not depend on the plan's axis.
     ///
     /// The glob names layers as in [`layers`](Self::layers), so `"layers.*"`
-    /// names `layers.0` and `layers.1`. A layer's work lasts from when one of its variables is read until another layer's is.
+    /// names `layers.0` and `layers.1`. Layers that `layers` has named inside those are recomputed one by one.
+    /// A layer's work lasts from when one of its variables is read until another layer's is.
     pub fn recompute(mut self, glob: &str) -> Self {
         self.recomputed.push(glob.into());
         self

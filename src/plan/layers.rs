@@ -1,5 +1,5 @@
-//! The one definition of a layer. FSDP gathers a layer at a time, recomputation drops a layer's activations, and stages are made
-//! of whole layers.
+//! The one definition of a layer. FSDP gathers a layer at a time, recomputation drops a layer's activations, and `recommend`
+//! makes stages of whole layers. A glob in a plan names layers in the same way for all three.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -39,12 +39,21 @@ pub(super) fn named_layers(
 /// The layer of each variable of a store: the one that a plan has chosen, or else its [default](default_layers).
 pub(super) fn layers_of(variables: &[Variable]) -> Vec<String> {
     let defaults = default_layers(&Vec::from_iter(variables.iter().map(Variable::name)));
-    let chosen = |variable: &Variable| VariableInfo::of(&variable.tensor)?.chosen_layer.lock().clone();
     variables
         .iter()
         .zip(defaults)
-        .map(|(variable, default)| chosen(variable).unwrap_or_else(|| default.into()))
+        .map(|(variable, default)| chosen_layer(variable).unwrap_or_else(|| default.into()))
         .collect()
+}
+
+/// The layer of a variable inside `module`, which a plan names for recomputation: a chosen layer that is part of the module, or else
+/// all of the module.
+pub(super) fn layer_within(module: &str, variable: &Variable) -> String {
+    chosen_layer(variable).filter(|layer| modules_of(layer).any(|it| it == module)).unwrap_or_else(|| module.into())
+}
+
+fn chosen_layer(variable: &Variable) -> Option<String> {
+    VariableInfo::of(&variable.tensor)?.chosen_layer.lock().clone()
 }
 
 /// A variable's layer is its path up to the first layer number. A number counts if it is a whole component of the path, if it is 0,

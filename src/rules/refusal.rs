@@ -26,7 +26,7 @@ impl Names<'_> {
         match layout.parts[axis] {
             Part::Cut(cut) => format!("dim {} of {tensor} is split over {name:?}", cut.dim),
             Part::Partial(_) => format!("{tensor} is Partial over {name:?}"),
-            Part::At(owner) => format!("{tensor} lies at rank {} of {name:?}", owner.member),
+            Part::At(owner) => format!("{tensor} is placed on rank {} of {name:?}", owner.member),
             Part::Replicate => format!("{tensor} is replicated over {name:?}"),
         }
     }

@@ -255,6 +255,13 @@ impl Buffer {
         parent.pass_on_write(Some(self), label)
     }
 
+    /// Call it once a write through this buffer has been counted. The gathered copies that the write passed are not stale.
+    pub(super) fn restamp(&self) -> Result<()> {
+        let Some(parent) = &self.parent else { return Ok(()) };
+        self.derived().expect("a gathered copy is derived").mark_current()?;
+        parent.restamp()
+    }
+
     fn invalidate_copies(&self, except: Option<&Buffer>) {
         for copy in self.copies() {
             if !except.is_some_and(|except| std::ptr::eq(except, &*copy)) {

@@ -40,6 +40,9 @@ pub(crate) fn redistribute_as(
     let source = match Sharded::of(tensor)? {
         Some(_) => Sharded::on(tensor, mesh, op)?,
         None => {
+            // Integers are read for their range, and floats only for the divergence check.
+            let is_needed = mesh.world().inputs().enabled || !tensor.f_is_floating_point()?;
+            let coverage = if is_needed { coverage } else { Coverage::Sampled };
             let (mut builder, sample) = (LabelBuilder::new(mesh.world(), op), Sample::of(op, tensor, coverage));
             let range = sample.range;
             builder.add_sample(sample);
@@ -76,7 +79,7 @@ pub(crate) fn moved_with_strides(source: &Sharded, target: &Layout) -> Result<Sh
         return Ok(dense);
     }
     let (mut local, label) = (dense.local("redistribute")?, dense.label("redistribute"));
-    if !target.is_spread() {
+    if !target.is_distributed() {
         local = ffi::eagerly(|| copy_as(&local, &geometry))?;
     }
     let shard = Shard::fresh(local.into(), dense.shard.sharding, Pending::of(target), geometry.elements(), &label);

@@ -4,16 +4,15 @@
 //! op makes the tensor real first.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tch::{Device, Kind, Tensor};
 
 use super::record::{Callee, RecordedCall};
 use super::sharded::Sharded;
-use super::variable::VariableInfo;
 use crate::context::{self, Mode};
 use crate::ffi::{self, Geometry, Op, Placeholder, Storage, Type, Value, Values, View};
 use crate::fingerprint::{Fingerprint, hash};
@@ -65,8 +64,7 @@ pub(crate) struct Place {
     pub mesh: Mesh,
     pub layout: Layout,
     pub fsdp_axes: Axes,
-    variable: Weak<VariableInfo>,
-    fingerprint: Fingerprint,
+    variable: String,
     /// The start of the part of the world's random stream that is set aside for the variable.
     stream: Stream,
 }
@@ -102,10 +100,10 @@ impl Deferred {
             return Ok(result.clone());
         }
         let result = ffi::eagerly(|| make(&recipe))?;
-        if let Some(variable) = recipe.place.as_ref().and_then(|place| place.variable.upgrade())
+        if let Some(place) = &recipe.place
             && let Some(made) = result.tensor().and_then(|it| Sharded::from_info(&it.info()))
         {
-            made.assign_to(&variable);
+            made.assign_to(&place.variable);
         }
         Ok(recipe.result.insert(result).clone())
     }
@@ -183,13 +181,7 @@ pub(crate) fn place_of(tensor: &Tensor) -> Option<Place> {
 }
 
 /// Says where a deferred tensor is to be placed. False if it is not deferred, or shares its random values with another.
-pub(crate) fn place(
-    tensor: &Tensor,
-    variable: &Arc<VariableInfo>,
-    mesh: &Mesh,
-    layout: &Layout,
-    fsdp_axes: Axes,
-) -> bool {
+pub(crate) fn place(tensor: &Tensor, variable: &str, mesh: &Mesh, layout: &Layout, fsdp_axes: Axes) -> bool {
     let Some(deferred) = Deferred::of(tensor) else { return false };
     let mut recipe = deferred.recipe.lock();
     let shared = recipe.instructions.iter().any(|instruction| {
@@ -204,8 +196,8 @@ pub(crate) fn place(
         stream.offset += recipe.instructions.iter().filter(|instruction| instruction.seed.is_some()).count() as u64;
         start
     });
-    let (fingerprint, variable) = (Fingerprint::of(hash(&variable.name)), Arc::downgrade(variable));
-    recipe.place = Some(Place { mesh: mesh.clone(), layout: layout.clone(), fsdp_axes, variable, fingerprint, stream });
+    recipe.place =
+        Some(Place { mesh: mesh.clone(), layout: layout.clone(), fsdp_axes, variable: variable.into(), stream });
     true
 }
 
@@ -221,11 +213,11 @@ impl Recipe {
     fn empty(&self, like: &Value, shape: &[i64]) -> Result<Value> {
         let like = like.to_tensor().unwrap_or_default();
         let empty = |shape: &[i64]| Tensor::f_empty(shape, (like.f_kind()?, like.device()));
-        let Some(Place { mesh, layout, fsdp_axes, fingerprint, .. }) = &self.place else {
+        let Some(Place { mesh, layout, fsdp_axes, variable, .. }) = &self.place else {
             return Ok(empty(shape)?.into());
         };
         let (local, order) = (empty(&layout.local_shape(mesh.coords()))?, Geometry::contiguous(shape).order());
-        let label = Label::new("deferred", Name::NONE, *fingerprint);
+        let label = Label::new("deferred", Name::NONE, Fingerprint::of(hash(variable)));
         Ok(Sharded::new(&local, mesh, layout, &order, *fsdp_axes, &label)?.into_tensor().into())
     }
 

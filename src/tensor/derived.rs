@@ -96,8 +96,14 @@ impl Derived {
             // Through an alias, so that autograd sees no write.
             tch::no_grad(|| copy_into(&ffi::alias(local, None)?, &values))?;
         }
-        *self.state.lock() = State::Filled(self.refill.stamp()?);
+        self.mark_current()?;
         Ok(true)
+    }
+
+    /// Records that the local tensor has the values which its source has now.
+    pub(super) fn mark_current(&self) -> Result<()> {
+        *self.state.lock() = State::Filled(self.refill.stamp()?);
+        Ok(())
     }
 
     pub(super) fn write_back(&self, local: &Tensor, label: &Label) -> Result<()> {

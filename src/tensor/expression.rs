@@ -8,11 +8,10 @@ use tch::Kind;
 
 use super::buffer::Buffer;
 use super::record::RecordedCall;
-use super::sharding::Sharding;
 use super::stamp::Stamp;
 use super::variable::VariableInfo;
 use crate::ffi::Geometry;
-use crate::layout::Layout;
+use crate::layout::{Axes, Layout};
 use crate::trace::Label;
 
 pub(crate) struct Expression {
@@ -20,8 +19,8 @@ pub(crate) struct Expression {
     /// The other fields say what the tensor was when it was made.
     pub buffer: Weak<Buffer>,
     pub geometry: Geometry,
-    pub sharding: Arc<Sharding>,
     pub layout: Layout,
+    pub fsdp_axes: Axes,
     pub kind: Option<Kind>,
     pub label: Label,
 }

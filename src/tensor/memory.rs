@@ -1,13 +1,12 @@
 //! Which memory a DTensor is in, whose it is, and whether it has been written.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use super::variable::VariableInfo;
 use super::version::VersionCounter;
 use crate::Result;
 use crate::divergence::{History, Replica};
@@ -25,6 +24,7 @@ pub(crate) struct Memory {
     /// How many calls have written it. All ranks count alike.
     writes: AtomicU64,
     name: AtomicU32,
+    holds_variable: AtomicBool,
     /// Whether the details matter to a call that reads the memory.
     affects_reads: AtomicBool,
     /// Whether they matter to a call that writes it.
@@ -37,7 +37,6 @@ pub(crate) struct Memory {
 /// What few memories have.
 #[derive(Default)]
 struct Details {
-    variable: Weak<VariableInfo>,
     range: Option<[i64; 2]>,
     retired: Option<String>,
     on_write: Option<Box<dyn FnOnce() + Send>>,
@@ -50,9 +49,9 @@ struct Details {
 impl Memory {
     #[inline]
     pub(crate) fn new(label: &Label) -> Arc<Self> {
-        let (writes, affects_reads, affects_writes, details) = Default::default();
+        let (writes, holds_variable, affects_reads, affects_writes, details) = Default::default();
         let (name, history) = (label.name.0.into(), History::new(label.fingerprint));
-        Arc::new(Self { writes, name, affects_reads, affects_writes, details, history })
+        Arc::new(Self { writes, name, holds_variable, affects_reads, affects_writes, details, history })
     }
 
     fn with_details<T>(&self, f: impl FnOnce(&mut Details) -> T) -> T {
@@ -70,14 +69,14 @@ impl Memory {
         self.name.store(name.0, Relaxed);
     }
 
-    /// The variable that a plan has placed in this memory.
-    pub(crate) fn variable(&self) -> Option<Arc<VariableInfo>> {
-        self.details.lock().as_ref()?.variable.upgrade()
+    /// Whether the variable of its name has been placed in this very memory. A cast of the variable has only the name.
+    pub(crate) fn holds_variable(&self) -> bool {
+        self.holds_variable.load(Relaxed)
     }
 
-    pub(crate) fn set_variable(&self, variable: &Arc<VariableInfo>) {
-        self.set_name(Name::variable(&variable.name));
-        self.with_details(|details| details.variable = Arc::downgrade(variable));
+    pub(super) fn set_variable(&self, name: &str) {
+        self.set_name(Name::variable(name));
+        self.holds_variable.store(true, Relaxed);
     }
 
     /// Whether it has a [range](Self::range) or is [retired](Self::retire).

@@ -100,7 +100,7 @@ fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mes
         _ => {}
     }
     match step.parts() {
-        _ if step.passes_by(mesh.coords()) => nothing(),
+        _ if step.skips_rank(mesh.coords()) => nothing(),
         (Part::At(from), Part::At(to)) => {
             let shape = shape(&region(&step.from, from.member));
             group.send_between(label, tensor, &shape, [from.member, to.member])?.map_or_else(nothing, Ok)

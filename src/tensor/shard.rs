@@ -119,7 +119,7 @@ impl Shard {
     #[inline]
     pub(crate) fn update(&self, op: &'static str) -> Result<()> {
         let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.is_current()) else { return Ok(()) };
-        let _turn = self.sharding.mesh.world().turn();
+        let _lock = self.sharding.mesh.world().lock();
         buffer.update(None, &self.memory_label(op))
     }
 
@@ -170,7 +170,7 @@ impl Shard {
         let is_whole_or_row = |part: &Part| *part == Part::Replicate || part.owner().is_some_and(|it| !it.is_stage);
         self.sharding.parts.iter().all(is_whole_or_row)
             && self.pending().is_empty()
-            && !self.sharding.mesh.world().is_in_threads()
+            && !self.sharding.mesh.world().is_simulated()
     }
 
     /// Whether both are views of one memory that is spread over the ranks.
@@ -211,7 +211,7 @@ impl Shard {
     ) -> Result<()> {
         let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.pending().is_empty()) else { return Ok(()) };
         let mesh = &self.sharding.mesh;
-        let (_turn, pending) = (mesh.world().turn(), buffer.pending());
+        let (_lock, pending) = (mesh.world().lock(), buffer.pending());
         let reductions = || (0..mesh.sizes().len()).filter_map(|axis| Some((axis, pending.on(axis)?)));
         // Reductions of different kinds do not commute, so they are all done together, in mesh order.
         let mixed = Reduce::differ(reductions().map(|(_, reduce)| reduce));
@@ -241,6 +241,9 @@ impl Shard {
         }
         self.memory.count_write(label.name);
         self.memory.history.write(label.fingerprint, effect, self.view, span);
-        Ok(())
+        match &self.buffer {
+            Some(buffer) if buffer.is_gathered_copy() => buffer.restamp(),
+            _ => Ok(()),
+        }
     }
 }

@@ -9,7 +9,6 @@ use super::movement;
 use super::pending::Pending;
 use super::shard::Shard;
 use super::sharding::Sharding;
-use super::variable::VariableInfo;
 use crate::ffi::{self, Geometry, Info};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Cut, Layout, Step, strides};
@@ -69,7 +68,7 @@ impl Sharded {
         let is_dense = Info::of(local).is_some_and(|info| strides::equivalent(&shape, info.strides(), &dense.strides));
         let local = ffi::alias(local, None)?;
         let (local, offset) = if is_dense { (local, offset) } else { (copy_as(&local, &dense)?, 0) };
-        let offset = if layout.is_spread() { 0 } else { offset };
+        let offset = if layout.is_distributed() { 0 } else { offset };
         let geometry = Geometry { offset, ..Geometry::dense(&layout.shape, order) };
         let shard = Shard::fresh(
             local.into(),
@@ -86,10 +85,15 @@ impl Sharded {
         self.shard.wrap(Some(&(&self.geometry).into())).to_tensor().unwrap_or_default()
     }
 
-    /// Makes this the memory of `variable`, which the ranks are to compare.
-    pub(crate) fn assign_to(&self, variable: &Arc<VariableInfo>) {
+    /// Makes this the memory of the variable with this name, which the ranks are to compare.
+    pub(crate) fn assign_to(&self, variable: &str) {
         self.shard.memory.set_variable(variable);
         self.mesh().world().track(self.shard.memory.clone());
+    }
+
+    /// Records a write to the local tensor that did not pass the dispatcher.
+    pub(crate) fn record_write(&self, label: &Label) -> Result<()> {
+        self.shard.record_write(label, Default::default(), || self.geometry.span())
     }
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
@@ -129,13 +133,13 @@ impl Sharded {
 
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
     pub(crate) fn local_as(&self, op: &'static str, target: &Layout) -> Result<Tensor> {
-        let _turn = self.mesh().world().turn();
+        let _lock = self.mesh().world().lock();
         self.after(op, &self.layout().steps_to(target))
     }
 
     /// As [`Self::local_as`], in memory of its own that has this geometry.
     pub(crate) fn copied_as(&self, op: &'static str, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
-        let _turn = self.mesh().world().turn();
+        let _lock = self.mesh().world().lock();
         let steps = self.layout().steps_to(target);
         let local = self.after(op, &steps)?;
         if steps.last().is_some_and(Step::communicates) { conform(&local, geometry) } else { copy_as(&local, geometry) }
@@ -146,7 +150,7 @@ impl Sharded {
     }
 
     /// The layout with its owners, and only those cuts that pass `keep` and do not only save memory.
-    pub(crate) fn lasting_cuts(&self, keep: impl Fn(Cut) -> bool) -> Layout {
+    pub(crate) fn non_fsdp_cuts(&self, keep: impl Fn(Cut) -> bool) -> Layout {
         let lasts = |axis: usize| !self.shard.sharding.fsdp_axes.contains(axis);
         self.layout()
             .map(|axis, part| if lasts(axis) && part.cut().is_some_and(&keep) { part } else { part.gathered() })

@@ -51,7 +51,7 @@ impl Sharding {
             fsdp_axes,
             id: id_of(key),
             uncut: parts.iter().all(|part| *part == Part::Replicate),
-            unsplit: !layout.is_spread(),
+            unsplit: !layout.is_distributed(),
             has_owner: layout.owners().next().is_some(),
             is_absent: layout.is_absent(mesh.coords()),
             parts,

@@ -10,7 +10,6 @@ use crate::ffi::{self, WeakTensor};
 
 /// The variable's tensor owns this, so it stays when `set_data` gives the variable other memory.
 pub(crate) struct VariableInfo {
-    pub name: String,
     /// The layer that [`Plan::layers`](crate::Plan::layers) has put the variable in, if any.
     pub chosen_layer: Mutex<Option<String>>,
     tensor: WeakTensor,
@@ -22,8 +21,8 @@ impl VariableInfo {
         ffi::extension(tensor)
     }
 
-    pub(crate) fn attach(tensor: &Tensor, name: &str) -> Result<Arc<Self>> {
-        let info = Arc::new(Self { name: name.into(), chosen_layer: Mutex::default(), tensor: WeakTensor::of(tensor) });
+    pub(crate) fn attach(tensor: &Tensor) -> Result<Arc<Self>> {
+        let info = Arc::new(Self { chosen_layer: Mutex::default(), tensor: WeakTensor::of(tensor) });
         ffi::set_extension(tensor, info.clone())?;
         Ok(info)
     }

@@ -293,8 +293,8 @@ fn a_recurrent_layer_takes_three_collectives() {
     });
 }
 
-/// The all-gathers of one forward pass through six blocks of two matrices each, after these plans.
-fn all_gathers_of_gpt2(mesh: &Mesh, plans: &[Plan]) -> usize {
+/// The all-gathers in forward and in backward of six blocks with two matrices each, after these plans.
+fn all_gathers_of_gpt2(mesh: &Mesh, plans: &[Plan]) -> [usize; 2] {
     let model = || {
         let vs = nn::VarStore::new(Device::Cpu);
         let matrix = |index: u64| {
@@ -304,29 +304,51 @@ fn all_gathers_of_gpt2(mesh: &Mesh, plans: &[Plan]) -> usize {
         (Vec::from_iter((0..12).map(matrix)), vs)
     };
     let forward = |x: Tensor, matrices: &[Tensor]| matrices.iter().fold(x, |x, matrix| x.mm(matrix).tanh());
-    let ((ours, mut vs), (plain, _), x) = (model(), model(), values(&[6, 4], 20).to_kind(Kind::Float));
+    let ((ours, mut vs), (plain, plain_vs), x) = (model(), model(), values(&[6, 4], 20).to_kind(Kind::Float));
     for plan in plans {
         plan.apply(&mut vs, mesh).unwrap();
     }
     let (y, record) = trace(|| forward(mesh.shard_batch(&x, "a").unwrap(), &ours));
-    assert_same(&y, &forward(x, &plain), "the output");
-    record.collectives().iter().filter(|it| it.kind == AllGather).count()
+    let ((), of_backward) = trace(|| y.sum(None).backward());
+    forward(x, &plain).sum(None).backward();
+    assert_gradients(&vs, &plain_vs, "six blocks");
+    [record, of_backward].map(|record| record.collectives().iter().filter(|it| it.kind == AllGather).count())
 }
 
 #[test]
 fn a_unit_is_a_numbered_layer_unless_a_plan_says_otherwise() {
     on_mesh(&[2], |mesh| {
         let fsdp = || Plan::new("a").fully_shard("*");
-        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp()]), 6);
-        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2")]), 1);
-        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2.h.0.*")]), 7);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp()])[0], 6);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2")])[0], 1);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().layers("gpt2.h.0.*")])[0], 7);
         let halves = || Plan::new("a").layers("gpt2.h.*.{attn,mlp}");
-        assert_eq!(all_gathers_of_gpt2(mesh, &[halves(), fsdp()]), 12);
-        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp(), halves(), Plan::new("a")]), 12);
-        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().recompute("gpt2")]), 6);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[halves(), fsdp()])[0], 12);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp(), halves(), Plan::new("a")])[0], 12);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[fsdp().recompute("gpt2")])[0], 6);
+
+        // A region of two units gathers both for its replay, and the first again for backward.
+        let by_halves = all_gathers_of_gpt2(mesh, &[halves(), fsdp().recompute("gpt2.h.*.*")]);
+        assert_eq!(all_gathers_of_gpt2(mesh, &[halves(), fsdp().recompute("gpt2.h.*")]), by_halves);
 
         let mut model = Model::new(Kind::Float);
         assert_fails(fsdp().layers("blocks.*").apply(&mut model.vs, mesh), &["layers(\"blocks.*\") matches no layer"]);
         assert!(model.layers[0][0].placements().is_none());
+    });
+}
+
+#[test]
+fn ranks_may_drop_a_store_at_different_times() {
+    on_mesh(&[2], |mesh| {
+        let first = Model::sharded(Kind::Double, mesh);
+        let x = mesh.shard_batch(&input(Kind::Double), "a").unwrap();
+        let gathered = first.layers[0][1].chunk(4, 0)[0].detach();
+        let _ = x.mm(&gathered.tr());
+        let kept = Some(first).filter(|_| mesh.coordinate("a").unwrap() == 1);
+        let second = Model::sharded(Kind::Double, mesh);
+        drop(kept);
+        let _ = second.loss(&x, USAGES[0].1);
+        let expected = Model::new(Kind::Double).layers[0][1].chunk(4, 0)[0].sum(None);
+        assert_same(&gathered.sum(None), &expected, "a view of the dropped variable");
     });
 }

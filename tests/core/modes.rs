@@ -4,9 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tch::{Device, Kind, Tensor, nn};
-use tch_dtensor::{DTensor, Plan, autocast, deferred, no_gather, recompute, strict};
+use tch_dtensor::{
+    DTensor, LossOptions, Placement, Plan, autocast, deferred, linear_cross_entropy, no_gather, recompute, simulate,
+    strict,
+};
 
-use crate::support::{assert_same, on_mesh, values};
+use crate::support::{assert_fails, assert_same, on_mesh, values};
 
 #[test]
 fn a_panic_leaves_no_mode_behind() {
@@ -46,7 +49,7 @@ fn another_thread_may_describe_a_deferred_variable_during_its_first_read() {
         let mut vs = nn::VarStore::new(Device::Cpu);
         let all =
             deferred(|| Vec::from_iter((0..VARIABLES).map(|index| vs.root().ones(&format!("w{index}"), &[4, 2]))));
-        Plan::new("a").place("*", tch_dtensor::Placement::Shard(0)).apply(&mut vs, mesh).unwrap();
+        Plan::new("a").place("*", Placement::Shard(0)).apply(&mut vs, mesh).unwrap();
         let (handles, current) = (Vec::from_iter(all.iter().map(Tensor::shallow_clone)), &AtomicUsize::new(0));
         std::thread::scope(|scope| {
             scope.spawn(move || {
@@ -62,4 +65,16 @@ fn another_thread_may_describe_a_deferred_variable_during_its_first_read() {
             assert_eq!(sums, [Some(8.0); VARIABLES]);
         });
     });
+}
+
+#[test]
+fn a_fused_head_under_autocast_on_one_rank_only_is_an_error() {
+    let job = simulate(2, |world| {
+        let mesh = world.mesh(&[("tp", 2)])?;
+        let weight = values(&[6, 4], 0).to_kind(Kind::Float).distribute(&mesh, &[Placement::Shard(0)])?;
+        let (hidden, target) = (values(&[3, 4], 1).to_kind(Kind::Float), Tensor::from_slice(&[1i64, 5, 0]));
+        let loss = || linear_cross_entropy(&hidden, &weight, None, &target, &LossOptions::default());
+        Ok(f64::try_from(autocast([Kind::BFloat16, Kind::Float][world.rank()], loss)?)?)
+    });
+    assert_fails(job, &["linear_cross_entropy", "computed them differently"]);
 }

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tch::{Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;
-use tch_dtensor::{DTensor, strict};
+use tch_dtensor::{DTensor, strict, trace};
 
 use crate::support::{P, R, all_placements, arange, assert_fails, assert_same, on_mesh, place, values};
 
@@ -139,4 +139,19 @@ fn a_result_outlives_its_thread_and_a_copy_of_its_metadata_outlives_it() {
             assert_eq!(tensor.neg().to_local().unwrap(), values(&[4, 4], 1).narrow(0, 2 * rank, 2) * -2);
         }
     }
+}
+
+#[test]
+fn a_write_through_a_gathered_views_data_leaves_the_view_current() {
+    on_mesh(&[2], |mesh| {
+        let (plain, base) = (values(&[4, 3], 0), place(&values(&[4, 3], 0), mesh, &[S(0)]));
+        let [expected, view] = [&plain, &base].map(|it| it.narrow(0, 1, 2));
+        for view in [&expected, &view] {
+            let _ = view.data().fill_(5.0);
+        }
+        let (sum, record) = trace(|| view.sum(None));
+        assert_eq!(record.collectives().len(), 0);
+        assert_same(&sum, &expected.sum(None), "the view");
+        assert_same(&base, &plain, "the base");
+    });
 }

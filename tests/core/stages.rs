@@ -80,7 +80,7 @@ fn a_copy_on_another_stage_follows_writes() {
         assert_same(&(&x + &y), &(&full * &other + &other), "after a write from a later stage");
         let _ = x.to_local().unwrap().fill_(0);
         assert_fails(x.f_add(&y), &["to_local()", "another stage"]);
-        assert_fails(strict(|| x.sin().f_add(&y)), &["strict", "lies at rank 0"]);
+        assert_fails(strict(|| x.sin().f_add(&y)), &["strict", "is placed on rank 0"]);
     });
 }
 

@@ -17,7 +17,7 @@ impl Attention<'_> {
     /// Whether the cut of the query's heads splits a group, so that a rank needs a key head that the same cut would not
     /// give it.
     pub(super) fn splits_groups(&self) -> Result<bool> {
-        let keys = self.sharded(KEY)?.lasting_cuts(|cut| cut.dim == HEADS);
+        let keys = self.sharded(KEY)?.non_fsdp_cuts(|cut| cut.dim == HEADS);
         let groups = self.size(KEY, HEADS);
         let splits = |(axis, cut): (usize, Cut)| !cut.fits(groups) && (groups > 1 || keys.parts[axis].cut().is_some());
         Ok(self.query_cuts(|cut| cut.dim == HEADS)?.cuts().any(splits))
@@ -37,7 +37,7 @@ impl Attention<'_> {
 
     fn ungrouped(&self, label: &Label, operand: usize, query: &Layout) -> Result<Tensor> {
         let (mesh, tensor, source) = (&self.mesh, &self.operands[operand], self.sharded(operand)?);
-        let (heads, held) = (query.shape[HEADS], source.lasting_cuts(|cut| cut.dim <= SEQUENCE));
+        let (heads, held) = (query.shape[HEADS], source.non_fsdp_cuts(|cut| cut.dim <= SEQUENCE));
         let held = held.map(|_, part| if part.owner().is_some() { Part::Replicate } else { part }).or_owned_as(query);
         let per_group = heads / held.shape[HEADS];
         let is_of_heads =
@@ -115,7 +115,7 @@ impl Attention<'_> {
         for operand in 0..self.operands.len() {
             let (tensor, of_grad) = self.with_gradient_layout(operand, &query)?;
             // Other axes may go on cutting the sequence.
-            let now = Sharded::on(&tensor, &mesh, OP)?.lasting_cuts(|cut| cut.dim >= SEQUENCE);
+            let now = Sharded::on(&tensor, &mesh, OP)?.non_fsdp_cuts(|cut| cut.dim >= SEQUENCE);
             let stays = |other: usize| other != axis && query.parts[other].cut().is_some_and(|it| it.dim == SEQUENCE);
             let target = of_grad.reduced().map(|other, part| if stays(other) { now.parts[other] } else { part });
             self.operands[operand] = redistribute(&tensor, &mesh, &target)?;

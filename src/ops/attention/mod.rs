@@ -29,7 +29,7 @@ pub(super) fn register(table: &mut Table) {
     let forward = |call: &Call| attention(call, "b h _ _ -> b h ~, b h ~, ~", false);
     let backward = |signature: &'static str| move |call: &Call| attention(call, signature, true);
     let aligned = |it: &mut Quirks| it.arrange = Some(align_mask);
-    let unseeded = |it: &mut Quirks| it.left_unset = &["philox_seed", "philox_offset"];
+    let unseeded = |it: &mut Quirks| it.uninitialized = &["philox_seed", "philox_offset"];
 
     table.ops("scaled_dot_product_attention").redirect(for_any_mesh).quirk(|it| it.colocates = true);
     table

@@ -75,7 +75,7 @@ impl Attention<'_> {
 
     /// The query's layout with only the cuts that pass `keep`.
     pub(super) fn query_cuts(&self, keep: impl Fn(Cut) -> bool) -> Result<Layout> {
-        Ok(self.sharded(QUERY)?.lasting_cuts(keep))
+        Ok(self.sharded(QUERY)?.non_fsdp_cuts(keep))
     }
 
     pub(super) fn cuts_sequence(&self) -> Result<bool> {

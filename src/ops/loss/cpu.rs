@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::simd::{Real, RowGradient, Scan};
 use crate::Result;
-use crate::ffi::{is_dry, parallel_for};
+use crate::ffi::{is_fake_mode, parallel_for};
 use crate::ops::cpu::CPU;
 
 /// The number of logits handled at once: few enough to be scanned again from the L1 cache.
@@ -195,7 +195,7 @@ impl<T: Stored> Rows<T> {
     }
 
     fn in_parallel(&self, work: &(dyn Fn(Range<usize>) + Sync)) {
-        if !is_dry() {
+        if !is_fake_mode() {
             parallel_for(self.outer.iter().map(|(size, _)| size).product(), GRAIN.div_ceil(self.width.max(1)), work);
         }
     }

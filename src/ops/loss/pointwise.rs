@@ -7,7 +7,7 @@ use tch::Tensor;
 use crate::Result;
 use crate::layout::Layout;
 use crate::ops::entry::Table;
-use crate::ops::site::Site;
+use crate::ops::site::KernelCall;
 use crate::rules::patterns::dims;
 use crate::rules::{Call, KernelKind, Rule, Token, When, sig};
 
@@ -52,7 +52,7 @@ fn binary_loss(call: &Call, slot: usize) -> Option<Rule> {
 /// The local mean, or its gradient, weighted by this rank's share of the elements.
 ///
 /// The op divides by the broadcast size of the `counted` operands. A dim may be cut in only some of those operands.
-fn mean(site: &Site, counted: impl SliceIndex<[Layout], Output = [Layout]>) -> Result<Vec<Tensor>> {
+fn mean(site: &KernelCall, counted: impl SliceIndex<[Layout], Output = [Layout]>) -> Result<Vec<Tensor>> {
     let mut shares = vec![1.0; site.choice.inputs.iter().map(|layout| layout.shape.len()).max().unwrap_or(0)];
     for layout in &site.choice.inputs[counted] {
         let sizes = layout.shape.iter().zip(layout.local_shape(site.mesh.coords()));

@@ -246,7 +246,7 @@ fn locate(ctx: &LossContext, target: &Tensor, ignore_index: i64) -> Result<Targe
     if locate::is_checked_on_device(&local, ctx.mesh.as_ref()) {
         let problem = format!("a target is out of bounds for {} classes", ctx.classes());
         locate::assert_on_device(&out_of_bounds(&local, ctx.classes(), ignore_index)?.f_logical_not_()?, op, &problem)?;
-    } else if rows.is_spread() && placed.is_whole() {
+    } else if rows.is_distributed() && placed.is_whole() {
         check_range(op, &ctx.take(target, &placed)?, ctx.classes(), ignore_index)?;
     } else if !rows.is_split() {
         check_range(op, &local, ctx.classes(), ignore_index)?;

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::ffi::Value;
 use crate::layout::{Ranges, part_of, strides};
 use crate::mesh::{SPLIT_MIX_STEP, split_mix};
-use crate::ops::site::Site;
+use crate::ops::site::KernelCall;
 use crate::tensor::movement::index_tensor;
 
 /// The most values that are generated at once. On a GPU each takes up to 64 bytes of temporaries, and 24 for a dropout.
@@ -17,7 +17,7 @@ const GPU_PIECE: usize = 1 << 23;
 
 /// Fills the contiguous `out`, which has the first operand's local shape.
 pub(super) fn draw<T: Element + Copy>(
-    site: &mut Site,
+    site: &mut KernelCall,
     out: Tensor,
     on_cpu: impl Fn(u64) -> T,
     on_gpu: impl Fn(Bits) -> Result<Tensor>,
@@ -40,7 +40,7 @@ pub(super) fn draw<T: Element + Copy>(
 }
 
 /// Lets the plain op check the arguments, on one element and with a generator that nothing else uses.
-fn check_arguments(site: &Site) -> Result<()> {
+fn check_arguments(site: &KernelCall) -> Result<()> {
     let Some(generator) = site.op.position("generator") else { return Ok(()) };
     let (x, mut arguments) = (site.first(), site.arguments.clone());
     let shape = site.optional("p").map_or(vec![1], |chances| chances.size());
@@ -51,7 +51,7 @@ fn check_arguments(site: &Site) -> Result<()> {
 
 /// `global_strides` are the strides of the whole tensor in row-major order.
 fn fill_on_cpu<T: Element + Copy>(
-    site: &Site,
+    site: &KernelCall,
     out: &Tensor,
     global_strides: &[i64],
     value: impl Fn(u64) -> T,

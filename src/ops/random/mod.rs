@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 use self::bits::Bits;
 use self::draw::draw;
 use super::entry::Table;
-use super::site::Site;
+use super::site::KernelCall;
 use crate::Result;
 use crate::ffi::devices::upload;
 use crate::mesh::split_mix;
@@ -24,8 +24,8 @@ use crate::tensor::deferred::Filler;
 pub(super) fn register(table: &mut Table) {
     table.ops("rand").quirk(|it| it.filler = Some(Filler("uniform_", &[0.0, 1.0])));
     table.ops("randn").quirk(|it| it.filler = Some(Filler("normal_", &[0.0, 1.0])));
-    table.ops("uniform_").rule(by_position).kernel(uniform).quirk(|it| it.joins_recipes = true);
-    table.ops("normal_").rule(by_position).kernel(|site| Ok(vec![normal(site)?])).quirk(|it| it.joins_recipes = true);
+    table.ops("uniform_").rule(by_position).kernel(uniform).quirk(|it| it.is_deferrable = true);
+    table.ops("normal_").rule(by_position).kernel(|site| Ok(vec![normal(site)?])).quirk(|it| it.is_deferrable = true);
     table.ops("log_normal_").rule(by_position).kernel(|site| Ok(vec![normal(site)?.f_exp_()?]));
     table.ops("exponential_").rule(by_position).kernel(exponential);
     table.ops("bernoulli_").rule(by_position).kernel(bernoulli);
@@ -63,21 +63,21 @@ fn digits(kind: Kind) -> u32 {
     }
 }
 
-fn number(site: &Site, name: &str) -> f64 {
+fn number(site: &KernelCall, name: &str) -> f64 {
     site.float(name).unwrap_or(0.0)
 }
 
 /// New memory with the first operand's local shape.
-fn fresh(site: &Site, kind: Kind) -> Result<Tensor> {
+fn fresh(site: &KernelCall, kind: Kind) -> Result<Tensor> {
     Ok(Tensor::f_empty(site.first().size(), (kind, site.first().device()))?)
 }
 
 /// The tensor to draw into, for an op that fills its first operand: the operand itself, if it is contiguous.
-fn target(site: &Site) -> Result<Tensor> {
+fn target(site: &KernelCall) -> Result<Tensor> {
     if site.first().is_contiguous() { Ok(site.first()) } else { fresh(site, site.kind) }
 }
 
-fn uniform(site: &mut Site) -> Result<Vec<Tensor>> {
+fn uniform(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (from, to, digits) = (number(site, "from"), number(site, "to"), digits(site.kind));
     let mut values = draw(
         site,
@@ -89,13 +89,13 @@ fn uniform(site: &mut Site) -> Result<Vec<Tensor>> {
     Ok(vec![values.f_masked_fill_(&values.f_eq(to)?, from)?])
 }
 
-fn exponential(site: &mut Site) -> Result<Vec<Tensor>> {
+fn exponential(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let rate = number(site, "lambd");
     let on_gpu = |bits: Bits| Ok(bits.unit(53)?.f_neg_()?.f_log1p_()?.f_div_scalar_(-rate)?);
     Ok(vec![draw(site, target(site)?, |bits| -(-unit(bits, 53)).ln_1p() / rate, on_gpu)?])
 }
 
-fn normal(site: &mut Site) -> Result<Tensor> {
+fn normal(site: &mut KernelCall) -> Result<Tensor> {
     let (mean, deviation) = (number(site, "mean"), number(site, "std"));
     let gauss = |bits| (-2.0 * (1.0 - unit(bits, 53)).ln()).sqrt() * (TAU * unit(split_mix(bits, 0), 53)).cos();
     draw(
@@ -110,7 +110,7 @@ fn normal(site: &mut Site) -> Result<Tensor> {
     )
 }
 
-fn integers(site: &mut Site) -> Result<Vec<Tensor>> {
+fn integers(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let (from, digits) = (i128::from(site.int("from").unwrap_or(0)), digits(site.kind));
     let range = (site.int("to").map_or(1 << digits, i128::from) - from) as u128;
     // Rounding to the nearest number of the dtype could leave the range.
@@ -132,17 +132,17 @@ fn integers(site: &mut Site) -> Result<Vec<Tensor>> {
 }
 
 /// Fills `out` with ones with the probability `chance`, and else with zeros.
-fn draw_bernoulli(site: &mut Site, out: Tensor, chance: f64) -> Result<Tensor> {
+fn draw_bernoulli(site: &mut KernelCall, out: Tensor, chance: f64) -> Result<Tensor> {
     draw(site, out, |bits| unit(bits, 53) < chance, |bits| bits.unit_is_below(chance))
 }
 
-fn dropout(site: &mut Site) -> Result<Vec<Tensor>> {
+fn dropout(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let keep = if site.int("train") == Some(0) { 1.0 } else { 1.0 - number(site, "p") };
     let mask = draw_bernoulli(site, fresh(site, Kind::Bool)?, keep)?;
     Ok(vec![site.first().f_mul(&mask)?.f_mul_scalar(if keep == 0.0 { 0.0 } else { 1.0 / keep })?, mask])
 }
 
-fn bernoulli(site: &mut Site) -> Result<Vec<Tensor>> {
+fn bernoulli(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let chance = number(site, "p");
     Ok(vec![match site.optional("p") {
         Some(chances) => {

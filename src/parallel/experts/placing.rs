@@ -40,7 +40,7 @@ impl ExpertLayouts {
                 Ok(Layout::new(
                     &it.size()[..1],
                     mesh.sizes(),
-                    Sharded::on(it, &mesh, OP)?.lasting_cuts(|cut| cut.dim == 0).parts,
+                    Sharded::on(it, &mesh, OP)?.non_fsdp_cuts(|cut| cut.dim == 0).parts,
                 ))
             };
             tensors.iter().map(layout).collect::<Result<Vec<_>>>()

@@ -23,7 +23,7 @@ pub(super) fn join_backward(state: &Arc<MeshState>, mesh: &Mesh) -> Result<Optio
     *last = Some((pass, Arc::downgrade(&gradients)));
     let (state, mesh, owned) = (state.clone(), mesh.clone(), gradients.clone());
     after_backward(move || {
-        let _turn = mesh.world().turn();
+        let _lock = mesh.world().lock();
         state.all_gathers.lock().release(&mesh)?;
         owned.lock().finish(&mesh)
     })?;
@@ -41,7 +41,7 @@ pub(crate) fn take_gradient(variable: &Tensor, sharded: &Sharded, grad: &Tensor)
     let Some(gradients) = gradients.filter(|_| backward_accumulates() && !grad_enabled()) else { return Ok(false) };
     let fits = |grad: &Sharded| grad.mesh() == mesh && only_step(sharded, grad, membership.unit.axis).is_some();
     let Some(grad) = Sharded::of(grad)?.filter(fits) else { return Ok(false) };
-    let _turn = mesh.world().turn();
+    let _lock = mesh.world().lock();
     gradients.lock().add(membership.unit.clone(), variable, grad)?;
     Ok(true)
 }

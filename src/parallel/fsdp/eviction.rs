@@ -11,31 +11,31 @@ use tch::Tensor;
 use super::expressions::{FEWEST_EVICTED, is_valid};
 use super::membership::{Membership, UnitAddresses};
 use super::replay::evaluate_as;
-use crate::Result;
 use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::{self, Value};
 use crate::layout::Part;
 use crate::tensor::expression::{Expression, Term};
 use crate::tensor::{Derived, Refill};
 use crate::trace::Label;
+use crate::{Mesh, Result};
 
 const EVICTED: &CStr =
     c"this part of a fully sharded variable was dropped after its layer; call full_tensor() on every rank first";
 
 /// Call it when an op is about to apply tensors with these expressions to an activation.
-pub(crate) fn note_use<'a>(expressions: impl Iterator<Item = &'a Arc<Expression>>) -> Result<()> {
+pub(crate) fn note_use<'a>(mesh: &Mesh, expressions: impl Iterator<Item = &'a Arc<Expression>>) -> Result<()> {
     if !grad_enabled() && !in_backward() {
         return Ok(());
     }
     let parts = Vec::from_iter(expressions.flat_map(Expression::parts));
-    let memberships = Vec::from_iter(parts.iter().filter_map(|it| Membership::of_expression(it)));
+    let memberships = Vec::from_iter(parts.iter().filter_map(|it| Membership::of_expression(it, mesh)));
     let Some(first) = memberships.first() else { return Ok(()) };
     let units = UnitAddresses::from_iter(memberships.iter().map(|it| Arc::as_ptr(&it.unit).addr()));
 
     let mut in_use = first.state.in_use.lock();
     in_use.retain(|(expression, _)| expression.buffer.strong_count() > 0);
     for (expression, _) in in_use.extract_if(.., |(_, theirs)| !theirs.iter().any(|unit| units.contains(unit))) {
-        evict(expression)?;
+        evict(expression, mesh)?;
     }
     for part in parts.into_iter().filter(|it| holds_gathered_memory(it)) {
         if !in_use.iter().any(|(other, _)| other.buffer.ptr_eq(&part.buffer)) {
@@ -55,13 +55,13 @@ fn holds_gathered_memory(expression: &Expression) -> bool {
         }
         Term::Computed(..) => true,
     };
-    has_own_memory && expression.sharding.fsdp_axes.is_empty()
+    has_own_memory && expression.fsdp_axes.is_empty()
 }
 
-fn evict(expression: Arc<Expression>) -> Result<()> {
+fn evict(expression: Arc<Expression>, mesh: &Mesh) -> Result<()> {
     let Some(buffer) = expression.buffer.upgrade() else { return Ok(()) };
     if !buffer.is_gathered_copy() {
-        let (mesh, layout) = (&expression.sharding.mesh, &expression.layout);
+        let layout = &expression.layout;
         let replicates = |&axis: &usize| layout.parts[axis] == Part::Replicate && mesh.sizes()[axis] > 1;
         let Some(axis) = (0..mesh.sizes().len()).find(replicates) else { return Ok(()) };
         if !buffer.is_current() || layout.is_absent(mesh.coords()) {
@@ -71,7 +71,7 @@ fn evict(expression: Arc<Expression>) -> Result<()> {
         let flat = ffi::alias(&base, None)?.f_as_strided([base.numel() as i64], [1], None)?;
         let counts = Vec::from_iter((0..ranks).map(|member| (flat.numel() + member) / ranks));
         let share = flat.f_narrow(0, counts[..me].iter().sum::<usize>() as i64, counts[me] as i64)?.copy().into();
-        buffer.derive(Derived::new(Evicted { expression, axis, counts, share }));
+        buffer.derive(Derived::new(Evicted { expression, mesh: mesh.clone(), axis, counts, share }));
     }
     buffer.free(EVICTED);
     Ok(())
@@ -80,6 +80,7 @@ fn evict(expression: Arc<Expression>) -> Result<()> {
 /// What is left of a dense tensor that was computed from gathered variables.
 struct Evicted {
     expression: Arc<Expression>,
+    mesh: Mesh,
     /// The ranks along this axis each keep a share of the values, in case the variables change.
     axis: usize,
     counts: Vec<usize>,
@@ -88,11 +89,11 @@ struct Evicted {
 
 impl Refill for Evicted {
     fn values(&self, local: &Tensor, _: Option<&Tensor>, label: &Label) -> Result<Option<Tensor>> {
-        let (Self { expression, axis, counts, share }, _guard) = (self, tch::no_grad_guard());
-        let values = if is_valid(expression) {
-            evaluate_as(label.op, expression, &expression.layout)?
+        let (Self { expression, mesh, axis, counts, share }, _guard) = (self, tch::no_grad_guard());
+        let values = if is_valid(expression, mesh) {
+            evaluate_as(label.op, expression, mesh, &expression.layout)?
         } else {
-            let (group, share) = (expression.sharding.mesh.group(*axis), share.to_tensor().unwrap_or_default());
+            let (group, share) = (mesh.group(*axis), share.to_tensor().unwrap_or_default());
             let flat = group.all_gather(&expression.label.with_op(label.op), &share, counts)?;
             flat.f_as_strided(local.size(), local.stride(), None)?
         };

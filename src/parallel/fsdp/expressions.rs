@@ -6,6 +6,7 @@ use tch::Tensor;
 
 use super::membership::Membership;
 use super::unit::Member;
+use crate::Mesh;
 use crate::ffi::autograd::grad_enabled;
 use crate::tensor::expression::{CallResult, Expression, Term};
 use crate::tensor::{Buffer, Shard, Sharded, Stamp, VariableInfo};
@@ -29,7 +30,7 @@ pub(crate) fn with_expression(mut sharded: Sharded, tensor: &Tensor) -> Sharded 
     sharded.shard.expression = match Membership::of(tensor, sharded.mesh()).zip(VariableInfo::of(tensor)) {
         Some((membership, variable)) => Member::of(sharded.clone(), membership.unit.axis)
             .map(|_| expression(&sharded, Term::Variable(Arc::downgrade(&variable)))),
-        None => sharded.shard.expression.take().filter(is_valid),
+        None => sharded.shard.expression.take().filter(|it| is_valid(it, sharded.mesh())),
     };
     sharded
 }
@@ -50,7 +51,7 @@ pub(crate) fn with_recorded_call(mut result: Sharded, of_call: CallResult, is_vi
         }
         let mut stamps = vec![Stamp::of(&shard.memory)];
         for variable in parts.into_iter().filter(|it| matches!(it.term, Term::Variable(_))) {
-            stamps.push(Stamp::of(&unmoved(variable)?.shard.memory));
+            stamps.push(Stamp::of(&unmoved(variable, result.mesh())?.shard.memory));
         }
         Term::Computed(of_call, stamps)
     };
@@ -67,7 +68,7 @@ fn expression(tensor: &Sharded, term: Term) -> Arc<Expression> {
         term,
         buffer: shard.buffer.as_ref().map(Arc::downgrade).unwrap_or_default(),
         geometry: geometry.clone(),
-        sharding: shard.sharding.clone(),
+        fsdp_axes: shard.sharding.fsdp_axes,
         layout: tensor.layout(),
         kind: shard.local().f_kind().ok(),
         label: tensor.label(""),
@@ -75,20 +76,20 @@ fn expression(tensor: &Sharded, term: Term) -> Arc<Expression> {
 }
 
 /// Whether evaluating the expression would give the values that its tensor has now.
-pub(super) fn is_valid(expression: &Arc<Expression>) -> bool {
+pub(super) fn is_valid(expression: &Arc<Expression>, mesh: &Mesh) -> bool {
     match &expression.term {
-        Term::Variable(_) => unmoved(expression).is_some(),
-        Term::View(result) => is_valid(&result.call.inputs[0]),
+        Term::Variable(_) => unmoved(expression, mesh).is_some(),
+        Term::View(result) => is_valid(&result.call.inputs[0], mesh),
         Term::Computed(_, stamps) => {
             let mut variables = expression.parts().into_iter().filter(|it| matches!(it.term, Term::Variable(_)));
-            stamps.iter().all(Stamp::is_current) && variables.all(|it| unmoved(it).is_some())
+            stamps.iter().all(Stamp::is_current) && variables.all(|it| unmoved(it, mesh).is_some())
         }
     }
 }
 
 /// The variable of this expression, unless it is gone, or has another buffer, geometry or layout than it had.
-fn unmoved(variable: &Expression) -> Option<Sharded> {
-    let now = Membership::of_expression(variable)?.member().ok()??.sharded;
+fn unmoved(variable: &Expression, mesh: &Mesh) -> Option<Sharded> {
+    let now = Membership::of_expression(variable, mesh)?.member().ok()??.sharded;
     let has_buffer = now.shard.buffer.as_ref().is_some_and(|it| Arc::as_ptr(it) == variable.buffer.as_ptr());
     (has_buffer && now.geometry == variable.geometry && now.layout() == variable.layout).then_some(now)
 }

@@ -16,7 +16,9 @@ use crate::{Mesh, Result, ffi};
 
 pub(super) type UnitAddresses = SmallVec<[usize; 2]>;
 
-/// What the units on one mesh share, whichever store they are of. Their variables own it.
+/// What the units on one mesh share, whichever store they are of. None of it holds the mesh.
+///
+/// It outlives the variables, since ranks may drop those at different times and must still evict and prefetch alike.
 #[derive(Default)]
 pub(super) struct MeshState {
     pub all_gathers: Mutex<AllGathers>,
@@ -31,7 +33,11 @@ impl MeshState {
         static BY_MESH: Mutex<BTreeMap<u64, Weak<MeshState>>> = Mutex::new(BTreeMap::new());
         let mut by_mesh = BY_MESH.lock();
         by_mesh.retain(|_, state| state.strong_count() > 0);
-        let state = by_mesh.get(&mesh.id()).and_then(Weak::upgrade).unwrap_or_default();
+        if let Some(state) = by_mesh.get(&mesh.id()).and_then(Weak::upgrade) {
+            return state;
+        }
+        let state = Arc::new(Self::default());
+        mesh.world().keep_alive(state.clone());
         by_mesh.insert(mesh.id(), Arc::downgrade(&state));
         state
     }
@@ -52,9 +58,9 @@ impl Membership {
     }
 
     /// `None` unless the expression is just a live variable.
-    pub(super) fn of_expression(expression: &Expression) -> Option<Arc<Self>> {
+    pub(super) fn of_expression(expression: &Expression, mesh: &Mesh) -> Option<Arc<Self>> {
         let Term::Variable(variable) = &expression.term else { return None };
-        Self::of(&variable.upgrade()?.tensor()?, &expression.sharding.mesh)
+        Self::of(&variable.upgrade()?.tensor()?, mesh)
     }
 
     pub(super) fn member(&self) -> Result<Option<Member>> {

@@ -1,7 +1,5 @@
 //! Gathers a tensor by evaluating its expression on gathered FSDP units.
 
-use std::sync::Arc;
-
 use tch::{Kind, Tensor};
 
 use super::backward::join_backward;
@@ -13,7 +11,7 @@ use crate::layout::{Layout, Part, Step};
 use crate::tensor::convert::required;
 use crate::tensor::expression::{CallResult, Expression, Term};
 use crate::tensor::{Sharded, flatten};
-use crate::{Result, comm};
+use crate::{Mesh, Result, comm};
 
 /// As [`Sharded::local_as`], by way of the gathered unit if it can. The result may be that unit's memory.
 pub(crate) fn local_as(op: &'static str, tensor: &Sharded, target: &Layout) -> Result<Tensor> {
@@ -29,25 +27,25 @@ pub(crate) fn from_unit(op: &'static str, tensor: &Sharded, target: &Layout) -> 
     let gathers = |step: &Step| {
         tensor.shard.sharding.fsdp_axes.contains(step.axis) && step.to.parts[step.axis] == Part::Replicate
     };
-    if !tensor.layout().steps_to(target).iter().any(gathers) || !is_valid(expression) {
+    if !tensor.layout().steps_to(target).iter().any(gathers) || !is_valid(expression, tensor.mesh()) {
         return Ok(None);
     }
-    evaluate_as(op, expression, target).map(Some)
+    evaluate_as(op, expression, tensor.mesh(), target).map(Some)
 }
 
 /// This rank's part under `target` of the tensor with this expression, which must be valid.
-pub(super) fn evaluate_as(op: &'static str, expression: &Arc<Expression>, target: &Layout) -> Result<Tensor> {
-    let _turn = expression.sharding.mesh.world().turn();
+pub(super) fn evaluate_as(op: &'static str, expression: &Expression, mesh: &Mesh, target: &Layout) -> Result<Tensor> {
+    let _lock = mesh.world().lock();
     // Recomputation keeps the results of a call that communicates. It gathers weights again, so it must not learn of this.
     let (local, _) =
-        comm::communicates(|| required(&eagerly(|| evaluate(op, expression, None))?, op)?.local_as(op, target));
+        comm::communicates(|| required(&eagerly(|| evaluate(op, expression, mesh, None))?, op)?.local_as(op, target));
     local
 }
 
 /// A DTensor in no graph. It may already be in the `narrow` dtype, to which its reader will cast it.
-fn evaluate(op: &'static str, expression: &Expression, narrow: Option<Kind>) -> Result<Tensor> {
+fn evaluate(op: &'static str, expression: &Expression, mesh: &Mesh, narrow: Option<Kind>) -> Result<Tensor> {
     let CallResult { call, is_cast, index } = match &expression.term {
-        Term::Variable(_) => return gathered_variable(op, expression, narrow),
+        Term::Variable(_) => return gathered_variable(op, expression, mesh, narrow),
         Term::View(result) | Term::Computed(result, _) => result,
     };
     let first = &call.inputs[0];
@@ -55,7 +53,7 @@ fn evaluate(op: &'static str, expression: &Expression, narrow: Option<Kind>) -> 
         Term::View(_) => narrow.filter(|_| first.kind == expression.kind),
         _ => expression.kind.filter(|&kind| *is_cast && is_narrow(kind) && first.kind == Some(Kind::Float)),
     };
-    let arguments = call.arguments(|input| Ok(evaluate(op, input, narrow)?.into()))?;
+    let arguments = call.arguments(|input| Ok(evaluate(op, input, mesh, narrow)?.into()))?;
     // A variable that was gathered in the narrow dtype needs no cast.
     if let Some(operand) =
         arguments[0].to_tensor().filter(|it| *is_cast && narrow.is_some_and(|kind| it.kind() == kind))
@@ -66,9 +64,9 @@ fn evaluate(op: &'static str, expression: &Expression, narrow: Option<Kind>) -> 
     Ok(flatten(&call.callee.call(arguments)?).get(*index).and_then(Value::to_tensor).unwrap_or_default())
 }
 
-fn gathered_variable(op: &'static str, variable: &Expression, narrow: Option<Kind>) -> Result<Tensor> {
+fn gathered_variable(op: &'static str, variable: &Expression, mesh: &Mesh, narrow: Option<Kind>) -> Result<Tensor> {
     const VALID: &str = "the variables of a valid expression are members of their units";
-    let (membership, mesh) = (Membership::of_expression(variable).expect(VALID), &variable.sharding.mesh);
+    let membership = Membership::of_expression(variable, mesh).expect(VALID);
     join_backward(&membership.state, mesh)?;
     let member = membership.member()?.expect(VALID);
     let local = membership.state.all_gathers.lock().read(op, &membership.unit, (membership.index, &member), narrow)?;

@@ -37,7 +37,7 @@ impl Temporaries {
     /// `weight` as a DTensor in the graph with this layout, which gathers along all FSDP axes.
     pub(crate) fn gather(&mut self, op: &'static str, weight: &Tensor, mesh: &Mesh, layout: Layout) -> Result<Tensor> {
         let sharded = with_expression(Sharded::on(weight, mesh, "redistribute")?, weight);
-        note_use(sharded.shard.expression.iter())?;
+        note_use(mesh, sharded.shard.expression.iter())?;
         let order = sharded.geometry.order();
         let Some(values) = from_unit(op, &sharded, &layout)? else { return redistribute(weight, mesh, &layout) };
         let copy = copy_as(&values, &Geometry::dense(&values.size(), &order))?;

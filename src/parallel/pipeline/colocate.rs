@@ -36,7 +36,7 @@ impl Operand<'_> {
         let is_cast_variable = |shard: &Shard| {
             shard.memory.name().is_variable() && self.tensor.requires_grad() && leaf_of(self.tensor).is_some()
         };
-        self.shard.is_some_and(|it| it.memory.variable().is_some() || is_cast_variable(it))
+        self.shard.is_some_and(|it| it.memory.holds_variable() || is_cast_variable(it))
     }
 }
 

@@ -103,7 +103,7 @@ impl Stage<'_> {
                     self.pass(index, true, |_| Ok(loss.f_backward()?))?;
                 }
                 // A stage that gets no gradients would run on, and its unread activations would pile up.
-                group.keep_pace()?;
+                group.wait_for_next_stage()?;
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{self, Geometry, Value};
+use crate::ffi::{self, Geometry, Info, Value};
 use crate::layout::{Layout, Parts};
 use crate::scopes::{self, Move};
 use crate::tensor::{Sharded, Staleness, Stamp};
@@ -14,8 +14,8 @@ use crate::{Error, Result};
 pub(super) struct Request {
     parts: Parts,
     geometry: Geometry,
-    /// Tells apart views of one geometry, such as a tensor and its conjugate.
-    view: u64,
+    /// Tells apart views of one geometry: the dtype, and the marks of lazy conjugation and negation.
+    reading: (Option<i8>, bool, bool),
     pub is_differentiated: bool,
 }
 
@@ -31,8 +31,9 @@ impl Request {
         let parts = target
             .map(|axis, part| if source.layout().parts[axis].partial().is_some() { part.gathered() } else { part })
             .parts;
-        let (geometry, view) = (source.geometry.clone(), source.shard.view);
-        Ok(Self { parts, geometry, view, is_differentiated: grad_enabled() && tensor.requires_grad() })
+        let geometry = source.geometry.clone();
+        let reading = (Info::of(tensor).map(|it| it.dtype()), tensor.f_is_conj()?, tensor.f_is_neg()?);
+        Ok(Self { parts, geometry, reading, is_differentiated: grad_enabled() && tensor.requires_grad() })
     }
 }
 

@@ -19,7 +19,7 @@ use crate::ffi::{self, Saved, Value};
 /// The most calls by which a region makes one of its inputs from its others. A norm takes about six.
 const MOST_CALLS_FOR_INPUT: usize = 16;
 
-/// A thread is in this mode while it has an open region. A plan's regions begin and end inside calls, so no guard can hold it.
+/// A thread stays in this mode from its first use of the tape. A plan's regions begin and end inside calls, so no guard can hold it.
 #[derive(Default)]
 struct Recomputing(RefCell<Tape>);
 
@@ -54,7 +54,7 @@ struct Visit {
 /// Whether this thread's calls are to be recorded. Those that make up a recorded call are not.
 #[inline]
 pub(crate) fn is_recording() -> bool {
-    context::current::<Recomputing>().is_some_and(|mode| mode.0.try_borrow().is_ok())
+    context::current::<Recomputing>().is_some_and(|mode| mode.0.try_borrow().is_ok_and(|tape| tape.is_open()))
 }
 
 /// Runs `f` on this thread's tape, unless this is called from within another such function.
@@ -64,9 +64,9 @@ pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
         context::replace(Some(mode.clone()));
         mode
     });
-    let mut tape = scopeguard::guard(mode.0.try_borrow_mut().ok()?, |tape| {
+    let mut tape = scopeguard::guard(mode.0.try_borrow_mut().ok()?, |mut tape| {
         if !tape.is_open() {
-            context::replace::<Recomputing>(None);
+            *tape = Tape::default();
         }
     });
     Some(f(&mut tape))
