@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import environment
+import libtest
 
 # Together they take both sides of each choice in src/ops/cpu.rs, as far as this CPU has the vector instructions.
 CPUS = (
@@ -32,4 +33,5 @@ def run(*flags: str) -> None:
     for cpu in filter(can_run, CPUS):
         print("With", *(f"{name}={value}" for name, value in cpu.items()), file=sys.stderr)
         for program, arguments in SUITES.items():
-            environment.run(programs[program], "--quiet", *arguments, env=cpu)
+            libtest.require_matches(programs[program], (*arguments, libtest.BOTH_TIERS), cpu)
+            environment.run(programs[program], "--quiet", *arguments, libtest.BOTH_TIERS, env=cpu)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import environment
+import libtest
 
 TARGETS = ("--lib", "--test=loss", "--test=train", "--test=gpu")
 # A real GPU that meets a bad index can no longer be used by that process.
@@ -29,13 +30,15 @@ class Suite:
     arguments: tuple[str, ...] = ()
     gpus: int = 1
     needs_emulator: bool = False
+    # Whether the quick tier runs it too.
+    quick: bool = False
 
 
 SUITES = (
-    Suite("attention, random values, autocast", "gpu", ("--skip=journal::", "--skip=nccl::")),
+    Suite("attention, random values, autocast", "gpu", ("--skip=journal::", "--skip=nccl::"), quick=True),
     Suite("training and failures on NCCL", "gpu", ("nccl::",), gpus=2),
-    Suite("kernels, copies and waits", "gpu", ("journal::",), needs_emulator=True),
-    Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",)),
+    Suite("kernels, copies and waits", "gpu", ("journal::",), needs_emulator=True, quick=True),
+    Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",), quick=True),
     Suite("rules", "tch_dtensor", ("validator::",)),
     Suite("loss", "loss"),
     Suite("optimizer, checkpoints, example", "train", tuple(f"--skip={name}" for name in OF_FILES_ALONE)),
@@ -60,7 +63,9 @@ def build(*flags: str, cwd: Path = environment.ROOT, env: dict[str, str] | None 
     return tests | environment.executables("build", "--example=finetune", *flags, cwd=cwd, env=env)
 
 
-def run(programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: bool) -> list[Outcome]:
+def run(
+    programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: bool, both_tiers: bool = True
+) -> list[Outcome]:
     # TF32 would round the operands of f32 products to ten bits.
     env = os.environ | env | {"TCH_DTENSOR_DEVICE": "cuda", "VALIDATE_CUDA": "1", "NVIDIA_TF32_OVERRIDE": "0"}
 
@@ -73,7 +78,9 @@ def run(programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: boo
         # Each process of the others holds some of a real GPU's memory.
         care = ["--test-threads=1"] if suite.program == "gpu" else [] if emulated else ["--test-threads=4"]
         skips = [] if emulated else [f"--skip={BAD_INDICES}"]
-        command = [str(programs[suite.program]), *suite.arguments, *care, *skips]
+        arguments = [*suite.arguments, *care, *skips, *([libtest.BOTH_TIERS] if both_tiers else [])]
+        libtest.require_matches(programs[suite.program], arguments, env)
+        command = [str(programs[suite.program]), *arguments]
         print(f"On {'an emulated' if emulated else 'the'} GPU: {suite.name}", file=sys.stderr)
         began = time.monotonic()
         try:
@@ -82,7 +89,7 @@ def run(programs: dict[str, Path], env: dict[str, str], gpus: int, emulated: boo
             return Outcome(suite.name, False, f"it hung for {LIMIT} s")
         return Outcome(suite.name, done.returncode == 0, f"{time.monotonic() - began:.0f} s")
 
-    return [outcome(suite) for suite in SUITES]
+    return [outcome(suite) for suite in SUITES if both_tiers or suite.quick]
 
 
 def conclude(outcomes: list[Outcome]) -> None:

@@ -100,6 +100,7 @@ fn cumsum_matches_one_device() {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn max_with_index_breaks_ties_and_picks_nans_as_one_device_does() {
     sweep(|shape| values(shape, 1).round(), &BEST);
     sweep(|shape| with_specials(shape, f64::NAN), &BEST);

@@ -7,6 +7,7 @@ use tch_dtensor::{CollectiveKind, DTensor, Reduce, trace};
 use crate::support::{P, R, all_placements, arange, assert_fails, assert_same, flat, on_mesh, place, values};
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn redistribution_between_any_two_layouts_keeps_values_and_gradients() {
     for sizes in [&[3][..], &[2, 2], &[1, 2]] {
         on_mesh(sizes, |mesh| {

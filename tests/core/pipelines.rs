@@ -125,6 +125,7 @@ fn staged(globs: &[&str]) -> Plan {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn stages_get_one_devices_losses_and_gradients_beside_every_other_plan() {
     let tensor_parallel = || Plan::new("tp").vocab("embed").colwise("*.up").heads(2).rowwise("*.down").heads(2);
     let (fully, recomputed) = (|| Plan::new("dp").fully_shard("*"), || staged(&TWO).recompute("layers.*"));

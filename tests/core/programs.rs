@@ -1,6 +1,6 @@
 //! Random short programs of ops, views, writes and redistributions, against plain tch.
 //!
-//! `PROGRAMS=100000 cargo test --test core programs` runs more of them, and `SEED` says where to begin.
+//! `PROGRAMS=100000 scripts/test --all --test core programs` runs more of them, and `SEED` says where to begin.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -187,6 +187,7 @@ pub fn seeds(count: u64) -> std::ops::Range<u64> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn random_programs_give_one_devices_values_strides_errors_and_gradients() {
     for (index, sizes) in (0..).zip(MESHES) {
         on_mesh(sizes, |mesh| seeds(1200).filter(|seed| seed % 6 == index).for_each(|seed| run(seed, mesh, sizes)));

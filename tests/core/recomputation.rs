@@ -148,6 +148,7 @@ fn plain(how: How) -> Model {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn gradients_and_running_statistics_are_those_of_plain_tch() {
     for (name, body) in BODIES {
         for how in [How::Scope, How::Nested] {
@@ -207,6 +208,7 @@ fn a_plain_dropout_keeps_its_mask() {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_replay_communicates_only_to_gather_weights() {
     on_mesh(&[2, 2], |mesh| {
         let counts = |how, body| {

@@ -6,7 +6,7 @@ use libtest_mimic::Trial;
 
 use crate::job::{Job, Mode, eventually, is_running, send};
 use crate::scenarios::RANKS;
-use crate::trial;
+use crate::trial_in;
 
 const SHORT_TIMEOUT: (&str, &str) = ("TCH_DTENSOR_TIMEOUT", "4");
 
@@ -17,7 +17,7 @@ pub fn trials() -> Vec<Trial> {
         let mut add =
             |name: &str, scenario, variables: &[(&'static str, &'static str)], silent, parts: &[&'static str]| {
                 let (variables, parts) = (variables.to_vec(), parts.to_vec());
-                trials.push(trial(format!("{name}::{mode:?}"), move || {
+                trials.push(trial_in(mode, format!("{name}::{mode:?}"), move || {
                     let job = Job::start(mode, scenario, &variables).fails(silent, &parts);
                     if launched {
                         assert!(job.printed("pid").iter().all(|pid| !is_running(pid)), "a rank outlived rank 0");
@@ -66,7 +66,9 @@ pub fn trials() -> Vec<Trial> {
     }
     for (name, signal, group) in [("ctrl_c", "INT", "-"), ("killing_rank_0", "KILL", "")] {
         for mode in [Mode::Launched, Mode::LaunchedOnC10d] {
-            trials.push(trial(format!("{name}_leaves_nothing::{mode:?}"), move || leaves_nothing(mode, signal, group)));
+            trials.push(trial_in(mode, format!("{name}_leaves_nothing::{mode:?}"), move || {
+                leaves_nothing(mode, signal, group)
+            }));
         }
     }
     trials

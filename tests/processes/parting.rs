@@ -7,20 +7,20 @@ use tch::{Device, Kind, Tensor};
 use tch_dtensor::{DTensor, Placement, Plan, World, release_memory, variables};
 
 use crate::job::{Job, Mode};
-use crate::trial;
+use crate::{trial, trial_in};
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for mode in [Mode::Launched, Mode::TwoHosts, Mode::FourHosts] {
         let mut add = |name: &str, scenario, parts: &'static [&str]| {
             let test = move || drop(Job::start(mode, scenario, &[]).fails_in(2, None, parts));
-            trials.push(trial(format!("{name}::{mode:?}"), test));
+            trials.push(trial_in(mode, format!("{name}::{mode:?}"), test));
         };
         add("another_order_names_the_variables", "parting: order", &["\"weight\"", "\"bias\"", "variables(&vs)"]);
         add("own_batches_end_a_long_run_early", "parting: batches", &["different plain tensors", "join_batch"]);
         add("a_rank_that_draws_alone_is_noticed", "parting: shuffle", &["shard_batch different plain tensors"]);
         let harmless = move || drop(Job::start(mode, "parting: harmless", &[]).succeeds());
-        trials.push(trial(format!("harmless_differences_raise_no_alarm::{mode:?}"), harmless));
+        trials.push(trial_in(mode, format!("harmless_differences_raise_no_alarm::{mode:?}"), harmless));
     }
     trials.push(trial("one_variable_turns_the_comparison_off", || {
         Job::start(Mode::TwoHosts, "parting: shuffle", &[("TCH_DTENSOR_COMPARE", "0")]).succeeds();

@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor, nn};
 use tch_dtensor::{DTensor, Placement, Plan, World, mixture_of_experts};
 
 use crate::job::{Job, Mode};
-use crate::trial;
+use crate::trial_in;
 
 /// A hidden state takes 2 MiB, more than any buffer on its way.
 const SHAPE: [i64; 2] = [16384, 16];
@@ -15,10 +15,10 @@ pub fn trials() -> Vec<Trial> {
     let modes = [Mode::Launched, Mode::LaunchedOnC10d, Mode::TwoHosts];
     let trials = |mode: Mode| {
         [
-            trial(format!("a pipeline with experts gets one device's gradients, {mode:?}"), move || {
+            trial_in(mode, format!("a pipeline with experts gets one device's gradients, {mode:?}"), move || {
                 Job::start(mode, "stages: train", &[]).succeeds();
             }),
-            trial(format!("a stage that fails ends the job, {mode:?}"), move || {
+            trial_in(mode, format!("a stage that fails ends the job, {mode:?}"), move || {
                 Job::start(mode, "stages: fail", &[]).fails(None, &["rank 2", "out of data"]);
             }),
         ]

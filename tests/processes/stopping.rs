@@ -10,7 +10,7 @@ use tch_dtensor::{World, launch, simulate};
 
 use crate::job::{Job, Mode, eventually, is_running, send};
 use crate::scenarios::{RANKS, sleep_for_ever, sums};
-use crate::trial;
+use crate::{trial, trial_in};
 
 /// Longer than the time in which a repeated signal counts as the same request.
 const LATER: Duration = Duration::from_millis(1500);
@@ -101,7 +101,7 @@ pub fn trials() -> Vec<Trial> {
         (Joined, All, "TERM"),
         (TwoHosts, OneRank, "INT"),
     ] {
-        trials.push(trial(format!("a_signal_stops_all_ranks_at_one_step::{mode:?}::{target:?}"), move || {
+        trials.push(trial_in(mode, format!("a_signal_stops_all_ranks_at_one_step::{mode:?}::{target:?}"), move || {
             let job = running(mode, "stopping", &[]);
             target.send(signal, &job);
             stops(job);
@@ -114,7 +114,8 @@ pub fn trials() -> Vec<Trial> {
         (FourHosts, All, OneRank),
     ] {
         let name = format!("a_second_signal_stops_the_job_at_once::{mode:?}::{first:?}::{second:?}");
-        trials.push(trial(name, move || second_signal(running(mode, "stopping for ever", &[]), first, second)));
+        let test = move || second_signal(running(mode, "stopping for ever", &[]), first, second);
+        trials.push(trial_in(mode, name, test));
     }
     for (name, more) in [("launch", &[][..]), ("simulate", &[SIMULATED])] {
         trials.push(trial(format!("a_program_that_never_asks_to_stop_dies::{name}"), move || {

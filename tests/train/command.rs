@@ -100,6 +100,7 @@ pub fn losses_of(mut command: Command, first: usize) -> Vec<f64> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn every_kind_of_parallelism_gives_the_losses_of_plain_tch() -> Result<()> {
     for name in ["gpt2", "llama3"] {
         let folder = workspace(name)?;
@@ -123,6 +124,7 @@ fn every_kind_of_parallelism_gives_the_losses_of_plain_tch() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn experts_keep_the_losses_of_one_device_on_any_mesh_and_are_exported_one_by_one() -> Result<()> {
     let folder = workspace("qwen3_moe")?;
     let expected = losses(&folder, 0, "--plain --steps 4");
@@ -143,6 +145,7 @@ fn experts_keep_the_losses_of_one_device_on_any_mesh_and_are_exported_one_by_one
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn an_estimate_needs_only_the_config() -> Result<()> {
     let folder = workspace("llama3")?;
     ["model/model.safetensors", "model/tokenizer.json", "text.txt"]
@@ -168,6 +171,7 @@ fn an_estimate_needs_only_the_config() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn bf16_changes_the_losses_by_rounding_alone() -> Result<()> {
     for name in ["gpt2", "llama3"] {
         let folder = workspace(name)?;
@@ -195,6 +199,7 @@ fn a_run_resumed_on_another_mesh_gives_the_losses_of_an_unbroken_one() -> Result
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_run_that_diverges_or_drops_layers_leaves_its_checkpoint() -> Result<()> {
     let folder = workspace("gpt2")?;
     losses(&folder, 0, "--steps 1 --save run");
@@ -240,6 +245,7 @@ fn a_run_shows_its_progress_a_sample_and_a_timeline() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn files_as_others_save_them_give_the_same_losses() -> Result<()> {
     let folder = workspace("gpt2")?;
     let (expected, model) = (losses(&folder, 0, "--plain"), folder.path().join("model"));
@@ -270,6 +276,7 @@ fn a_long_text_is_read_only_as_far_as_the_steps_reach_with_the_same_tokens() -> 
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn bad_input_gets_one_clear_line() -> Result<()> {
     let folder = workspace("gpt2")?;
     let write = |name: &str, content: &[u8]| fs::write(folder.path().join(name), content);

@@ -32,6 +32,7 @@ fn exported_config(folder: &TempDir) -> Result<Value> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn sliding_windows_keep_the_losses_of_plain_tch_under_every_flag() -> Result<()> {
     for (name, all_flags) in [
         ("mistral", ["--cp 2 --recompute", "--plan auto"]),
@@ -61,6 +62,7 @@ fn a_sliding_window_runs_in_bf16_and_is_estimated() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn another_head_in_the_file_unties_a_model_through_resuming_and_export() -> Result<()> {
     for (name, embedding) in TIED {
         let folder = workspace(name)?;
@@ -85,6 +87,7 @@ fn another_head_in_the_file_unties_a_model_through_resuming_and_export() -> Resu
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_model_stays_tied_with_an_equal_head_or_with_only_the_head() -> Result<()> {
     for (name, embedding) in TIED {
         let folder = workspace(name)?;
@@ -119,6 +122,7 @@ fn an_ignored_key_is_named_once() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_git_lfs_pointer_or_a_pickle_is_refused_with_the_remedy() -> Result<()> {
     let folder = workspace("llama")?;
     let path = |file: &str| folder.path().join("model").join(file);

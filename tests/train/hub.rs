@@ -110,6 +110,7 @@ fn serve(mut stream: TcpStream, model: &Path, elsewhere: &str, requests: &Mutex<
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn the_cache_is_where_the_variables_say_and_serves_offline() -> Result<()> {
     let hub = Hub::start()?;
     let [cache, offline] = [("HF_HUB_CACHE", "my cache"), ("HF_HUB_OFFLINE", "true")];
@@ -129,6 +130,7 @@ fn the_cache_is_where_the_variables_say_and_serves_offline() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_gated_model_needs_a_token_and_an_empty_one_is_none() -> Result<()> {
     let hub = Hub::start()?;
     hub.refuses("gated", &[("HF_TOKEN", "")], &["a/gated", "is gated", "HF_TOKEN"]);
@@ -151,6 +153,7 @@ fn the_token_follows_no_redirect_to_another_server() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn an_export_without_the_hub_has_all_of_the_models_files_or_is_refused() -> Result<()> {
     let (hub, offline) = (Hub::start()?, ("HF_HUB_OFFLINE", "1"));
     let [template, exported] = ["model", "tuned"].map(|name| hub.folder.path().join(name).join("chat_template.jinja"));

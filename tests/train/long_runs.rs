@@ -58,6 +58,7 @@ impl Drop for Endless {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_run_that_is_told_to_stop_saves_and_the_same_command_goes_on_from_there() -> Result<()> {
     let (folder, mut all) = (workspace("llama")?, Vec::new());
     for (flags, prefix) in [("", ""), ("--ranks 4 --dp 2 --fsdp", "-"), ("--plain", ""), ("--pp 2 --save-every 2", "-")]
@@ -80,6 +81,7 @@ fn a_run_that_is_told_to_stop_saves_and_the_same_command_goes_on_from_there() ->
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_run_that_is_killed_fifty_times_and_changes_its_mesh_gives_the_losses_of_an_unbroken_one() -> Result<()> {
     let (folder, mut random, mut all) = (workspace("llama")?, fastrand::Rng::with_seed(1), Vec::<(usize, f64)>::new());
     let meshes = ["", "--plain", "--dp 2 --fsdp", "--ranks 3", "--pp 2 --accumulate 3", "--ranks 4 --dp 2", "--cp 2"];
@@ -108,6 +110,7 @@ fn a_run_that_is_killed_fifty_times_and_changes_its_mesh_gives_the_losses_of_an_
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn only_the_same_run_carries_on_from_a_folder_by_itself() -> Result<()> {
     let folder = workspace("gpt2")?;
     let expected = losses(&folder, 0, "--plain --steps 6");
@@ -133,6 +136,7 @@ fn only_the_same_run_carries_on_from_a_folder_by_itself() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_run_does_not_share_its_folder_with_one_that_has_not_saved_yet() -> Result<()> {
     let folder = workspace("gpt2")?;
     let mut first = Endless::start(&folder, "--plain --lr 0 --save run")?;
@@ -230,6 +234,7 @@ fn a_schedule_sets_each_steps_rate() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn the_held_out_loss_is_that_of_all_whole_windows_and_changes_no_training() -> Result<()> {
     let folder = workspace("qwen2")?;
     // Five windows and three tokens more.

@@ -65,6 +65,7 @@ fn a_run_is_replaced_only_with_overwrite() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_resumed_run_takes_its_recipe_from_the_checkpoint() -> Result<()> {
     let (folder, recipe) = (workspace("gpt2")?, "--batch 2 --seq 6 --lr 0.003 --warmup 3");
     let expected = losses(&folder, 0, &format!("--plain --steps 6 {recipe}"));
@@ -83,6 +84,7 @@ fn a_resumed_run_takes_its_recipe_from_the_checkpoint() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_flag_that_contradicts_the_checkpoint_is_refused() -> Result<()> {
     let folder = workspace("gpt2")?;
     losses(&folder, 0, "--plain --steps 2 --decay linear --save run");
@@ -97,6 +99,7 @@ fn a_flag_that_contradicts_the_checkpoint_is_refused() -> Result<()> {
 
 /// The fixture is `--steps 2 --save` of the release whose checkpoints hold only hashes of the flags.
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_checkpoint_with_hashes_of_its_flags_resumes_with_those_flags_only() -> Result<()> {
     let folder = workspace("gpt2")?;
     copy_checkpoint("hashed-flags", &folder.path().join("run"))?;
@@ -124,6 +127,7 @@ fn a_checkpoint_without_flags_is_not_replaced_on_trust() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn an_export_replaces_only_what_its_own_run_wrote() -> Result<()> {
     let folder = workspace("gpt2")?;
     let write = |name: &str, content: &str| fs::write(folder.path().join(name), content);

@@ -109,6 +109,7 @@ fn assert_as_good(model: Model, batch: fn() -> Vec<Tensor>, written: &Plan, rank
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_found_plan_holds_and_moves_no_more_than_the_written_one() {
     for name in ["gpt2", "gpt2-untied", "llama", "llama3"] {
         let config = Config::parse(&config_json(name)).unwrap();
@@ -362,6 +363,7 @@ fn assert_like_real_ranks(workload: &Workload, model: Model, setup: &Setup) -> R
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn an_estimate_has_the_collectives_and_the_state_of_real_ranks() -> Result<()> {
     for name in ["gpt2", "llama"] {
         let config = Config::parse(&config_json(name))?;
@@ -411,6 +413,7 @@ fn activations_are_what_backward_needs() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn a_recommendation_fits_and_runs_or_says_by_how_much_it_does_not() -> Result<()> {
     let config = Config::parse(&config_json("llama3"))?;
     let model = family(&config);
