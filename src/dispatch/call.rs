@@ -38,7 +38,9 @@ pub(super) fn run(op: &'static Op, arguments: &mut [Value], returns: &mut [Value
         return Ok(deliver(deferred::start(op, arguments, filler)?, returns));
     };
     fake::check_shapes(&spec, &operands);
-    if let Some(inspecting) = context::current::<Inspecting>() {
+    if cfg!(test)
+        && let Some(inspecting) = context::current::<Inspecting>()
+    {
         inspecting.0.observe(&spec, &operands);
     }
     // Another thread's reduction must not come between the decision and the kernel.

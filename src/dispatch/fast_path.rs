@@ -110,12 +110,20 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
         return Ok(true);
     }
     for (index, result) in results.iter_mut().enumerate() {
-        let (local, label, effect) = (replace(result, Value::none()), label.nth(index), effect.nth(index));
+        let (label, effect) = (label.nth(index), effect.nth(index));
         *result = match &path.run {
-            None => unsharded::wrap(local, &first.sharding, own.filter(|_| quirks.view), &label, effect),
+            None => unsharded::wrap(
+                replace(result, Value::none()),
+                &first.sharding,
+                own.filter(|_| quirks.view),
+                &label,
+                effect,
+            ),
             Some(run) => {
                 let output = &run.outputs[index];
-                local::shard_of(local, output, own, &label, effect)?.wrap(Some(&output.template))
+                local::conform_result(result, output, own)?;
+                local::shard_of(replace(result, Value::none()), output, own, &label, effect)
+                    .wrap(Some(&output.template))
             }
         };
     }

@@ -54,8 +54,9 @@ pub(super) fn run(
     }
     let first = gathered.as_ref().or(operands[0].shard);
     let mut outputs = run.outputs.iter().zip(&run.choice.outputs).enumerate().peekable();
-    let wrap = |local: Value, (index, (output, layout)): (usize, (&Output, &Layout))| {
-        let mut shard = shard_of(local, output, first, &call.label.nth(index), call.effect.nth(index))?;
+    let wrap = |mut local: Value, (index, (output, layout)): (usize, (&Output, &Layout))| {
+        conform_result(&mut local, output, first)?;
+        let mut shard = shard_of(local, output, first, &call.label.nth(index), call.effect.nth(index));
         if output.reduce {
             shard = reduced(op, shard, output, layout)?;
         }
@@ -167,23 +168,24 @@ fn prepare(op: &'static str, operand: &Operand, input: &Input, target: &Layout, 
     Ok(if input.zeroed { moved.f_zeros_like()? } else { moved }.into())
 }
 
-/// The shard for a local result; `first` is the first operand, or the gathered copy that stood in for it.
+/// Gives a new local result the strides that its output promises.
 #[inline(always)]
-pub(super) fn shard_of(
-    mut local: Value,
-    output: &Output,
-    first: Option<&Shard>,
-    label: &Label,
-    effect: Effect,
-) -> Result<Shard> {
+pub(super) fn conform_result(local: &mut Value, output: &Output, first: Option<&Shard>) -> Result<()> {
+    let is_view_of_first = output.is_view && first.is_some();
+    if !is_view_of_first && !output.local.has_strides_of(local) {
+        *local = conform(&local.to_tensor().unwrap_or_default(), &output.local)?.into();
+    }
+    Ok(())
+}
+
+/// The shard for a local result that [conforms](conform_result). `first` is the first operand, or its gathered copy.
+#[inline(always)]
+pub(super) fn shard_of(local: Value, output: &Output, first: Option<&Shard>, label: &Label, effect: Effect) -> Shard {
     let sharding = output.sharding.clone();
-    if let Some(base) = first.filter(|_| output.is_view) {
-        return Ok(base.view(local, sharding, effect));
+    match first.filter(|_| output.is_view) {
+        Some(base) => base.view(local, sharding, effect),
+        None => Shard::fresh(local, sharding, output.pending, output.template.elements, label),
     }
-    if !output.local.has_strides_of(&local) {
-        local = conform(&local.to_tensor().unwrap_or_default(), &output.local)?.into();
-    }
-    Ok(Shard::fresh(local, sharding, output.pending, output.template.elements, label))
 }
 
 /// A result of one element with its reductions done. If the ranks have reduced different tensors, it has a pending mismatch.

@@ -1,6 +1,5 @@
 //! This rank's allocation for a DTensor: its pending reductions, its gathered copies, and whether it may be read.
 
-use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,6 +10,7 @@ use tch::Tensor;
 
 use super::derived::Derived;
 use super::pending::Pending;
+use super::spares::Spares;
 use crate::Result;
 use crate::ffi::{Storage, Value};
 use crate::trace::Label;
@@ -20,9 +20,8 @@ const SHARDED: &CStr = c"this rank holds only part of this DTensor; call full_te
 const STALE: &CStr =
     c"the sharded base of this view has changed or is open to to_local(); call full_tensor() on every rank first";
 
-/// A buffer whose storage refuses to be read takes four allocations, so each thread keeps some for the next results.
-const MOST_SPARE: usize = 1024;
-thread_local!(static SPARE: RefCell<Vec<Arc<Buffer>>> = const { RefCell::new(Vec::new()) });
+// A buffer whose storage refuses to be read takes four allocations, so each thread keeps some for the next results.
+thread_local!(static SPARE: Spares<Buffer> = const { Spares::new() });
 
 /// All views that alias one local allocation share a buffer.
 ///
@@ -57,7 +56,7 @@ impl Buffer {
     /// As [`Self::new`], but from this thread's spares if it has one that fits.
     #[inline]
     pub(super) fn shared(local: &Value, elements: usize, unsplit: bool, pending: Pending) -> Arc<Self> {
-        if let Ok(Some(mut spare)) = SPARE.try_with(|spare| spare.borrow_mut().pop())
+        if let Some(mut spare) = Spares::take(&SPARE)
             && let Some(buffer) = Arc::get_mut(&mut spare)
             && buffer.storage.reuse(local, elements)
         {
@@ -75,12 +74,7 @@ impl Buffer {
         buffer.base = Value::none();
         buffer.copies.get_mut().clear();
         (*buffer.repeated_gathers.get_mut(), *buffer.is_aliased.get_mut()) = ((0, 0), false);
-        let _ = SPARE.try_with(|spares| {
-            let mut spares = spares.borrow_mut();
-            if spares.len() < MOST_SPARE {
-                spares.push(spare);
-            }
-        });
+        Spares::keep(&SPARE, spare);
     }
 
     #[cold]

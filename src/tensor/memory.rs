@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use parking_lot::Mutex;
 use tch::Tensor;
 
+use super::spares::Spares;
 use super::version::VersionCounter;
 use crate::Result;
 use crate::divergence::{History, Replica};
@@ -15,6 +16,9 @@ use crate::trace::{Label, Name};
 
 /// The most version counters that a memory follows. Each `data()` has one of its own, and is soon dropped.
 const MOST_COUNTERS: usize = 8;
+
+// Each thread keeps some memories for its next results, which saves an allocation per call.
+thread_local!(static SPARE: Spares<Memory> = const { Spares::new() });
 
 /// The global memory of a DTensor. Its address is its identity.
 ///
@@ -51,7 +55,22 @@ impl Memory {
     pub(crate) fn new(label: &Label) -> Arc<Self> {
         let (writes, holds_variable, affects_reads, affects_writes, details) = Default::default();
         let (name, history) = (label.name.0.into(), History::new(label.fingerprint));
-        Arc::new(Self { writes, name, holds_variable, affects_reads, affects_writes, details, history })
+        let new = Self { writes, name, holds_variable, affects_reads, affects_writes, details, history };
+        if let Some(mut spare) = Spares::take(&SPARE)
+            && let Some(memory) = Arc::get_mut(&mut spare)
+        {
+            *memory = new;
+            return spare;
+        }
+        Arc::new(new)
+    }
+
+    /// Keeps a memory that has no details, and to which nothing else refers. Not even a stamp does, so its identity is free again.
+    #[inline]
+    pub(super) fn keep_spare(mut spare: Arc<Self>) {
+        if Arc::get_mut(&mut spare).is_some_and(|memory| memory.details.get_mut().is_none()) {
+            Spares::keep(&SPARE, spare);
+        }
     }
 
     fn with_details<T>(&self, f: impl FnOnce(&mut Details) -> T) -> T {

@@ -23,6 +23,7 @@ mod record;
 mod shard;
 mod sharded;
 mod sharding;
+mod spares;
 mod stamp;
 mod variable;
 mod version;

@@ -39,6 +39,9 @@ impl ffi::Payload for Shard {
         if let Some(buffer) = self.buffer {
             Buffer::keep_spare(buffer);
         }
+        if self.view == 0 {
+            Memory::keep_spare(self.memory);
+        }
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustc_hash::FxHashSet;
 use tch::Tensor;
@@ -24,6 +25,9 @@ const MOST_CALLS_FOR_INPUT: usize = 16;
 struct Recomputing(RefCell<Tape>);
 
 impl Mode for Recomputing {}
+
+/// Whether any thread has used its tape. The fast path of other programs then need not look at the context.
+static IS_USED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub(crate) struct Tape {
@@ -54,12 +58,14 @@ struct Visit {
 /// Whether this thread's calls are to be recorded. Those that make up a recorded call are not.
 #[inline]
 pub(crate) fn is_recording() -> bool {
-    context::current::<Recomputing>().is_some_and(|mode| mode.0.try_borrow().is_ok_and(|tape| tape.is_open()))
+    IS_USED.load(Relaxed)
+        && context::current::<Recomputing>().is_some_and(|mode| mode.0.try_borrow().is_ok_and(|tape| tape.is_open()))
 }
 
 /// Runs `f` on this thread's tape, unless this is called from within another such function.
 pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
     let mode = context::current::<Recomputing>().unwrap_or_else(|| {
+        IS_USED.store(true, Relaxed);
         let mode = Rc::new(Recomputing::default());
         context::replace(Some(mode.clone()));
         mode
