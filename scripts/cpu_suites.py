@@ -14,7 +14,7 @@ CPUS = (
 )
 # The tests that are left out take long, and compute in f64.
 SUITES = {
-    "core": ("--skip=programs::", "--skip=divergent::", "--skip=layouts::", "--skip=families::"),
+    "core": ("--skip=programs::", "--skip=layouts::", "--skip=families::"),
     "loss": (),
     "models": (),
     "tch_dtensor": ("validator::every_sample",),

@@ -1,4 +1,4 @@
-//! Ranks that differ without parting ways get no error.
+//! Ranks that differ harmlessly get no error.
 
 use tch::nn::{self, Module};
 use tch::{Device, Tensor};
@@ -6,7 +6,7 @@ use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Mesh, Plan, checkpoint, simulate, trace, variables};
 
-use crate::parting::{assert_all_fail, batch, model, planned, rank, shuffled, tensor_parallel, train};
+use crate::divergence::{assert_all_fail, batch, model, planned, rank, shuffled, tensor_parallel, train};
 use crate::support::{assert_fails, assert_same, on_mesh, place, values};
 
 #[test]

@@ -1,7 +1,8 @@
 //! The dispatcher, layouts, plans and scopes, against plain tch.
 
 mod attention;
-mod divergent;
+mod divergence;
+mod divergent_programs;
 mod experts;
 mod families;
 mod faults;
@@ -13,7 +14,6 @@ mod inference;
 mod layouts;
 mod modes;
 mod numerics;
-mod parting;
 mod pipelines;
 mod plans;
 mod precision;

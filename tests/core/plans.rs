@@ -161,7 +161,7 @@ fn micro_batches_share_one_reduction_of_a_replicated_gradient() {
 }
 
 #[test]
-fn fully_sharded_weights_are_gathered_on_use_and_their_gradients_scattered() {
+fn fully_sharded_weights_are_all_gathered_and_their_gradients_reduce_scattered() {
     on_mesh(&[2], |mesh| {
         let (mut vs, model) = model();
         Plan::new("a").fully_shard("*.weight").apply(&mut vs, mesh).unwrap();

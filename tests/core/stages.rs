@@ -9,14 +9,14 @@ use tch_dtensor::{DTensor, Mesh, Plan, autocast, deferred, no_fallback, no_gathe
 use crate::support::{R, all_placements, assert_fails, assert_same, flat, on_mesh, place, values};
 
 #[test]
-fn only_the_holder_has_elements() {
+fn only_the_owner_has_elements() {
     on_mesh(&[3], |mesh| {
-        let is_holder = mesh.coordinate("a").unwrap() == 1;
+        let is_owner = mesh.coordinate("a").unwrap() == 1;
         for shape in [&[][..], &[1], &[2, 3]] {
             let (full, elements) = (values(shape, 1), shape.iter().product::<i64>() as usize);
             let x = place(&full, mesh, &[At(1)]);
             let local = x.to_local().unwrap();
-            assert_eq!((x.placements().unwrap(), local.numel()), (vec![At(1)], if is_holder { elements } else { 0 }));
+            assert_eq!((x.placements().unwrap(), local.numel()), (vec![At(1)], if is_owner { elements } else { 0 }));
             assert_same(&Tensor::from_local(&local, mesh, &[At(1)]).unwrap(), &full, "from_local");
             assert_same(&x.redistribute(&[At(2)]).unwrap(), &full, "another stage");
         }
@@ -30,7 +30,7 @@ fn only_the_holder_has_elements() {
 }
 
 #[test]
-fn every_layout_leads_to_a_holder_and_back() {
+fn every_layout_leads_to_an_owner_and_back() {
     on_mesh(&[2, 2], |mesh| {
         let full = values(&[4, 3], 2);
         for held in [[At(1), R], [At(1), Shard(0)], [Shard(1), At(1)], [At(1), At(0)]] {

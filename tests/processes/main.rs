@@ -1,17 +1,17 @@
 //! Jobs of real processes. This program is the test harness, and with `SCENARIO` set, the job under test.
 
 mod clusters;
+mod divergence;
 mod failures;
+mod fsdp;
 mod job;
 mod kernels;
 mod launching;
-mod parting;
 mod scenarios;
 mod sequences;
 mod stages;
 mod starting;
 mod stopping;
-mod units;
 
 use std::process::ExitCode;
 
@@ -40,8 +40,8 @@ fn main() -> ExitCode {
     if let Ok(scenario) = std::env::var("SCENARIO") {
         return scenarios::main(&scenario);
     }
-    let trials = starting::trials().into_iter().chain(failures::trials()).chain(parting::trials());
-    let trials = trials.chain(kernels::trials()).chain(units::trials()).chain(sequences::trials());
+    let trials = starting::trials().into_iter().chain(failures::trials()).chain(divergence::trials());
+    let trials = trials.chain(kernels::trials()).chain(fsdp::trials()).chain(sequences::trials());
     let trials = trials.chain(stages::trials()).chain(stopping::trials());
     let trials = trials.chain(clusters::trials().into_iter().map(slow)).chain(launching::trials());
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()

@@ -47,11 +47,11 @@ pub fn main(scenario: &str) -> ExitCode {
         }),
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| match scenario.split_once(": ") {
-            Some(("parting", scenario)) => crate::parting::run(scenario, &world),
+            Some(("divergence", scenario)) => crate::divergence::run(scenario, &world),
             Some(("kernels", _)) => crate::kernels::run(&world),
             Some(("sequences", _)) => crate::sequences::run(&world),
             Some(("stages", scenario)) => crate::stages::run(scenario, &world),
-            Some(("units", scenario)) => crate::units::run(scenario, &world),
+            Some(("fsdp", scenario)) => crate::fsdp::run(scenario, &world),
             _ => run(scenario, &world),
         }),
     };

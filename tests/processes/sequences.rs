@@ -6,9 +6,9 @@ use tch::nn::{self, Module};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::{Plan, World, recompute};
 
+use crate::fsdp::resident;
 use crate::job::{Job, Mode};
 use crate::trial;
-use crate::units::resident;
 
 const LAYERS: usize = 6;
 /// The hidden states take 3 MiB.

@@ -263,7 +263,7 @@ fn replicated_gradients_are_reduced_in_one_bucket_however_many_micro_batches() -
 }
 
 #[test]
-fn fully_sharded_parameters_are_gathered_on_use_and_their_gradients_scattered() -> Result<()> {
+fn fully_sharded_parameters_are_all_gathered_and_their_gradients_reduce_scattered() -> Result<()> {
     for (name, width) in [("gpt2", 12), ("llama", 24)] {
         let (passes, update) = train(name, [2, 2], true, 1)?;
         assert_tensor_parallel(&passes, TOKENS / 2 * width * 4, replicated_keys(name, 2, TOKENS / 2));

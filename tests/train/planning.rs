@@ -189,7 +189,7 @@ fn watching_leaves_no_trace_in_the_model() -> Result<()> {
 }
 
 #[test]
-fn a_tensor_that_a_watched_model_keeps_cannot_be_used() -> Result<()> {
+fn a_tensor_that_a_traced_model_keeps_cannot_be_used() -> Result<()> {
     simulate(2, |world| {
         let (mesh, vs, cache) = (world.mesh(&[("tp", 2)])?, VarStore::new(device()), OnceCell::new());
         let noise = OnceCell::new();

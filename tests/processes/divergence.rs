@@ -1,4 +1,4 @@
-//! Ranks that part ways, on every back end, and the switches that hold for a whole process.
+//! Ranks that diverge, on every back end, and the switches that hold for a whole process.
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
@@ -16,18 +16,18 @@ pub fn trials() -> Vec<Trial> {
             let test = move || drop(Job::start(mode, scenario, &[]).fails_in(2, None, parts));
             trials.push(trial_in(mode, format!("{name}::{mode:?}"), test));
         };
-        add("another_order_names_the_variables", "parting: order", &["\"weight\"", "\"bias\"", "variables(&vs)"]);
-        add("own_batches_end_a_long_run_early", "parting: batches", &["different plain tensors", "join_batch"]);
-        add("a_rank_that_draws_alone_is_noticed", "parting: shuffle", &["shard_batch different plain tensors"]);
-        let harmless = move || drop(Job::start(mode, "parting: harmless", &[]).succeeds());
+        add("another_order_names_the_variables", "divergence: order", &["\"weight\"", "\"bias\"", "variables(&vs)"]);
+        add("own_batches_end_a_long_run_early", "divergence: batches", &["different plain tensors", "join_batch"]);
+        add("a_rank_that_draws_alone_is_noticed", "divergence: shuffle", &["shard_batch different plain tensors"]);
+        let harmless = move || drop(Job::start(mode, "divergence: harmless", &[]).succeeds());
         trials.push(trial_in(mode, format!("harmless_differences_raise_no_alarm::{mode:?}"), harmless));
     }
     trials.push(trial("one_variable_turns_the_comparison_off", || {
-        Job::start(Mode::TwoHosts, "parting: shuffle", &[("TCH_DTENSOR_COMPARE", "0")]).succeeds();
+        Job::start(Mode::TwoHosts, "divergence: shuffle", &[("TCH_DTENSOR_COMPARE", "0")]).succeeds();
     }));
     trials.push(trial("freed_memory_goes_back_on_request_or_at_once", || {
         for (switch, kept) in [("1", 48..80), ("0", -16..16)] {
-            let job = Job::start(Mode::Launched, "parting: memory", &[("TCH_DTENSOR_ALLOCATOR", switch)]).succeeds();
+            let job = Job::start(Mode::Launched, "divergence: memory", &[("TCH_DTENSOR_ALLOCATOR", switch)]).succeeds();
             let [dropped, released] = ["dropped", "released"].map(|name| job.printed(name)[0].parse::<i64>().unwrap());
             assert!(kept.contains(&dropped) && released < 16, "{dropped} and {released} MiB with {switch}");
         }

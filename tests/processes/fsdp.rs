@@ -19,11 +19,11 @@ const SHAPE: [i64; 2] = [1024, 512];
 
 pub fn trials() -> Vec<Trial> {
     let overlapped = |mode, switch| {
-        Job::start(mode, "units: overlap", &[("TCH_DTENSOR_OVERLAP", switch)]).succeeds().printed("overlapped")
+        Job::start(mode, "fsdp: overlap", &[("TCH_DTENSOR_OVERLAP", switch)]).succeeds().printed("overlapped")
     };
     vec![
         trial("nothing stays gathered after its layer", || {
-            Job::start(Mode::Launched, "units: memory", &[]).succeeds();
+            Job::start(Mode::Launched, "fsdp: memory", &[]).succeeds();
         }),
         trial("units travel during computation between hosts only", move || {
             // All gathers but each pass's first, and the scatters during which any other collective is left to begin.

@@ -1,4 +1,4 @@
-//! Ranks that part ways get an error on every rank.
+//! Ranks that diverge get an error on every rank.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -235,7 +235,7 @@ fn different_views_of_one_tensor_are_never_joined() {
 }
 
 #[test]
-fn a_doubt_reaches_ranks_that_share_no_axis_with_its_cause() {
+fn a_mismatch_reaches_ranks_that_share_no_axis_with_its_cause() {
     on_mesh(&[2, 2], |mesh| {
         let last = mesh.coordinate("a").unwrap() + mesh.coordinate("b").unwrap() == 2;
         let [a, b] = [1, 2].map(|seed| place(&values(&[4, 4], seed), mesh, &[S(0), S(1)]));

@@ -185,7 +185,7 @@ fn ranks_that_differ_get_one_devices_values_or_an_error() {
     use Difference::*;
     let errors: Vec<String> = seeds(240).filter_map(|seed| run(seed, [Order, Number, Input, Draw])).collect();
     println!("{} of {} programs ended in an error", errors.len(), seeds(240).count());
-    assert!(errors.len() > seeds(240).count() / 3, "too few programs part ways to prove anything");
+    assert!(errors.len() > seeds(240).count() / 3, "too few programs diverge to prove anything");
     for error in errors {
         assert!(["must", "returned early"].iter().any(|part| error.contains(part)), "no remedy in {error}");
     }
