@@ -66,7 +66,7 @@ impl Plan {
         self.with(glob, Style::FullyShard)
     }
 
-    /// Puts the variables that the `k`th glob names [`At(k)`](Placement::At), for [`Mesh::pipeline`]. A glob that names a layer
+    /// Puts the variables that the `k`th glob names [`At(k)`](Placement::At), for [`Mesh::pipeline`](crate::Mesh::pipeline). A glob that names a layer
     /// names all its variables.
     ///
     /// Give the stages in the order in which the model reads them. Every stage holds a variable that no glob names, or that is tied
