@@ -107,7 +107,9 @@ pub(crate) fn fingerprints(
     op: &'static str,
 ) -> Result<BTreeMap<String, Fingerprint>> {
     let of = |it: &Variable| {
-        Ok((it.name().to_owned(), label_of(mesh, op, hash(it.name()), &[&it.tensor], &[])?.fingerprint))
+        let label = label_of(mesh, op, hash(it.name()), &[&it.tensor], &[])?;
+        mesh.world().inputs().share(label.unshared);
+        Ok((it.name().to_owned(), label.fingerprint))
     };
     variables.iter().map(of).collect()
 }

@@ -2,10 +2,11 @@
 
 use tch::Tensor;
 
-use crate::layout::{Axes, Layout};
+use crate::layout::Axes;
 use crate::parallel::gradients::shard_gradient;
 use crate::tensor::convert::{self, placed, required};
-use crate::tensor::{Sharded, dtype_name, layout_for};
+use crate::tensor::local::{all_values, as_asked, check_not_reduced, own_part};
+use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
 
@@ -21,7 +22,7 @@ pub trait DTensor: sealed::Sealed {
     /// The ranks exchange their shapes to find the global one. Along a dim that one axis shards they may hold any number
     /// of rows, which are moved to the split that `chunk` gives; other shards must already be sized so. Unless rows move
     /// or a placement is `Partial`, the result shares the memory of a contiguous `local`. With `At`, the other ranks pass any
-    /// tensor of that dtype with no elements.
+    /// tensor of that dtype with no elements. Along an axis that replicates the result, parts that differ are an error.
     fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor>;
 
     /// The same values in another layout: a copy, or `self` if it already has that layout. It is differentiable.
@@ -29,12 +30,16 @@ pub trait DTensor: sealed::Sealed {
 
     /// This rank's part as a plain tensor. It is differentiable.
     ///
-    /// It shares the memory of `self`, unless that is `Partial` or a view that had to be gathered. Its gradient is
-    /// taken to be sharded as `self` is, and equal on all ranks along the other axes.
+    /// A `Partial` that an op has left is reduced first, in place. One that the program has asked for gives a copy of this rank's
+    /// term. Otherwise the result shares the memory of `self`, unless that is a view that had to be gathered. Writes must keep
+    /// replicas equal, which the ranks check.
+    ///
+    /// Along an axis that replicates `self`, the ranks' gradients are summed if the result went into a `from_local` that is not
+    /// replicated there. Otherwise they must be equal, which the ranks check too.
     fn to_local(&self) -> Result<Tensor>;
 
-    /// As [`to_local`](Self::to_local), but with a gradient that is `Partial(Sum)` on the axes where `grad` says so.
-    /// That is the case where ranks use a replicated tensor on different data.
+    /// As [`to_local`](Self::to_local), but with a gradient that is `Partial(Sum)` on exactly the axes where `grad` says so.
+    /// Use it where each rank calls backward on a plain loss of its own, and those losses are to be added.
     fn to_local_with_grad(&self, grad: &[Placement]) -> Result<Tensor>;
 
     /// A copy of all the values as a plain tensor, on every rank. It is differentiable. A plain tensor is returned as is.
@@ -73,17 +78,11 @@ pub(super) fn require_plain(op: &str, tensor: &Tensor) -> Result<()> {
     }
 }
 
-/// As [`convert::to_local`], with no elements on an absent rank even if the tensor has no dims.
-pub(super) fn own_part(tensor: &Tensor, grad: &Layout) -> Result<Tensor> {
-    let local = convert::to_local(tensor, grad, false)?;
-    let is_absent = required(tensor, "to_local")?.shard.sharding.is_absent;
-    Ok(if is_absent && local.dim() == 0 { local.f_unsqueeze(0)?.f_narrow(0, 0, 0)? } else { local })
-}
-
 /// `label` says what `local` was computed from.
 pub(super) fn from_local(label: &Label, local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
     require_plain("from_local", local)?;
-    let tensor = ffi::eagerly(|| convert::from_locals(label, local, mesh, placements))?;
+    check_not_reduced(local, mesh, placements)?;
+    let tensor = as_asked(ffi::eagerly(|| convert::from_locals(label, local, mesh, placements))?)?;
     if !tensor.requires_grad() {
         shard_gradient(&tensor)?;
     }
@@ -99,7 +98,7 @@ impl DTensor for Tensor {
         })?
         .into_tensor();
         shard_gradient(&leaf)?;
-        Ok(leaf.f_set_requires_grad(self.requires_grad())?)
+        as_asked(leaf.f_set_requires_grad(self.requires_grad())?)
     }
 
     fn from_local(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
@@ -109,11 +108,11 @@ impl DTensor for Tensor {
     fn redistribute(&self, placements: &[Placement]) -> Result<Tensor> {
         let source = required(self, "redistribute")?;
         let target = layout_for("redistribute", &source.geometry.shape, source.mesh(), placements)?;
-        convert::redistribute(self, source.mesh(), &target)
+        as_asked(convert::redistribute(self, source.mesh(), &target)?)
     }
 
     fn to_local(&self) -> Result<Tensor> {
-        own_part(self, &required(self, "to_local")?.layout().reduced())
+        own_part(self, None)
     }
 
     fn to_local_with_grad(&self, grad: &[Placement]) -> Result<Tensor> {
@@ -123,15 +122,21 @@ impl DTensor for Tensor {
             let problem = format!("{grad:?} must shard as {} does, and may add only Partial(Sum)", source.describe());
             return Err(Error::invalid("to_local_with_grad", problem));
         }
-        own_part(self, &layout)
+        own_part(self, Some(layout))
     }
 
     fn full_tensor(&self) -> Result<Tensor> {
-        convert::full_tensor(self, true)
+        all_values(self)
     }
 
     fn placements(&self) -> Option<Vec<Placement>> {
-        ffi::inspect(|| placed(self)).map(|(_, layout, _)| layout.placements())
+        ffi::inspect(|| {
+            let shard = ffi::Info::of(self).and_then(|info| info.payload::<Shard>());
+            if let Some(shard) = shard.filter(|it| !it.pending().is_empty()) {
+                shard.memory.reveal_terms(Terms::Shown);
+            }
+            placed(self).map(|(_, layout, _)| layout.placements())
+        })
     }
 
     fn mesh(&self) -> Option<Mesh> {

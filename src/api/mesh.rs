@@ -2,10 +2,10 @@
 
 use tch::Tensor;
 
-use super::dtensor::{from_local, own_part, require_plain};
-use crate::fingerprint::Coverage;
+use super::dtensor::{from_local, require_plain};
 use crate::layout::Part;
 use crate::parallel::recompute;
+use crate::tensor::local::{as_asked, own_part};
 use crate::tensor::{Sharded, convert, label_of, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
@@ -43,7 +43,7 @@ impl Mesh {
         let mut placements = source.placements();
         placements[axis] = Placement::Shard(dim);
         let target = layout_for(op, &source.shape, self, &placements)?;
-        convert::redistribute_as(op, Coverage::All, tensor, self, &target)
+        convert::redistribute_as(op, tensor, self, &target)
     }
 
     /// The batch that consists of each rank's own `rows`, as a DTensor whose dim 0 is sharded over `axis`.
@@ -97,7 +97,7 @@ impl Mesh {
                 Part::Partial(_) => Part::Replicate,
                 part => part,
             });
-            own_part(&convert::redistribute(tensor, self, &layout)?, &grad)
+            own_part(&as_asked(convert::redistribute(tensor, self, &layout)?)?, Some(grad))
         };
         let result = f(&inputs.iter().map(local).collect::<Result<Vec<_>>>()?)?;
         let read: Vec<&Tensor> = inputs.iter().map(|&(tensor, _)| tensor).collect();

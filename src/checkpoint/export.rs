@@ -113,6 +113,8 @@ impl<'a> Export<'a> {
         let variables = Variable::all(&self.vs.variables_);
         let ranks = Ranks::of(&variables);
         ranks.compare(&variables, 0, folder, ("export", None))?;
+        // The export has rank 0's replicas, so they need not be equal.
+        ranks.replicas_are_equal(&variables, folder)?;
         let files = self.split(ranks.agree(folder, self.items(folder))?);
         let lock = Lock::to_write(&ranks, folder)?;
         let old = ranks.on_rank_0(folder, || most_private_weights(folder))?.unwrap_or_default();

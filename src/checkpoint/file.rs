@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -16,6 +17,7 @@ use super::error::{At, problem};
 use super::footprint::Run;
 use crate::Result;
 use crate::files::{LONGEST_SAFETENSORS_HEADER, create_like};
+use crate::fingerprint::hash;
 
 /// The most bytes of a tensor that pass through memory at once. A band is a view of at most this size.
 const BAND: usize = 1 << 20;
@@ -81,6 +83,28 @@ impl FileHeader {
             Some(extra) => Err(problem(path, format!("has {extra} bytes after its last tensor"))),
             None => Err(cut_off(expected)),
         }
+    }
+
+    /// Equal for one file, also on different hosts of a network file system, and different for copies of it.
+    pub fn identity(&self) -> Result<u64> {
+        let found = self.path.metadata().at(&self.path)?;
+        Ok(hash((found.ino(), found.ctime(), found.ctime_nsec(), self.version)))
+    }
+
+    /// The bytes from `part / parts` of the tensors' data up to the next part, as a CRC that can be joined to the others.
+    pub fn crc_of_part(&self, part: u64, parts: u64) -> Result<(u32, u64)> {
+        let length = self.tensors.data_len() as u64;
+        let [start, end] =
+            [part, part + 1].map(|part| (u128::from(length) * u128::from(part) / u128::from(parts)) as u64);
+        let (mut file, mut crc) = (open(&self.path)?.0, crc32fast::Hasher::new());
+        file.seek(SeekFrom::Start(self.data_start + start)).at(&self.path)?;
+        let mut reader = BufReader::with_capacity(BAND, file.take(end - start));
+        while let bytes @ [_, ..] = reader.fill_buf().at(&self.path)? {
+            crc.update(bytes);
+            let read = bytes.len();
+            reader.consume(read);
+        }
+        Ok((crc.finalize(), end - start))
     }
 
     pub fn find(&self, name: &str) -> Result<FileTensor> {

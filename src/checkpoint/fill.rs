@@ -7,7 +7,6 @@ use tch::Tensor;
 use super::error::problem;
 use crate::Result;
 use crate::fingerprint::hash;
-use crate::tensor::convert::placed;
 use crate::tensor::deferred::realize_empty;
 use crate::tensor::label_of;
 use crate::variable::{self, Variable};
@@ -42,8 +41,9 @@ pub(super) fn overwrite<T>(variable: &Variable, fill: impl FnOnce(&Tensor) -> Re
     realize_empty(&variable.tensor)?;
     let local = variable::local(&variable.tensor)?;
     let filled = fill(&local);
-    // The values go into the fingerprint only if the variable is whole, since only then are they the same on all ranks.
-    let whole =
-        Vec::from_iter(placed(&variable.tensor).is_some_and(|(_, layout, _)| layout.is_whole()).then_some(&local));
-    variable::written(&variable.tensor, |mesh| label_of(mesh, "load", hash(variable.name()), &whole, &[])).and(filled)
+    // The ranks have compared their files, so the fingerprint needs none of the values.
+    variable::written(&variable.tensor, |mesh| {
+        label_of(mesh, "load", mesh.world().next_serial(hash(variable.name())), &[], &[])
+    })
+    .and(filled)
 }

@@ -7,6 +7,7 @@
 
 mod background;
 mod checksum;
+mod copies;
 mod disk;
 mod draft;
 mod error;

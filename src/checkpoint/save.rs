@@ -125,7 +125,8 @@ impl<'a> Save<'a> {
         let ranks = &chosen.ranks;
         ranks.compare(&chosen.variables, hash(self.digests()), folder, ("save", Some(self.step)))?;
         self.compare_values(ranks, folder)?;
-        let (index, pieces) = ranks.agree(folder, self.contents(&chosen, folder))?;
+        let take_turns = ranks.replicas_are_equal(&chosen.variables, folder)?;
+        let (index, pieces) = ranks.agree(folder, self.contents(&chosen, take_turns, folder))?;
         let lock = Lock::to_write(ranks, folder)?;
         let draft = ranks.agree(folder, lock.map(|lock| Draft::begin(folder, lock, index)).transpose())?;
         let (generation, last) = ranks.exchange(draft.as_ref().map_or((0, 0), |it| (it.generation(), it.last)))?[0];
@@ -153,8 +154,13 @@ impl<'a> Save<'a> {
         Ok(())
     }
 
-    /// The index without its shards, and the shards that this rank stores.
-    fn contents(&self, Chosen { ranks, variables, origins }: &Chosen, folder: &Path) -> Result<(Index, Vec<Piece>)> {
+    /// The index without its shards, and the shards that this rank stores. Unless replicas `take_turns`, the first stores all.
+    fn contents(
+        &self,
+        Chosen { ranks, variables, origins }: &Chosen,
+        take_turns: bool,
+        folder: &Path,
+    ) -> Result<(Index, Vec<Piece>)> {
         let (mut tensors, mut updates, mut pieces) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         let mut add =
             |key: String, shape: Vec<i64>, ranges: Footprint, values: Tensor, is_responsible: bool| -> Result<()> {
@@ -180,8 +186,10 @@ impl<'a> Save<'a> {
                 updates.insert(name.to_owned(), state.updates);
                 parts.extend(State::MOMENTS.into_iter().zip(state.moments.iter().map(Tensor::shallow_clone)));
             }
-            let (ranges, is_responsible) =
-                (Footprint::held(&variable.tensor), variable.is_responsible(turn, ranks.0.as_ref()));
+            let (ranges, is_responsible) = (
+                Footprint::held(&variable.tensor),
+                variable.is_responsible(if take_turns { turn } else { 0 }, ranks.0.as_ref()),
+            );
             for (role, values) in parts {
                 add(key(role, name), variable.tensor.size(), ranges.clone(), values, is_responsible)?;
             }

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
+use super::copies::expect_same_weights;
 use super::disk::read_json;
 use super::error::problem;
 use super::file::{FileHeader, FileTensor};
@@ -135,8 +136,8 @@ impl Weights {
     /// only its own slices.
     ///
     /// Variables keep their dtype, device and layout. A variable with several names needs only one of them stored,
-    /// and tensors that no variable asks for are ignored. A missing name or a wrong shape fails on every rank before
-    /// any variable changes.
+    /// and tensors that no variable asks for are ignored. A missing name, a wrong shape, or files that differ between
+    /// hosts fail on every rank before any variable changes.
     ///
     /// A name with a `*` that no tensor has stands for a stack that is stored row by row: `experts.*.weight` reads
     /// `experts.0.weight`, `experts.1.weight` and so on.
@@ -176,6 +177,7 @@ impl Weights {
             Ok(())
         });
         ranks.agree(&self.path, located)?;
+        expect_same_weights(&ranks, &self.path, &current.files)?;
         let read = sources.iter().try_for_each(|(variable, stored)| {
             let held = Footprint::held(&variable.tensor);
             overwrite(variable, |local| stored.read_into(local, &held))

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
 use super::call::CollectiveCall;
-use crate::fingerprint::Fingerprint;
 use crate::trace::CollectiveKind;
 use crate::{Reduce, Result};
 
@@ -28,6 +27,13 @@ pub(crate) struct Channel {
     pub from: usize,
     pub to: usize,
     pub backward: bool,
+}
+
+/// What came with a message.
+pub(crate) struct Envelope {
+    /// The digest of the sender's call.
+    pub digest: u64,
+    pub report: Vec<u8>,
 }
 
 /// Moves data among the members of a group.
@@ -58,11 +64,11 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
     fn broadcast(&self, call: &CollectiveCall, t: &Tensor, root: usize) -> Result<()>;
     fn barrier(&self, call: &CollectiveCall) -> Result<()>;
-    /// Sends `t` with a `tag` that the receiver checks. On an [`open`](Self::open) channel this does not wait for the
+    /// Sends `t` with the call's digest and some bytes of `report`. On an [`open`](Self::open) channel this does not wait for the
     /// receiver. `t` may be written once this returns. The call's members are the channel's two ranks.
-    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()>;
-    /// Fills `out` with the channel's next message. Returns false if that message has another tag.
-    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool>;
+    fn send(&self, call: &CollectiveCall, channel: Channel, report: &[u8], t: &Tensor) -> Result<()>;
+    /// Fills `out` with the channel's next message, unless that belongs to another call.
+    fn receive(&self, call: &CollectiveCall, channel: Channel, out: &Tensor) -> Result<Envelope>;
 
     /// Both ranks of a channel call this so that its first `send` need not wait for a connection.
     fn open(&self, _: &CollectiveCall, _: Channel) -> Result<()> {
@@ -98,7 +104,8 @@ pub(crate) trait Backend: Send + Sync {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PostedFingerprint {
     pub rank: usize,
-    pub fingerprint: Fingerprint,
+    /// As those of a [`CollectiveCall`].
+    pub words: [u64; 2],
     /// The rank's report as JSON, or empty if the rank's next post has overwritten it.
     pub report: String,
 }

@@ -7,6 +7,7 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHasher;
 use tch::Kind;
 
+use crate::divergence::Cursor;
 use crate::fingerprint::Fingerprint;
 use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Reduce};
@@ -22,7 +23,10 @@ pub(crate) struct CollectiveCall<'a> {
     /// The label's fingerprint, combined with the rank's count of faults. Unlike the fields above, it may differ
     /// between members without keeping the collective from running.
     pub fingerprint: Fingerprint,
-    /// The back end sets this, on all members, if their fingerprints are not all equal.
+    /// What the members compare: the fingerprint's bits, with a hash of the inputs up to `inputs_end` that they have not compared yet.
+    pub words: [u64; 2],
+    pub inputs_end: Cursor,
+    /// The back end sets this, on all members, if their words are not all equal.
     pub diverged: Cell<bool>,
 }
 
@@ -57,7 +61,9 @@ impl CollectiveCall<'_> {
         if self.label.name.is_variable() {
             self.label.name.text().hash(&mut hasher);
         }
-        hasher.finish()
+        // The lowest bit says whether a loop of the program may have led here, as it cannot in backward or to a barrier.
+        let is_of_an_op = !self.label.op.is_empty() && !matches!(self.detail, Detail::Vote(_) | Detail::Coalesced(..));
+        hasher.finish() << 1 | u64::from(is_of_an_op && !self.label.is_backward())
     }
 }
 
@@ -92,11 +98,22 @@ impl fmt::Display for CollectiveCall<'_> {
     }
 }
 
+/// A rank, and the digest and the text of its call.
+pub(super) type Entered<'a> = (usize, u64, &'a str);
+
 /// The error for two ranks that entered different calls. Its text is the same whichever rank notices.
-pub(super) fn mismatch(a: (usize, &str), b: (usize, &str)) -> Error {
-    let ((low, low_call), (rank, call)) = (a.min(b), a.max(b));
-    let cause = format!(
-        "entered {call}, but rank {low} entered {low_call}; all ranks must make the same calls in the same order, so loop over variables(&vs), never over a HashMap"
-    );
-    Error::Rank { rank, cause }
+pub(super) fn mismatch(a: Entered, b: Entered) -> Error {
+    let ((low, _, low_call), (rank, _, call)) = (a.min(b), a.max(b));
+    Error::Rank { rank, cause: format!("entered {call}, but rank {low} entered {low_call}; {}", remedy(a.1, b.1)) }
+}
+
+/// For calls with these digests that should have been one.
+pub(super) fn remedy(a: u64, b: u64) -> &'static str {
+    match a & b & 1 {
+        0 => "all ranks must make the same calls, on tensors of the same shapes",
+        _ => {
+            "all ranks must make the same calls in the same order, on tensors of the same shapes. If a loop makes them, let it run \
+             over variables(&vs) or a BTreeMap, never over a HashMap"
+        }
+    }
 }

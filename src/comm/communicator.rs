@@ -9,7 +9,7 @@ use super::backend::{Backend, Connector, PostedFingerprint};
 use super::group::{Group, GroupContext};
 use super::settings::Settings;
 use super::shared::{Endpoint, Shared};
-use crate::divergence::{Cursor, InputLog, Report, Verdict};
+use crate::divergence::{Comparison, InputLog, Report, Verdict};
 use crate::fingerprint::Fingerprint;
 use crate::trace::Recorder;
 use crate::{Error, Result};
@@ -46,21 +46,25 @@ impl Communicator {
     }
 
     /// Ends the job if another rank has posted different fingerprints for these variables under this topic. No rank
-    /// waits: the rank that posts later does the comparison. `action` follows a rank's number in the error.
+    /// waits: the rank that posts later does the comparison. `action` follows a rank's number in the error. `on_gpu` is a hash of
+    /// the plain GPU tensors that are to be compared too.
     pub(crate) fn post_variables(
         &self,
         topic: u64,
         action: &str,
         variables: BTreeMap<String, Fingerprint>,
+        on_gpu: u64,
         inputs: &InputLog,
     ) -> Result<()> {
         let fingerprint = Report::total(&variables);
-        let mine = Report::new(self.rank, action.into(), fingerprint, inputs, &mut Cursor::default()).about(variables);
+        let mine = Report::new(self.rank, action.into(), fingerprint, inputs, None).about(variables);
         let report = serde_json::to_string(&mine).expect("plain data serializes");
-        let Some(first) = self.post(topic, fingerprint, report)? else { return Ok(()) };
-        let error = match serde_json::from_str(&first.report).map(|theirs| Report::judge(&[theirs, mine], inputs)) {
-            Ok(Verdict::Different(error) | Verdict::Fatal(error)) => error,
-            Err(_) if first.fingerprint.calls != fingerprint.calls => {
+        let words = [fingerprint.calls, fingerprint.data.wrapping_add(on_gpu)];
+        let Some(first) = self.post(topic, words, report)? else { return Ok(()) };
+        let verdict = serde_json::from_str(&first.report).map(|theirs| Comparison::judge_once(&[theirs, mine], inputs));
+        let error = match verdict {
+            Ok(Verdict::Different(error, _) | Verdict::Fatal(error)) => error,
+            Err(_) if first.words[0] != fingerprint.calls => {
                 let cause = format!(
                     "{action} with other variables than rank {}; all ranks must make the same calls",
                     first.rank
@@ -73,20 +77,15 @@ impl Communicator {
         Err(self.endpoint.fail(error))
     }
 
-    /// Posts a fingerprint under a topic. Returns the topic's first post if its fingerprint differs.
-    pub(crate) fn post(
-        &self,
-        topic: u64,
-        fingerprint: Fingerprint,
-        report: String,
-    ) -> Result<Option<PostedFingerprint>> {
+    /// Posts a fingerprint's words under a topic. Returns the topic's first post if its words differ.
+    pub(crate) fn post(&self, topic: u64, words: [u64; 2], report: String) -> Result<Option<PostedFingerprint>> {
         // Topic 0 marks a free entry in shared memory.
         let topic = topic.max(1);
-        let posted = PostedFingerprint { rank: self.rank, fingerprint, report };
+        let posted = PostedFingerprint { rank: self.rank, words, report };
         let first = match &self.network {
             Some(network) => network.post(topic, posted)?,
             None => self.endpoint.post(topic, &posted)?,
         };
-        Ok(first.filter(|first| first.fingerprint != fingerprint))
+        Ok(first.filter(|first| first.words != words))
     }
 }

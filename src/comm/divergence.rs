@@ -6,14 +6,59 @@ use tch::{Device, Tensor};
 
 use super::buffers::{bytes, dense, is_exact, is_near};
 use super::call::{CollectiveCall, Detail};
-use super::group::Group;
-use crate::divergence::{PendingMismatch, Report, Verdict};
-use crate::fingerprint::{Fingerprint, hash, mix};
+use super::group::{Group, GroupContext};
+use crate::divergence::{Comparison, Cursor, PendingMismatch, Report, Verdict};
+use crate::fingerprint::{Fingerprint, hash};
 use crate::trace::CollectiveKind::{AllGather, Barrier};
 use crate::trace::{Label, Name};
 use crate::{Error, Result, ffi};
 
+/// How far some ranks have compared their inputs, and what they have found.
+pub(super) struct Compared {
+    pub cursor: Cursor,
+    pub comparison: Comparison,
+}
+
+impl Compared {
+    pub(super) fn starting_at(cursor: Cursor) -> Self {
+        Self { cursor, comparison: Comparison::default() }
+    }
+}
+
 impl Group {
+    /// This group as that of a mesh axis, whose members compare their inputs from now on.
+    #[must_use]
+    pub(crate) fn comparing_inputs(mut self) -> Self {
+        self.created = self.context.inputs.end(self.id);
+        if self.context.inputs.enabled && self.size() > 1 {
+            self.compared = Some(Compared::starting_at(self.created).into());
+        }
+        self
+    }
+
+    /// The end of the log, and a hash of the inputs in it that the members have not compared.
+    pub(super) fn new_inputs(&self) -> (Cursor, u64) {
+        let Some(compared) = &self.compared else { return (Cursor::default(), 0) };
+        let end = self.context.inputs.end(self.id);
+        (end, end.total.wrapping_sub(compared.lock().cursor.total))
+    }
+
+    /// Has the members compare this plain tensor when they next communicate. It ends the job then if theirs differ by more than
+    /// rounding. `key` tells the tensor from the others of `op`.
+    pub(crate) fn expect_replicated(&self, op: &'static str, key: u64, tensor: &Tensor) -> Result<()> {
+        if self.size() == 1 { Ok(()) } else { self.context.inputs.add_replica(self.id, op, key, tensor) }
+    }
+
+    /// Compares the members' inputs now. The call is not traced.
+    pub(crate) fn compare_inputs(&self, op: &'static str) -> Result<()> {
+        if self.compared.is_none() {
+            return Ok(());
+        }
+        let label = &Label::unchecked(op);
+        let call = self.call(label, Barrier, None, Detail::None);
+        self.compared(&call, || self.cpu.barrier(&call))
+    }
+
     /// Fails on every member, naming `what`, unless all hold the same shape, dtype and bits. Floats on a GPU need only
     /// be close. The call is not traced, and the job may go on after its error.
     pub(crate) fn check_equal(&self, op: &'static str, t: &Tensor, what: &str) -> Result<()> {
@@ -47,21 +92,26 @@ impl Group {
         if self.size() == 1 || !self.context.inputs.enabled {
             return Ok(());
         }
+        let on_gpu = self.context.inputs.wait_for_gpu(|| self.context.endpoint.check())?;
         let label = &Label::new("", Name::NONE, Report::total(&variables));
-        let call = self.call(label, Barrier, None, Detail::None);
+        let mut call = self.call(label, Barrier, None, Detail::None);
+        call.words[1] = call.words[1].wrapping_add(on_gpu);
         ffi::eagerly(|| self.cpu.barrier(&call))?;
         if !call.diverged.get() {
             return Ok(());
         }
-        self.fail_on_mismatch(self.exchange_reports(self.report(action.into(), call.fingerprint).about(variables))?)
+        self.fail_on_mismatch(self.exchange_reports(action.into(), call.fingerprint, variables)?)
     }
 
     /// After `call` has run: the mismatch of the members' fingerprints, if they differ by more than rounding.
     pub(super) fn compare(&self, call: &CollectiveCall) -> Result<Option<PendingMismatch>> {
-        if !call.diverged.get() {
-            return Ok(None);
+        if call.diverged.get() {
+            return self.exchange_reports(format!("entered {call}"), call.fingerprint, BTreeMap::new());
         }
-        self.exchange_reports(self.report(format!("entered {call}"), call.fingerprint))
+        if let Some(compared) = &self.compared {
+            compared.lock().cursor = call.inputs_end;
+        }
+        Ok(None)
     }
 
     /// Ends the job if there is a mismatch.
@@ -72,20 +122,29 @@ impl Group {
         }
     }
 
-    fn report(&self, action: String, fingerprint: Fingerprint) -> Report {
-        Report::new(self.context.rank, action, fingerprint, &self.context.inputs, &mut self.input_cursor.lock())
-    }
-
-    /// Finds out why the members' fingerprints differ. All members call this, and all get the same answer.
+    /// Finds out how the members differ. All members call this, and all get the same answer.
     #[cold]
-    fn exchange_reports(&self, mine: Report) -> Result<Option<PendingMismatch>> {
-        let reports = self.exchange(mine)?;
-        // Each member has a weight of its own, so the discrepancies cancel only if they do for every member.
-        let discrepancy = |it: &Report| (it.fingerprint - reports[0].fingerprint) * (mix(it.rank as u64, 0) | 1);
-        match Report::judge(&reports, &self.context.inputs) {
+    fn exchange_reports(
+        &self,
+        action: String,
+        fingerprint: Fingerprint,
+        variables: BTreeMap<String, Fingerprint>,
+    ) -> Result<Option<PendingMismatch>> {
+        let GroupContext { rank, inputs, .. } = &self.context;
+        let report = |cursor: Option<(u64, &mut Cursor)>| {
+            Report::new(*rank, action, fingerprint, inputs, cursor).about(variables)
+        };
+        let verdict = match &self.compared {
+            Some(compared) => {
+                let mine = report(Some((self.id, &mut compared.lock().cursor)));
+                let reports = self.exchange(mine)?;
+                compared.lock().comparison.judge(&reports, inputs)
+            }
+            None => Comparison::judge_once(&self.exchange(report(None))?, inputs),
+        };
+        match verdict {
             Verdict::Equal => Ok(None),
-            Verdict::Different(error) => {
-                let discrepancy = reports.iter().map(discrepancy).sum();
+            Verdict::Different(error, discrepancy) => {
                 Ok(Some(PendingMismatch { reduce: None, discrepancy, blame: error.blame() }))
             }
             Verdict::Fatal(error) => Err(self.context.endpoint.fail(error)),

@@ -4,18 +4,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::{Device, Kind, Tensor};
 
-use super::backend::Backend;
+use super::backend::{Backend, Channel};
 use super::buffers::{dense, in_place, reducible};
 use super::call::{CollectiveCall, Detail, mismatch};
+use super::divergence::Compared;
 use super::settings::Settings;
 use super::shared::Endpoint;
 use super::waits;
 use crate::divergence::{Cursor, InputLog, PendingMismatch};
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::{Fingerprint, hash};
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
 use crate::trace::{Label, Recorder};
 use crate::{Error, Reduce, Result, ffi};
@@ -31,8 +33,14 @@ pub(crate) struct Group {
     pub(super) cpu: Arc<dyn Backend>,
     gpu: Option<Arc<dyn Backend>>,
     pub(super) context: GroupContext,
-    /// How much of the input log this group's members have already compared.
-    pub(super) input_cursor: Mutex<Cursor>,
+    /// Equal on all members.
+    pub(super) id: u64,
+    /// How far the members have compared their inputs. The group of all ranks compares none, since ops move data along axes only.
+    pub(super) compared: Option<Mutex<Compared>>,
+    /// Where the log of inputs ended when the group was made.
+    pub(super) created: Cursor,
+    /// As `compared`, for the messages on each of this rank's channels.
+    pub(super) channels: Mutex<FxHashMap<Channel, Compared>>,
 }
 
 /// The label of the crate's own control messages, which no trace shows.
@@ -56,7 +64,19 @@ impl Group {
         context: GroupContext,
     ) -> Self {
         let index = members.iter().position(|&member| member == context.rank).expect("a rank belongs to its groups");
-        Self { axis: axis.into(), members, index, cpu, gpu, context, input_cursor: Mutex::default() }
+        let (id, channels) = (hash(&members), Mutex::default());
+        Self {
+            axis: axis.into(),
+            members,
+            index,
+            cpu,
+            gpu,
+            context,
+            id,
+            compared: None,
+            created: Cursor::default(),
+            channels,
+        }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -195,7 +215,20 @@ impl Group {
         let inputs = &self.context.inputs;
         let fingerprint =
             if inputs.enabled { label.fingerprint + Fingerprint::of(inputs.faults()) } else { Fingerprint::NONE };
-        CollectiveCall { kind, axis: &self.axis, members, dtype, detail, label, fingerprint, diverged: false.into() }
+        let (inputs_end, new_inputs) = self.new_inputs();
+        let (words, diverged) = ([fingerprint.calls, fingerprint.data.wrapping_add(new_inputs)], false.into());
+        CollectiveCall {
+            kind,
+            axis: &self.axis,
+            members,
+            dtype,
+            detail,
+            label,
+            fingerprint,
+            words,
+            inputs_end,
+            diverged,
+        }
     }
 
     /// Records that member `waiter` waits for member `other`, even if this rank is neither of them.
@@ -297,7 +330,7 @@ impl Group {
                 let (from, to) = (self.members[from], self.members[to]);
                 let sender = format!("{call} with {sent} elements for rank {to}");
                 let receiver = format!("{call} expecting {expected} elements from rank {from}");
-                return Err(self.context.endpoint.fail(mismatch((from, &sender), (to, &receiver))));
+                return Err(self.context.endpoint.fail(mismatch((from, 0, &sender), (to, 0, &receiver))));
             }
         }
         Ok(())

@@ -2,20 +2,22 @@
 //!
 //! Two pipeline stages may interleave their forward and backward passes differently. So they have two channels in each
 //! direction, one for each kind of pass. On each channel the messages come in program order, so no message has to be
-//! searched for by its tag.
+//! searched for.
 //!
-//! A message waits in the job's shared file, or is a broadcast in a Gloo group of two. Its tag holds the call's digest
-//! and the `calls` half of its fingerprint, which the receiver checks.
+//! A message waits in the job's shared file, or is a broadcast in a Gloo group of two. It comes with the call's digest and
+//! the sender's report for the divergence check, which the receiver judges before it uses the values.
 
 use std::time::Instant;
 
 use tch::{Device, Kind, Tensor};
 
-use super::backend::Channel;
+use super::backend::{Channel, Envelope};
 use super::buffers::dense;
-use super::call::{CollectiveCall, Detail};
+use super::call::{CollectiveCall, Detail, remedy};
+use super::divergence::Compared;
 use super::group::{Group, INTERNAL};
 use super::waits;
+use crate::divergence::{Report, Verdict};
 use crate::ffi::autograd::in_backward;
 use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Result, ffi};
@@ -34,17 +36,18 @@ impl Group {
         let (dtype, ranks) = (t.f_kind()?, [self.members[from], self.members[to]]);
         let call = self.call_among(&ranks, label, CollectiveKind::Send, Some(dtype), Detail::Shape(shape));
         let channel = Channel { from, to, backward: in_backward() };
-        // Leave out the fingerprint's `data`. It may differ by mere rounding, which only a collective can tell from
-        // divergence, so the next collective compares it.
-        let tag = [call.digest(), call.fingerprint.calls];
         let (kind, result) = match self.index {
             me if me == from => {
-                ffi::eagerly(|| self.cpu.send(&call, channel, tag, &dense(t, dtype, Device::Cpu)?))?;
+                let report =
+                    self.report_on(&call, channel).map(|it| serde_json::to_vec(&it).expect("plain data serializes"));
+                ffi::eagerly(|| {
+                    self.cpu.send(&call, channel, &report.unwrap_or_default(), &dense(t, dtype, Device::Cpu)?)
+                })?;
                 (CollectiveKind::Send, None)
             }
             me if me == to => {
                 let received =
-                    ffi::eagerly(|| dense(&self.receive(&call, channel, tag, (shape, dtype))?, dtype, t.device()))?;
+                    ffi::eagerly(|| dense(&self.receive(&call, channel, (shape, dtype))?, dtype, t.device()))?;
                 waits::note_receiving(began.elapsed());
                 (CollectiveKind::Receive, Some(received))
             }
@@ -58,23 +61,38 @@ impl Group {
         Ok(result)
     }
 
-    fn receive(
-        &self,
-        call: &CollectiveCall,
-        channel: Channel,
-        tag: [u64; 2],
-        (shape, dtype): (&[i64], Kind),
-    ) -> Result<Tensor> {
+    fn receive(&self, call: &CollectiveCall, channel: Channel, (shape, dtype): (&[i64], Kind)) -> Result<Tensor> {
         let out = Tensor::f_empty(shape, (dtype, Device::Cpu))?;
-        if self.cpu.receive(call, channel, tag, &out)? {
-            return Ok(out);
+        let Envelope { digest, report } = self.cpu.receive(call, channel, &out)?;
+        let fail = |error| Err(self.context.endpoint.fail(error));
+        if digest != call.digest() {
+            let (sender, remedy) = (call.members[0], remedy(digest, call.digest()));
+            let cause = format!("waited for a {call}, but rank {sender} sent another tensor; {remedy}");
+            return fail(Error::Rank { rank: self.context.rank, cause });
         }
-        let cause = format!(
-            "waited for a {call}, but rank {} sent another tensor; all ranks must make the same calls in the same order, so loop \
-             over variables(&vs), never over a HashMap",
-            call.members[0]
-        );
-        Err(self.context.endpoint.fail(Error::Rank { rank: self.context.rank, cause }))
+        // An empty message has no report.
+        if let Ok(theirs) = serde_json::from_slice(&report)
+            && let Some(mine) = self.report_on(call, channel)
+            && let Some(Compared { comparison, .. }) = self.channels.lock().get_mut(&channel)
+            && let Verdict::Different(error, _) | Verdict::Fatal(error) =
+                comparison.judge(&[theirs, mine], &self.context.inputs)
+        {
+            return fail(error);
+        }
+        Ok(out)
+    }
+
+    /// With the inputs since the channel's last message. `None` if the divergence check is off.
+    fn report_on(&self, call: &CollectiveCall, channel: Channel) -> Option<Report> {
+        let (mut channels, inputs) = (self.channels.lock(), Some(&self.context.inputs).filter(|it| it.enabled)?);
+        let Compared { cursor, .. } = channels.entry(channel).or_insert_with(|| Compared::starting_at(self.created));
+        Some(Report::new(
+            self.context.rank,
+            format!("entered {call}"),
+            call.fingerprint,
+            inputs,
+            Some((self.id, cursor)),
+        ))
     }
 
     /// Connects the forward channels to later members and the backward channels to earlier ones. On Gloo a first message would
@@ -100,10 +118,10 @@ impl Group {
         let back = |to: usize| Channel { from: to + 1, to, backward: true };
         if self.index + 1 < self.size() {
             let channel = back(self.index);
-            drop(self.on_channel(channel, |call| self.receive(call, channel, [0; 2], (&[0], Kind::Uint8)))?);
+            drop(self.on_channel(channel, |call| self.receive(call, channel, (&[0], Kind::Uint8)))?);
         }
         let Some(channel) = self.index.checked_sub(1).map(back) else { return Ok(()) };
-        self.on_channel(channel, |call| self.cpu.send(call, channel, [0; 2], &empty))
+        self.on_channel(channel, |call| self.cpu.send(call, channel, &[], &empty))
     }
 
     /// Runs `f` with the description of an empty message on this channel.

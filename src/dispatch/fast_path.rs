@@ -93,6 +93,9 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
     // This must give what `CallLabel::of` gives, since another rank may take the other path. A view needs no fingerprint.
     let mut builder = LabelBuilder::new(world, &op.name);
     let unread = quirks.algebra == Algebra::Constant || in_place && (own.is_none() || quirks.algebra == Algebra::Same);
+    if let Some(own) = own.filter(|_| unread) {
+        builder.add_target(own);
+    }
     for position in usize::from(unread)..if quirks.view { 0 } else { op.arguments.len() } {
         if let Some(Some(shard)) = call.wrapper::<Shard>(position) {
             builder.add(shard, shard.fingerprint(|| unreachable!("its history has no details")));
@@ -100,7 +103,7 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
             builder.add_plain(&plain);
         }
     }
-    let (label, effect) = builder.finish(quirks.algebra, path.options, call.numbers());
+    let (label, effect) = builder.finish(quirks.algebra, path.options, call.numbers())?;
 
     call.run(path.sizes.as_ref().map(|(position, sizes)| (*position, &sizes[..])), results)?;
     if in_place {

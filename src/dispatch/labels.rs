@@ -7,10 +7,10 @@ use super::mismatches::{self, Read};
 use super::operands::{Adoptions, Operands};
 use crate::divergence::{Effect, Notes};
 use crate::ffi::{Info, Type, Value, View};
-use crate::fingerprint::{hash, mix};
+use crate::fingerprint::{Fingerprint, checksum, form, hash, mix};
 use crate::ops::OpSpec;
 use crate::rules::Algebra;
-use crate::tensor::{LabelBuilder, Shard};
+use crate::tensor::{LabelBuilder, Shard, note_local_writes};
 use crate::trace::Label;
 use crate::{Mesh, Result};
 
@@ -84,16 +84,30 @@ impl CallLabel {
         let algebra = algebra(spec, operands);
         let needs_notes = mismatches::needs_notes(algebra, operands);
         let (mut builder, mut read, mut range) = (LabelBuilder::new(mesh.world(), &spec.op.name), Vec::new(), None);
-        for operand in operands.iter().skip(usize::from(algebra == Algebra::Constant)) {
-            let is_overwritten = operand.written && algebra == Algebra::Same;
-            if operand.info.is_number() || is_overwritten || spec.ignores(operands.arguments, operand.slot) {
+        for (index, operand) in operands.iter().enumerate() {
+            if let Some(shard) = operand.shard {
+                note_local_writes(shard, || operand.info.geometry().span())?;
+            }
+            if operand.written && algebra == Algebra::Same || index == 0 && algebra == Algebra::Constant {
+                if let Some(shard) = operand.shard {
+                    builder.add_target(shard);
+                }
+                continue;
+            }
+            if operand.info.is_number() || spec.ignores(operands.arguments, operand.slot) {
                 continue;
             }
             let mut this = Read::default();
             match operand.shard {
                 // A plain target is each rank's own, and may be uninitialised.
                 None if operand.written => {}
-                None => this.fingerprint = builder.add_plain(&operand.tensor),
+                None => {
+                    builder.add_plain(&operand.tensor);
+                    if algebra == Algebra::Stack && mesh.world().inputs().enabled {
+                        this.fingerprint =
+                            Fingerprint { data: checksum(&operand.tensor), ..Fingerprint::of(form(&operand.tensor)) };
+                    }
+                }
                 Some(shard) => {
                     if !spec.quirks.view {
                         shard.check_not_retired()?;
@@ -111,7 +125,7 @@ impl CallLabel {
             }
         }
         let (numbers, options) = (numbers(spec, operands), hash_options(spec, operands.arguments));
-        let (label, effect) = builder.finish(algebra, options, &numbers);
+        let (label, effect) = builder.finish(algebra, options, &numbers)?;
         let mut notes = None;
         if needs_notes {
             let call = mismatches::Call { spec, operands, algebra, options, numbers: &numbers, read: &read };

@@ -107,9 +107,7 @@ impl Call<'_, '_> {
             return Err(first.clone());
         }
         let discrepancy: Fingerprint = mismatches().map(|(index, it)| it.discrepancy * factors[index.min(1)]).sum();
-        let rounding = operands.shards().any(|shard| shard.sharding.mesh.world().inputs().rounds_differently());
-        let cancels = discrepancy.calls == 0 && (discrepancy.data == 0 || rounding);
-        Ok((!cancels).then(|| PendingMismatch { discrepancy, ..first.clone() }))
+        Ok((!discrepancy.is_negligible()).then(|| PendingMismatch { discrepancy, ..first.clone() }))
     }
 }
 

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use super::call::Effect;
 use crate::error::Blame;
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::{Fingerprint, Unshared};
+use crate::trace::Label;
 use crate::{Error, Reduce};
 
 /// Marks a number that the ranks reduced from different tensors. It is wrong, unless later terms cancel the difference.
@@ -75,6 +76,8 @@ impl Details {
 pub(crate) struct History {
     calls: AtomicU64,
     data: AtomicU64,
+    inputs: AtomicU64,
+    unshared: AtomicU64,
     has_details: AtomicBool,
     /// Whether the rank's [`Replicas`](super::Replicas) hold the memory.
     pub(super) is_tracked: AtomicBool,
@@ -83,9 +86,16 @@ pub(crate) struct History {
 
 impl History {
     #[inline]
-    pub(crate) fn new(Fingerprint { calls, data }: Fingerprint) -> Self {
+    pub(crate) fn new(label: &Label) -> Self {
+        let Fingerprint { calls, data, inputs } = label.fingerprint;
+        let [calls, data, inputs, unshared] = [calls, data, inputs, label.unshared.0].map(AtomicU64::new);
         let (has_details, is_tracked, details) = Default::default();
-        Self { calls: calls.into(), data: data.into(), has_details, is_tracked, details }
+        Self { calls, data, inputs, unshared, has_details, is_tracked, details }
+    }
+
+    #[inline]
+    pub(crate) fn unshared(&self) -> Unshared {
+        Unshared(self.unshared.load(Relaxed))
     }
 
     /// The fingerprint of all of the memory.
@@ -95,7 +105,11 @@ impl History {
 
     #[inline]
     pub(crate) fn fingerprint_of(&self, view: u64, span: impl FnOnce() -> Range<i64>) -> Fingerprint {
-        let mut memory = Fingerprint { calls: self.calls.load(Relaxed), data: self.data.load(Relaxed) };
+        let mut memory = Fingerprint {
+            calls: self.calls.load(Relaxed),
+            data: self.data.load(Relaxed),
+            inputs: self.inputs.load(Relaxed),
+        };
         if self.has_details() {
             memory = memory + self.with_details(|details| details.overlapping(&span()).map(|(.., part)| part).sum());
         }
@@ -123,9 +137,11 @@ impl History {
         }
     }
 
-    /// Records that a call with this fingerprint has written a view.
+    /// Records that a call with this label has written a view.
     #[inline]
-    pub(crate) fn write(&self, fingerprint: Fingerprint, effect: Effect, view: u64, span: impl FnOnce() -> Range<i64>) {
+    pub(crate) fn write(&self, label: &Label, effect: Effect, view: u64, span: impl FnOnce() -> Range<i64>) {
+        let fingerprint = label.fingerprint;
+        self.unshared.store(label.unshared.0, Relaxed);
         if view != 0 {
             return self.write_span(fingerprint, effect, view, span());
         }
@@ -135,6 +151,7 @@ impl History {
         }
         self.calls.store(fingerprint.calls, Relaxed);
         self.data.store(fingerprint.data, Relaxed);
+        self.inputs.store(fingerprint.inputs, Relaxed);
     }
 
     #[cold]

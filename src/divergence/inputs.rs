@@ -1,122 +1,332 @@
-//! A rank's log of the plain tensors and numbers that recently went into its fingerprints.
+//! A rank's log of its inputs: the numbers, random draws and plain tensors that went into its fingerprints.
 //!
-//! A fingerprint only says that some bits differ. When it does, the ranks' logs tell which, and whether by more than
-//! rounding.
+//! A fingerprint's `data` only says that some bits differ. To find out which, and by how much, ranks pair their inputs by *id*. An id
+//! is the call that took the input, and a serial number among that call's inputs. Let both ranks shard the batches `a` and `b`, which
+//! differ between them by rounding. These get the serials 0 and 1, and each pair is near. If rank 1 then trains on `b` first, its loss
+//! has serial 1 in the fingerprint where rank 0's has 0. If it had sharded `b` first, the pair with serial 0 would not be near.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use tch::Tensor;
 
-use crate::fingerprint::{Fingerprint, Sample};
+use super::gpu::GpuInputs;
+use super::recent::Recent;
+use crate::fingerprint::{Digest, Fingerprint, TOLERANCE, Unshared, checksum, mix};
+use crate::{Result, ffi};
 
-const MOST_SAMPLES: usize = 1024;
-const MOST_NUMBERS: usize = 8192;
+/// How many inputs the log keeps, and how many bytes of digests.
+const MOST_ENTRIES: usize = 1 << 15;
+const DIGEST_BYTES: usize = 4 << 20;
+/// How much of that a report has if its readers keep no cursor.
+const TAIL_ENTRIES: usize = 1 << 13;
+const TAIL_BYTES: usize = 1 << 19;
+/// How many calls' serials are kept, and how many values of each.
+const MOST_CALLS: usize = 1 << 14;
+const MOST_VALUES: usize = 8;
 
-/// A datum under the `calls` of the fingerprint that took it in, which ranks that make the same call share.
-pub(super) type Keyed<T> = (u64, T);
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Input {
+    /// The bits of an f64.
+    Number(u64),
+    /// The key of a random op.
+    Draw(u64),
+    /// A plain tensor's checksum.
+    Tensor(u64),
+}
+
+impl Input {
+    fn bits(self) -> u64 {
+        let (Self::Number(bits) | Self::Draw(bits) | Self::Tensor(bits)) = self;
+        bits
+    }
+}
+
+/// Whether two numbers, given by their bits, differ by rounding at most.
+pub(super) fn are_near(a: u64, b: u64) -> bool {
+    let [a, b] = [a, b].map(f64::from_bits);
+    let is_near = (a - b).abs() <= TOLERANCE * a.abs().min(b.abs());
+    // Whole numbers are counts, which do not round.
+    a == b || a.is_nan() && b.is_nan() || is_near && (a.fract() != 0.0 || b.fract() != 0.0)
+}
+
+/// Who must have an input alike.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Scope {
+    /// The ranks whose fingerprints it goes into. It may also be a rank's own.
+    Fingerprint,
+    /// All ranks, though no fingerprint has its values.
+    World,
+    /// Likewise the members of the group with this id.
+    Group(u64),
+}
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Scalar {
+pub(super) struct Entry {
+    pub id: u64,
     pub op: Cow<'static, str>,
-    pub bits: u64,
+    pub input: Input,
+    pub scope: Scope,
 }
 
-/// The last `MOST` items.
-struct Recent<T, const MOST: usize> {
-    items: VecDeque<Keyed<T>>,
-    /// How many there have been.
+/// A part of a log, as a report has it.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Excerpt {
+    pub entries: Vec<Entry>,
+    /// By checksum. Old ones may be missing.
+    pub digests: BTreeMap<u64, Digest>,
+    /// Whether the log has dropped entries that belong in it.
+    pub has_gap: bool,
+}
+
+impl Excerpt {
+    pub fn digest(&self, entry: &Entry) -> Option<&Digest> {
+        if let Input::Tensor(checksum) = entry.input { self.digests.get(&checksum) } else { None }
+    }
+}
+
+/// A place in a log.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
     count: usize,
+    /// The sum of the hashes of the earlier entries that one group compares.
+    pub total: u64,
 }
 
-impl<T: Clone, const MOST: usize> Recent<T, MOST> {
-    fn new() -> Mutex<Self> {
-        Mutex::new(Self { items: VecDeque::new(), count: 0 })
+/// The serials of one call's inputs.
+#[derive(Default)]
+struct Serials {
+    count: u64,
+    /// The latest values' bits with their serials, the newest last.
+    latest: SmallVec<[(u64, u64); 1]>,
+}
+
+/// A call that takes inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    pub op: &'static str,
+    /// Equal on the ranks that make this call.
+    pub key: u64,
+    /// Whether all its DTensors are replicated, so that a rank could be making it alone.
+    pub may_be_alone: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    entries: VecDeque<Entry>,
+    /// How many entries there have been.
+    count: usize,
+    /// The sums of the entries' hashes: of those with the scopes `Fingerprint` and `World`, and by group.
+    total: u64,
+    world_total: u64,
+    group_totals: FxHashMap<u64, u64>,
+    digests: Recent<Digest, DIGEST_BYTES>,
+    /// By whether a rank may be alone. What a rank does alone then cannot make it forget other serials than its peers do.
+    serials: [Recent<Serials, MOST_CALLS>; 2],
+}
+
+impl Log {
+    /// A new id, for an input of `site`.
+    pub fn next_id(&mut self, site: Site) -> u64 {
+        let serials = self.serials(site);
+        serials.count += 1;
+        mix(site.key, serials.count)
     }
 
     #[inline]
-    fn push(&mut self, key: u64, item: T) {
-        if self.items.len() == MOST {
-            self.items.pop_front();
+    fn serials(&mut self, site: Site) -> &mut Serials {
+        self.serials[usize::from(site.may_be_alone)].entry(site.key, Serials::default, |_| 1)
+    }
+
+    /// Logs an input, unless it repeats one of the call's latest. Returns its id, and the bits that were logged under that.
+    ///
+    /// So a constant keeps its id, however often a rank uses it alone or in whatever order.
+    #[inline]
+    fn add_once(&mut self, site: Site, input: Input, repeats: impl Fn(u64) -> bool) -> (u64, u64) {
+        let Serials { count, latest } = self.serials(site);
+        if let Some(index) = latest.iter().rposition(|&(bits, _)| repeats(bits)) {
+            let (bits, serial) = latest[index];
+            latest[index..].rotate_left(1);
+            return (mix(site.key, serial), bits);
         }
-        self.items.push_back((key, item));
+        if latest.len() == MOST_VALUES {
+            latest.remove(0);
+        }
+        *count += 1;
+        latest.push((input.bits(), *count));
+        let id = mix(site.key, *count);
+        self.push(Entry { id, op: site.op.into(), input, scope: Scope::Fingerprint });
+        (id, input.bits())
+    }
+
+    pub fn push(&mut self, entry: Entry) {
+        let total = match entry.scope {
+            Scope::Fingerprint => &mut self.total,
+            Scope::World => &mut self.world_total,
+            Scope::Group(group) => self.group_totals.entry(group).or_default(),
+        };
+        *total = total.wrapping_add(mix(entry.id, entry.input.bits()));
+        if self.entries.len() == MOST_ENTRIES {
+            self.entries.pop_front();
+        }
+        self.entries.push_back(entry);
         self.count += 1;
     }
 
-    /// Those after the first `seen`, which then counts them too.
-    fn since(&self, seen: &mut usize) -> Vec<Keyed<T>> {
-        let new = self.count - std::mem::replace(seen, self.count);
-        self.items.range(self.items.len().saturating_sub(new)..).cloned().collect()
+    /// Reads a tensor that is on the host, and returns its checksum.
+    pub fn read(&mut self, tensor: &Tensor) -> u64 {
+        let checksum = checksum(tensor);
+        self.digests.entry(checksum, || Digest::of(tensor), Digest::bytes);
+        checksum
     }
-}
 
-/// How much of a log some ranks have already compared.
-#[derive(Default)]
-pub(crate) struct Cursor {
-    samples: usize,
-    numbers: usize,
+    fn end(&self, group: u64) -> Cursor {
+        let of_group = self.group_totals.get(&group).copied().unwrap_or(0);
+        Cursor { count: self.count, total: self.total.wrapping_add(self.world_total).wrapping_add(of_group) }
+    }
+
+    /// Of the last `count` entries, those that `group` compares, with the newest digests up to so many `bytes`.
+    fn excerpt(&self, count: usize, group: Option<u64>, mut bytes: usize) -> Excerpt {
+        let last = self.entries.range(self.entries.len().saturating_sub(count)..);
+        let entries = last.filter(|entry| !matches!(entry.scope, Scope::Group(other) if Some(other) != group));
+        let mut excerpt = Excerpt { entries: entries.cloned().collect(), ..Excerpt::default() };
+        excerpt.has_gap = count > self.entries.len();
+        for entry in excerpt.entries.iter().rev() {
+            if let Input::Tensor(checksum) = entry.input
+                && !excerpt.digests.contains_key(&checksum)
+                && let Some(digest) = self.digests.get(checksum).filter(|it| it.bytes() <= bytes)
+            {
+                excerpt.digests.insert(checksum, digest.clone());
+                bytes -= digest.bytes();
+            }
+        }
+        excerpt
+    }
 }
 
 pub(crate) struct InputLog {
     /// False if the user has turned the comparison off.
     pub enabled: bool,
-    samples: Mutex<Recent<Sample, MOST_SAMPLES>>,
-    numbers: Mutex<Recent<Scalar, MOST_NUMBERS>>,
-    rounds_differently: AtomicBool,
+    state: Mutex<(Log, GpuInputs)>,
+    has_rounded: AtomicBool,
     /// How many ops have failed on values that only some ranks hold, and the last one's error.
     faults: AtomicU64,
     last_fault: Mutex<String>,
-    /// Why the ranks' data last differed. The comparison that found it may have ended in a pending mismatch, and not in an error.
-    pub(super) last_cause: Mutex<Option<String>>,
 }
 
 impl InputLog {
     pub(crate) fn new(enabled: bool) -> Self {
-        let (rounds_differently, faults, last_fault, last_cause) = Default::default();
-        Self {
-            enabled,
-            samples: Recent::new(),
-            numbers: Recent::new(),
-            rounds_differently,
-            faults,
-            last_fault,
-            last_cause,
-        }
+        let (state, has_rounded, faults, last_fault) = Default::default();
+        Self { enabled, state, has_rounded, faults, last_fault }
     }
 
-    pub(super) fn add_sample(&self, key: u64, sample: Sample) {
-        self.samples.lock().push(key, sample);
+    /// Logs a number, and returns what it adds to a fingerprint.
+    #[inline]
+    pub(super) fn add_number(&self, site: Site, number: f64) -> Fingerprint {
+        let bits = number.to_bits();
+        let repeats = |earlier: u64| earlier == bits || are_near(earlier, bits);
+        let (id, logged) = self.state.lock().0.add_once(site, Input::Number(bits), repeats);
+        if logged != bits {
+            self.note_rounding();
+        }
+        Fingerprint { calls: 0, data: bits, inputs: id }
+    }
+
+    /// Logs a plain tensor, and returns what it adds to a fingerprint. If a rank may be alone with one that is on a GPU, the tensor
+    /// joins `unshared` instead.
+    pub(super) fn add_tensor(&self, site: Site, tensor: &Tensor, unshared: &mut Unshared) -> Result<Fingerprint> {
+        let (log, gpu) = &mut *self.state.lock();
+        if tensor.device().is_cuda() {
+            return gpu.add(log, site, tensor, unshared);
+        }
+        let checksum = log.read(tensor);
+        let (id, _) = log.add_once(site, Input::Tensor(checksum), |earlier| site.may_be_alone && earlier == checksum);
+        Ok(Fingerprint { calls: 0, data: checksum, inputs: id })
     }
 
     /// The fingerprint of a call that has also drawn random values with this key.
     pub(crate) fn with_draw(&self, call: Fingerprint, key: u64) -> Fingerprint {
-        self.add_sample(call.calls, Sample::of_draw(key));
-        call.with_data(key)
+        let site = Site { op: "", key: !call.calls, may_be_alone: false };
+        self.state.lock().0.add_once(site, Input::Draw(key), |_| false);
+        Fingerprint { calls: call.calls, ..call.with(key) }
     }
 
-    #[inline]
-    pub(super) fn add_numbers(&self, key: u64, op: &'static str, numbers: &[f64]) {
-        let mut recent = self.numbers.lock();
-        for (position, number) in (0..).zip(numbers) {
-            recent.push(key.wrapping_add(position), Scalar { op: op.into(), bits: number.to_bits() });
+    /// Logs a plain tensor that the members of `group` must have alike, and other ranks need not. They compare it when they next
+    /// communicate. `key` tells it from the others of `op`.
+    pub(crate) fn add_replica(&self, group: u64, op: &'static str, key: u64, tensor: &Tensor) -> Result<()> {
+        if !self.enabled || ffi::is_fake_mode() {
+            return Ok(());
+        }
+        let (log, gpu) = &mut *self.state.lock();
+        // The shape is not in the key, so that ranks with different shapes get an error.
+        let (id, scope) = (log.next_id(Site { op, key: mix(key, group), may_be_alone: true }), Scope::Group(group));
+        if tensor.device().is_cuda() {
+            return gpu.add_entry(log, id, op, scope, tensor);
+        }
+        let input = Input::Tensor(log.read(tensor));
+        log.push(Entry { id, op: op.into(), input, scope });
+        Ok(())
+    }
+
+    /// The GPU inputs of both.
+    pub(super) fn join(&self, a: Unshared, b: Unshared) -> Unshared {
+        self.state.lock().1.join(a, b)
+    }
+
+    /// Logs these GPU inputs, now that all ranks are known to use them.
+    pub(crate) fn share(&self, unshared: Unshared) {
+        if unshared != Unshared::NONE {
+            let (log, gpu) = &mut *self.state.lock();
+            gpu.share(log, unshared);
         }
     }
 
-    pub(super) fn since(&self, cursor: &mut Cursor) -> (Vec<Keyed<Sample>>, Vec<Keyed<Scalar>>) {
-        (self.samples.lock().since(&mut cursor.samples), self.numbers.lock().since(&mut cursor.numbers))
+    /// Logs the inputs that have arrived from the GPU, and returns the end of the log as `group` sees it. It does not wait.
+    pub(crate) fn end(&self, group: u64) -> Cursor {
+        let (log, gpu) = &mut *self.state.lock();
+        gpu.poll(log);
+        log.end(group)
     }
 
-    /// Whether some ranks' floats have been seen to differ by rounding. Their fingerprints' `data` then differs for good,
-    /// and only the logs can tell a real difference.
-    pub(crate) fn rounds_differently(&self) -> bool {
-        self.rounds_differently.load(Relaxed)
+    /// Waits for the inputs that are on their way from the GPU, for as long as `check` passes. Returns a hash of all GPU inputs so far.
+    pub(crate) fn wait_for_gpu(&self, check: impl Fn() -> Result<()>) -> Result<u64> {
+        loop {
+            let (log, gpu) = &mut *self.state.lock();
+            if gpu.poll(log) {
+                return Ok(log.world_total);
+            }
+            check()?;
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
+    }
+
+    /// What `group` has to compare after `cursor`, which moves to the end.
+    pub(super) fn since(&self, cursor: &mut Cursor, group: u64) -> Excerpt {
+        let (log, gpu) = &mut *self.state.lock();
+        gpu.poll(log);
+        let from = std::mem::replace(cursor, log.end(group));
+        log.excerpt(log.count - from.count, Some(group), usize::MAX)
+    }
+
+    /// The latest entries.
+    pub(super) fn tail(&self) -> Excerpt {
+        let log = &self.state.lock().0;
+        log.excerpt(log.count.min(TAIL_ENTRIES), None, TAIL_BYTES)
+    }
+
+    /// Whether floats have been seen to differ by rounding.
+    pub(crate) fn has_rounded(&self) -> bool {
+        self.has_rounded.load(Relaxed)
     }
 
     pub(super) fn note_rounding(&self) {
-        self.rounds_differently.store(true, Relaxed);
+        self.has_rounded.store(true, Relaxed);
     }
 
     /// Notes an error that other ranks may not have had. The next collective tells them, even if this rank catches it.

@@ -10,6 +10,15 @@ use super::sys::{self, Outcome, TensorPtr, Value, slice};
 use super::value::TensorRef;
 use crate::Result;
 
+unsafe extern "C" {
+    fn dt_set_tag(output: TensorPtr, tag: u64);
+    safe fn dt_running_node() -> usize;
+    fn dt_visit_graph(
+        state: *mut c_void,
+        visit: extern "C" fn(*mut c_void, usize, u64, *const usize, usize) -> Outcome,
+    ) -> bool;
+}
+
 /// Whether autograd's engine is running this thread's ops.
 pub(crate) fn in_backward() -> bool {
     backward_pass().is_some()
@@ -100,6 +109,37 @@ where
     // SAFETY: the shim owns the box from here on, also if it fails.
     check(unsafe { sys::dt_attach(&mut output, &inputs, &saved, state, drop_box::<F>, run::<F>) })?;
     Ok(output.to_tensor().unwrap_or_default())
+}
+
+/// Gives the node that [`attach`] has made for `output` a number other than 0, which [`visit_graph`] shows.
+pub(crate) fn set_tag(output: &Tensor, tag: u64) {
+    // SAFETY: a live tensor.
+    unsafe { dt_set_tag(output.as_ptr(), tag) }
+}
+
+/// The identity of the node whose backward is running.
+pub(crate) fn running_node() -> usize {
+    dt_running_node()
+}
+
+/// Shows `visit` each node of the running backward pass before the nodes that it passes gradients to: its identity, its tag or 0, and
+/// those nodes' identities.
+pub(crate) fn visit_graph<F: FnMut(usize, u64, &[usize])>(mut visit: F) -> Result<()> {
+    extern "C" fn run<F: FnMut(usize, u64, &[usize])>(
+        state: *mut c_void,
+        node: usize,
+        tag: u64,
+        next: *const usize,
+        count: usize,
+    ) -> Outcome {
+        answer(|| {
+            // SAFETY: the shim passes the closure that it was given, and `count` identities.
+            unsafe { (*state.cast::<F>())(node, tag, slice(next, count)) };
+            Ok(Outcome::Done)
+        })
+    }
+    // SAFETY: the closure outlives the call.
+    check(unsafe { dt_visit_graph((&raw mut visit).cast(), run::<F>) })
 }
 
 /// What a leaf's gradient passes through before it is accumulated.

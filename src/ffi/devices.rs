@@ -175,6 +175,19 @@ pub(crate) fn upload(tensor: &Tensor, device: Device) -> Result<Tensor> {
     Ok(pinned.f_to_device_(device, tensor.f_kind()?, true, false)?)
 }
 
+/// Starts to copy a GPU's tensor to the host, with each broadcast dim once. The copy may be read once the event has passed.
+pub(crate) fn download(tensor: &Tensor) -> Result<(Tensor, Event)> {
+    let (shape, strides) = (tensor.size(), tensor.stride());
+    let once =
+        Vec::from_iter(shape.iter().zip(&strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }));
+    super::eagerly(|| {
+        // libtorch gives such a copy pinned memory.
+        let copy =
+            tensor.f_as_strided(once, &strides, None)?.f_to_device_(Device::Cpu, tensor.f_kind()?, true, false)?;
+        Ok((copy.f_expand(&shape, false)?, Event::now(tensor.device())?))
+    })
+}
+
 /// A point in the work that a GPU has been given.
 pub(crate) struct Event(*mut c_void);
 

@@ -1,80 +1,66 @@
-//! Reads elements of a plain tensor straight from memory, with no op and no copy.
+//! Reads the elements of a plain tensor straight from memory, with no op.
 
-use std::ops::Range;
+use std::borrow::Cow;
 
-use half::{bf16, f16};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::info::Info;
 use super::sys;
+use crate::layout::Dims;
 
-/// Takes elements in turn. A complex element comes as two reals.
-pub(crate) trait ElementSink {
-    fn real(&mut self, value: f64);
-    /// Also for bools, and for the bits of floats of one byte.
-    fn integer(&mut self, value: i64);
-}
-
-/// Gives `sink` the elements at these row-major positions. False if the host cannot read the tensor's memory.
-pub(crate) fn read_elements(
-    tensor: &Tensor,
-    runs: impl Iterator<Item = Range<i64>>,
-    sink: &mut impl ElementSink,
-) -> bool {
-    let (Some(info), Ok(kind)) = (Info::of(tensor), tensor.f_kind()) else { return false };
-    // SAFETY: a live tensor.
-    let start = unsafe { sys::dt_host_memory(tensor.as_ptr()) };
-    if start.is_null() {
-        return false;
-    }
-    macro_rules! each {
-        ($element:ty, |$value:ident| $body:expr) => {
-            for_each_offset(&info, runs, |offset| {
-                // SAFETY: the offset is that of an element, the type is the tensor's, and any bits are a value of it.
-                let $value = unsafe { start.cast::<$element>().offset(offset).read_unaligned() };
-                $body
-            })
-        };
-    }
-    match kind {
-        Kind::Float => each!(f32, |value| sink.real(value.into())),
-        Kind::Double => each!(f64, |value| sink.real(value)),
-        Kind::Half => each!(f16, |value| sink.real(value.into())),
-        Kind::BFloat16 => each!(bf16, |value| sink.real(value.into())),
-        Kind::ComplexFloat => each!([f32; 2], |parts| for part in parts {
-            sink.real(part.into());
-        }),
-        Kind::ComplexDouble => each!([f64; 2], |parts| for part in parts {
-            sink.real(part);
-        }),
-        Kind::Int8 => each!(i8, |value| sink.integer(value.into())),
-        _ => match info.itemsize() {
-            1 => each!(u8, |value| sink.integer(value.into())),
-            2 => each!(i16, |value| sink.integer(value.into())),
-            4 => each!(i32, |value| sink.integer(value.into())),
-            _ => each!(i64, |value| sink.integer(value)),
-        },
-    }
-    true
-}
-
-#[inline]
-fn for_each_offset(info: &Info, runs: impl Iterator<Item = Range<i64>>, mut visit: impl FnMut(isize)) {
+/// The bytes of a tensor's elements in the order of its memory, with those of a broadcast dim once. They are a copy only if the
+/// tensor has gaps. `None` if the host cannot read the memory.
+pub(crate) fn host_bytes(tensor: &Tensor) -> Option<Cow<'_, [u8]>> {
+    let info = Info::of(tensor)?;
     let (shape, strides) = (info.shape(), info.strides());
-    let (count, (row, step)) = (shape.iter().product(), shape.last().zip(strides.last()).unzip());
-    let (row, step) = (row.copied().unwrap_or(1), step.copied().unwrap_or(0));
-    for run in runs {
-        assert!(0 <= run.start && run.end <= count, "{run:?} of {shape:?}");
-        let mut position = run.start;
-        while position < run.end {
-            let unravel = |(rest, offset), (size, stride): (&i64, &i64)| (rest / size, offset + rest % size * stride);
-            let (offset, length) =
-                (shape.iter().zip(strides).rev().fold((position, 0), unravel).1, row - position % row);
-            let length = length.min(run.end - position);
-            for index in 0..length {
-                visit((offset + index * step) as isize);
-            }
-            position += length;
+    if shape.contains(&0) {
+        return Some(Cow::default());
+    }
+    // SAFETY: a live tensor.
+    let start = unsafe { sys::dt_host_memory(tensor.as_ptr()) }.cast::<u8>();
+    if start.is_null() {
+        return None;
+    }
+    // The innermost dims make one run of bytes, and `outer` are the others.
+    let (mut outer, mut run): (Dims, i64) = (info.geometry().order(), 1);
+    outer.retain(|dim| shape[*dim as usize] > 1 && strides[*dim as usize] != 0);
+    while let Some(&dim) = outer.last().filter(|&&dim| strides[dim as usize] == run) {
+        run *= shape[dim as usize];
+        outer.pop();
+    }
+    // SAFETY: `offset` is that of a run, all of whose elements belong to the tensor, which is borrowed.
+    let run_at = |offset: i64| unsafe {
+        std::slice::from_raw_parts(start.add(offset as usize * info.itemsize()), run as usize * info.itemsize())
+    };
+    if outer.is_empty() {
+        return Some(run_at(0).into());
+    }
+    let runs: i64 = outer.iter().map(|&dim| shape[dim as usize]).product();
+    let mut bytes = Vec::with_capacity(runs as usize * run_at(0).len());
+    for index in 0..runs {
+        let (mut rest, mut offset) = (index, 0);
+        for &dim in outer.iter().rev() {
+            offset += rest % shape[dim as usize] * strides[dim as usize];
+            rest /= shape[dim as usize];
         }
+        bytes.extend_from_slice(run_at(offset));
+    }
+    Some(bytes.into())
+}
+
+/// The least and the greatest element of a tensor of integers, if the host can read it. Without elements they are the wrong way
+/// round.
+pub(crate) fn integer_range(tensor: &Tensor) -> Option<[i64; 2]> {
+    fn range<const N: usize>(tensor: &Tensor, read: impl Fn([u8; N]) -> i64) -> Option<[i64; 2]> {
+        let widen = |[least, greatest]: [i64; 2], &element| [least.min(read(element)), greatest.max(read(element))];
+        Some(host_bytes(tensor)?.as_chunks().0.iter().fold([i64::MAX, i64::MIN], widen))
+    }
+    match tensor.f_kind().ok()? {
+        tch::Kind::Int64 => range(tensor, i64::from_ne_bytes),
+        tch::Kind::Int => range(tensor, |it| i32::from_ne_bytes(it).into()),
+        tch::Kind::Int16 => range(tensor, |it| i16::from_ne_bytes(it).into()),
+        tch::Kind::Int8 => range(tensor, |it| i8::from_ne_bytes(it).into()),
+        tch::Kind::Uint8 | tch::Kind::Bool => range(tensor, |[it]| it.into()),
+        _ => None,
     }
 }

@@ -26,7 +26,7 @@ mod writers;
 pub(crate) use adopt::{Exclusive, Placeholder, inspect, placeholder, realize, wrap_placeholder};
 pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
-pub(crate) use elements::{ElementSink, read_elements};
+pub(crate) use elements::{host_bytes, integer_range};
 pub(crate) use extensions::{extension, set_extension};
 pub(crate) use fake::{Meter, is_fake_mode};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};

@@ -11,23 +11,30 @@ use super::hash::mix;
 pub(crate) struct Fingerprint {
     /// Of the ops, their dims and options, and the variables' names.
     pub calls: u64,
-    /// Of the bits of the numbers, plain tensors and random keys too. Floats may differ here and still be near enough.
+    /// Of those, and of the bits of the inputs: numbers, plain tensors and random keys.
     pub data: u64,
+    /// As `data`, with each input's id in place of its bits. It stays equal when floats differ by rounding.
+    pub inputs: u64,
 }
 
 impl Fingerprint {
-    pub(crate) const NONE: Self = Self { calls: 0, data: 0 };
+    pub(crate) const NONE: Self = Self { calls: 0, data: 0, inputs: 0 };
 
     /// For a word that all ranks must have exactly.
     #[inline]
     pub(crate) fn of(word: u64) -> Self {
-        Self { calls: word, data: word }
+        Self { calls: word, data: word, inputs: word }
+    }
+
+    #[inline]
+    fn combine(self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
+        Self { calls: f(self.calls, other.calls), data: f(self.data, other.data), inputs: f(self.inputs, other.inputs) }
     }
 
     #[inline]
     #[must_use]
     pub(crate) fn then(self, next: Self) -> Self {
-        Self { calls: mix(self.calls, next.calls), data: mix(self.data, next.data) }
+        self.combine(next, mix)
     }
 
     #[inline]
@@ -36,10 +43,20 @@ impl Fingerprint {
         self.then(Self::of(word))
     }
 
-    #[inline]
     #[must_use]
-    pub(crate) fn with_data(self, bits: u64) -> Self {
-        Self { data: mix(self.data, bits), ..self }
+    pub(crate) fn rotated(self, by: u32) -> Self {
+        self.combine(self, |word, _| word.rotate_left(by))
+    }
+
+    /// The part that is equal on ranks whose values are equal to the last bit.
+    #[inline]
+    pub(crate) fn bits(self) -> [u64; 2] {
+        [self.calls, self.data]
+    }
+
+    /// For a difference of fingerprints: whether it comes from nothing, or from the bits of inputs with the same ids.
+    pub(crate) fn is_negligible(self) -> bool {
+        self.calls == 0 && (self.data == 0 || self.inputs == 0)
     }
 }
 
@@ -48,7 +65,7 @@ impl Add for Fingerprint {
 
     #[inline]
     fn add(self, other: Self) -> Self {
-        Self { calls: self.calls.wrapping_add(other.calls), data: self.data.wrapping_add(other.data) }
+        self.combine(other, u64::wrapping_add)
     }
 }
 
@@ -57,7 +74,7 @@ impl Sub for Fingerprint {
 
     #[inline]
     fn sub(self, other: Self) -> Self {
-        Self { calls: self.calls.wrapping_sub(other.calls), data: self.data.wrapping_sub(other.data) }
+        self.combine(other, u64::wrapping_sub)
     }
 }
 
@@ -65,7 +82,7 @@ impl Mul<u64> for Fingerprint {
     type Output = Self;
 
     fn mul(self, factor: u64) -> Self {
-        Self { calls: self.calls.wrapping_mul(factor), data: self.data.wrapping_mul(factor) }
+        self.combine(Self::of(factor), u64::wrapping_mul)
     }
 }
 

@@ -3,9 +3,11 @@
 //! Nothing that differs by process, such as an address or an id, may go into a fingerprint.
 
 mod arithmetic;
+mod digest;
 mod hash;
-mod sample;
+mod unshared;
 
 pub(crate) use arithmetic::Fingerprint;
+pub(crate) use digest::{Digest, TOLERANCE, checksum, form};
 pub(crate) use hash::{hash, mix};
-pub(crate) use sample::{Coverage, Sample, TOLERANCE};
+pub(crate) use unshared::Unshared;

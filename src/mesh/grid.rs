@@ -26,7 +26,7 @@ impl Grid {
             let stride: usize = sizes[axis + 1..].iter().product();
             let coord = communicator.rank / stride % sizes[axis];
             let members = (0..sizes[axis]).map(|i| communicator.rank - coord * stride + i * stride);
-            (coord, communicator.group(&names[axis], members.collect(), inputs))
+            (coord, communicator.group(&names[axis], members.collect(), inputs).comparing_inputs())
         };
         let (coords, groups) = (0..sizes.len()).map(along).unzip();
         Self { id: NEXT_ID.fetch_add(1, Relaxed), names, sizes, coords, groups }

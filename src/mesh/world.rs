@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
 use rustc_hash::FxHashMap;
 use tch::Device;
 
@@ -27,8 +27,9 @@ pub(super) struct RankState {
     pub meshes: Mutex<Vec<Arc<Grid>>>,
     pub inputs: Arc<InputLog>,
     pub replicas: Mutex<Replicas>,
-    /// How many times this rank has posted under each topic, less one.
-    pub post_counts: Mutex<FxHashMap<u64, u64>>,
+    /// The last serial of each key.
+    pub serials: Mutex<FxHashMap<u64, u64>>,
+    reduced_after_shown: Mutex<Option<Vec<i64>>>,
     lock: ReentrantMutex<()>,
     gpu_memory: OnceLock<usize>,
     stop: Mutex<RankStop>,
@@ -43,7 +44,7 @@ impl World {
         let inputs = Arc::new(InputLog::new(communicator.settings.compare));
         let group = communicator.group("world", (0..communicator.size).collect(), &inputs);
         let stream = Mutex::new(Stream { seed, offset: 0 });
-        let (meshes, replicas, post_counts, lock, gpu_memory, stop, kept_alive) = Default::default();
+        let (meshes, replicas, serials, reduced_after_shown, lock, gpu_memory, stop, kept_alive) = Default::default();
         Self(Arc::new(RankState {
             communicator,
             group,
@@ -51,7 +52,8 @@ impl World {
             meshes,
             inputs,
             replicas,
-            post_counts,
+            serials,
+            reduced_after_shown,
             lock,
             gpu_memory,
             stop,
@@ -174,6 +176,11 @@ impl World {
         let key = split_mix(split_mix(stream.seed, 0), stream.offset);
         label.fingerprint = self.inputs().with_draw(label.fingerprint, key);
         key
+    }
+
+    /// The local shape of the last tensor that `to_local()` has reduced after the program had seen its `Partial` placement.
+    pub(crate) fn reduced_after_shown(&self) -> MutexGuard<'_, Option<Vec<i64>>> {
+        self.0.reduced_after_shown.lock()
     }
 
     pub(crate) fn recorder(&self) -> &Recorder {

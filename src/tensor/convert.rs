@@ -2,18 +2,18 @@
 
 use tch::Tensor;
 
+use super::border::Border;
 use super::copies::copy_as;
 use super::deferred;
-use super::labels::{LabelBuilder, attach, label_of};
+use super::labels::{attach, expect_replicas, label_of, note_local_writes};
 use super::parts::{LocalInfo, assemble, dim_of, gather_infos, layout_for};
 use super::pending::Pending;
 use super::shard::Shard;
 use super::sharded::{Sharded, wrap};
 use super::sharding::Sharding;
 use crate::ffi::{self, Geometry, autograd};
-use crate::fingerprint::{Coverage, Sample, hash};
-use crate::layout::{Axes, Layout, Placement};
-use crate::rules::Algebra;
+use crate::fingerprint::{Fingerprint, hash};
+use crate::layout::{Axes, Layout, Part, Placement};
 use crate::trace::{Label, Name};
 use crate::{Error, Mesh, Reduce, Result};
 
@@ -26,28 +26,19 @@ pub(crate) fn placed(tensor: &Tensor) -> Option<(Mesh, Layout, Axes)> {
 
 /// `tensor` laid out as `target`: the tensor itself if it already is, else a copy. A plain one counts as replicated.
 pub(crate) fn redistribute(tensor: &Tensor, mesh: &Mesh, target: &Layout) -> Result<Tensor> {
-    redistribute_as("redistribute", Coverage::Sampled, tensor, mesh, target)
+    redistribute_as("redistribute", tensor, mesh, target)
 }
 
-/// As [`redistribute`], for a call named `op` that reads this much of a plain tensor.
-pub(crate) fn redistribute_as(
-    op: &'static str,
-    coverage: Coverage,
-    tensor: &Tensor,
-    mesh: &Mesh,
-    target: &Layout,
-) -> Result<Tensor> {
+/// As [`redistribute`], for a call named `op`.
+pub(crate) fn redistribute_as(op: &'static str, tensor: &Tensor, mesh: &Mesh, target: &Layout) -> Result<Tensor> {
     let source = match Sharded::of(tensor)? {
-        Some(_) => Sharded::on(tensor, mesh, op)?,
+        Some(it) => {
+            note_local_writes(&it.shard, || it.geometry.span())?;
+            Sharded::on(tensor, mesh, op)?
+        }
         None => {
-            // Integers are read for their range, and floats only for the divergence check.
-            let is_needed = mesh.world().inputs().enabled || !tensor.f_is_floating_point()?;
-            let coverage = if is_needed { coverage } else { Coverage::Sampled };
-            let (mut builder, sample) = (LabelBuilder::new(mesh.world(), op), Sample::of(op, tensor, coverage));
-            let range = sample.range;
-            builder.add_sample(sample);
-            let source = Sharded::labelled(tensor, mesh, &builder.finish(Algebra::Other, 0, &[]).0)?;
-            source.shard.memory.set_range(range);
+            let source = Sharded::labelled(tensor, mesh, &label_of(mesh, op, 0, &[tensor], &[])?)?;
+            source.shard.memory.set_range(ffi::integer_range(tensor));
             source
         }
     };
@@ -106,14 +97,16 @@ pub(crate) fn from_local(local: &Tensor, mesh: &Mesh, layout: &Layout, copy: boo
     };
     let selects = layout.partials().any(|(_, op)| op != Reduce::Sum);
     let saved = if selects { vec![local] } else { vec![] };
-    let (mesh, layout) = (mesh.clone(), layout.clone());
-    attach(label, tensor, &[local], &saved, move |label, grad, saved, _| {
+    let (id, mesh, layout) = (mesh.id(), mesh.clone(), layout.clone());
+    let differing = (0..layout.parts.len()).filter(|&axis| layout.parts[axis] != Part::Replicate).collect();
+    let tensor = attach(label, tensor, &[local], &saved, move |label, grad, saved, _| {
         let grad = to_local(&redistribute(grad, &mesh, &layout.reduced())?, &layout, true)?;
         Ok(vec![Some(match saved {
             [terms] => grad.f_mul(&share_of_winners(label, &ffi::alias(terms, None)?, &mesh, &layout)?)?,
             _ => grad,
         })])
-    })
+    })?;
+    Ok(Border { mesh: id, differing }.mark(tensor))
 }
 
 /// The part of the gradient that each term earns: all for a sum, and an equal share among a max's or min's winners.
@@ -135,6 +128,16 @@ fn share_of_winners(label: &Label, terms: &Tensor, mesh: &Mesh, layout: &Layout)
 
 /// This rank's part of a DTensor as a plain tensor, whose gradient will be taken to be placed as `grad`.
 pub(crate) fn to_local(tensor: &Tensor, grad: &Layout, copy: bool) -> Result<Tensor> {
+    let grad = grad.clone();
+    to_local_with(tensor, copy, move |_| Ok(grad.clone()))
+}
+
+/// As [`to_local`], with `layout_of` to say in backward how the local gradient that it is given is placed.
+pub(super) fn to_local_with(
+    tensor: &Tensor,
+    copy: bool,
+    layout_of: impl Fn(&Tensor) -> Result<Layout> + Send + 'static,
+) -> Result<Tensor> {
     let source = required(tensor, "to_local")?;
     let local = ffi::eagerly(|| source.local("to_local"))?;
     // A pending buffer is reduced in place and a gathered copy is gathered again, so no plain tensor may alias either.
@@ -149,16 +152,18 @@ pub(crate) fn to_local(tensor: &Tensor, grad: &Layout, copy: bool) -> Result<Ten
         }
         ffi::alias(&local, Some(tensor))?
     };
-    let (mesh, layout) = (source.mesh().clone(), grad.clone());
+    let mesh = source.mesh().clone();
     let (fingerprint, name) = (source.fingerprint(), source.shard.memory.name().derived());
-    autograd::attach(local, &[tensor], &[], move |grad, _, _| {
+    let local = autograd::attach(local, &[tensor], &[], move |grad, _, _| {
         let grad = full_tensor(grad, false)?;
+        let layout = layout_of(&grad)?;
         // Only a whole gradient has to be equal on all ranks.
         let compared = Vec::from_iter(layout.is_whole().then_some(&grad));
         let of_grad = label_of(&mesh, "the backward of to_local", hash(&layout.parts), &compared, &[])?;
         let label = Label::new("to_local", name, fingerprint.then(of_grad.fingerprint));
         Ok(vec![Some(from_local(&grad, &mesh, &layout, true, &label)?)])
-    })
+    })?;
+    Ok(Border { mesh: source.mesh().id(), differing: Axes::NONE }.mark(local))
 }
 
 /// All of `tensor` as a plain tensor. A plain one is returned as it is.
@@ -186,7 +191,7 @@ pub(crate) fn distribute(
     in_place: bool,
 ) -> Result<Sharded> {
     let infos = gather_infos(label, tensor, mesh)?;
-    let LocalInfo { shape, order, bits, range } = &infos[0];
+    let LocalInfo { shape, order, range } = &infos[0];
     if let Some((rank, other)) = infos.iter().enumerate().find(|(_, other)| other.shape != *shape) {
         return Err(Error::invalid(
             "distribute",
@@ -199,7 +204,11 @@ pub(crate) fn distribute(
         values = copy_as(&values, &Geometry::dense(shape, order))?;
     }
     mesh.world().group().broadcast(label, &values.f_permute(&order[..])?, 0)?;
-    let label = Label::new(label.op, Name::NONE, label.fingerprint.with(hash((shape, bits))));
+    let label = Label::new(
+        label.op,
+        Name::NONE,
+        label.fingerprint.with(mesh.world().next_serial(hash((label.fingerprint.calls, shape)))),
+    );
     let mut whole = Sharded::labelled(&values, mesh, &label)?;
     note_range(&whole, *range);
     if !layout.is_whole() {
@@ -213,22 +222,29 @@ fn note_range(tensor: &Sharded, range: [i64; 2]) {
     tensor.shard.memory.set_range(Some(range).filter(|range| *range != [i64::MIN, i64::MAX]));
 }
 
-/// The DTensor of which each rank's `local` is a part. Its fingerprint follows from that of `label`, and from all ranks'
-/// values where they exchange their shapes anyway.
+/// The DTensor of which each rank's `local` is a part. Its fingerprint follows from that of `label`.
 pub(crate) fn from_locals(label: &Label, local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
     // Whether the ranks compare their shapes must not depend on those shapes.
     let spreads = |it: &Placement| dim_of(it).is_some() || matches!(it, Placement::At(_));
     let exchanges = placements.len() == mesh.sizes().len() && placements.iter().any(spreads);
-    let infos = if exchanges { gather_infos(label, local, mesh)? } else { vec![] };
-    let (shapes, bits): (Vec<_>, Vec<_>) = infos.iter().map(|it| (it.shape.clone(), it.bits)).unzip();
+    let infos = if exchanges { gather_infos(&Label::unchecked(label.op), local, mesh)? } else { vec![] };
+    let shapes = Vec::from_iter(infos.iter().map(|it| it.shape.clone()));
     let (layout, local) = if exchanges {
         assemble(local, &shapes, mesh, placements)?
     } else {
         (layout_for("from_local", &local.size(), mesh, placements)?, local.shallow_clone())
     };
-    // Only a whole tensor has to be equal on all ranks.
-    let compared = Vec::from_iter((!exchanges && layout.is_whole()).then_some(&local));
-    let own = label_of(mesh, "from_local", hash((&layout.shape, &layout.parts, bits)), &compared, &[])?;
+    let key = hash((&layout.shape, &layout.parts));
+    let own = if layout.is_whole() {
+        label_of(mesh, label.op, key, &[&local], &[])?
+    } else {
+        expect_replicas(mesh, &layout.parts, label.op, key, &local)?;
+        Label::new(label.op, Name::NONE, Fingerprint::of(mesh.world().next_serial(key)))
+    };
+    // The ranks have just waited for each other, so one more wait brings the error to this call.
+    for axis in (0..layout.parts.len()).filter(|&axis| exchanges && layout.parts[axis] == Part::Replicate) {
+        mesh.group(axis).compare_inputs(label.op)?;
+    }
     let label = Label::new(label.op, label.name, label.fingerprint.then(own.fingerprint));
     let tensor = from_local(&local, mesh, &layout, false, &label)?;
     let range = infos.iter().map(|it| it.range).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
@@ -248,13 +264,9 @@ pub(crate) fn join_batch(rows: &Tensor, mesh: &Mesh, axis: usize, padding: f64) 
             format!("all ranks need one number of dims, 1 or more; rank 0 has {first:?} and rank {rank} {other:?}");
         return Err(Error::invalid(OP, problem));
     }
-    // Along the other axes the rows are replicated, so they must be equal.
-    for other in (0..mesh.sizes().len()).filter(|&other| other != axis) {
-        mesh.group(other).barrier(&label_of(mesh, OP, 0, &[rows], &[])?)?;
-    }
     let missing = |dim: usize| infos.iter().map(|it| it.shape[dim]).max().unwrap_or(0) - rows.size()[dim];
     let ends: Vec<i64> = (1..rows.dim()).rev().flat_map(|dim| [0, missing(dim)]).collect();
     let padded = if ends.is_empty() { rows.shallow_clone() } else { rows.f_pad(ends, "constant", padding)? };
     let placement = |other| if other == axis { Placement::Shard(0) } else { Placement::Replicate };
-    from_locals(&Label::unchecked("from_local"), &padded, mesh, &Vec::from_iter((0..mesh.sizes().len()).map(placement)))
+    from_locals(&Label::unchecked(OP), &padded, mesh, &Vec::from_iter((0..mesh.sizes().len()).map(placement)))
 }

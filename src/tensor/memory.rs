@@ -48,13 +48,28 @@ struct Details {
     counters: Vec<(usize, VersionCounter)>,
     /// The writes of the counters that are no longer followed.
     earlier_local_writes: i64,
+    /// For replicas that the program can write: the counts of local writes and of calls' writes when they were last looked at.
+    watched: Option<(i64, u64)>,
+    terms: Terms,
+}
+
+/// What the program knows of a memory's pending reductions.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(crate) enum Terms {
+    /// An op left them, as it may or may not on another mesh.
+    #[default]
+    Hidden,
+    /// `placements()` has shown them.
+    Shown,
+    /// The program has asked for `Partial`.
+    Asked,
 }
 
 impl Memory {
     #[inline]
     pub(crate) fn new(label: &Label) -> Arc<Self> {
         let (writes, holds_variable, affects_reads, affects_writes, details) = Default::default();
-        let (name, history) = (label.name.0.into(), History::new(label.fingerprint));
+        let (name, history) = (label.name.0.into(), History::new(label));
         let new = Self { writes, name, holds_variable, affects_reads, affects_writes, details, history };
         if let Some(mut spare) = Spares::take(&SPARE)
             && let Some(memory) = Arc::get_mut(&mut spare)
@@ -98,7 +113,7 @@ impl Memory {
         self.holds_variable.store(true, Relaxed);
     }
 
-    /// Whether it has a [range](Self::range) or is [retired](Self::retire).
+    /// Whether it has a [range](Self::range), is [retired](Self::retire) or is [watched](Self::watch_local_writes).
     #[inline]
     pub(crate) fn affects_reads(&self) -> bool {
         self.affects_reads.load(Relaxed)
@@ -156,7 +171,7 @@ impl Memory {
         self.affects_writes.store(false, Relaxed);
         let action = self.with_details(|details| {
             details.range = None;
-            self.affects_reads.store(details.retired.is_some(), Relaxed);
+            self.affects_reads.store(details.retired.is_some() || details.watched.is_some(), Relaxed);
             details.on_write.take()
         });
         if let Some(action) = action {
@@ -182,6 +197,38 @@ impl Memory {
             details.counters.push((identity, counter));
         });
         Ok(())
+    }
+
+    /// As [`follow_local_writes`](Self::follow_local_writes), for replicas, which such writes must keep equal.
+    pub(super) fn watch_local_writes(&self, wrapper: &Tensor) -> Result<()> {
+        self.follow_local_writes(wrapper)?;
+        let counts = (self.local_writes(), self.writes());
+        self.with_details(|details| details.watched = Some(counts));
+        self.affects_reads.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.affects_reads() && self.with_details(|details| details.watched.is_some())
+    }
+
+    /// Whether it is watched, and has been written through `to_local()` since the last call of this.
+    pub(super) fn take_local_writes(&self) -> bool {
+        let (local, by_calls) = (self.local_writes(), self.writes());
+        let before =
+            self.with_details(|details| details.watched.as_mut().map(|it| std::mem::replace(it, (local, by_calls))));
+        // A call's write advances the version counter too.
+        before.is_some_and(|before| local - before.0 > (by_calls - before.1) as i64)
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        self.details.lock().as_ref().map_or(Terms::Hidden, |details| details.terms)
+    }
+
+    pub(crate) fn reveal_terms(&self, terms: Terms) {
+        if terms > self.terms() {
+            self.with_details(|details| details.terms = terms);
+        }
     }
 
     /// Grows with every write through `to_local()`, and perhaps with others. Each rank has its own count.

@@ -7,6 +7,7 @@
 //! | How are these local values made again? | [`Derived`] |
 //! | How is this call made again? | [`RecordedCall`] |
 
+mod border;
 mod buffer;
 pub(crate) mod convert;
 mod copies;
@@ -15,6 +16,7 @@ mod derived;
 mod exchange;
 pub(crate) mod expression;
 mod labels;
+pub(crate) mod local;
 mod memory;
 pub(crate) mod movement;
 mod parts;
@@ -32,8 +34,8 @@ pub(crate) use buffer::Buffer;
 pub(crate) use copies::{conform, copy_as, dtype_name, marked_like, new_zeros};
 pub(crate) use derived::{Derived, Refill};
 pub(crate) use exchange::Exchange;
-pub(crate) use labels::{LabelBuilder, attach, label_of};
-pub(crate) use memory::Memory;
+pub(crate) use labels::{LabelBuilder, attach, label_of, note_local_writes};
+pub(crate) use memory::{Memory, Terms};
 pub(crate) use parts::layout_for;
 pub(crate) use pending::Pending;
 pub(crate) use record::{Callee, RecordedCall, flatten};

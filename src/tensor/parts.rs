@@ -3,9 +3,8 @@
 use tch::Tensor;
 
 use super::copies::dtype_name;
-use crate::ffi::Info;
 use crate::ffi::autograd::attach;
-use crate::fingerprint::{Coverage, Sample};
+use crate::ffi::{Info, integer_range};
 use crate::layout::{Layout, Placement, wrap_dim};
 use crate::trace::Label;
 use crate::{Error, Mesh, Result};
@@ -18,8 +17,6 @@ pub(super) struct LocalInfo {
     pub shape: Vec<i64>,
     /// Its dims from the slowest in memory to the fastest.
     pub order: Vec<i64>,
-    /// A hash of a sample of its elements.
-    pub bits: u64,
     /// Bounds on its integers, which are the widest if nothing is known.
     pub range: [i64; 2],
 }
@@ -28,23 +25,16 @@ pub(crate) fn layout_for(op: &str, shape: &[i64], mesh: &Mesh, placements: &[Pla
     Layout::from_placements(shape, mesh.sizes(), placements).map_err(|problem| Error::invalid(op, problem))
 }
 
-/// A sample that reads all of a tensor of integers, and so has their range.
-fn sample(op: &'static str, tensor: &Tensor) -> Sample {
-    let integers = matches!(tensor.f_kind(), Ok(tch::Kind::Int64 | tch::Kind::Int));
-    Sample::of(op, tensor, if integers { Coverage::All } else { Coverage::Sampled })
-}
-
 /// Every rank's description of `tensor`, whose dtype they must agree on.
 pub(super) fn gather_infos(label: &Label, tensor: &Tensor, mesh: &Mesh) -> Result<Vec<LocalInfo>> {
     let op = label.op;
-    // The dtype, the number of dims, the sample's bits and range, the shape and the order.
+    // The dtype, the number of dims, the range, the shape and the order.
     let info = Info::of(tensor).filter(|info| info.is_strided() && info.shape().len() <= MAX_DIMS);
     let mut row = info.map_or(vec![0, -1], |info| {
-        let sample = sample(op, tensor);
-        let (start, range) = ([info.dtype().into(), info.shape().len() as i64, sample.bits as i64], sample.range);
+        let (start, range) = ([info.dtype().into(), info.shape().len() as i64], integer_range(tensor));
         [&start[..], &range.unwrap_or([i64::MIN, i64::MAX]), info.shape(), &info.geometry().order()].concat()
     });
-    row.resize(5 + 2 * MAX_DIMS, 0);
+    row.resize(4 + 2 * MAX_DIMS, 0);
     let group = mesh.world().group();
     let rows =
         Vec::<i64>::try_from(group.all_gather(label, &Tensor::f_from_slice(&row)?, &vec![row.len(); group.size()])?)?;
@@ -55,8 +45,8 @@ pub(super) fn gather_infos(label: &Label, tensor: &Tensor, mesh: &Mesh) -> Resul
         )),
         _ if row[0] != rows[0] => Err(Error::invalid(op, format!("ranks 0 and {rank} pass different dtypes"))),
         ndim => {
-            let (shape, order) = row[5..5 + 2 * ndim as usize].split_at(ndim as usize);
-            Ok(LocalInfo { shape: shape.into(), order: order.into(), bits: row[2] as u64, range: [row[3], row[4]] })
+            let (shape, order) = row[4..4 + 2 * ndim as usize].split_at(ndim as usize);
+            Ok(LocalInfo { shape: shape.into(), order: order.into(), range: [row[2], row[3]] })
         }
     };
     rows.chunks(row.len()).enumerate().map(read_row).collect()

@@ -243,7 +243,7 @@ impl Shard {
             buffer.pass_on_write(None, label)?;
         }
         self.memory.count_write(label.name);
-        self.memory.history.write(label.fingerprint, effect, self.view, span);
+        self.memory.history.write(label, effect, self.view, span);
         match &self.buffer {
             Some(buffer) if buffer.is_gathered_copy() => buffer.restamp(),
             _ => Ok(()),

@@ -107,7 +107,12 @@ impl Sharded {
 
     /// The label of a copy of this tensor that `op` makes in the layout `target`.
     pub(crate) fn label_of_copy(&self, op: &'static str, target: &Layout) -> Label {
-        Label::new(op, self.shard.memory.name().copied(), self.fingerprint().with(hash(&target.parts)))
+        let label = Label::new(op, self.shard.memory.name().copied(), self.fingerprint().with(hash(&target.parts)));
+        let unshared = self.shard.memory.history.unshared();
+        if !target.is_whole() {
+            self.mesh().world().inputs().share(unshared);
+        }
+        Label { unshared, ..label }
     }
 
     /// Does all pending reductions, in place.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::name::Name;
 use crate::ffi::autograd::in_backward;
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::{Fingerprint, Unshared};
 
 /// Every collective and every new DTensor takes a label. Traces and errors show it, and the divergence check compares it.
 #[derive(Clone)]
@@ -13,6 +13,7 @@ pub(crate) struct Label {
     pub op: &'static str,
     pub name: Name,
     pub fingerprint: Fingerprint,
+    pub unshared: Unshared,
     /// Set for the work at the end of a backward pass, which libtorch no longer counts as backward.
     pub ends_backward: bool,
     /// Only filled in while a trace is open.
@@ -22,7 +23,7 @@ pub(crate) struct Label {
 impl Label {
     #[inline]
     pub(crate) const fn new(op: &'static str, name: Name, fingerprint: Fingerprint) -> Self {
-        Self { op, name, fingerprint, ends_backward: false, moved: None }
+        Self { op, name, fingerprint, unshared: Unshared::NONE, ends_backward: false, moved: None }
     }
 
     /// For values that may differ by rank, so that there is nothing to compare.
@@ -40,7 +41,7 @@ impl Label {
     #[must_use]
     pub(crate) fn nth(&self, index: usize) -> Self {
         let fingerprint = if index == 0 { self.fingerprint } else { self.fingerprint.with(index as u64) };
-        Self::new(self.op, self.name, fingerprint)
+        Self { unshared: self.unshared, ..Self::new(self.op, self.name, fingerprint) }
     }
 
     pub(crate) fn is_backward(&self) -> bool {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anyhow::Result;
 use tch::nn::{self, Module, OptimizerConfig};
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::Placement::Shard as S;
+use tch_dtensor::Placement::{At, Shard as S};
 use tch_dtensor::{DTensor, Mesh, Plan, checkpoint, simulate, variables};
 
 use crate::support::{AXES, R, assert_fails, assert_same, on_mesh, place, values};
@@ -232,6 +232,16 @@ fn different_views_of_one_tensor_are_never_joined() {
         let x = mesh.shard_batch(&batch(0), "a")?;
         Ok(shuffled(mesh, 0..2).into_iter().try_for_each(|column| x.select(1, column).full_tensor().map(drop))?)
     });
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_in_a_cycle_learn_what_each_waits_for() {
+    let job = simulate(2, |world| {
+        let mesh = world.mesh(&[("a", 2)])?;
+        let theirs = [0, 1].map(|owner| place(&values(&[3], 1), &mesh, &[At(owner)]));
+        Ok(theirs[1 - world.rank()].redistribute(&[At(world.rank())]).map(drop)?)
+    });
+    assert_fails(job, &["rank 1 entered send", "but rank 0 entered send"]);
 }
 
 #[test]

@@ -43,8 +43,7 @@ impl Program<'_> {
         let settled = |it| if matches!(it, Placement::Partial(_)) && !pending { R } else { it };
         let layout: Vec<_> = placements(&mut self.rng, shape, self.axes).into_iter().map(settled).collect();
         let full = values(shape, self.rng.u64(..));
-        // Not by `place`: nothing tells apart two sets of terms that the ranks make themselves.
-        [full.distribute(self.mesh, &layout).unwrap(), full.copy()]
+        [place(&full, self.mesh, &layout), full.copy()]
     }
 
     fn recent(&mut self) -> usize {

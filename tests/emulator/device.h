@@ -30,7 +30,7 @@ inline DeviceIndex device_count() { return setting("EMULATED_GPUS", 2); }
 inline thread_local DeviceIndex current = 0;
 inline thread_local std::optional<std::string> journal;
 
-// An event is `kernel OP SHAPE`, `wait OP`, `upload BYTES` or `nccl COLLECTIVE`.
+// An event is `kernel OP SHAPE`, `wait OP`, `upload BYTES`, `download BYTES` or `nccl COLLECTIVE`.
 template <class... Words>
 void note(const Words&... words) {
   if (journal) *journal += c10::str(words..., "\n");

@@ -53,7 +53,8 @@ inline void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
         bool number = tensor.dim() == 0 && !written && !copies;
         TORCH_CHECK(copies || index || number, name, ": `", parameter, "` is on the CPU, and others on a GPU");
         if (!written && !number) note("upload ", tensor.nbytes());
-        waits |= written, crosses |= !number;
+        if (written) note("download ", tensor.nbytes());
+        crosses |= !number;
         return tensor;
       }
       TORCH_CHECK(copies || !device || device == tensor.device(), name, ": operands are on different GPUs");

@@ -11,6 +11,7 @@ mod model;
 mod plans;
 
 mod attention;
+mod divergence;
 mod journal;
 mod nccl;
 mod numerics;

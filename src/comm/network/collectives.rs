@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 use super::coalesced;
 use super::connection::C10d;
 use super::flat::{bytes, flat, lengths, reduce};
-use crate::comm::backend::{Backend, Channel, CoalescedItem, Completion};
+use crate::comm::backend::{Backend, Channel, CoalescedItem, Completion, Envelope};
 use crate::comm::call::{CollectiveCall, mismatch};
 use crate::{Reduce, Result};
 
@@ -107,10 +107,10 @@ impl Backend for C10d {
     }
 
     // Gloo's own `send` and `recv` cannot be polled, so a message is a broadcast in a group of two.
-    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()> {
+    fn send(&self, call: &CollectiveCall, channel: Channel, report: &[u8], t: &Tensor) -> Result<()> {
         let channel_group = self.channel_group(call, channel);
-        let tag = Tensor::f_from_slice(&tag.map(u64::cast_signed))?;
-        for part in [tag, t.copy()] {
+        let header = Tensor::f_from_slice(&[call.digest().cast_signed(), report.len() as i64])?;
+        for part in [header, Tensor::f_from_slice(report)?, t.copy()] {
             if part.numel() > 0 {
                 channel_group.start_detached(call, |group| group.broadcast(&bytes(&part)?, 0))?;
             }
@@ -118,15 +118,21 @@ impl Backend for C10d {
         Ok(())
     }
 
-    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool> {
+    fn receive(&self, call: &CollectiveCall, channel: Channel, out: &Tensor) -> Result<Envelope> {
         let channel_group = self.channel_group(call, channel);
-        let theirs = Tensor::f_from_slice(&[0i64; 2])?;
-        channel_group.run(call, |group| group.broadcast(&bytes(&theirs)?, 0))?;
-        let is_expected = Vec::<i64>::try_from(theirs)? == tag.map(u64::cast_signed);
-        if is_expected && out.numel() > 0 {
-            channel_group.run(call, |group| group.broadcast(&bytes(out)?, 0))?;
+        let receive = |part: &Tensor| match part.numel() {
+            0 => Ok(()),
+            _ => channel_group.run(call, |group| group.broadcast(&bytes(part)?, 0)),
+        };
+        let header = Tensor::f_from_slice(&[0i64; 2])?;
+        receive(&header)?;
+        let header = Vec::<i64>::try_from(header)?;
+        let (digest, report) = (header[0].cast_unsigned(), Tensor::f_empty([header[1]], (Kind::Uint8, Device::Cpu))?);
+        receive(&report)?;
+        if digest == call.digest() {
+            receive(out)?;
         }
-        Ok(is_expected)
+        Ok(Envelope { digest, report: Vec::try_from(report)? })
     }
 
     fn open(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
@@ -178,7 +184,7 @@ impl C10d {
         if !self.compares() {
             return Ok(());
         }
-        let mine = [call.digest(), call.fingerprint.calls, call.fingerprint.data];
+        let mine = [call.digest(), call.words[0], call.words[1]];
         let all: Vec<u64> = bytemuck::pod_collect_to_vec(&self.gather_bytes(call, bytemuck::cast_slice(&mine))?);
         call.diverged.set(all.chunks(mine.len()).any(|theirs| theirs != mine));
         let Some(other) = all.chunks(mine.len()).position(|theirs| theirs[0] != all[0]) else { return Ok(()) };
@@ -186,7 +192,10 @@ impl C10d {
         text.resize(TEXT_BYTES, b' ');
         let text = self.gather_bytes(call, &text)?;
         let [first, second] = [0, other].map(|i| String::from_utf8_lossy(&text[i * TEXT_BYTES..][..TEXT_BYTES]));
-        let error = mismatch((call.members[0], first.trim_end()), (call.members[other], second.trim_end()));
+        let error = mismatch(
+            (call.members[0], all[0], first.trim_end()),
+            (call.members[other], all[other * mine.len()], second.trim_end()),
+        );
         Err(self.monitor.endpoint.fail(error))
     }
 

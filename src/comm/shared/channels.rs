@@ -1,7 +1,7 @@
 //! Point-to-point messages between the ranks of one machine. They are buffered in the job's file, so a sender never
 //! waits.
 //!
-//! A message is a header and then its bytes, in a block of the file that belongs to the sender. Each header has the
+//! A message is a header, a report and then its bytes, in a block of the file that belongs to the sender. Each header has the
 //! offset of the previous message, so a receiver finds the oldest by going back from the newest. The sender reuses a
 //! block once its message has been received.
 
@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::segment::Segment;
-use crate::comm::backend::Channel;
+use crate::comm::backend::{Channel, Envelope};
 
-/// The message's number on its channel, the offset of the previous message, and the two words of the tag.
+/// The message's number on its channel, the offset of the previous message, the call's digest and the report's length.
 type Header = [u64; 4];
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 
@@ -43,7 +43,7 @@ impl Channels {
         Self { segment, blocks: Mutex::default(), arrived: Mutex::default() }
     }
 
-    pub fn send(&self, channel: Channel, tag: [u64; 2], bytes: &[u8]) -> io::Result<()> {
+    pub fn send(&self, channel: Channel, digest: u64, report: &[u8], bytes: &[u8]) -> io::Result<()> {
         let state = self.segment.channel_state(channel.from, channel.to, channel.backward);
         let file = self.segment.file();
         let Blocks { in_flight, free } = &mut *self.blocks.lock();
@@ -54,11 +54,11 @@ impl Channels {
             free.entry(size).or_default().push(start);
         }
 
-        let size = (HEADER_BYTES + bytes.len() as u64).next_power_of_two();
+        let size = (HEADER_BYTES + (report.len() + bytes.len()) as u64).next_power_of_two();
         let start = free.entry(size).or_default().pop().unwrap_or_else(|| self.segment.claim(size));
-        let header: Header = [sent + 1, state.newest.load(SeqCst), tag[0], tag[1]];
-        file.write_all_at(bytemuck::bytes_of(&header), start)?;
-        file.write_all_at(bytes, start + HEADER_BYTES)?;
+        let header: Header = [sent + 1, state.newest.load(SeqCst), digest, report.len() as u64];
+        file.write_all_at(&[bytemuck::bytes_of(&header), report].concat(), start)?;
+        file.write_all_at(bytes, start + HEADER_BYTES + report.len() as u64)?;
         in_flight.push_back((start, size));
         state.newest.store(start, SeqCst);
         state.sent.store(sent + 1, SeqCst);
@@ -70,14 +70,14 @@ impl Channels {
         state.sent.load(SeqCst) > state.received.load(SeqCst)
     }
 
-    /// Receives the next message, which must have arrived. Returns false if the message has another tag.
-    pub fn receive(&self, channel: Channel, tag: [u64; 2], out: &mut [u8]) -> io::Result<bool> {
+    /// Receives the next message, which must have arrived. It fills `out` only if the message has this digest.
+    pub fn receive(&self, channel: Channel, digest: u64, out: &mut [u8]) -> io::Result<Envelope> {
         let state = self.segment.channel_state(channel.from, channel.to, channel.backward);
         let mut all = self.arrived.lock();
         let wanted = state.received.load(SeqCst) + 1;
         let arrived = all.entry(channel).or_default();
         let mut start = arrived.pop_front().unwrap_or_else(|| state.newest.load(SeqCst));
-        let theirs = loop {
+        let [their_digest, length] = loop {
             let mut header = Header::default();
             self.segment.file().read_exact_at(bytemuck::bytes_of_mut(&mut header), start)?;
             let [number, before, theirs @ ..] = header;
@@ -86,10 +86,12 @@ impl Channels {
             }
             arrived.push_front(std::mem::replace(&mut start, before));
         };
-        if theirs == tag {
-            self.segment.file().read_exact_at(out, start + HEADER_BYTES)?;
+        let mut report = vec![0; length as usize];
+        self.segment.file().read_exact_at(&mut report, start + HEADER_BYTES)?;
+        if their_digest == digest {
+            self.segment.file().read_exact_at(out, start + HEADER_BYTES + length)?;
         }
         state.received.store(wanted, SeqCst);
-        Ok(theirs == tag)
+        Ok(Envelope { digest: their_digest, report })
     }
 }

@@ -9,7 +9,7 @@ use tch::{Device, Tensor};
 use super::endpoint::Endpoint;
 use super::reduce::reduce;
 use super::segment::SLOT;
-use crate::comm::backend::{Backend, Channel};
+use crate::comm::backend::{Backend, Channel, Envelope};
 use crate::comm::call::CollectiveCall;
 use crate::{Error, Reduce, Result};
 
@@ -178,21 +178,21 @@ impl Backend for Shared {
         self.endpoint.enter(call, &self.members)?.step(&mut (), |_, _| (), |_, _| ())
     }
 
-    fn send(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], t: &Tensor) -> Result<()> {
+    fn send(&self, call: &CollectiveCall, channel: Channel, report: &[u8], t: &Tensor) -> Result<()> {
         let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
         endpoint.admit(call)?;
         // SAFETY: the caller lends the tensor.
-        let sent = endpoint.channels.send(channel, tag, unsafe { bytes(t)? });
+        let sent = endpoint.channels.send(channel, call.digest(), report, unsafe { bytes(t)? });
         sent.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))?;
         endpoint.wake(channel.to);
         Ok(())
     }
 
-    fn receive(&self, call: &CollectiveCall, channel: Channel, tag: [u64; 2], out: &Tensor) -> Result<bool> {
+    fn receive(&self, call: &CollectiveCall, channel: Channel, out: &Tensor) -> Result<Envelope> {
         let (endpoint, channel) = (&self.endpoint, self.on_machine(channel));
         endpoint.wait_for_message(call, channel)?;
         // SAFETY: `out` is new, so nothing else refers to its memory.
-        let received = endpoint.channels.receive(channel, tag, unsafe { bytes_mut(out)? });
+        let received = endpoint.channels.receive(channel, call.digest(), unsafe { bytes_mut(out)? });
         received.map_err(|error| endpoint.fail(Error::Job(format!("{call} failed: {error}"))))
     }
 }

@@ -12,6 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::channels::Channels;
+use super::deadlock::Deadlock;
 use super::segment::{IN_C10D, RankStatus, SLOT, Segment, Topic};
 use crate::comm::backend::{Channel, PostedFingerprint};
 use crate::comm::call::{CollectiveCall, mismatch};
@@ -119,7 +120,7 @@ impl Endpoint {
         for entry in after.iter().chain(before) {
             match entry.topic.compare_exchange(0, topic, SeqCst, SeqCst) {
                 Ok(_) => {
-                    entry.fingerprint.set(posted.fingerprint);
+                    entry.fingerprint.set(posted.words);
                     entry.author.store(self.me + 1, SeqCst);
                     break;
                 }
@@ -137,11 +138,11 @@ impl Endpoint {
             std::thread::sleep(Duration::from_micros(50));
         }
         let author = entry.author.load(SeqCst) - 1;
-        let (status, fingerprint) = (self.status(author), entry.fingerprint.get());
+        let (status, words) = (self.status(author), entry.fingerprint.get());
         // The author's next post overwrites its report, so check the topic both before and after reading.
         let is_current = || status.topic.load(SeqCst) == topic;
         let report = is_current().then(|| status.report.get()).filter(|_| is_current()).unwrap_or_default();
-        Ok((author != self.me).then(|| PostedFingerprint { rank: self.ranks[author], fingerprint, report }))
+        Ok((author != self.me).then(|| PostedFingerprint { rank: self.ranks[author], words, report }))
     }
 
     fn status(&self, rank: usize) -> &RankStatus {
@@ -178,8 +179,9 @@ impl Endpoint {
         }
         describe();
         let status = self.status(self.me);
+        status.polls.store((status.polls.load(SeqCst) | u64::from(u32::MAX)).wrapping_add(1), SeqCst);
         status.waiting_for.store(peer + 1, SeqCst);
-        let waiting = Stopwatch::start();
+        let (waiting, mut deadlock) = (Stopwatch::start(), Deadlock::default());
         let result = loop {
             let wake_count = status.wake_count();
             let finished = self.segment.has_finished(peer);
@@ -188,6 +190,14 @@ impl Endpoint {
             }
             if let Err(error) = self.check() {
                 break Err(error);
+            }
+            status.polls.fetch_add(1, SeqCst);
+            if waiting.elapsed() > TICK
+                && deadlock.is_certain(self.segment.statuses(), self.me)
+                && let Some((digest, its_call)) = self.status(peer).blocked_call()
+            {
+                let ours = (self.ranks[self.me], call.digest(), &*call.to_string());
+                break Err(self.fail(mismatch(ours, (self.ranks[peer], digest, &its_call))));
             }
             let (waiter, timeout) = (self.ranks[self.me], self.timeout);
             // There is no culprit if the wait leads to a rank in c10d, whose own timeout can better tell whom to blame.
@@ -274,7 +284,7 @@ impl Exchange<'_> {
             let signal = segment.step_signal(me, peer, number);
             signal.step.store(step, Relaxed);
             signal.digest.store(self.digest, Relaxed);
-            signal.fingerprint.set(self.call.fingerprint);
+            signal.fingerprint.set(self.call.words);
             signal.number.store(number, SeqCst);
             endpoint.wake(peer);
         }
@@ -291,7 +301,7 @@ impl Exchange<'_> {
                 if signal.digest.load(Relaxed) != self.digest {
                     return Err(self.report_mismatch(member, its_step));
                 }
-                if signal.fingerprint.get() != self.call.fingerprint {
+                if signal.fingerprint.get() != self.call.words {
                     self.call.diverged.set(true);
                 }
                 self.progress.readers[this].push((member, its_step));
@@ -331,7 +341,7 @@ impl Exchange<'_> {
         if let Err(error) = self.wait(peer, || theirs.described.load(SeqCst) == its_step) {
             return error;
         }
-        let ours = (endpoint.ranks[endpoint.me], &*self.call.to_string());
-        endpoint.fail(mismatch(ours, (endpoint.ranks[peer], &theirs.call.get())))
+        let ours = (endpoint.ranks[endpoint.me], self.digest, &*self.call.to_string());
+        endpoint.fail(mismatch(ours, (endpoint.ranks[peer], theirs.digest.load(Relaxed), &theirs.call.get())))
     }
 }

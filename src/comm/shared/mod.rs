@@ -2,6 +2,7 @@
 
 mod channels;
 mod collectives;
+mod deadlock;
 mod endpoint;
 mod reduce;
 mod segment;

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::fingerprint::Fingerprint;
 use crate::{Error, Result};
 
 /// The most that a rank sends in one step: small enough to stay in cache between its writer and its readers.
@@ -47,13 +46,13 @@ impl<const N: usize> FixedText<N> {
 pub(super) struct SharedFingerprint([AtomicU64; 2]);
 
 impl SharedFingerprint {
-    pub fn get(&self) -> Fingerprint {
-        Fingerprint { calls: self.0[0].load(Relaxed), data: self.0[1].load(Relaxed) }
+    pub fn get(&self) -> [u64; 2] {
+        [self.0[0].load(Relaxed), self.0[1].load(Relaxed)]
     }
 
-    pub fn set(&self, fingerprint: Fingerprint) {
-        self.0[0].store(fingerprint.calls, Relaxed);
-        self.0[1].store(fingerprint.data, Relaxed);
+    pub fn set(&self, words: [u64; 2]) {
+        self.0[0].store(words[0], Relaxed);
+        self.0[1].store(words[1], Relaxed);
     }
 }
 
@@ -110,6 +109,8 @@ pub(super) struct RankStatus {
     pub described: AtomicU32,
     pub digest: AtomicU64,
     pub call: FixedText<2048>,
+    /// The number of the rank's wait in the high half, and in the low half how often it has found that it must wait on.
+    pub polls: AtomicU64,
     /// The topic and the report of the rank's last post. The topic is 0 while the report is being written.
     pub topic: AtomicU64,
     pub report: FixedText<{ 4 << 20 }>,

@@ -7,6 +7,7 @@
 #include "runtime.cpp"
 #include "saved.cpp"
 #include "shim.cpp"
+#include "graph.cpp"  // It uses a type of shim.cpp.
 #include "store.cpp"
 #include "unboxed.cpp"
 #include "views.cpp"

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use crate::ffi::{self, Info, Op, Value};
-use crate::fingerprint::{Coverage, Sample};
 use crate::mesh::Stream;
 use crate::parallel::fsdp;
 use crate::tensor::{RecordedCall, Shard, Sharded, Stamp, dtype_name, flatten};
@@ -51,7 +50,7 @@ enum Contents {
 }
 
 fn sample(plain: &Tensor) -> u64 {
-    Sample::of("recompute", plain, Coverage::Sampled).bits
+    crate::fingerprint::checksum(plain)
 }
 
 impl SavedTensor {

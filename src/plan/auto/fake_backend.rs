@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tch::{Device, Tensor};
 
-use crate::comm::backend::{Backend, Channel, Connector, PostedFingerprint};
+use crate::comm::backend::{Backend, Channel, Connector, Envelope, PostedFingerprint};
 use crate::comm::call::CollectiveCall;
 use crate::{Reduce, Result};
 
@@ -58,12 +58,12 @@ impl Backend for FakeBackend {
         Ok(())
     }
 
-    fn send(&self, _: &CollectiveCall, _: Channel, _: [u64; 2], _: &Tensor) -> Result<()> {
+    fn send(&self, _: &CollectiveCall, _: Channel, _: &[u8], _: &Tensor) -> Result<()> {
         Ok(())
     }
 
-    fn receive(&self, _: &CollectiveCall, _: Channel, _: [u64; 2], out: &Tensor) -> Result<bool> {
+    fn receive(&self, call: &CollectiveCall, _: Channel, out: &Tensor) -> Result<Envelope> {
         fill_with_zeros(out)?;
-        Ok(true)
+        Ok(Envelope { digest: call.digest(), report: Vec::new() })
     }
 }

@@ -1,0 +1,55 @@
+// Shows Rust the graph of the running backward pass. `ffi/autograd.rs` is the other side.
+
+#include "shim.h"
+
+namespace {
+
+using torch::autograd::GraphTask;
+using torch::autograd::Node;
+
+// libtorch shows a member of the running pass, and not the pass itself.
+const GraphTask* running_task() {
+  const auto* member = reinterpret_cast<const char*>(torch::autograd::get_current_graph_task_nodes_in_graph());
+  return member ? reinterpret_cast<const GraphTask*>(member - offsetof(GraphTask, nodes_in_graph_)) : nullptr;
+}
+
+// The context of a node whose backward is written in Rust, or null.
+torch::autograd::AutogradContext* context_of(Node* node) {
+  auto* ours = dynamic_cast<torch::autograd::CppNode<DTensorFunction>*>(node);
+  return ours ? &ours->ctx_ : nullptr;
+}
+
+int64_t tag_of(Node* node) {
+  const auto* context = context_of(node);
+  return context && context->saved_data.count("tag") ? context->saved_data.at("tag").toInt() : 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+void dt_set_tag(const Tensor* output, uint64_t tag) noexcept {
+  if (auto* context = context_of(torch::autograd::impl::grad_fn_unsafe(*output))) context->saved_data["tag"] = static_cast<int64_t>(tag);
+}
+
+const void* dt_running_node() noexcept { return torch::autograd::get_current_node().get(); }
+
+bool dt_visit_graph(void* state, Outcome (*visit)(void*, const void* node, uint64_t tag, const void* const* next, size_t)) noexcept {
+  return guarded([&] {
+    const auto* task = running_task();
+    TORCH_CHECK(task, "no backward pass is running");
+    std::unordered_set<Node*> all(task->graph_roots_.begin(), task->graph_roots_.end());
+    all.insert(task->nodes_in_graph_.begin(), task->nodes_in_graph_.end());
+    std::vector<Node*> nodes(all.begin(), all.end());
+    // A node's number is greater than those of the nodes that it leads to.
+    std::sort(nodes.begin(), nodes.end(), [](Node* a, Node* b) { return a->topological_nr() > b->topological_nr(); });
+    std::vector<const void*> next;
+    for (auto* node : nodes) {
+      next.clear();
+      for (const auto& edge : node->next_edges()) next.push_back(edge.function.get());
+      checked(visit(state, node, tag_of(node), next.data(), next.size()));
+    }
+  });
+}
+
+}  // extern "C"

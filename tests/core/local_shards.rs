@@ -1,0 +1,168 @@
+//! Hand-written optimizers and kernels on local shards get one device's values and gradients, or an error.
+
+use anyhow::Result;
+use tch::nn::Module;
+use tch::{Kind, Tensor};
+use tch_dtensor::Placement::Shard as S;
+use tch_dtensor::{DTensor, Mesh, Placement, Plan, checkpoint, simulate, variables};
+
+use crate::divergence::{assert_all_fail, batch, model, planned, rank, tensor_parallel};
+use crate::support::{P, R, assert_fails, assert_same, on_mesh, place, values};
+
+fn leaf(full: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Tensor {
+    place(full, mesh, placements).set_requires_grad(true)
+}
+
+/// The error of a job on a mesh of 2 x 2.
+fn error_of<T>(f: impl Fn(&Mesh) -> Result<T> + Sync) -> Result<Vec<()>, tch_dtensor::Error> {
+    simulate(4, |world| f(&world.mesh(&[("a", 2), ("b", 2)])?).map(drop))
+}
+
+#[test]
+fn an_optimizer_on_local_shards_takes_one_devices_steps() {
+    for plan in [|| Plan::new("b"), || Plan::new("b").fully_shard("*"), tensor_parallel] {
+        let folder = tempfile::tempdir().unwrap();
+        on_mesh(&[2, 2], |mesh| {
+            let ((plain_vs, plain), (vs, model)) = (model(), planned(plan(), mesh).unwrap());
+            for step in 0..3 {
+                model.forward(&mesh.shard_batch(&batch(step), "b").unwrap()).square().mean(None).backward();
+                plain.forward(&batch(step)).square().mean(None).backward();
+                for ((_, mut ours), (_, mut theirs)) in variables(&vs).into_iter().zip(variables(&plain_vs)) {
+                    let _guard = tch::no_grad_guard();
+                    let mut local = ours.to_local().unwrap();
+                    local -= ours.grad().to_local().unwrap().tanh() * 0.5;
+                    theirs -= theirs.grad().tanh() * 0.5;
+                    ours.zero_grad();
+                    theirs.zero_grad();
+                }
+            }
+            assert_same(&model.forward(&batch(9)), &plain.forward(&batch(9)), "the trained model");
+            checkpoint::save(folder.path(), &vs, None, 3).unwrap();
+        });
+    }
+}
+
+#[test]
+fn only_a_partial_that_was_asked_for_gives_its_terms() {
+    on_mesh(&[2], |mesh| {
+        let (x, w) = (values(&[3, 4], 1), values(&[4, 2], 2));
+        let product = || place(&x, mesh, &[S(1)]).mm(&place(&w, mesh, &[S(0)]));
+        assert_same(&product().to_local().unwrap(), &x.mm(&w), "a product's");
+        let own = 2 * rank(mesh) as i64;
+        let term = x.narrow(1, own, 2).mm(&w.narrow(0, own, 2));
+        assert_same(&product().redistribute(&[P]).unwrap().to_local().unwrap(), &term, "after redistribute");
+        assert_same(&Tensor::from_local(&term, mesh, &[P]).unwrap().to_local().unwrap(), &term, "after from_local");
+
+        let y = product();
+        let again = Tensor::from_local(&y.to_local().unwrap().relu(), mesh, &y.placements().unwrap()).unwrap();
+        assert_same(&again, &x.mm(&w).relu(), "placements that are read afterwards");
+        let y = product();
+        let before = y.placements().unwrap();
+        assert_fails(
+            Tensor::from_local(&y.to_local().unwrap().relu(), mesh, &before),
+            &["before to_local() reduced it"],
+        );
+    });
+}
+
+#[test]
+fn a_kernel_between_to_local_and_from_local_has_one_devices_gradients() {
+    // The placements of x, of w and of their product.
+    let cases = [
+        [[S(0), R], [R, S(1)], [S(0), S(1)]],
+        [[S(0), S(1)], [R, S(0)], [S(0), P]],
+        [[S(0), R], [R, R], [S(0), R]],
+        [[R, R], [R, S(1)], [R, S(1)]],
+        [[R, R], [R, R], [R, R]],
+    ];
+    for [of_x, of_w, of_y] in cases {
+        on_mesh(&[2, 2], |mesh| {
+            let (plain_x, plain_w) =
+                (values(&[6, 4], 1).set_requires_grad(true), values(&[4, 2], 2).set_requires_grad(true));
+            let (x, w) = (leaf(&plain_x, mesh, &of_x), leaf(&plain_w, mesh, &of_w));
+            let kernel = |x: &Tensor| Tensor::from_local(&x.to_local()?.sin().mm(&w.to_local()?), mesh, &of_y);
+            for [y, x, w] in [[&kernel(&x).unwrap(), &x, &w], [&plain_x.sin().mm(&plain_w), &plain_x, &plain_w]] {
+                // The penalty takes a second derivative through the kernel.
+                let slope = Tensor::run_backward(&[y.square().sum(None)], &[x], true, true).remove(0);
+                (y.cos().sum(None) + slope.square().mean(None) + w.square().sum(None)).backward();
+            }
+            assert_same(&x.grad(), &plain_x.grad(), &format!("x in {of_y:?}"));
+            assert_same(&w.grad(), &plain_w.grad(), &format!("w in {of_y:?}"));
+        });
+    }
+}
+
+#[test]
+fn a_gathered_weight_and_a_loss_from_local_terms_have_one_devices_gradients() {
+    on_mesh(&[3], |mesh| {
+        let plain = values(&[4], 2).set_requires_grad(true);
+        let (x, w) = (place(&values(&[5, 4], 1), mesh, &[S(0)]), leaf(&plain, mesh, &[S(0)]));
+        let own = x.to_local().unwrap().mv(&w.full_tensor().unwrap()).square().sum(None);
+        Tensor::from_local(&own, mesh, &[P]).unwrap().backward();
+        values(&[5, 4], 1).mv(&plain).square().sum(None).backward();
+        assert_same(&w.grad(), &plain.grad(), "the gradient");
+    });
+}
+
+#[test]
+fn one_local_copy_for_sharded_and_replicated_uses_is_refused() {
+    assert_all_fail(&["to_local", "once for each"], |mesh| {
+        let (x, w) = (place(&values(&[6, 4], 1), mesh, &[S(0)]), leaf(&values(&[4], 2), mesh, &[R]).to_local()?);
+        let y = Tensor::from_local(&x.to_local()?.mv(&w), mesh, &[S(0)])?;
+        Ok((y.sum(None) + w.square().sum(None)).f_backward()?)
+    });
+}
+
+#[test]
+fn local_gradients_that_differ_where_they_should_be_equal_are_refused() {
+    for of_w in [[R, R], [R, S(0)]] {
+        let job = error_of(|mesh| {
+            let w = leaf(&values(&[4], 2), mesh, &of_w);
+            (w.to_local()? * (1 + rank(mesh) as i64)).sum(None).f_backward()?;
+            Ok(w.grad().f_mul(&place(&values(&[4, 4], 1), mesh, &[S(0), R]))?.full_tensor()?)
+        });
+        assert_fails(job, &["the backward of to_local", "different plain tensors"]);
+    }
+}
+
+#[test]
+fn from_local_refuses_parts_that_differ_along_a_replicated_axis_but_not_by_rounding() {
+    let job = error_of(|mesh| {
+        drop(Tensor::from_local(&values(&[3, 2], rank(mesh)), mesh, &[R, S(0)])?);
+        Err::<(), _>(anyhow::anyhow!("the call succeeded"))
+    });
+    assert_fails(job, &["gave from_local different plain tensors", "Along an axis that replicates"]);
+    on_mesh(&[2, 2], |mesh| {
+        let rows = values(&[6, 2], 1).to_kind(Kind::Float);
+        let own = rows.narrow(0, 3 * mesh.coordinate("b").unwrap() as i64, 3) * (1.0 + 2e-7 * rank(mesh) as f64);
+        assert_same(&mesh.join_batch(&own, "b", 0.0).unwrap().relu().sum(None), &rows.relu().sum(None), "rounding");
+    });
+}
+
+#[test]
+fn writes_that_part_replicas_are_refused() {
+    for of_w in [[R, R], [R, S(0)]] {
+        let job = error_of(|mesh| {
+            let w = place(&values(&[4], 2), mesh, &of_w);
+            let mut local = w.to_local()?;
+            drop(&w + 1);
+            local += rank(mesh) as i64;
+            Ok(place(&values(&[4, 4], 1), mesh, &[S(0), R]).f_mv(&w)?.full_tensor()?)
+        });
+        assert_fails(job, &["a write through to_local()"]);
+    }
+}
+
+#[test]
+fn a_shard_that_one_replica_alone_has_written_is_not_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = error_of(|mesh| {
+        let (vs, _) = planned(tensor_parallel(), mesh)?;
+        let mut local = vs.variables()["up.weight"].data().to_local()?;
+        if mesh.coordinate("b")? == 1 {
+            local += 1;
+        }
+        Ok(checkpoint::save(folder.path(), &vs, None, 0)?)
+    });
+    assert_fails(job, &["different replicas of \"up.weight\""]);
+}
