@@ -5,7 +5,7 @@ use tch::Tensor;
 use crate::layout::Axes;
 use crate::parallel::gradients::shard_gradient;
 use crate::tensor::convert::{self, placed, required};
-use crate::tensor::local::{all_values, as_asked, check_not_reduced, own_part};
+use crate::tensor::local::{all_values, as_asked, check_not_reduced, own_part, watch_replicas};
 use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
@@ -83,6 +83,7 @@ pub(super) fn from_local(label: &Label, local: &Tensor, mesh: &Mesh, placements:
     require_plain("from_local", local)?;
     check_not_reduced(local, mesh, placements)?;
     let tensor = as_asked(ffi::eagerly(|| convert::from_locals(label, local, mesh, placements))?)?;
+    watch_replicas(&tensor)?;
     if !tensor.requires_grad() {
         shard_gradient(&tensor)?;
     }

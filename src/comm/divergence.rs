@@ -13,34 +13,22 @@ use crate::trace::CollectiveKind::{AllGather, Barrier};
 use crate::trace::{Label, Name};
 use crate::{Error, Result, ffi};
 
-/// How far some ranks have compared their inputs, and what they have found.
-pub(super) struct Compared {
-    pub cursor: Cursor,
-    pub comparison: Comparison,
-}
-
-impl Compared {
-    pub(super) fn starting_at(cursor: Cursor) -> Self {
-        Self { cursor, comparison: Comparison::default() }
-    }
-}
-
 impl Group {
     /// This group as that of a mesh axis, whose members compare their inputs from now on.
     #[must_use]
     pub(crate) fn comparing_inputs(mut self) -> Self {
         self.created = self.context.inputs.end(self.id);
         if self.context.inputs.enabled && self.size() > 1 {
-            self.compared = Some(Compared::starting_at(self.created).into());
+            self.comparison = Some(Comparison::starting_at(self.created).into());
         }
         self
     }
 
     /// The end of the log, and a hash of the inputs in it that the members have not compared.
     pub(super) fn new_inputs(&self) -> (Cursor, u64) {
-        let Some(compared) = &self.compared else { return (Cursor::default(), 0) };
+        let Some(comparison) = &self.comparison else { return (Cursor::default(), 0) };
         let end = self.context.inputs.end(self.id);
-        (end, end.total.wrapping_sub(compared.lock().cursor.total))
+        (end, end.total.wrapping_sub(comparison.lock().cursor.total))
     }
 
     /// Has the members compare this plain tensor when they next communicate. It ends the job then if theirs differ by more than
@@ -51,7 +39,7 @@ impl Group {
 
     /// Compares the members' inputs now. The call is not traced.
     pub(crate) fn compare_inputs(&self, op: &'static str) -> Result<()> {
-        if self.compared.is_none() {
+        if self.comparison.is_none() {
             return Ok(());
         }
         let label = &Label::unchecked(op);
@@ -108,8 +96,8 @@ impl Group {
         if call.diverged.get() {
             return self.exchange_reports(format!("entered {call}"), call.fingerprint, BTreeMap::new());
         }
-        if let Some(compared) = &self.compared {
-            compared.lock().cursor = call.inputs_end;
+        if let Some(comparison) = &self.comparison {
+            comparison.lock().cursor = call.inputs_end;
         }
         Ok(None)
     }
@@ -134,11 +122,11 @@ impl Group {
         let report = |cursor: Option<(u64, &mut Cursor)>| {
             Report::new(*rank, action, fingerprint, inputs, cursor).about(variables)
         };
-        let verdict = match &self.compared {
-            Some(compared) => {
-                let mine = report(Some((self.id, &mut compared.lock().cursor)));
+        let verdict = match &self.comparison {
+            Some(comparison) => {
+                let mine = report(Some((self.id, &mut comparison.lock().cursor)));
                 let reports = self.exchange(mine)?;
-                compared.lock().comparison.judge(&reports, inputs)
+                comparison.lock().judge(&reports, inputs)
             }
             None => Comparison::judge_once(&self.exchange(report(None))?, inputs),
         };

@@ -12,11 +12,10 @@ use tch::{Device, Kind, Tensor};
 use super::backend::{Backend, Channel};
 use super::buffers::{dense, in_place, reducible};
 use super::call::{CollectiveCall, Detail, mismatch};
-use super::divergence::Compared;
 use super::settings::Settings;
 use super::shared::Endpoint;
 use super::waits;
-use crate::divergence::{Cursor, InputLog, PendingMismatch};
+use crate::divergence::{Comparison, Cursor, InputLog, PendingMismatch};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
 use crate::trace::{Label, Recorder};
@@ -36,11 +35,11 @@ pub(crate) struct Group {
     /// Equal on all members.
     pub(super) id: u64,
     /// How far the members have compared their inputs. The group of all ranks compares none, since ops move data along axes only.
-    pub(super) compared: Option<Mutex<Compared>>,
+    pub(super) comparison: Option<Mutex<Comparison>>,
     /// Where the log of inputs ended when the group was made.
     pub(super) created: Cursor,
-    /// As `compared`, for the messages on each of this rank's channels.
-    pub(super) channels: Mutex<FxHashMap<Channel, Compared>>,
+    /// As `comparison`, for the messages on each of this rank's channels.
+    pub(super) channels: Mutex<FxHashMap<Channel, Comparison>>,
 }
 
 /// The label of the crate's own control messages, which no trace shows.
@@ -73,7 +72,7 @@ impl Group {
             gpu,
             context,
             id,
-            compared: None,
+            comparison: None,
             created: Cursor::default(),
             channels,
         }

@@ -14,10 +14,9 @@ use tch::{Device, Kind, Tensor};
 use super::backend::{Channel, Envelope};
 use super::buffers::dense;
 use super::call::{CollectiveCall, Detail, remedy};
-use super::divergence::Compared;
 use super::group::{Group, INTERNAL};
 use super::waits;
-use crate::divergence::{Report, Verdict};
+use crate::divergence::{Comparison, Report, Verdict};
 use crate::ffi::autograd::in_backward;
 use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Result, ffi};
@@ -73,7 +72,7 @@ impl Group {
         // An empty message has no report.
         if let Ok(theirs) = serde_json::from_slice(&report)
             && let Some(mine) = self.report_on(call, channel)
-            && let Some(Compared { comparison, .. }) = self.channels.lock().get_mut(&channel)
+            && let Some(comparison) = self.channels.lock().get_mut(&channel)
             && let Verdict::Different(error, _) | Verdict::Fatal(error) =
                 comparison.judge(&[theirs, mine], &self.context.inputs)
         {
@@ -85,7 +84,8 @@ impl Group {
     /// With the inputs since the channel's last message. `None` if the divergence check is off.
     fn report_on(&self, call: &CollectiveCall, channel: Channel) -> Option<Report> {
         let (mut channels, inputs) = (self.channels.lock(), Some(&self.context.inputs).filter(|it| it.enabled)?);
-        let Compared { cursor, .. } = channels.entry(channel).or_insert_with(|| Compared::starting_at(self.created));
+        let Comparison { cursor, .. } =
+            channels.entry(channel).or_insert_with(|| Comparison::starting_at(self.created));
         Some(Report::new(
             self.context.rank,
             format!("entered {call}"),

@@ -52,6 +52,7 @@ fn boxed(call: &Unboxed, results: &mut [Value]) -> Result<()> {
 fn is_ordinary(shard: &Shard) -> bool {
     shard.is_current()
         && !shard.memory.affects_reads()
+        && !shard.memory.has_untaken_writes()
         && !shard.memory.history.has_details()
         && !fsdp::applies_to(shard)
 }

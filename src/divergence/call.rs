@@ -2,7 +2,8 @@
 
 use tch::Tensor;
 
-use super::inputs::{InputLog, Site};
+use super::inputs::InputLog;
+use super::log::Site;
 use crate::ffi::autograd::in_backward;
 use crate::ffi::{self, Info};
 use crate::fingerprint::{Fingerprint, Unshared, form, hash, mix};

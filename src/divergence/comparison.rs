@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
-use super::inputs::{Entry, Input, InputLog, Scope, are_near};
+use super::inputs::InputLog;
+use super::log::{Cursor, Entry, Input, Scope, are_near};
 use super::recent::Recent;
 use super::report::Report;
 use crate::Error;
@@ -42,6 +43,8 @@ pub(crate) enum Verdict {
 /// What some ranks have learnt from each other's reports. Ranks that see the same reports come to the same verdicts.
 #[derive(Default)]
 pub(crate) struct Comparison {
+    /// How much of its log this rank has reported, or has found to be equal to theirs.
+    pub cursor: Cursor,
     /// By id, the inputs that not all ranks have reported. A rank may have used one alone, or the others may come to it later.
     unpaired: Recent<Unpaired<'static>, UNPAIRED_BYTES>,
     /// How inputs last differed by more than rounding. It is no error in itself, since they may have been the ranks' own.
@@ -94,6 +97,10 @@ impl Pair {
 }
 
 impl Comparison {
+    pub(crate) fn starting_at(cursor: Cursor) -> Self {
+        Self { cursor, ..Self::default() }
+    }
+
     /// Judges reports with the inputs since the ranks' last reports.
     pub(crate) fn judge(&mut self, reports: &[Report], log: &InputLog) -> Verdict {
         match self.take_in(reports, log) {

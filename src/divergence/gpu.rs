@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 use tch::Tensor;
 
-use super::inputs::{Entry, Input, Log, Scope, Site};
+use super::log::{Entry, Input, Log, Scope, Site};
 use super::recent::Recent;
 use crate::Result;
 use crate::ffi::devices::{Event, download};

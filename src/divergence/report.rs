@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::inputs::{Cursor, Excerpt, InputLog};
+use super::inputs::InputLog;
+use super::log::{Cursor, Excerpt};
 use crate::fingerprint::{Fingerprint, hash};
 
 /// One rank's side of a comparison.

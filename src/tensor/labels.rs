@@ -84,14 +84,14 @@ pub(crate) fn label_of(
     Ok(builder.finish(Algebra::Other, hash((op, options)), numbers)?.0)
 }
 
-/// Has the ranks compare a replicated tensor if the program has written it through `to_local()`. Call it before a call reads the
+/// Has the ranks compare a replicated tensor if the program has written its local tensor. Call it before a call reads the
 /// tensor. `span` is that of [`Shard::fingerprint`].
 #[inline]
 pub(crate) fn note_local_writes(shard: &Shard, span: impl FnOnce() -> Range<i64>) -> Result<()> {
-    if !shard.memory.affects_reads() || !shard.is_current() || !shard.memory.take_local_writes() {
+    if !shard.memory.is_watched() || !shard.is_current() || !shard.memory.take_local_writes() {
         return Ok(());
     }
-    const OP: &str = "a write through to_local()";
+    const OP: &str = "a write to local values";
     let (mesh, variable) = (&shard.sharding.mesh, hash(shard.memory.name().text()));
     if !shard.is_replicated() {
         // Ranks with other shards need not have written theirs, so the fingerprint stays.

@@ -24,14 +24,22 @@ pub(crate) fn own_part(tensor: &Tensor, grad: Option<Layout>) -> Result<Tensor> 
     }
     note_local_writes(&source.shard, || source.geometry.span())?;
     let local = differentiable(tensor, &source, grad, false)?;
-    if !replicated_axes(&source.layout()).is_empty() && source.shard.pending().is_empty() {
-        memory.watch_local_writes(tensor)?;
-    }
+    watch_replicas(tensor)?;
     Ok(if source.shard.sharding.is_absent && local.dim() == 0 {
         local.f_unsqueeze(0)?.f_narrow(0, 0, 0)?
     } else {
         local
     })
+}
+
+/// Call it on a DTensor whose local tensor the program has, and so can write.
+pub(crate) fn watch_replicas(tensor: &Tensor) -> Result<()> {
+    match Sharded::of(tensor)? {
+        Some(it) if it.shard.pending().is_empty() && !replicated_axes(&it.layout()).is_empty() => {
+            it.shard.memory.watch_local_writes(tensor)
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A copy of all of `tensor` as a plain tensor. A plain one is returned as it is.

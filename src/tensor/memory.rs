@@ -33,6 +33,8 @@ pub(crate) struct Memory {
     affects_reads: AtomicBool,
     /// Whether they matter to a call that writes it.
     affects_writes: AtomicBool,
+    /// Whether it has replicas that the program can write through plain tensors.
+    is_watched: AtomicBool,
     details: Mutex<Option<Box<Details>>>,
     /// Belongs to the divergence check.
     pub history: History,
@@ -48,9 +50,15 @@ struct Details {
     counters: Vec<(usize, VersionCounter)>,
     /// The writes of the counters that are no longer followed.
     earlier_local_writes: i64,
-    /// For replicas that the program can write: the counts of local writes and of calls' writes when they were last looked at.
-    watched: Option<(i64, u64)>,
+    /// If it is watched: the counts of local writes and of calls' writes when they were last taken.
+    taken: (i64, u64),
     terms: Terms,
+}
+
+impl Details {
+    fn local_writes(&self) -> i64 {
+        self.earlier_local_writes + self.counters.iter().map(|(_, counter)| counter.writes()).sum::<i64>()
+    }
 }
 
 /// What the program knows of a memory's pending reductions.
@@ -68,9 +76,9 @@ pub(crate) enum Terms {
 impl Memory {
     #[inline]
     pub(crate) fn new(label: &Label) -> Arc<Self> {
-        let (writes, holds_variable, affects_reads, affects_writes, details) = Default::default();
+        let (writes, holds_variable, affects_reads, affects_writes, is_watched, details) = Default::default();
         let (name, history) = (label.name.0.into(), History::new(label));
-        let new = Self { writes, name, holds_variable, affects_reads, affects_writes, details, history };
+        let new = Self { writes, name, holds_variable, affects_reads, affects_writes, is_watched, details, history };
         if let Some(mut spare) = Spares::take(&SPARE)
             && let Some(memory) = Arc::get_mut(&mut spare)
         {
@@ -113,7 +121,7 @@ impl Memory {
         self.holds_variable.store(true, Relaxed);
     }
 
-    /// Whether it has a [range](Self::range), is [retired](Self::retire) or is [watched](Self::watch_local_writes).
+    /// Whether it has a [range](Self::range) or is [retired](Self::retire).
     #[inline]
     pub(crate) fn affects_reads(&self) -> bool {
         self.affects_reads.load(Relaxed)
@@ -171,7 +179,7 @@ impl Memory {
         self.affects_writes.store(false, Relaxed);
         let action = self.with_details(|details| {
             details.range = None;
-            self.affects_reads.store(details.retired.is_some() || details.watched.is_some(), Relaxed);
+            self.affects_reads.store(details.retired.is_some(), Relaxed);
             details.on_write.take()
         });
         if let Some(action) = action {
@@ -202,23 +210,30 @@ impl Memory {
     /// As [`follow_local_writes`](Self::follow_local_writes), for replicas, which such writes must keep equal.
     pub(super) fn watch_local_writes(&self, wrapper: &Tensor) -> Result<()> {
         self.follow_local_writes(wrapper)?;
-        let counts = (self.local_writes(), self.writes());
-        self.with_details(|details| details.watched = Some(counts));
-        self.affects_reads.store(true, Relaxed);
+        self.is_watched.store(true, Relaxed);
+        self.take_local_writes();
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn is_watched(&self) -> bool {
-        self.affects_reads() && self.with_details(|details| details.watched.is_some())
+        self.is_watched.load(Relaxed)
     }
 
-    /// Whether it is watched, and has been written through `to_local()` since the last call of this.
+    /// Whether it is watched, and has been written in any way since [`take_local_writes`](Self::take_local_writes).
+    #[inline]
+    pub(crate) fn has_untaken_writes(&self) -> bool {
+        self.is_watched() && self.with_details(|details| details.taken != (details.local_writes(), self.writes()))
+    }
+
+    /// Whether a watched memory has been written through a plain tensor since the last call of this.
     pub(super) fn take_local_writes(&self) -> bool {
-        let (local, by_calls) = (self.local_writes(), self.writes());
-        let before =
-            self.with_details(|details| details.watched.as_mut().map(|it| std::mem::replace(it, (local, by_calls))));
-        // A call's write advances the version counter too.
-        before.is_some_and(|before| local - before.0 > (by_calls - before.1) as i64)
+        self.with_details(|details| {
+            let (local, by_calls) = (details.local_writes(), self.writes());
+            let before = std::mem::replace(&mut details.taken, (local, by_calls));
+            // A call's write advances the version counter too.
+            local - before.0 > (by_calls - before.1) as i64
+        })
     }
 
     pub(super) fn terms(&self) -> Terms {
@@ -233,9 +248,7 @@ impl Memory {
 
     /// Grows with every write through `to_local()`, and perhaps with others. Each rank has its own count.
     pub(super) fn local_writes(&self) -> i64 {
-        let details = self.details.lock();
-        let Some(details) = details.as_ref() else { return 0 };
-        details.earlier_local_writes + details.counters.iter().map(|(_, counter)| counter.writes()).sum::<i64>()
+        self.details.lock().as_ref().map_or(0, |details| details.local_writes())
     }
 }
 

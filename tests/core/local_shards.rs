@@ -141,15 +141,16 @@ fn from_local_refuses_parts_that_differ_along_a_replicated_axis_but_not_by_round
 
 #[test]
 fn writes_that_part_replicas_are_refused() {
-    for of_w in [[R, R], [R, S(0)]] {
+    for (of_w, is_from_local) in [([R, R], false), ([R, S(0)], false), ([R, R], true), ([R, S(0)], true)] {
         let job = error_of(|mesh| {
             let w = place(&values(&[4], 2), mesh, &of_w);
             let mut local = w.to_local()?;
+            let w = if is_from_local { Tensor::from_local(&local, mesh, &of_w)? } else { w };
             drop(&w + 1);
             local += rank(mesh) as i64;
             Ok(place(&values(&[4, 4], 1), mesh, &[S(0), R]).f_mv(&w)?.full_tensor()?)
         });
-        assert_fails(job, &["a write through to_local()"]);
+        assert_fails(job, &["a write to local values"]);
     }
 }
 

@@ -71,6 +71,9 @@ fn a_warm_step_never_waits_and_uploads_only_its_tokens() {
                 let (loss, journal) = Journal::of(&mut step);
                 let (waits, uploads) = (journal.after("wait "), journal.after("upload "));
                 ensure!(waits.is_empty() && uploads == ["128"; 2], "{json} {fsdp} {kind:?}: {waits:?} {uploads:?}");
+                // The divergence check copies plain operands to the host, in the background.
+                let downloaded: usize = journal.after("download ").iter().map(|it| it.parse::<usize>().unwrap()).sum();
+                ensure!(downloaded < 16 << 10, "{json} {fsdp} {kind:?}: {downloaded} bytes go to the host");
                 ensure!(journal.after("kernel _fused_adamw_ ").len() == 1 && loss?.isfinite().int64_value(&[]) == 1);
             }
         }
