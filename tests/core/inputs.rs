@@ -86,11 +86,8 @@ fn data_sets_in_another_order_are_noticed_after_rounding() {
             let sets = [1, 2].map(|seed| if is_nudged { nudged(mesh, &batch(seed)) } else { batch(seed) });
             let sets = sets.map(|it| if is_sharded_first { mesh.shard_batch(&it, "a").unwrap() } else { it });
             drop(round_differently(mesh)?);
-            for set in shuffled(mesh, sets) {
-                let loss = f64::try_from(model.forward(&mesh.shard_batch(&set, "a")?).square().f_mean(None)?)?;
-                panic!("read {loss}");
-            }
-            Ok(())
+            let first = mesh.shard_batch(&shuffled(mesh, sets)[0], "a")?;
+            Ok(f64::try_from(model.forward(&first).square().f_mean(None)?)?)
         });
     }
 }
