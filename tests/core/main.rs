@@ -25,5 +25,6 @@ mod semantics;
 mod stages;
 mod support;
 mod training;
+mod training_loops;
 mod variables;
 mod writers;
