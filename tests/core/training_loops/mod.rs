@@ -1,0 +1,29 @@
+//! Random training loops against plain tch. Each mixes a model, a mesh with its plans, and some habits of the loop.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `PROGRAMS=2000` | runs that many programs |
+//! | `SEED=17` | says where to begin; with `PROGRAMS=1` and the same `HABITS`, it repeats one program |
+//! | `HABITS=a,b` | draws only these habits; `HABITS=-a,-b` draws all others |
+//!
+//! To add a habit, see [`habits`].
+
+mod habits;
+mod model;
+mod outcomes;
+mod parallelism;
+mod program;
+mod runner;
+mod training;
+
+use self::outcomes::Outcome;
+
+#[test]
+fn random_training_loops_give_one_devices_numbers() {
+    runner::check(habits::chosen(|it| !matches!(it.outcome(), Outcome::Error(_))), 150);
+}
+
+#[test]
+fn random_training_loops_with_a_mistake_end_in_an_error_that_names_it() {
+    runner::check(habits::chosen(|it| matches!(it.outcome(), Outcome::Error(_))), 20);
+}
