@@ -14,17 +14,19 @@ pub enum Outcome {
 pub fn of(habit: &str) -> Outcome {
     use Outcome::*;
     match habit.trim_end_matches("_in_pipeline") {
-        "old_alias" => NumbersOrError(&["before the plan", "after the plan"]),
+        "old_alias" => NumbersOrError(&["Plan::apply"]),
         "number_kept_under_auto" => NumbersOrError(&["Plan::auto"]),
         "expert_captures_a_tensor" => NumbersOrError(&["mixture_of_experts"]),
         "write_to_a_recomputed_input" => NumbersOrError(&["recompute", "recomputation"]),
         "product_of_local_shards" => NumbersOrError(&["to_local_with_grad", "local_map"]),
-        "counts_in_any_order" => NumbersOrError(&["HashMap"]),
+        "counts_in_any_order" | "penalty_in_any_order_under_fsdp" | "total_in_any_order_across_groups" => {
+            NumbersOrError(&["HashMap"])
+        }
         "data_sets_in_any_order" => NumbersOrError(&["HashMap", "plain tensor"]),
 
         "own_padding" | "own_bias_under_a_mask" | "own_element_after_rounding" => Error(&["plain tensor"]),
         "own_number" => Error(&["number"]),
-        "own_weights_file" => Error(&["file", "weights"]),
+        "own_weights_file" => Error(&["file", "plain tensor"]),
         "wrong_shape" => Error(&["shapes cannot be multiplied", "same reduction dim"]),
         _ => Numbers,
     }

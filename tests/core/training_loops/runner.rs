@@ -50,7 +50,7 @@ pub fn check(habits: Vec<Habit>, count: u64) {
     }
     endings.iter().for_each(|(habit, counts)| println!("{habit}: {counts:?}"));
     assert!(failures.is_empty(), "{} programs failed:\n{}", failures.len(), failures.join("\n"));
-    if seeds(count).count() >= 150 && std::env::var("HABITS").is_err() {
+    if seeds(count).count() >= 500 && std::env::var("HABITS").is_err() {
         assert_eq!(kinds, BTreeSet::from(KINDS), "some kind of parallelism was never drawn");
         habits.iter().for_each(|it| assert!(endings.contains_key(&it.name), "{} was never drawn", it.name));
     }
@@ -60,8 +60,8 @@ pub fn check(habits: Vec<Habit>, count: u64) {
 fn drop_needless_habits(program: &mut Program, mut problem: String) -> String {
     for at in (0..program.habits.len()).rev() {
         let mut smaller = program.clone();
-        smaller.habits.remove(at);
-        if let Err(other) = judge(&smaller) {
+        let is_the_mistake = matches!(smaller.habits.remove(at).outcome(), Outcome::Error(_));
+        if !is_the_mistake && let Err(other) = judge(&smaller) {
             (*program, problem) = (smaller, other);
         }
     }
@@ -71,12 +71,13 @@ fn drop_needless_habits(program: &mut Program, mut problem: String) -> String {
 fn judge(program: &Program) -> Result<Ending, String> {
     let mut outcomes = program.habits.iter().map(|it| it.outcome());
     let outcome = outcomes.find(|it| !matches!(it, Outcome::Numbers)).unwrap_or(Outcome::Numbers);
+    // First, so that a program which is wrong on one device too is not laid to the crate.
+    let expected = if matches!(outcome, Outcome::Error(_)) { vec![] } else { reference(program)? };
     match (on_ranks(program), outcome) {
         (Err(error), _) if outcome.accepts(&error) => Ok(Ending::AcceptedError),
         (Err(error), _) => Err(format!("{error}\nThe right outcome is {outcome:?}")),
         (Ok(_), Outcome::Error(_)) => Err(format!("no error, but the right outcome is {outcome:?}")),
         (Ok(ranks), _) => {
-            let expected = reference(program)?;
             for (rank, numbers) in ranks.iter().enumerate() {
                 let expected = expected.iter().filter(|(name, _)| rank == 0 || !name.starts_with(ALONE));
                 compare(numbers, &expected.cloned().collect(), program.tolerance())

@@ -63,7 +63,8 @@ pub fn all() -> Vec<Habit> {
             .needs(|it| it.model.is_long() && it.model.has_attention()),
         habit("joined_batch", |_| {
             at(Loaded, |run| {
-                let Some(mesh) = &run.mesh else { return };
+                // Another habit may have sharded them already.
+                let (Some(mesh), None) = (&run.mesh, run.batch.inputs.mesh()) else { return };
                 let (ranks, own) = (mesh.size("dp").unwrap() as i64, mesh.coordinate("dp").unwrap());
                 let rows = &run.batch.inputs.tensor_split(ranks, 0)[own];
                 run.batch.inputs = mesh.join_batch(rows, "dp", 0.0).unwrap();
@@ -77,7 +78,7 @@ pub fn all() -> Vec<Habit> {
         }),
         habit("old_alias", |run| {
             let mut row = run.variable("embed.weight").detach().get(0);
-            at(Updated, move |_| drop(row.zero_()))
+            at(run.one_of([Planned, Updated]), move |_| drop(row.zero_()))
         }),
         habit("new_alias", |_| {
             let mut row = Tensor::new();

@@ -34,18 +34,24 @@ pub fn all() -> Vec<Habit> {
         }),
         habit("view_of_attention", |_| {
             at(Updated, |run| {
-                let part = |seed, dim| spread(run, &run.values(&[2, 5, 4, 3], seed).transpose(1, 2), Shard(dim));
+                let shape = run.one_of([[2, 6, 4, 3], [2, 5, 3, 3], [1, 4, 2, 2]]);
+                let part = |seed, dim| {
+                    let heads = run.values(&shape, seed).transpose(1, 2);
+                    spread(run, &run.one_of([heads.contiguous(), heads]), Shard(dim))
+                };
                 let (q, k, v) = (part(1, 2), part(2, 1), part(3, 2));
                 let y = Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, false, None, false);
                 run.keep("attention's strides", &Tensor::from_slice(&y.stride()));
-                run.keep("attention's result", &y.transpose(1, 2).view([2, 5, 12]));
+                let merged = run.one_of([y.shallow_clone(), y.transpose(1, 2)]);
+                run.keep("attention's result", &merged.view([shape[0], -1]));
             })
         }),
         habit("write_that_resizes", |_| {
             at(Updated, |run| {
-                let terms = spread(run, &run.values(&[3, 2, 5, 4], 1), Shard(0)).sum_dim_intlist(0, false, None);
-                let mut target = spread(run, &run.values(&[1], 2), Replicate);
-                let _ = target.addbmm_(&terms, &run.values(&[2, 4, 10], 3));
+                let terms = spread(run, &run.values(&[2, 3, 5, 4], 1), Shard(0)).sum_dim_intlist(0, false, None);
+                let (mut target, other) = (spread(run, &run.values(&[1], 2), Replicate), run.values(&[3, 4, 10], 3));
+                let _ = target.addbmm_(&terms, &run.one_of([spread(run, &other, Shard(0)), other]));
+                run.keep("the target's shape", &Tensor::from_slice(&target.size()));
                 run.keep("a resized target", &target);
             })
         }),

@@ -49,8 +49,17 @@ pub fn all() -> Vec<Habit> {
         habit("write_to_an_earlier_tensor", write_to_an_earlier_tensor),
         habit("penalty", |_| {
             at(Loss, |run| {
-                if run.index == 1 || run.program.rows.len() == 1 {
+                if is_the_chosen_micro_batch(run) {
                     penalise(run, &run.variable("norm.weight"));
+                }
+            })
+        }),
+        habit("gradient_of_one_loss", |run| {
+            let variable = run.variable(run.one_of(["embed.weight", "positions"]));
+            at(Loss, move |run| {
+                if is_the_chosen_micro_batch(run) && variable.requires_grad() {
+                    let gradient = Tensor::run_backward(&[&run.loss], &[&variable], true, false).remove(0);
+                    run.keep("one loss's gradient", &gradient);
                 }
             })
         }),
@@ -74,6 +83,11 @@ pub fn all() -> Vec<Habit> {
     all.into_iter().flat_map(Habit::with_and_without_pipeline).collect()
 }
 
+/// The second, if there is one.
+fn is_the_chosen_micro_batch(run: &Run) -> bool {
+    run.index == 1 || run.program.rows.len() == 1
+}
+
 /// A critic, plain or replicated, learns from each micro-batch's activations.
 fn step_of_a_second_store(run: &mut Run) -> Hook {
     let mut vs = nn::VarStore::new(Device::Cpu);
@@ -91,14 +105,14 @@ fn step_of_a_second_store(run: &mut Run) -> Hook {
 
 /// In one micro-batch only, the first stage's tensor takes in a variable of the last.
 fn write_to_an_earlier_tensor(run: &mut Run) -> Hook {
-    run.zeroes_each_gradient |= run.one_of([true, false]);
+    run.zeroes_each_gradient |= run.one_of([true, true, false]);
     let before_all_stages = match run.program.model.task {
         Task::Regression { features } => Some(run.vs.root().add("mix", run.values(&[features; 2], 1), true)),
         Task::Tokens { .. } => None,
     };
     Box::new(move |run, moment| match (moment, &before_all_stages) {
         (Loaded, Some(mix)) => run.batch.inputs = run.sharded(&run.batch).inputs.matmul(mix),
-        (Embedded, _) if run.index == 1 || run.program.rows.len() == 1 => {
+        (Embedded, _) if is_the_chosen_micro_batch(run) => {
             let bias = run.variable("norm.bias");
             run.hidden += bias;
         }
@@ -116,7 +130,7 @@ fn input_penalty(_: &mut Run) -> Hook {
     let mut input = Tensor::new();
     Box::new(move |run, moment| match moment {
         Embedded => input = run.hidden.shallow_clone(),
-        Loss if input.requires_grad() => penalise(run, &input),
+        Loss if input.requires_grad() && run.one_of([true, is_the_chosen_micro_batch(run)]) => penalise(run, &input),
         _ => {}
     })
 }

@@ -56,15 +56,22 @@ fn number_kept(run: &mut Run) -> Hook {
     })
 }
 
-/// A layer in TorchScript, whose executor specialises on the tensors of its first calls.
+/// A table of positions that TorchScript computes, whose executor specialises on the tensors of its first calls.
 fn torchscript(run: &mut Run) -> Hook {
     let width = run.program.model.width;
-    let examples = [run.values(&[2, 3, width], 1), run.values(&[width, width], 2), run.values(&[width], 3)];
-    let mut layer = |it: &[Tensor]| vec![(it[0].matmul(&it[1]) + &it[2]).tanh() * &it[2] + &it[0]];
+    let examples = [
+        run.values(&[run.program.model.length, width], 1),
+        run.values(&[width, width], 2),
+        run.values(&[width, width], 3),
+    ];
+    let mut layer = |it: &[Tensor]| {
+        let round =
+            |x: Tensor, _| x.linear(&it[1], None::<Tensor>).relu().linear(&it[2], None::<Tensor>).relu() * 0.25 + &x;
+        vec![(0..4).fold(it[0].shallow_clone(), round)]
+    };
     let module = CModule::create_by_tracing("Layer", "forward", &examples, &mut layer).unwrap();
-    let w = (run.vs.root() / "script").add("weight", examples[1].copy(), true);
-    let b = (run.vs.root() / "script").add("bias", examples[2].copy(), true);
-    at(Hidden, move |run| run.hidden = module.forward_ts(&[&run.hidden, &w, &b]).unwrap())
+    let [up, down] = [1, 2].map(|at| run.vs.root().add(&format!("script_{at}"), examples[at].copy(), true));
+    at(Hidden, move |run| run.hidden = &run.hidden + module.forward_ts(&[&examples[0], &up, &down]).unwrap())
 }
 
 /// In f32, where libtorch has a fused kernel with a workspace.

@@ -6,6 +6,8 @@ use tch::Tensor;
 use tch_dtensor::Placement::Partial;
 use tch_dtensor::{DTensor, Reduce, variables};
 
+use super::super::model::Batch;
+use super::super::program::Program;
 use super::super::training::{Moment::*, Run};
 use super::common::bias_under_a_mask;
 use super::{Habit, at, habit};
@@ -25,22 +27,14 @@ pub fn all() -> Vec<Habit> {
         habit("rounded_table", |_| at(Embedded, |run| run.hidden = &run.hidden + rounded(run, &table(run)))),
         habit("rounded_mask", |_| at(Loaded, |run| run.batch.mask = Some(rounded(run, &bias_under_a_mask(run, 1)))))
             .needs(|it| it.model.has_attention()),
-        habit("penalty_in_any_order", |_| {
-            at(Loss, |run| {
-                let trained = variables(&run.vs).into_iter().filter(|(_, it)| it.requires_grad());
-                let total: Tensor = run.in_own_order(trained).iter().map(|(_, it)| it.square().sum(None)).sum();
-                run.loss = &run.loss + total * 0.01;
-            })
-        })
-        .needs(|it| !it.parallelism.has_axis("pp") && !it.parallelism.uses("fsdp")),
-        habit("total_in_any_order", |_| {
-            at(Updated, |run| {
-                let terms = run.in_own_order(variables(&run.vs)).into_iter();
-                let total: Tensor = tch::no_grad(|| terms.map(|(_, it)| it.square().sum(None)).sum());
-                run.keep_number("the variables' norm", f64::try_from(total.sqrt()).unwrap());
-            })
-        })
-        .needs(|it| !it.parallelism.has_axis("pp")),
+        habit("penalty_in_any_order", |_| at(Loss, add_a_penalty_in_any_order))
+            .needs(|it| has_one_group(it) && !it.parallelism.uses("fsdp")),
+        // Its backward gathers the variables, in each rank's order.
+        habit("penalty_in_any_order_under_fsdp", |_| at(Loss, add_a_penalty_in_any_order))
+            .needs(|it| has_one_group(it) && it.parallelism.uses("fsdp")),
+        habit("total_in_any_order", |_| at(Updated, read_a_total_in_any_order)).needs(has_one_group),
+        habit("total_in_any_order_across_groups", |_| at(Updated, read_a_total_in_any_order))
+            .needs(|it| !has_one_group(it)),
         habit("decay_in_any_order", |_| {
             at(Updated, |run| {
                 for (_, mut variable) in run.in_own_order(variables(&run.vs)) {
@@ -55,8 +49,7 @@ pub fn all() -> Vec<Habit> {
                 Updated if run.step == 1 => evaluate_in_any_order(run),
                 _ => {}
             })
-        })
-        .needs(|it| it.parallelism.uses("dp")),
+        }),
     ];
     all.map(|habit| habit.needs(|it| it.parallelism.ranks() > 1)).into()
 }
@@ -73,6 +66,25 @@ pub fn table(run: &Run) -> Tensor {
 
 fn scale_by_a_rounded_number(run: &mut Run) {
     run.hidden = &run.hidden * f64::from_bits(0.7f64.to_bits() + run.rank() as u64);
+}
+
+/// True if all of a total's terms are reduced among the same ranks. Otherwise their order decides who waits for whom.
+fn has_one_group(program: &Program) -> bool {
+    let axes = Vec::from_iter(program.parallelism.axes.iter().filter(|(_, size)| *size > 1));
+    matches!(axes[..], [(axis, _)] if *axis != "pp")
+}
+
+fn sum_of_squares(run: &Run) -> Tensor {
+    run.in_own_order(variables(&run.vs)).iter().map(|(_, it)| it.square().sum(None)).sum()
+}
+
+fn add_a_penalty_in_any_order(run: &mut Run) {
+    run.loss = &run.loss + sum_of_squares(run) * 0.01;
+}
+
+fn read_a_total_in_any_order(run: &mut Run) {
+    let norm = tch::no_grad(|| sum_of_squares(run).sqrt());
+    run.keep_number("the variables' norm", f64::try_from(norm).unwrap());
 }
 
 /// Each rank counts 1 of one thing and 100 of another.
@@ -92,9 +104,12 @@ fn read_counts_in_any_order(run: &mut Run) {
 
 fn evaluate_in_any_order(run: &mut Run) {
     run.model.is_training = false;
-    let loss = |seed| tch::no_grad(|| run.model.forward(&run.sharded(&run.program.model.batch(4, seed))));
-    let sets = run.in_own_order([("books", 1), ("code", 2)]);
-    let losses = BTreeMap::from_iter(sets.into_iter().map(|(name, seed)| (name, f64::try_from(loss(seed)).unwrap())));
+    let sets = [("books", 1), ("code", 2)].map(|(name, seed)| {
+        let plain = run.program.model.batch(4, seed);
+        (name, if run.one_of([true, true, false]) { run.sharded(&plain) } else { plain })
+    });
+    let loss = |batch: &Batch| f64::try_from(tch::no_grad(|| run.model.forward(batch))).unwrap();
+    let losses = BTreeMap::from_iter(run.in_own_order(&sets).into_iter().map(|(name, batch)| (*name, loss(batch))));
     losses.into_iter().for_each(|(name, loss)| run.keep_number(name, loss));
     run.model.is_training = true;
 }
