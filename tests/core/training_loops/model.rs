@@ -214,6 +214,7 @@ impl Model {
         let layers = model.blocks.iter().enumerate().map(layer).collect();
         let positions = root.zeros("positions", &[model.length, width]);
         let norm = nn::layer_norm(&root / "norm", vec![width], Default::default());
+        // Afterwards, since tch makes batch norm's statistics in f32 whatever the store's kind.
         root.set_kind(model.kind);
         initialise(vs, model, seed);
         let expert = Box::new(|rows: &Tensor, weights: &[Tensor]| rows.mm(&weights[0]).tanh().mm(&weights[1]));

@@ -59,6 +59,7 @@ pub struct Run<'a> {
     pub shards_targets: bool,
     /// Whether each variable's own `zero_grad` replaces the optimizer's.
     pub zeroes_each_gradient: bool,
+    is_tracing: bool,
     kept: Vec<(String, Tensor)>,
 }
 
@@ -178,12 +179,17 @@ impl<'a> Run<'a> {
             loss: Tensor::new(),
             shards_targets: true,
             zeroes_each_gradient: false,
+            is_tracing: false,
             kept: vec![],
         }
     }
 
     fn reach(&mut self, moment: Moment, hooks: &mut [Hook]) {
-        hooks.iter_mut().for_each(|hook| hook(self, moment));
+        for (hook, habit) in hooks.iter_mut().zip(&self.program.habits) {
+            if habit.is_traced || !self.is_tracing {
+                hook(self, moment);
+            }
+        }
     }
 
     fn apply_plans(&mut self, hooks: &mut [Hook]) {
@@ -192,8 +198,9 @@ impl<'a> Run<'a> {
             // A second handle on the store, since the closure borrows the whole run.
             let mut vs = nn::VarStore::new(Device::Cpu);
             vs.variables_ = self.vs.variables_.clone();
-            let traced = program.habits.iter().position(|it| it.is_traced).map_or(0..0, |at| at..at + 1);
-            let plan = Plan::auto("tp", &vs, &mesh, || self.forward(0, &mut hooks[traced])).unwrap();
+            self.is_tracing = true;
+            let plan = Plan::auto("tp", &vs, &mesh, || self.forward(0, hooks)).unwrap();
+            self.is_tracing = false;
             plan.apply(&mut self.vs, &mesh).unwrap();
         }
         for plan in &program.parallelism.plans {

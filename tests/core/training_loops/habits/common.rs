@@ -3,10 +3,10 @@
 use tch::Tensor;
 use tch_dtensor::{DTensor, checkpoint, variables};
 
-use super::super::model::IGNORED;
-use super::super::runner::ALONE;
-use super::super::training::{Moment::*, Optimizer, Run};
 use super::{Habit, Hook, at, habit, never};
+use crate::training_loops::model::IGNORED;
+use crate::training_loops::runner::ALONE;
+use crate::training_loops::training::{Moment::*, Optimizer, Run};
 
 pub fn all() -> Vec<Habit> {
     vec![

@@ -4,9 +4,9 @@ use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::{self, Partial, Replicate, Shard};
 use tch_dtensor::{DTensor, Mesh, Plan, Reduce, variables};
 
-use super::super::training::{Moment::*, Run};
 use super::{Habit, Hook, at, habit};
 use crate::support::tensor;
+use crate::training_loops::training::{Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     let mut all = vec![

@@ -4,9 +4,9 @@ use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::{Plan, variables};
 
-use super::super::model::{Architecture, Block, Task};
-use super::super::training::{Moment::*, Run};
 use super::{Habit, Hook, at, habit};
+use crate::training_loops::model::{Architecture, Block, Task};
+use crate::training_loops::training::{Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     let all = [

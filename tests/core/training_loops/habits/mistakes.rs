@@ -3,11 +3,11 @@
 use tch::Tensor;
 use tch_dtensor::checkpoint::Weights;
 
-use super::super::model::IGNORED;
-use super::super::training::{Moment::*, Run};
 use super::common::{bias_under_a_mask, pad};
 use super::rank_differences::{rounded, table};
 use super::{Habit, at, habit};
+use crate::training_loops::model::IGNORED;
+use crate::training_loops::training::{Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     let mut all = vec![

@@ -4,9 +4,9 @@ use tch::nn::{self, RNN};
 use tch::{CModule, Device, Kind, Tensor};
 use tch_dtensor::variables;
 
-use super::super::model::{Architecture, initialise};
-use super::super::training::{Moment::*, Run};
 use super::{Habit, Hook, at, habit, never};
+use crate::training_loops::model::{Architecture, initialise};
+use crate::training_loops::training::{Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     vec![

@@ -3,9 +3,9 @@
 use tch::{Device, Tensor, nn};
 use tch_dtensor::{Plan, checkpoint};
 
-use super::super::training::{Moment::*, Run};
 use super::{Habit, Hook, habit};
 use crate::support::flat;
+use crate::training_loops::training::{Moment, Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     let all = [
@@ -32,7 +32,7 @@ pub fn all() -> Vec<Habit> {
     all.map(|habit| Habit { draws: true, ..habit }).into()
 }
 
-fn seeded(run: &Run, hook: impl FnMut(&mut Run, super::Moment) + 'static) -> Hook {
+fn seeded(run: &Run, hook: impl FnMut(&mut Run, Moment) + 'static) -> Hook {
     run.world.unwrap().manual_seed(run.program.seed);
     Box::new(hook)
 }

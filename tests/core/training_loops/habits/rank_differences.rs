@@ -6,11 +6,11 @@ use tch::Tensor;
 use tch_dtensor::Placement::Partial;
 use tch_dtensor::{DTensor, Reduce, variables};
 
-use super::super::model::Batch;
-use super::super::program::Program;
-use super::super::training::{Moment::*, Run};
 use super::common::bias_under_a_mask;
 use super::{Habit, at, habit};
+use crate::training_loops::model::Batch;
+use crate::training_loops::program::Program;
+use crate::training_loops::training::{Moment::*, Run};
 
 pub fn all() -> Vec<Habit> {
     let all = [
