@@ -14,10 +14,17 @@ pub fn all() -> Vec<Habit> {
         habit("own_padding", |run| {
             run.shards_targets = false;
             at(Loaded, |run| {
+                // Every label before the padding counts, so a longer padding always differs.
+                let _ = run.batch.targets.clamp_min_(0);
                 pad(run);
                 if is_the_odd_one(run) {
                     let row = run.program.variant as i64 % run.program.rows[run.index];
-                    let _ = run.batch.targets.get(row).slice(0, -6 - 2 * row, None, 1).fill_(IGNORED);
+                    let _ = run
+                        .batch
+                        .targets
+                        .get(row)
+                        .slice(0, run.one_of([-2, -2, -21]) - 2 * row, None, 1)
+                        .fill_(IGNORED);
                 }
             })
         })
