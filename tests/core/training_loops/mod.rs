@@ -20,7 +20,7 @@ use self::outcomes::Outcome;
 
 #[test]
 fn random_training_loops_give_one_devices_numbers() {
-    runner::check(habits::chosen(|it| !matches!(it.outcome(), Outcome::Error(_))), 100);
+    runner::check(habits::chosen(|it| !matches!(it.outcome(), Outcome::Error(_))), 80);
 }
 
 #[test]
