@@ -27,5 +27,6 @@ mod semantics;
 mod stages;
 mod support;
 mod training;
+mod training_loops;
 mod variables;
 mod writers;
