@@ -191,7 +191,7 @@ pub(super) fn shard_of(local: Value, output: &Output, first: Option<&Shard>, lab
 /// A result of one element with its reductions done. If the ranks have reduced different tensors, it has a pending mismatch.
 fn reduced(op: &'static str, shard: Shard, output: &Output, layout: &Layout) -> Result<Shard> {
     // A view's memory has other tensors, which would not share the mismatch.
-    if layout.is_mixed() || output.is_view || !shard.sharding.uncut {
+    if layout.is_mixed() || output.is_view || !shard.sharding.unsplit {
         shard.reduce(op, &layout.shape, Axes::ALL)?;
         return Ok(shard);
     }

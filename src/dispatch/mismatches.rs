@@ -101,8 +101,8 @@ impl Call<'_, '_> {
             Algebra::Total(reduce) if keeps_fractions() => (reduce, [options | 1; 2]),
             _ => (None, [1, 1]),
         };
-        let is_simple =
-            operands.replicated() && !operands[0].info.is_number() && !(operands[0].written && operands[0].is_view());
+        let are_whole = operands.shards().all(|shard| shard.sharding.unsplit && shard.pending().is_empty());
+        let is_simple = are_whole && !operands[0].info.is_number() && !(operands[0].written && operands[0].is_view());
         if !is_simple || mismatches().any(|(_, it)| reduce.is_none() || it.reduce != reduce) {
             return Err(first.clone());
         }

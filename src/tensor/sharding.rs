@@ -28,7 +28,7 @@ pub(crate) struct Sharding {
     /// No axis has a cut or an owner, not even an axis of one rank.
     pub uncut: bool,
     /// No axis of several ranks has either.
-    pub(super) unsplit: bool,
+    pub unsplit: bool,
     /// Some axis of several ranks has an owner.
     pub has_owner: bool,
     /// Some owner is another rank.

@@ -18,7 +18,6 @@ pub fn of(habit: &str) -> Outcome {
         "number_kept_under_auto" => NumbersOrError(&["Plan::auto"]),
         "expert_captures_a_tensor" => NumbersOrError(&["mixture_of_experts"]),
         "write_to_a_recomputed_input" => NumbersOrError(&["recompute", "recomputation"]),
-        "product_of_local_shards" => NumbersOrError(&["to_local_with_grad", "local_map"]),
         "counts_in_any_order" | "penalty_in_any_order_under_fsdp" | "total_in_any_order_across_groups" => {
             NumbersOrError(&["HashMap"])
         }
