@@ -75,7 +75,9 @@ impl Mesh {
             return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
         }
         recompute::before_raw_write(tensor)?;
-        self.group(self.axis(axis)?).all_reduce(&Label::unchecked(""), tensor, op)
+        let group = self.group(self.axis(axis)?);
+        self.world().inputs().add_sources("all_reduce", [group.id].into_iter());
+        group.all_reduce(&Label::unchecked(""), tensor, op)
     }
 
     /// Runs `f` on this rank's parts of `inputs`, and takes what it returns as this rank's part of a DTensor.

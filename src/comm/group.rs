@@ -33,7 +33,7 @@ pub(crate) struct Group {
     gpu: Option<Arc<dyn Backend>>,
     pub(super) context: GroupContext,
     /// Equal on all members.
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// How far the members have compared their inputs. The group of all ranks compares none, since ops move data along axes only.
     pub(super) comparison: Option<Mutex<Comparison>>,
     /// Where the log of inputs ended when the group was made.

@@ -15,7 +15,7 @@ use super::report::Report;
 use crate::Error;
 use crate::fingerprint::{Digest, Fingerprint, mix};
 
-const SAME_ORDER: &str = "because they computed them differently.\nAll ranks must make the same calls in the same order: \
+const SAME_ORDER: &str = "All ranks must make the same calls in the same order: \
                           loop over variables(&vs) or a BTreeMap, never over a HashMap";
 const SAME_TENSORS: &str = "A plain tensor counts as replicated, so all ranks must make it alike: seed or distribute() what \
                             is random, and give shard_batch one batch on all ranks. Pass rows that a rank loads for \
@@ -81,6 +81,10 @@ impl Pair {
             (Input::Number(a), Input::Number(b), _) => {
                 let [a, b] = [a, b].map(f64::from_bits);
                 Self::Different(format!("because they gave {op} the numbers {a} and {b}.\n{SAME_NUMBERS}"))
+            }
+            (Input::Sources(a), Input::Sources(b), _) if !a.conflict(b) => Self::Equal,
+            (Input::Sources(_), ..) => {
+                Self::Different(format!("because they gave {op} values from different DTensors.\n{SAME_ORDER}"))
             }
             (Input::Draw(_), ..) => Self::Different(SAME_DRAWS.into()),
             (_, _, Some((a, b))) if a.is_near(b) => Self::Near,
@@ -178,11 +182,12 @@ impl Comparison {
             return Verdict::Equal;
         };
         let has_same = |part: fn(Fingerprint) -> u64| part(other.fingerprint) == part(first.fingerprint);
+        let other_order = || format!("because they computed them differently.\n{SAME_ORDER}");
         let why = match &self.difference {
-            _ if !has_same(|it| it.calls) => other_forms(first, other).unwrap_or(SAME_ORDER.into()),
+            _ if !has_same(|it| it.calls) => other_forms(first, other).unwrap_or_else(other_order),
             Some(why) => why.clone(),
             None if has_same(|it| it.inputs) => TOO_MANY.into(),
-            None => SAME_ORDER.into(),
+            None => other_order(),
         };
         let error = Error::Rank { rank: other.rank, cause: format!("{}, {why}", first.contrast(other)) };
         // Each rank has a weight of its own, so the discrepancies cancel only if they do for every rank.

@@ -8,6 +8,7 @@ use tch::Tensor;
 
 use super::gpu::GpuInputs;
 use super::log::{Cursor, Entry, Excerpt, Input, Log, Scope, Site, are_near};
+use super::sources::Sources;
 use crate::fingerprint::{Fingerprint, Unshared, mix};
 use crate::{Result, ffi};
 
@@ -15,6 +16,7 @@ pub(crate) struct InputLog {
     /// False if the user has turned the comparison off.
     pub enabled: bool,
     state: Mutex<(Log, GpuInputs)>,
+    sources: Mutex<Sources>,
     has_rounded: AtomicBool,
     /// How many ops have failed on values that only some ranks hold, and the last one's error.
     faults: AtomicU64,
@@ -23,8 +25,8 @@ pub(crate) struct InputLog {
 
 impl InputLog {
     pub(crate) fn new(enabled: bool) -> Self {
-        let (state, has_rounded, faults, last_fault) = Default::default();
-        Self { enabled, state, has_rounded, faults, last_fault }
+        let (state, sources, has_rounded, faults, last_fault) = Default::default();
+        Self { enabled, state, sources, has_rounded, faults, last_fault }
     }
 
     /// Logs a number, and returns what it adds to a fingerprint.
@@ -73,6 +75,22 @@ impl InputLog {
         let input = Input::Tensor(log.read(tensor));
         log.push(Entry { id, op: op.into(), input, scope });
         Ok(())
+    }
+
+    /// Notes that the program has taken the local tensor of a sharded DTensor.
+    pub(crate) fn note_source(&self, fingerprint: Fingerprint) {
+        self.sources.lock().add(fingerprint.calls);
+    }
+
+    /// Logs the [`Sources`] of the local values that `op` combines with those of the other members of these groups.
+    pub(crate) fn add_sources(&self, op: &'static str, groups: impl Iterator<Item = u64>) {
+        let (sources, log) = (std::mem::take(&mut *self.sources.lock()), &mut self.state.lock().0);
+        for group in groups.filter(|_| self.enabled) {
+            let id = log.next_id(Site { op, key: group, may_be_alone: false });
+            if sources != Sources::default() {
+                log.push(Entry { id, op: op.into(), input: Input::Sources(sources), scope: Scope::Group(group) });
+            }
+        }
     }
 
     /// The GPU inputs of both.

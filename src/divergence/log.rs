@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 use tch::Tensor;
 
 use super::recent::Recent;
+use super::sources::Sources;
 use crate::fingerprint::{Digest, TOLERANCE, checksum, mix};
 
 /// How many inputs the log keeps, and how many bytes of digests.
@@ -34,12 +35,15 @@ pub(super) enum Input {
     Draw(u64),
     /// A plain tensor's checksum.
     Tensor(u64),
+    Sources(Sources),
 }
 
 impl Input {
     fn bits(self) -> u64 {
-        let (Self::Number(bits) | Self::Draw(bits) | Self::Tensor(bits)) = self;
-        bits
+        match self {
+            Self::Number(bits) | Self::Draw(bits) | Self::Tensor(bits) => bits,
+            Self::Sources(sources) => sources.bits(),
+        }
     }
 }
 

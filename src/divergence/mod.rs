@@ -16,6 +16,7 @@ mod log;
 mod recent;
 mod replicas;
 mod report;
+mod sources;
 
 pub(crate) use call::{CallHasher, Effect};
 pub(crate) use comparison::{Comparison, Verdict};

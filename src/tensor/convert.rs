@@ -234,6 +234,9 @@ pub(crate) fn from_locals(label: &Label, local: &Tensor, mesh: &Mesh, placements
     } else {
         (layout_for("from_local", &local.size(), mesh, placements)?, local.shallow_clone())
     };
+    let combined = (0..layout.parts.len())
+        .filter(|&axis| layout.parts[axis].cut().is_some() || layout.parts[axis].partial().is_some());
+    mesh.world().inputs().add_sources(label.op, combined.map(|axis| mesh.group(axis).id));
     let key = hash((&layout.shape, &layout.parts));
     let own = if layout.is_whole() {
         label_of(mesh, label.op, key, &[&local], &[])?

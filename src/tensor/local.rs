@@ -23,6 +23,9 @@ pub(crate) fn own_part(tensor: &Tensor, grad: Option<Layout>) -> Result<Tensor> 
         ffi::eagerly(|| source.reduce("to_local"))?;
     }
     note_local_writes(&source.shard, || source.geometry.span())?;
+    if source.layout().cuts().next().is_some() {
+        source.mesh().world().inputs().note_source(source.fingerprint());
+    }
     let local = differentiable(tensor, &source, grad, false)?;
     watch_replicas(tensor)?;
     Ok(if source.shard.sharding.is_absent && local.dim() == 0 {

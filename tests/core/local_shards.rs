@@ -4,9 +4,9 @@ use anyhow::Result;
 use tch::nn::Module;
 use tch::{Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;
-use tch_dtensor::{DTensor, Mesh, Placement, Plan, checkpoint, simulate, variables};
+use tch_dtensor::{DTensor, Mesh, Placement, Plan, Reduce, checkpoint, simulate, variables};
 
-use crate::divergence::{assert_all_fail, batch, model, planned, rank, tensor_parallel};
+use crate::divergence::{assert_all_fail, batch, model, planned, rank, shuffled, tensor_parallel};
 use crate::support::{P, R, assert_fails, assert_same, on_mesh, place, values};
 
 fn leaf(full: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Tensor {
@@ -151,6 +151,31 @@ fn writes_that_part_replicas_are_refused() {
             Ok(place(&values(&[4, 4], 1), mesh, &[S(0), R]).f_mv(&w)?.full_tensor()?)
         });
         assert_fails(job, &["a write to local values"]);
+    }
+}
+
+#[test]
+fn norms_of_different_variables_shards_are_never_added() {
+    type Total = fn(&Mesh, Tensor) -> Result<Tensor>;
+    let totals: [Total; 2] = [
+        |mesh, term| Ok(Tensor::from_local(&term, mesh, &[P])?.full_tensor()?),
+        |mesh, term| Ok(mesh.all_reduce(&term, "a", Reduce::Sum).map(|()| term)?),
+    ];
+    let term = |v: &Tensor| v.data().to_local().unwrap().square().sum(None);
+    for total in totals {
+        assert_all_fail(&["values from different DTensors", "variables(&vs)"], |mesh| {
+            let (vs, _) = planned(tensor_parallel(), mesh)?;
+            total(mesh, term(&shuffled(mesh, variables(&vs))[0].1))
+        });
+        on_mesh(&[2], |mesh| {
+            let ((plain, _), (vs, _)) = (model(), planned(tensor_parallel(), mesh).unwrap());
+            let squares = Vec::from_iter(variables(&plain).iter().map(|(_, v)| v.square().sum(None)));
+            let own = shuffled(mesh, variables(&vs)).iter().map(|(_, v)| term(v)).sum();
+            assert_same(&total(mesh, own).unwrap(), &squares.iter().sum(), "one total of terms in any order");
+            let own = term(&variables(&vs)[0].1);
+            drop((rank(mesh) == 0).then(|| term(&variables(&vs)[1].1)));
+            assert_same(&total(mesh, own).unwrap(), &squares[0], "after one rank has looked at another shard");
+        });
     }
 }
 

@@ -34,6 +34,7 @@ pub fn check(habits: Vec<Habit>, count: u64) {
     let others = habits::chosen(|it| matches!(it.outcome(), Outcome::Numbers));
     let (mut failures, mut kinds) = (vec![], BTreeSet::new());
     let mut endings = BTreeMap::<String, BTreeMap<Ending, usize>>::new();
+    let mut totals = BTreeMap::<Ending, usize>::new();
     for seed in seeds(count) {
         let mut program = Program::draw(seed, &habits, &others);
         kinds.extend(program.parallelism.kinds.clone());
@@ -44,11 +45,13 @@ pub fn check(habits: Vec<Habit>, count: u64) {
             failures.push(format!("seed {seed} with {}: {line}", program.habit_names()));
             Ending::Failure
         });
+        *totals.entry(ending).or_default() += 1;
         for habit in &program.habits {
             *endings.entry(habit.name.clone()).or_default().entry(ending).or_default() += 1;
         }
     }
     endings.iter().for_each(|(habit, counts)| println!("{habit}: {counts:?}"));
+    println!("all programs: {totals:?}");
     assert!(failures.is_empty(), "{} programs failed:\n{}", failures.len(), failures.join("\n"));
     if seeds(count).count() >= 500 && std::env::var("HABITS").is_err() {
         assert_eq!(kinds, BTreeSet::from(KINDS), "some kind of parallelism was never drawn");

@@ -93,12 +93,15 @@ fn read_counts_in_any_order(run: &mut Run) {
     let total = |count: f64| match &run.mesh {
         Some(mesh) => {
             let terms = vec![Partial(Reduce::Sum); parallelism.axes.len()];
-            Tensor::from_local(&Tensor::from(count), mesh, &terms).unwrap().full_tensor().unwrap()
+            Tensor::from_local(&Tensor::from(count), mesh, &terms).unwrap()
         }
         None => Tensor::from(count * parallelism.ranks() as f64),
     };
-    let counts = run.in_own_order([("rows", 1.0), ("tokens", 100.0)]);
-    let totals = BTreeMap::from_iter(counts.into_iter().map(|(name, it)| (name, f64::try_from(total(it)).unwrap())));
+    // The ranks make them in one order, since nothing else could tell which of their terms belong together.
+    let counts = run.in_own_order([("rows", total(1.0)), ("tokens", total(100.0))]);
+    let totals = BTreeMap::from_iter(
+        counts.into_iter().map(|(name, it)| (name, f64::try_from(it.full_tensor().unwrap()).unwrap())),
+    );
     totals.into_iter().for_each(|(name, total)| run.keep_number(name, total));
 }
 
