@@ -51,6 +51,16 @@ pub(crate) fn leaf_of(tensor: &Tensor) -> Option<usize> {
     Some(unsafe { sys::dt_leaf_of(tensor.as_ptr()) } as usize).filter(|&identity| identity != 0)
 }
 
+/// Which of the `inputs` the gradient of `output` would reach, and whether it would reach a leaf past them. No two of the
+/// `inputs` may be the same tensor.
+pub(crate) fn dependence(output: &Tensor, inputs: &[&Tensor]) -> Result<(Vec<bool>, bool)> {
+    let (list, mut reached) = (Value::tensor_list(inputs.iter().copied()), vec![false; inputs.len() + 1]);
+    // SAFETY: a live tensor, and a flag for each input and one more.
+    check(unsafe { sys::dt_dependence(output.as_ptr(), &list, reached.as_mut_ptr()) })?;
+    let others = reached.pop() == Some(true);
+    Ok((reached, others))
+}
+
 /// Replaces or clears a leaf's gradient.
 pub(crate) fn set_grad(leaf: &Tensor, grad: Option<&Tensor>) {
     assert!(leaf.defined());

@@ -10,8 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use once_cell::sync::Lazy;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
+use tch::Tensor;
 
+use super::info::Info;
 use super::sys;
+use super::wrapper::WeakStorage;
 use crate::context::{self, Mode};
 
 /// Smaller blocks come from the heap, since a process may have only so many mappings.
@@ -28,6 +31,8 @@ pub(crate) struct Usage {
     pub multiplications: f64,
     /// The first op whose shapes depend on values, which fake tensors lack.
     pub needs_values: Option<&'static str>,
+    /// The storages that its kernels have left without true values.
+    pub results: Vec<WeakStorage>,
 }
 
 /// Clones share one [`Usage`].
@@ -63,6 +68,14 @@ impl Meter {
 /// Whether this thread is in fake mode. Code that reads or writes a tensor's memory itself must then leave that out.
 pub(crate) fn is_fake_mode() -> bool {
     context::current::<Meter>().is_some()
+}
+
+/// Whether a tensor's memory was allocated in fake mode, and may be read.
+pub(crate) fn is_fake(tensor: &Tensor) -> bool {
+    let Some(info) = Info::of(tensor) else { return false };
+    // SAFETY: a live tensor.
+    let first = unsafe { sys::dt_host_memory(tensor.as_ptr()) } as usize;
+    first != 0 && BLOCKS.lock().contains_key(&(first - info.offset() as usize * info.itemsize()))
 }
 
 fn on_heap(bytes: usize) -> Option<Layout> {

@@ -10,6 +10,7 @@ mod elements;
 mod errors;
 mod extensions;
 mod fake;
+mod generators;
 mod info;
 mod keys;
 mod op;
@@ -28,7 +29,8 @@ pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use elements::{ElementSink, read_elements};
 pub(crate) use extensions::{extension, set_extension};
-pub(crate) use fake::{Meter, is_fake_mode};
+pub(crate) use fake::{Meter, is_fake, is_fake_mode};
+pub(crate) use generators::{with_cpu_generator, with_generators};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
     Handler, Overridden, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,

@@ -232,6 +232,7 @@ unsafe extern "C" {
     pub(super) fn dt_weak_drop(weak: *mut c_void);
     pub(super) fn dt_weak_storage_new(out: *mut *mut c_void, tensor: TensorPtr) -> bool;
     pub(super) fn dt_weak_storage_forbid(weak: *mut c_void, why: *const c_char) -> bool;
+    pub(super) fn dt_weak_storage_allow(weak: *mut c_void);
     pub(super) fn dt_weak_storage_drop(weak: *mut c_void);
 
     pub(super) safe fn dt_backward_pass() -> c_int;
@@ -253,6 +254,7 @@ unsafe extern "C" {
     ) -> bool;
     pub(super) fn dt_install_saver(saver: &Saver) -> bool;
     pub(super) fn dt_leaf_of(tensor: TensorPtr) -> *const c_void;
+    pub(super) fn dt_dependence(output: TensorPtr, inputs: &Value, reached: *mut bool) -> bool;
     pub(super) fn dt_keep_with(leaf: TensorPtr, state: *mut c_void, drop: Deleter) -> bool;
     pub(super) fn dt_kept_with(tensor: TensorPtr) -> *const c_void;
     pub(super) fn dt_hook_grad(

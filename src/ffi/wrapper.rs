@@ -187,6 +187,12 @@ impl WeakStorage {
         // SAFETY: the weak reference is this value's own, and the shim copies the terminated string.
         unsafe { sys::dt_weak_storage_forbid(self.0 as *mut c_void, why.as_ptr()) };
     }
+
+    /// Undoes [`forbid`](Self::forbid).
+    pub(crate) fn allow(&self) {
+        // SAFETY: the weak reference is this value's own.
+        unsafe { sys::dt_weak_storage_allow(self.0 as *mut c_void) }
+    }
 }
 
 impl Drop for WeakStorage {

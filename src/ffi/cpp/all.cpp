@@ -3,6 +3,7 @@
 
 #include "c10d.cpp"
 #include "devices.cpp"
+#include "generators.cpp"
 #include "keys.cpp"
 #include "runtime.cpp"
 #include "saved.cpp"

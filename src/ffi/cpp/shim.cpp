@@ -437,6 +437,15 @@ bool dt_weak_storage_forbid(c10::StorageImpl* weak, const char* why) noexcept {
   return storage.defined();
 }
 
+void dt_weak_storage_allow(c10::StorageImpl* weak) noexcept {
+  const auto storage = c10::intrusive_ptr<c10::StorageImpl>::reclaim(c10::raw::weak_intrusive_ptr::lock(weak));
+  if (!storage) return;
+  allow_reads(*storage);
+  // Setting the pointer makes the storage look at its flags again.
+  auto memory = std::move(storage->_mutable_data_ptr_no_checks());
+  storage->set_data_ptr_noswap(std::move(memory));
+}
+
 // Autograd
 
 int dt_backward_pass() noexcept { return torch::autograd::get_current_graph_task_id(); }
@@ -450,6 +459,28 @@ const void* dt_leaf_of(const Tensor* tensor) noexcept {
     if (root.is_leaf()) leaf = root.unsafeGetTensorImpl();
   });
   return leaf;
+}
+
+// Walks the graph from `output` as far as the `inputs`. `reached` has a flag for each of those, and a last one for any other leaf.
+bool dt_dependence(const Tensor* output, const IValue* inputs, bool* reached) noexcept {
+  return guarded([&] {
+    using torch::autograd::impl::gradient_edge;
+    const auto stops = c10::fmap(inputs->toTensorVector(), [](const Tensor& input) { return gradient_edge(input); });
+    torch::autograd::edge_list unvisited{gradient_edge(*output)};
+    std::unordered_set<const torch::autograd::Node*> visited;
+    while (!unvisited.empty()) {
+      const auto edge = std::move(unvisited.back());
+      unvisited.pop_back();
+      if (!edge.is_valid()) continue;
+      if (const auto stop = std::find(stops.begin(), stops.end(), edge); stop != stops.end()) {
+        reached[stop - stops.begin()] = true;
+      } else if (visited.insert(edge.function.get()).second) {
+        const auto& next = edge.function->next_edges();
+        reached[stops.size()] |= next.empty();
+        unvisited.insert(unvisited.end(), next.begin(), next.end());
+      }
+    }
+  });
 }
 
 void dt_set_grad(const Tensor* tensor, const Tensor* grad) noexcept { tensor->mutable_grad() = grad ? *grad : Tensor(); }
