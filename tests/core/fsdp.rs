@@ -352,3 +352,22 @@ fn ranks_may_drop_a_store_at_different_times() {
         assert_same(&gathered.sum(None), &expected, "a view of the dropped variable");
     });
 }
+
+#[test]
+fn a_variable_that_is_frozen_before_backward_gets_no_gradient() {
+    on_mesh(&[2], |mesh| {
+        let (ours, plain) = (Model::sharded(Kind::Double, mesh), Model::new(Kind::Double));
+        let x = mesh.shard_batch(&input(Kind::Double), "a").unwrap();
+        for (model, x) in [(&ours, &x), (&plain, &input(Kind::Double))] {
+            let loss = model.loss(x, USAGES[0].1);
+            for variable in model.layers[0].iter().chain([&model.layers[1][1]]) {
+                let _ = variable.set_requires_grad(false);
+            }
+            nn::Sgd::default().build(&model.vs, 1.0).unwrap().backward_step(&loss);
+        }
+        for ((name, ours), (_, plain)) in variables(&ours.vs).iter().zip(variables(&plain.vs)) {
+            assert_eq!(ours.grad().defined(), plain.grad().defined(), "{name}");
+            assert_same(ours, &plain, name);
+        }
+    });
+}

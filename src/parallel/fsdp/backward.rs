@@ -33,7 +33,8 @@ pub(super) fn join_backward(state: &Arc<MeshState>, mesh: &Mesh) -> Result<Optio
 /// Takes over the gradient of a variable if it can be reduce-scattered with its unit's, and says whether it did.
 pub(crate) fn take_gradient(variable: &Tensor, sharded: &Sharded, grad: &Tensor) -> Result<bool> {
     let mesh = sharded.mesh();
-    if !applies_to(&sharded.shard) {
+    // Autograd drops the gradient of a variable that has been frozen since forward.
+    if !applies_to(&sharded.shard) || !variable.requires_grad() {
         return Ok(false);
     }
     let Some(membership) = Membership::of(variable, mesh) else { return Ok(false) };
