@@ -184,3 +184,129 @@ fn a_bad_index_on_a_stage_reaches_the_others() {
     });
     assert_fails(job, &["rank 1 failed", "index 3"]);
 }
+
+type Expert<'a> = &'a dyn Fn(&Tensor, &[Tensor]) -> Tensor;
+
+/// Three tokens, their gates, and two stacks of two experts, as leaves. A mesh places the tokens and the stacks.
+fn leaves(on: Option<(&Mesh, [Placement; 2])>) -> [Tensor; 4] {
+    let leaf = |(seed, shape): (usize, [i64; 2])| {
+        let whole = values(&shape, seed as u64) + 0.0625;
+        let placed = on.map(|(mesh, placements)| place(&whole, mesh, &[placements[seed / 2]]));
+        placed.unwrap_or(whole).set_requires_grad(true)
+    };
+    [(0, [3, WIDTH]), (1, [3, 1]), (2, [2, WIDTH]), (3, [2, WIDTH])].map(leaf)
+}
+
+fn mixed(leaves: &[Tensor; 4], chosen: [i64; 3], expert: Expert) -> tch_dtensor::Result<Tensor> {
+    let [tokens, gates, first, second] = leaves;
+    mixture_of_experts(tokens, &Tensor::from_slice(&chosen).view([3, 1]), gates, &[first, second], expert)
+}
+
+/// What plain tch makes of [`mixed`], for choices that are sorted.
+fn by_slices([tokens, gates, first, second]: &[Tensor; 4], chosen: [i64; 3], expert: Expert) -> Tensor {
+    let runs = Vec::from_iter(chosen.chunk_by(i64::eq));
+    let rows = tokens.split_with_sizes(Vec::from_iter(runs.iter().map(|it| it.len() as i64)), 0);
+    let results = rows.iter().zip(runs).map(|(rows, run)| expert(rows, &[first.get(run[0]), second.get(run[0])]));
+    Tensor::cat(&Vec::from_iter(results), 0) * gates
+}
+
+#[track_caller]
+fn assert_same_gradients(ours: &[Tensor], expected: &[Tensor], what: &str) {
+    for (index, (ours, expected)) in ours.iter().zip(expected).enumerate() {
+        assert_eq!(ours.grad().defined(), expected.grad().defined(), "{what}: whether leaf {index} has a gradient");
+        if expected.grad().defined() {
+            assert_same(&ours.grad(), &expected.grad(), &format!("{what}: the gradient of leaf {index}"));
+        }
+    }
+}
+
+const SPREAD: [[Placement; 2]; 4] = [[Shard(0), Shard(0)], [R, Shard(0)], [Shard(0), R], [At(1), At(1)]];
+
+#[test]
+fn what_no_expert_reads_gets_no_gradient() {
+    on_mesh(&[2], |mesh| {
+        let check = |placements, chosen, expert: Expert| {
+            let (ours, expected) = (leaves(Some((mesh, placements))), leaves(None));
+            mixed(&ours, chosen, expert).unwrap().sin().sum(None).backward();
+            by_slices(&expected, chosen, expert).sin().sum(None).backward();
+            assert_same_gradients(&ours, &expected, &format!("{chosen:?} on {placements:?}"));
+        };
+        for chosen in [[0, 0, 0], [0, 0, 1]] {
+            for placements in SPREAD {
+                check(placements, chosen, &|rows, weights| rows * &weights[0]);
+                check(placements, chosen, &|rows, weights| rows.detach() * &weights[1]);
+            }
+            // The ranks read different stacks.
+            check(SPREAD[0], chosen, &|rows, weights| rows * &weights[usize::from(rows.size()[0] == 1)]);
+        }
+    });
+}
+
+#[test]
+fn a_second_derivative_passes_through_an_idle_rank() {
+    // The norm's slope is infinite at a row of zeros.
+    let experts: [fn(&Tensor, &[Tensor]) -> Tensor; 2] = [
+        |rows, weights| rows * &weights[0],
+        |rows, weights| (rows * &weights[0] / rows.square().sum_dim_intlist(1, true, None).sqrt() + &weights[1]).tanh(),
+    ];
+    let penalise = |leaves: &[Tensor; 4], result: Tensor| {
+        let slopes = Tensor::run_backward(&[result.sin().sum(None)], &[&leaves[0], &leaves[2]], true, true);
+        (slopes[0].square().sum(None) + slopes[1].square().sum(None)).backward();
+    };
+    on_mesh(&[2], |mesh| {
+        for (placements, expert) in SPREAD.into_iter().flat_map(|it| experts.map(|expert| (it, expert))) {
+            let (ours, expected) = (leaves(Some((mesh, placements))), leaves(None));
+            penalise(&ours, mixed(&ours, [0; 3], &expert).unwrap());
+            penalise(&expected, by_slices(&expected, [0; 3], &expert));
+            assert_same_gradients(&ours, &expected, &format!("{placements:?}"));
+        }
+    });
+}
+
+#[test]
+fn an_expert_may_not_train_a_captured_tensor_or_write_its_weights() {
+    on_mesh(&[2], |mesh| {
+        let scale = values(&[WIDTH], 7).set_requires_grad(true);
+        for placements in SPREAD {
+            let ours = leaves(Some((mesh, placements)));
+            for captured in [scale.shallow_clone(), scale.exp()] {
+                let result = mixed(&ours, [0; 3], &|rows, weights| rows * &weights[0] * &captured);
+                assert_fails(result, &["captures", "gradient", "stack"]);
+            }
+            let clamped: Expert = &|rows, weights| rows * weights[0].detach().clamp_(0, 1);
+            assert_fails(mixed(&leaves(Some((mesh, placements))), [0; 3], clamped), &["writes", "weights"]);
+            let constant: Expert = &|rows, weights| rows * &weights[0] * scale.detach();
+            let expected = by_slices(&leaves(None), [0; 3], constant);
+            assert_same(&mixed(&ours, [0; 3], constant).unwrap(), &expected, "a captured constant");
+        }
+    });
+}
+
+#[test]
+fn experts_draw_alike_on_replicas_and_anew_for_other_rows() {
+    let rank = |world: tch_dtensor::World| {
+        let mesh = &world.mesh(&[("a", 2), ("b", 2)])?;
+        let ones = |shape: [i64; 2]| place(&values(&shape, 0).ones_like(), mesh, &[Shard(0), R]);
+        let (tokens, gates, stack) = (ones([2, 64]), ones([2, 1]), ones([2, 64]));
+        let chosen = Tensor::from_slice2(&[[0i64], [1]]);
+        let dropped = |chance: f64| {
+            let expert = |rows: &Tensor, weights: &[Tensor]| (rows * &weights[0]).dropout(chance, true);
+            mixture_of_experts(&tokens, &chosen, &gates, &[&stack], expert).unwrap()
+        };
+        let [first, second] = [0.5; 2].map(dropped).map(|it| it.full_tensor().unwrap());
+        assert!(first != second && first.get(0) != first.get(1));
+        let greatest = first.copy();
+        mesh.all_reduce(&greatest, "b", tch_dtensor::Reduce::Max).unwrap();
+        assert_eq!(first, greatest);
+
+        // An expert that draws nothing leaves the stream where it was.
+        let next = |before: &dyn Fn()| {
+            world.manual_seed(1);
+            before();
+            tokens.rand_like().full_tensor().unwrap()
+        };
+        assert_eq!(next(&|| _ = dropped(0.0)), next(&|| ()));
+        Ok(())
+    };
+    tch_dtensor::simulate(4, rank).unwrap();
+}

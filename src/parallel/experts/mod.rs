@@ -1,20 +1,20 @@
 //! Expert parallelism: sends each token to the experts that it has chosen, and sums their results.
 
+mod closure;
 mod placing;
 mod route;
 
 use tch::{Device, Kind, Tensor};
 
+use self::closure::{Closure, Expert};
 use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
 use super::{call_function, recompute};
-use crate::ffi::autograd::attach;
-use crate::ffi::{self, Info};
 use crate::parallel::fsdp::Temporaries;
 use crate::rules::refusal::Refusal;
 use crate::scopes::{self, Move};
 use crate::trace::Label;
-use crate::{Error, Mesh, Reduce, Result, graph};
+use crate::{Error, Mesh, Reduce, Result, ffi, graph};
 
 /// Per token, the sum of its chosen experts' results, each times its gate. It is differentiable, and drops no token.
 ///
@@ -22,8 +22,9 @@ use crate::{Error, Mesh, Reduce, Result, graph};
 /// with one weight for each expert. `expert` gets some rows `[n, H]` and one expert's weights, all plain, and returns `[n, W]`.
 ///
 /// Shard the stacks along dim 0, and each rank runs only its own experts. Any operand may be plain. `expert` is not called for an
-/// expert without tokens; a rank that has no rows at all calls it once on zeros, to learn `W`. It must read no tensor but its
-/// arguments, and what it draws at random depends on the mesh.
+/// expert without tokens; a rank that has no rows at all calls it once on zeros, to learn `W`. An expert's rows come in any
+/// number of calls, on any ranks, and what it draws at random depends on the mesh. On a mesh it is an error for `expert` to write to
+/// its weights, or to capture a DTensor or a tensor that needs a gradient.
 ///
 /// ```
 /// use tch::Tensor;
@@ -52,8 +53,6 @@ pub fn mixture_of_experts(
     let operands = [&[tokens, chosen, gates], stacks].concat();
     call_function(OP, (&operands, &[]), (0, &[]), |operands, label| mix(operands, label, &expert))
 }
-
-type Expert<'a> = &'a dyn Fn(&Tensor, &[Tensor]) -> Tensor;
 
 fn check_shapes(per_token: [&Tensor; 3], stacks: &[&Tensor]) -> Result<()> {
     let invalid = |problem: String| Err(Error::invalid(OP, problem));
@@ -101,30 +100,18 @@ fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
 
     let held = placing.experts.owned(0, placing.coords());
     let counts = Vec::from_iter(held.into_iter().flatten().map(|expert| route.counts[expert as usize] as i64));
-    let run = || run_experts(&rows, &counts, &own, expert);
-    let results = match counts.iter().sum::<i64>() {
-        0 => no_results(&per_token[0], stacks, expert)?,
+    let (closure, inputs) =
+        (Closure { expert, placing: &placing, label }, Vec::from_iter([&rows].into_iter().chain(&own)));
+    let run = || closure.on_rows(&rows, &counts, &own);
+    let results = closure.with_draws(&rows, || match counts.iter().sum::<i64>() {
+        0 => closure.on_no_rows(inputs.iter().copied().zip(per_token[..1].iter().chain(stacks))),
         // A region sees ops on plain tensors only if it is told to. A replay could not count on temporaries.
-        _ if recompute::is_recording() && temporaries.is_empty() => ffi::intercept_all(run)?,
-        _ => run()?,
-    };
-    let results = temporaries.refill_before(tied_to(&results, &Vec::from_iter([&rows].into_iter().chain(&own)))?)?;
+        _ if recompute::is_recording() && temporaries.is_empty() => ffi::intercept_all(run),
+        _ => run(),
+    })?;
+    let results = temporaries.refill_before(closure.tied_to(results, &inputs)?)?;
     temporaries.free();
     placing.result(label, route.combine(results, &gates, per_row)?)
-}
-
-/// `results` as a function of all these inputs, whatever the experts have read on this rank. Backward then makes the same
-/// collectives on all ranks, and a rank whose experts had no rows gets gradients of zeros.
-fn tied_to(results: &Tensor, inputs: &[&Tensor]) -> Result<Tensor> {
-    let form = |it: &&Tensor| Ok((it.size(), (it.f_kind()?, it.device())));
-    let unread = inputs.iter().filter(|_| !results.requires_grad()).map(form).collect::<Result<Vec<_>>>()?;
-    attach(ffi::alias(results, Some(results))?, &[&[results], inputs].concat(), &[], move |grad, _, needed| {
-        let zeros = |((shape, options), &needed): (&(Vec<i64>, _), &bool)| {
-            needed.then(|| Tensor::f_zeros(shape, *options)).transpose()
-        };
-        let others = unread.iter().zip(&needed[1..]).map(zeros).collect::<Result<Vec<_>, _>>()?;
-        Ok([Some(grad.shallow_clone())].into_iter().chain(others).collect())
-    })
 }
 
 /// The experts that this rank's tokens have chosen. All ranks that hold tokens learn of an index that is out of range.
@@ -146,33 +133,4 @@ fn choices(label: &Label, placing: &ExpertLayouts, chosen: &Tensor) -> Result<Ve
         Some(world) => Err(world.fail(Error::Rank { rank: world.rank(), cause: format!("failed: {error}") })),
         None => Err(error),
     }
-}
-
-/// `counts` says how many of the `rows` each expert in the `stacks` gets.
-fn run_experts(rows: &Tensor, counts: &[i64], stacks: &[Tensor], expert: Expert) -> Result<Tensor> {
-    // Taken apart at once, a stack gets its gradient in one piece.
-    let weights = stacks.iter().map(|it| it.f_unbind(0)).collect::<Result<Vec<_>, _>>()?;
-    let pieces = rows.f_split_with_sizes(counts, 0)?.into_iter().enumerate().filter(|(index, _)| counts[*index] > 0);
-    let run = |(index, rows): (usize, Tensor)| {
-        checked(&rows, &Vec::from_iter(weights.iter().map(|all| all[index].shallow_clone())), expert)
-    };
-    Ok(Tensor::f_cat(&pieces.map(run).collect::<Result<Vec<_>>>()?, 0)?)
-}
-
-/// No rows, with the width and the dtype of an expert's.
-fn no_results(tokens: &Tensor, stacks: &[Tensor], expert: Expert) -> Result<Tensor> {
-    let one_of = |all: &Tensor| Ok(Tensor::f_zeros(&all.size()[1..], (all.f_kind()?, all.device()))?);
-    let (row, weights) = (one_of(tokens)?.f_unsqueeze(0)?, stacks.iter().map(one_of).collect::<Result<Vec<_>>>()?);
-    Ok(tch::no_grad(|| checked(&row, &weights, expert))?.f_narrow(0, 0, 0)?.f_data()?)
-}
-
-fn checked(rows: &Tensor, weights: &[Tensor], expert: Expert) -> Result<Tensor> {
-    let (result, count) = (expert(rows, weights), rows.size()[0]);
-    let problem = match Info::of(&result) {
-        None => "an undefined tensor".into(),
-        Some(info) if info.is_wrapper() => "a DTensor; it must take all its weights from the stacks".into(),
-        Some(info) if matches!(info.shape(), [rows, _] if *rows == count) => return Ok(result),
-        Some(info) => format!("the shape {:?}, and not one row for each", info.shape()),
-    };
-    Err(Error::invalid(OP, format!("for {count} rows the expert returned {problem}")))
 }

@@ -59,6 +59,12 @@ impl ExpertLayouts {
         self.mesh.as_ref().map_or(&[], Mesh::coords)
     }
 
+    /// The axes along which the ranks serve different rows.
+    pub(super) fn cut_axes(&self) -> impl Iterator<Item = usize> {
+        let is_cut = |&axis: &usize| [&self.tokens, &self.experts].iter().any(|it| it.parts[axis].cut().is_some());
+        (0..self.coords().len()).filter(is_cut)
+    }
+
     /// This rank's rows of a tensor that has one for each token.
     pub(super) fn of_tokens(&self, tensor: &Tensor) -> Result<Tensor> {
         let Some(mesh) = &self.mesh else { return Ok(tensor.shallow_clone()) };
