@@ -3,7 +3,7 @@
 use super::operands::{Operand, Operands, realize_all};
 use super::{cache, call};
 use crate::ffi::autograd::{grad_enabled, in_backward};
-use crate::ffi::{self, Op, Value, deliver};
+use crate::ffi::{self, Info, Op, Value, deliver};
 use crate::ops::OpSpec;
 use crate::parallel::recompute::{Call, Input, Mark, Tape};
 use crate::rules::Algebra;
@@ -12,11 +12,19 @@ use crate::{Result, comm};
 
 /// Runs a call that may be in a region, or begin or end one.
 pub(super) fn handle(tape: &mut Tape, op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-    let spec = cache::spec(op);
-    if in_backward() {
-        tape.leave_layer();
-    } else if let Some((variable, layer)) = Operands::of(&spec, arguments).iter().find_map(marked) {
-        tape.note_variable(variable, layer.filter(|_| grad_enabled()));
+    let (spec, was_open) = (cache::spec(op), tape.is_open());
+    let variable = if in_backward() { None } else { Operands::of(&spec, arguments).iter().find_map(marked) };
+    match variable {
+        Some((variable, layer)) if grad_enabled() => tape.note_variable(variable, layer),
+        Some((_, layer)) => tape.note_variable_without_grad(layer),
+        None if in_backward() => tape.leave_layer(),
+        None => {}
+    }
+    if was_open && !tape.is_open() {
+        // The call that ends a layer may be that layer's own update of a variable which it shares.
+        for operand in Operands::of(&spec, arguments).iter().filter(|it| it.written) {
+            tape.before_write(&operand.tensor)?;
+        }
     }
     if !tape.is_open() || in_backward() {
         return call::run(op, arguments, returns);
@@ -24,7 +32,9 @@ pub(super) fn handle(tape: &mut Tape, op: &'static Op, arguments: &mut [Value], 
     realize_all(arguments)?;
 
     let operands = Operands::of(&spec, arguments);
-    let call = if is_replayable(&spec, &operands) { Some(record(tape, &spec, arguments)?) } else { None };
+    // A region that nothing has ended must not record a whole evaluation.
+    let is_wanted = variable.is_none() || grad_enabled();
+    let call = if is_wanted && is_replayable(&spec, &operands) { Some(record(tape, &spec, &operands)?) } else { None };
     for operand in operands.iter().filter(|it| it.written) {
         tape.before_write(&operand.tensor)?;
     }
@@ -47,7 +57,7 @@ pub(super) fn handle(tape: &mut Tape, op: &'static Op, arguments: &mut [Value], 
     if let Some(recorded) = call.filter(|call| !communicated && has_own_draws && saves_memory(call)) {
         let versions = (0..returns.len()).map(|result| version_to_come(&spec, arguments, result));
         tape.record(
-            Call { recorded, stream },
+            Call { recorded, stream, grad_enabled: grad_enabled() },
             returns.iter().zip(versions).flat_map(|(all, at)| all.items().iter().map(move |it| (it, at))),
         );
     }
@@ -72,9 +82,12 @@ fn is_replayable(spec: &OpSpec, operands: &Operands) -> bool {
         && operands.iter().all(|it| it.info.is_strided())
 }
 
-fn record(tape: &mut Tape, spec: &OpSpec, arguments: &[Value]) -> Result<RecordedCall<Input>> {
-    RecordedCall::new(Callee::Op(spec.op), arguments, |index, operand| {
-        Ok(Input { node: tape.read(operand)?, written: spec.tensors.contains(&(index, true)) })
+fn record(tape: &mut Tape, spec: &OpSpec, operands: &Operands) -> Result<RecordedCall<Input>> {
+    let has_dtensor = operands.shards().next().is_some();
+    RecordedCall::new(Callee::Op(spec.op), operands.arguments, |index, operand| {
+        let is_plain = Info::of(operand).is_some_and(|info| !info.is_wrapper());
+        let node = if is_plain && has_dtensor { tape.read_plain(operand)? } else { tape.read(operand)? };
+        Ok(Input { node, written: spec.tensors.contains(&(index, true)) })
     })
 }
 

@@ -1,11 +1,12 @@
 //! Recomputed regions give the gradients of plain tch, and repeat no collective but the gathers of weights.
 
-use tch::nn::{self, ModuleT};
+use tch::nn::{self, ModuleT, RNN};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
+use tch_dtensor::Placement::Shard;
 use tch_dtensor::{DTensor, Mesh, Plan, Reduce, autocast, recompute, simulate, trace, variables};
 
-use crate::support::{assert_fails, assert_same, on_mesh, values};
+use crate::support::{R, assert_fails, assert_same, on_mesh, place, values};
 
 const LAYERS: usize = 3;
 const WIDTH: i64 = 6;
@@ -47,8 +48,7 @@ const BODIES: [(&str, Body); 10] = [
     }),
     ("a constant that is written", |layer, x| {
         let mut constant = Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]).to_kind(x.kind());
-        // Only a scope sees writes to plain tensors.
-        recompute(|| layer.mlp(&((x + &constant).sin() + constant.g_mul_scalar_(2)).cos()))
+        layer.mlp(&((x * &layer.scale + &constant).sin() + constant.g_mul_scalar_(2)).cos())
     }),
     ("no gradient for a part", |layer, x| layer.mlp(&(x * tch::no_grad(|| x.sin() + 2) * x.detach().cos()))),
     ("several results", |layer, x| {
@@ -270,6 +270,121 @@ fn a_write_to_an_input_before_backward_is_an_error() {
     };
     check(&plain(How::Scope));
     on_mesh(&[2, 1], |mesh| HOWS.iter().for_each(|&how| check(&Model::new(how, Some(mesh), false, Kind::Double))));
+}
+
+#[test]
+fn a_write_to_one_row_of_an_input_is_an_error_whichever_alias_it_goes_through() {
+    type Alias = fn(&Tensor) -> Tensor;
+    let check = |book: Tensor, alias: Alias| {
+        let x = values(&[8], 1).set_requires_grad(true);
+        let loss = recompute(|| (&book + &x).sin().sum(None));
+        let _ = alias(&book).get(5).fill_(9);
+        assert_fails(loss.f_backward(), &["[512, 8]", "recomputed region", "in-place"]);
+    };
+    check(values(&[512, 8], 2), Tensor::data);
+    on_mesh(&[2], |mesh| {
+        let aliases: [Alias; 3] =
+            [Tensor::data, |it| it.data().to_local().unwrap(), |it| it.to_local().unwrap().data()];
+        for (placement, alias) in [R, Shard(0)].into_iter().flat_map(|it| aliases.map(|alias| (it, alias))) {
+            check(place(&values(&[512, 8], 2), mesh, &[placement]), alias);
+        }
+    });
+}
+
+#[test]
+fn backward_reads_an_input_that_autograd_saved_as_it_is_by_then() {
+    let writes: [fn(&Tensor); 2] =
+        [|book| _ = book.data().get(1).fill_(9), |book| book.shallow_clone().set_data(&(book * 3))];
+    for write in writes {
+        let gradient = |region: fn(&dyn Fn() -> Tensor) -> Tensor| {
+            let (x, book) = (values(&[4], 1).set_requires_grad(true), values(&[3, 4], 2).copy());
+            region(&|| ((&x * &book).sin().sum(None), write(&book)).0).backward();
+            x.grad()
+        };
+        assert_same(&gradient(|f| recompute(f)), &gradient(|f| f()), "a factor that is written in the region");
+    }
+}
+
+#[test]
+fn a_write_to_a_result_that_backward_needs_is_followed_or_refused() {
+    let doubled = |y: Tensor| (y.data().g_mul_scalar_(2), y.sum(None)).1;
+    let [ours, expected] = [(); 2].map(|()| values(&[4], 1).set_requires_grad(true));
+    doubled(recompute(|| ours.exp())).backward();
+    doubled(expected.exp()).backward();
+    assert_same(&ours.grad(), &expected.grad(), "a plain result that is written after its region");
+
+    let assert_refused = |loss: Tensor| assert_fails(loss.f_backward(), &["[4]", "recomputed region", "in-place"]);
+    assert_refused(recompute(|| doubled(ours.exp())));
+    on_mesh(&[2], |mesh| {
+        let x = place(&values(&[4], 1), mesh, &[Shard(0)]).set_requires_grad(true);
+        assert_refused(recompute(|| doubled(x.exp())));
+        assert_refused(doubled(recompute(|| x.exp())));
+    });
+}
+
+#[test]
+fn kernels_that_fill_a_workspace_are_replayed_with_it() {
+    let vs = nn::VarStore::new(Device::Cpu);
+    let lstm = nn::lstm(vs.root() / "lstm", 4, 6, nn::RNNConfig { num_layers: 2, ..Default::default() });
+    let gru = nn::gru(vs.root() / "gru", 4, 6, Default::default());
+    let x = values(&[3, 5, 4], 1).to_kind(Kind::Float).set_requires_grad(true);
+    let bodies: [(&str, &dyn Fn() -> Tensor); 3] = [
+        ("lstm", &|| lstm.seq(&x).0),
+        ("gru", &|| gru.seq(&x).0),
+        ("rrelu", &|| (&x * 1).rrelu_with_noise(&x.zeros_like(), true).clamp_min(0)),
+    ];
+    for (name, body) in bodies {
+        let gradient = |y: Tensor| Tensor::run_backward(&[y.square().sum(None)], &[&x], false, false).remove(0);
+        assert_same(&gradient(recompute(body)), &gradient(body()), name);
+    }
+}
+
+#[test]
+fn a_layer_of_a_plan_may_update_what_it_has_read() {
+    let updates: [fn(&Tensor); 3] = [
+        |bias| _ = bias.shallow_clone().g_add_scalar_(1),
+        |bias| _ = bias.data().g_add_scalar_(1),
+        |bias| bias.shallow_clone().copy_(&(bias * 0.5)),
+    ];
+    // The bias is plain, or a variable of no layer, or of each layer.
+    let homes: [fn(&nn::Path, usize) -> Tensor; 3] = [
+        |_, _| Tensor::ones([4], tch::kind::FLOAT_CPU),
+        |root, layer| root.ones_no_train(&format!("bias_{}", ["a", "b"][layer]), &[4]),
+        |root, layer| (root / "layers" / layer).ones_no_train("bias", &[4]),
+    ];
+    on_mesh(&[2], |mesh| {
+        for (home, update) in homes.into_iter().flat_map(|home| updates.map(|it| (home, it))) {
+            let gradients = |plan: Option<Plan>| {
+                let mut vs = nn::VarStore::new(Device::Cpu);
+                let weights = [0, 1].map(|layer| (vs.root() / "layers" / layer).var_copy("w", &values(&[4], layer)));
+                let biases = [0, 1].map(|layer| home(&vs.root(), layer));
+                plan.iter().for_each(|plan| plan.apply(&mut vs, mesh).unwrap());
+                let mut loss = Tensor::from(1f32);
+                for (weight, bias) in weights.iter().zip(&biases) {
+                    loss = (weight * loss + bias.sin() * (weight + bias)).sin();
+                    tch::no_grad(|| update(bias));
+                    loss = (weight + bias).cos() * loss;
+                }
+                loss.sum(None).backward();
+                Tensor::stack(&weights.map(|it| it.grad()), 0)
+            };
+            let plan = Plan::new("a").place("*.w", Shard(0)).recompute("layers.*");
+            assert_same(&gradients(Some(plan)), &gradients(None), "a bias that its layer updates");
+        }
+    });
+}
+
+#[test]
+fn a_layer_of_a_plan_may_write_to_a_local_shard() {
+    let body: Body = |layer, x| {
+        let hidden = x * &layer.scale;
+        let _ = hidden.data().to_local().unwrap_or_else(|_| hidden.data()).g_mul_scalar_(2);
+        hidden.sin()
+    };
+    on_mesh(&[2, 1], |mesh| {
+        let ours = Model::new(How::Plan, Some(mesh), false, Kind::Double);
+        ours.train(body).assert_like(&plain(How::Not).train(body), "a doubled shard");
+    });
 }
 
 #[test]

@@ -25,7 +25,8 @@ struct Views {
     storage: WeakStorage,
     /// `None` for a plain tensor.
     global: Option<Weak<Memory>>,
-    views: FxHashMap<Form, Entry>,
+    /// By their form and their version. An alias from `data()` counts its versions apart.
+    views: FxHashMap<(Form, i64), Entry>,
 }
 
 /// What tells views of one memory apart: their geometry, their dtype, and the marks of lazy conjugation and negation.
@@ -35,7 +36,6 @@ struct Entry {
     node: Weak<Node>,
     /// A node with a recipe lives as long as its tensor. A saved one lives only as long as something needs it.
     owned: Option<Arc<Node>>,
-    version: i64,
     pending: Pending,
 }
 
@@ -67,8 +67,10 @@ impl LiveTensors {
     /// on, so that no replay repeats the reduction.
     pub(super) fn find(&mut self, tensor: &Tensor) -> Result<Option<Arc<Node>>> {
         let Some((form, pending)) = form(tensor) else { return Ok(None) };
-        let entry = self.memories.get_mut(&Views::of(tensor).identity()).and_then(|it| it.views.get_mut(&form));
-        let Some(entry) = entry.filter(|it| it.version == ffi::version(tensor)) else { return Ok(None) };
+        let memory = self.memories.get_mut(&Views::of(tensor).identity());
+        let Some(entry) = memory.and_then(|it| it.views.get_mut(&(form, ffi::version(tensor)))) else {
+            return Ok(None);
+        };
         let Some(node) = entry.node.upgrade() else { return Ok(None) };
         if std::mem::replace(&mut entry.pending, pending) != pending && node.has_recipe() {
             node.save(tensor)?;
@@ -87,23 +89,56 @@ impl LiveTensors {
         let memory = Views::of(tensor);
         let views = &mut self.memories.entry(memory.identity()).or_insert(memory).views;
         // A node that is there already may keep less alive, and has the same values.
-        if views.get(&form).is_none_or(|it| it.version != version || it.node.strong_count() == 0) {
+        let key = (form, version);
+        if views.get(&key).is_none_or(|it| it.node.strong_count() == 0) {
             let (node, owned) = (Arc::downgrade(node), node.has_recipe().then(|| node.clone()));
-            views.insert(form, Entry { node, owned, version, pending });
+            views.insert(key, Entry { node, owned, pending });
         }
     }
 
     /// Forgets the memory of a tensor that is about to be written. The nodes that have saved a view of it get copies.
     pub(super) fn before_write(&mut self, tensor: &Tensor) -> Result<()> {
-        let Some(written) = form(tensor).map(|_| Views::of(tensor)) else { return Ok(()) };
+        let Some(((geometry, ..), _)) = form(tensor) else { return Ok(()) };
+        let written = Views::of(tensor);
         let overlaps = |&identity: &usize, memory: &mut Views| {
             identity == written.identity() || memory.storage.identity() == written.storage.identity()
         };
-        let views = self.memories.extract_if(overlaps).flat_map(|(_, memory)| memory.views.into_values());
+        let views = self.memories.extract_if(overlaps).flat_map(|(_, memory)| memory.views);
         // All entries go first, and with them the nodes that only they needed.
-        let nodes: Vec<Weak<Node>> = views.map(|entry| entry.node).collect();
-        for node in nodes.iter().filter_map(Weak::upgrade) {
+        let nodes: Vec<(Geometry, Weak<Node>)> =
+            views.map(|(((geometry, ..), _), entry)| (geometry, entry.node)).collect();
+        for (other, node) in nodes {
+            let Some(node) = node.upgrade() else { continue };
             node.save_a_copy()?;
+            // libtorch's recurrent cells write the chunks of their gates in turn, after autograd has asked for the first.
+            if other.shape != geometry.shape || other.offset == geometry.offset {
+                node.note_overwritten();
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets how the views of a tensor's memory were made, so that their later readers save them.
+    pub(super) fn forget_recipes(&mut self, tensor: &Tensor) {
+        if let Some(memory) = form(tensor).and_then(|_| self.memories.get_mut(&Views::of(tensor).identity())) {
+            memory.views.retain(|_, entry| entry.owned.is_none());
+        }
+    }
+
+    /// Makes `node` that of a tensor whose memory has been written unseen.
+    pub(super) fn replace(&mut self, tensor: &Tensor, node: &Arc<Node>) {
+        if let Some(((form, _), memory)) = form(tensor).zip(self.memories.get_mut(&Views::of(tensor).identity())) {
+            memory.views.remove(&(form, ffi::version(tensor)));
+        }
+        self.insert(tensor, ffi::version(tensor), node);
+    }
+
+    /// Call it when the last region has ended.
+    pub(super) fn outlive_regions(self) -> Result<()> {
+        for memory in self.memories.into_values() {
+            for node in memory.views.into_values().filter_map(|entry| entry.owned) {
+                node.outlive_regions(memory.global.as_ref().and_then(Weak::upgrade))?;
+            }
         }
         Ok(())
     }

@@ -13,9 +13,11 @@
 mod layers;
 mod live;
 mod node;
+mod packed;
 mod region;
 mod tape;
 
 pub(crate) use layers::{Mark, has_layers, mark_layers};
 pub(crate) use node::{Call, Input};
-pub(crate) use tape::{Packed, Tape, before_raw_write, is_recording, scope, with_tape};
+pub(crate) use packed::Packed;
+pub(crate) use tape::{Tape, before_local_access, before_raw_write, is_recording, scope, with_tape};

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use crate::ffi::{self, Info, Op, Value};
+use crate::ffi::{self, Info, Op, Value, WeakTensor};
 use crate::fingerprint::{Coverage, Sample};
 use crate::mesh::Stream;
 use crate::parallel::fsdp;
-use crate::tensor::{RecordedCall, Shard, Sharded, Stamp, dtype_name, flatten};
+use crate::tensor::{Memory, RecordedCall, Shard, Sharded, Stamp, dtype_name, flatten};
 use crate::{Error, Result, World};
 
 /// A node has a recipe or a saved tensor. It has both until its region has decided which of them backward will use.
@@ -23,12 +23,15 @@ pub(crate) struct Node {
     saved: Mutex<Option<SavedTensor>>,
     /// True if the next region can recompute this tensor from its saved inputs. Its slots then need no replay of their own region.
     is_remade_later: AtomicBool,
+    writes: Mutex<Writes>,
 }
 
 pub(crate) struct Call {
     pub recorded: RecordedCall<Input>,
     /// Where the random stream stood, if the call drew from it.
     pub stream: Option<(World, Stream)>,
+    /// Some kernels make what their backward needs only while this is set, as an LSTM's does its workspace.
+    pub grad_enabled: bool,
 }
 
 pub(crate) struct Input {
@@ -40,41 +43,62 @@ struct SavedTensor {
     /// It is in no graph, and shares the original's version counter.
     tensor: Value,
     version: i64,
-    contents: Contents,
+    /// These two show the writes that autograd does not count, such as those through `data()`.
+    stamp: Option<Stamp>,
+    bits: Option<u64>,
 }
 
-/// Shows the writes that autograd does not count, such as those through `data()`.
-enum Contents {
-    Stamp(Stamp),
-    /// No handler sees the writes to a plain tensor, so this is a hash of a sample of its elements.
-    Plain(u64),
+/// What is known of writes to the tensor of a node with a recipe. A replay lacks them, and one device's backward would not.
+#[derive(Default)]
+enum Writes {
+    #[default]
+    None,
+    /// Autograd has asked for this plain tensor, which is saved if it outlives its regions.
+    Packed(WeakTensor),
+    /// The DTensor has outlived its regions. Holding its `Memory` keeps the stamp valid, and none of its values.
+    Since {
+        stamp: Stamp,
+        _memory: Arc<Memory>,
+    },
+    Overwritten,
 }
 
-fn sample(plain: &Tensor) -> u64 {
-    Sample::of("recompute", plain, Coverage::Sampled).bits
+/// A hash of this rank's elements. `None` where the crate itself may rewrite them, by a reduction or a refill.
+fn bits_of(tensor: &Tensor) -> Option<u64> {
+    let bits = |plain: &Tensor| (!ffi::is_fake_mode()).then(|| Sample::of("recompute", plain, Coverage::All).bits);
+    let Some(shard) = Info::of(tensor)?.payload::<Shard>() else { return bits(tensor) };
+    let may_be_evicted = shard.expression.is_some() && shard.sharding.fsdp_axes.is_empty();
+    if shard.is_current() && shard.pending().is_empty() && !may_be_evicted { bits(&shard.local()) } else { None }
+}
+
+/// An alias in no graph that shares the tensor's version counter.
+pub(super) fn detached(tensor: &Tensor) -> Result<Tensor> {
+    // An alias of an FSDP-sharded variable finds its unit only by its expression.
+    let of_fsdp = Sharded::of(tensor)?.filter(|it| fsdp::applies_to(&it.shard));
+    let of_fsdp = of_fsdp.map(|it| fsdp::with_expression(it, tensor).into_tensor());
+    ffi::alias(of_fsdp.as_ref().unwrap_or(tensor), Some(tensor))
+}
+
+/// The error for a tensor that has been written since a region read or made it.
+pub(super) fn modified(tensor: &Tensor) -> Error {
+    let name = Info::of(tensor).and_then(|info| info.payload::<Shard>()).map(|shard| shard.memory.name());
+    let name = name.filter(|name| name.is_variable()).and_then(|name| name.text());
+    let what = name.map_or_else(|| format!("{}{:?}", dtype_name(tensor), tensor.size()), str::to_owned);
+    let reason =
+        format!("{what}, which a recomputed region needs, was modified by an in-place operation before backward");
+    Error::refused("recompute", reason, "Write to a copy() of it, or after backward")
 }
 
 impl SavedTensor {
     fn of(tensor: &Tensor) -> Result<Self> {
-        let sharded = Sharded::of(tensor)?;
-        let contents = match &sharded {
-            Some(sharded) => Contents::Stamp(Stamp::of(&sharded.shard.memory)),
-            None => Contents::Plain(sample(tensor)),
-        };
-        // An alias of an FSDP-sharded variable finds its unit only by its expression.
-        let of_fsdp = sharded.filter(|it| fsdp::applies_to(&it.shard));
-        let of_fsdp = of_fsdp.map(|it| fsdp::with_expression(it, tensor).into_tensor());
-        let alias = ffi::alias(of_fsdp.as_ref().unwrap_or(tensor), Some(tensor))?;
-        Ok(Self { version: ffi::version(&alias), contents, tensor: alias.into() })
+        let (stamp, alias) = (Sharded::of(tensor)?.map(|it| Stamp::of(&it.shard.memory)), detached(tensor)?);
+        Ok(Self { version: ffi::version(&alias), stamp, bits: bits_of(&alias), tensor: alias.into() })
     }
 
     fn is_unchanged(&self, tensor: &Tensor, reader: Reader) -> bool {
+        let has_same_bits = || self.bits.is_none_or(|then| bits_of(tensor).is_none_or(|now| now == then));
         ffi::version(tensor) == self.version
-            && match (reader, &self.contents) {
-                (Reader::Backward, _) => true,
-                (Reader::Replay, Contents::Stamp(stamp)) => stamp.is_current(),
-                (Reader::Replay, Contents::Plain(bits)) => sample(tensor) == *bits,
-            }
+            && (reader == Reader::Backward || self.stamp.as_ref().is_none_or(Stamp::is_current) && has_same_bits())
     }
 }
 
@@ -97,7 +121,8 @@ impl Node {
 
     fn new(tensor: &Tensor, made_at: u64, recipe: Option<(Arc<Call>, usize)>, saved: Option<SavedTensor>) -> Arc<Self> {
         let is_plain = Info::of(tensor).is_none_or(|info| !info.is_wrapper());
-        Arc::new(Self { made_at, is_plain, recipe: recipe.into(), saved: saved.into(), is_remade_later: false.into() })
+        let (is_remade_later, writes) = Default::default();
+        Arc::new(Self { made_at, is_plain, recipe: recipe.into(), saved: saved.into(), is_remade_later, writes })
     }
 
     /// Equal for two references to the very same node.
@@ -150,15 +175,43 @@ impl Node {
         let Some((saved, tensor)) = saved.as_ref().and_then(|it| Some((it, it.tensor.tensor()?))) else {
             return Ok(None);
         };
-        if saved.is_unchanged(&tensor, reader) {
-            return Ok(Some(saved.tensor.clone()));
+        if saved.is_unchanged(&tensor, reader) { Ok(Some(saved.tensor.clone())) } else { Err(modified(&tensor)) }
+    }
+
+    /// Whether it has saved the elements that `tensor` has now.
+    pub(super) fn has_bits_of(&self, tensor: &Tensor) -> bool {
+        self.saved.lock().as_ref().is_some_and(|saved| saved.bits == bits_of(tensor))
+    }
+
+    /// Notes that autograd has asked for `tensor`, which has this node's values.
+    pub(super) fn note_packed(&self, tensor: &Tensor) {
+        if self.is_plain {
+            *self.writes.lock() = Writes::Packed(WeakTensor::of(tensor));
         }
-        let name = tensor.info().payload::<Shard>().map(|shard| shard.memory.name());
-        let name = name.filter(|name| name.is_variable()).and_then(|name| name.text());
-        let what = name.map_or_else(|| format!("{}{:?}", dtype_name(&tensor), tensor.size()), str::to_owned);
-        let reason =
-            format!("{what}, an input of a recomputed region, was modified by an in-place operation before backward");
-        Err(Error::refused("recompute", reason, "Write to a copy() of it, or after backward"))
+    }
+
+    pub(super) fn note_overwritten(&self) {
+        *self.writes.lock() = Writes::Overwritten;
+    }
+
+    /// Call it when no region is left to see the writes to its tensor, which is in `memory` if it is a DTensor.
+    pub(super) fn outlive_regions(&self, memory: Option<Arc<Memory>>) -> Result<()> {
+        let mut writes = self.writes.lock();
+        if let Some(memory) = memory {
+            *writes = Writes::Since { stamp: Stamp::of(&memory), _memory: memory };
+        } else if let Writes::Packed(tensor) = &*writes
+            && let Some(tensor) = tensor.get()
+        {
+            self.save(&tensor)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_overwritten(&self) -> bool {
+        match &*self.writes.lock() {
+            Writes::Since { stamp, .. } => !stamp.is_current(),
+            other => matches!(other, Writes::Overwritten),
+        }
     }
 }
 
@@ -170,9 +223,11 @@ impl Call {
     /// Its flattened results, with the operands that `value` gives. It writes only to copies of those.
     pub(super) fn replay(&self, value: impl Fn(&Node) -> Value) -> Result<Vec<Value>> {
         let operand = |input: &Input| if input.written { copy_of(&value(&input.node)) } else { Ok(value(&input.node)) };
+        let replay = || self.recorded.replay(operand);
+        let replay = || if self.grad_enabled { tch::with_grad(replay) } else { tch::no_grad(replay) };
         let results = match &self.stream {
-            Some((world, position)) => world.with_stream(*position, || self.recorded.replay(operand))?,
-            None => self.recorded.replay(operand)?,
+            Some((world, position)) => world.with_stream(*position, replay)?,
+            None => replay()?,
         };
         Ok(flatten(&results))
     }

@@ -19,7 +19,7 @@ pub(super) struct Region {
 
 /// Stands for a tensor that backward will read.
 pub(super) struct Slot {
-    node: Arc<Node>,
+    pub node: Arc<Node>,
     region: Arc<Region>,
     /// From the replay until it is read.
     value: Mutex<Option<Value>>,

@@ -14,8 +14,8 @@ use super::node::{Call, Node};
 use super::region::{Region, Slot};
 use crate::Result;
 use crate::context::{self, Mode};
-use crate::ffi::autograd::in_backward;
-use crate::ffi::{self, Saved, Value};
+use crate::ffi::{self, Geometry, Info, Value};
+use crate::tensor::copy_as;
 
 /// The most calls by which a region makes one of its inputs from its others. A norm takes about six.
 const MOST_CALLS_FOR_INPUT: usize = 16;
@@ -72,7 +72,8 @@ pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
     });
     let mut tape = scopeguard::guard(mode.0.try_borrow_mut().ok()?, |mut tape| {
         if !tape.is_open() {
-            *tape = Tape::default();
+            // Saving fails only for a tensor that could not have been packed.
+            let _ = std::mem::take(&mut *tape).live.outlive_regions();
         }
     });
     Some(f(&mut tape))
@@ -103,6 +104,13 @@ pub(crate) fn before_raw_write(tensor: &Tensor) -> Result<()> {
     with_tape(|tape| tape.before_write(tensor)).unwrap_or(Ok(()))
 }
 
+/// Call it when the program gets the local tensor of a DTensor. A plan's region does not see the writes to that.
+pub(crate) fn before_local_access(tensor: &Tensor) {
+    if is_recording() {
+        with_tape(|tape| tape.live.forget_recipes(tensor));
+    }
+}
+
 impl Tape {
     pub(crate) fn is_open(&self) -> bool {
         !self.open.is_empty()
@@ -121,6 +129,14 @@ impl Tape {
         self.leave_layer();
         if let Some(layer) = layer {
             self.begin(Some(Visit { layer, read: FxHashSet::from_iter([variable]), last_read: variable }));
+        }
+    }
+
+    /// As [`note_variable`](Self::note_variable), while gradients are off. A layer may update its buffers so, and goes on.
+    pub(crate) fn note_variable_without_grad(&mut self, layer: Option<LayerId>) {
+        let running = self.open.last().and_then(|it| it.visit.as_ref()).map(|visit| visit.layer);
+        if layer.is_some() && layer != running {
+            self.leave_layer();
         }
     }
 
@@ -178,6 +194,35 @@ impl Tape {
         Ok(node)
     }
 
+    /// As [`read`](Self::read), for a plain operand of a call on DTensors. Only a scope sees the writes to that, so a plan's
+    /// regions save a copy, which they share while it is equal.
+    pub(crate) fn read_plain(&mut self, plain: &Tensor) -> Result<Arc<Node>> {
+        if self.open.first().is_none_or(|it| it.visit.is_none()) || self.can_remake(plain)? {
+            return self.read(plain);
+        }
+        if let Some(node) = self.live.find(plain)?.filter(|node| node.has_bits_of(plain)) {
+            return Ok(node);
+        }
+        let geometry = Info::of(plain).expect("an operand is defined").geometry();
+        let node = Node::saved(&copy_as(plain, &Geometry { offset: 0, ..geometry })?)?;
+        self.live.replace(plain, &node);
+        Ok(node)
+    }
+
+    fn can_remake(&mut self, tensor: &Tensor) -> Result<bool> {
+        Ok(self.live.find(tensor)?.is_some_and(|node| node.has_recipe()))
+    }
+
+    /// A slot in the innermost region, unless the tensor cannot be recomputed.
+    pub(super) fn slot(&mut self, tensor: &Tensor) -> Result<Option<Arc<Slot>>> {
+        if !self.can_remake(tensor)? {
+            return Ok(None);
+        }
+        let node = self.read(tensor)?;
+        node.note_packed(tensor);
+        Ok(Some(self.open[self.open.len() - 1].region.slot(node)))
+    }
+
     /// Call it for each operand that a call has reduced.
     pub(crate) fn note_reduced(&mut self, tensor: &Tensor) -> Result<()> {
         self.live.find(tensor).map(drop)
@@ -214,26 +259,4 @@ fn follows_from(node: &Arc<Node>, given: &FxHashSet<usize>) -> bool {
         }
     }
     true
-}
-
-/// What autograd holds in place of a tensor that it saved in a region.
-pub(crate) struct Packed(Arc<Slot>);
-
-impl Saved for Packed {
-    fn is_active() -> bool {
-        is_recording() && !in_backward()
-    }
-
-    fn pack(tensor: &Tensor) -> Result<Self> {
-        let pack = |tape: &mut Tape| {
-            ffi::realize(tensor)?;
-            let node = tape.read(tensor)?;
-            Ok(Self(tape.open[tape.open.len() - 1].region.slot(node)))
-        };
-        with_tape(pack).expect("a thread that records has its tape free")
-    }
-
-    fn unpack(&self) -> Result<Value> {
-        self.0.read()
-    }
 }
