@@ -4,6 +4,7 @@ use tch::Tensor;
 
 use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
+use crate::parallel::recompute;
 use crate::tensor::convert::{self, placed, required};
 use crate::tensor::{Sharded, dtype_name, layout_for};
 use crate::trace::Label;
@@ -75,6 +76,7 @@ pub(super) fn require_plain(op: &str, tensor: &Tensor) -> Result<()> {
 
 /// As [`convert::to_local`], with no elements on an absent rank even if the tensor has no dims.
 pub(super) fn own_part(tensor: &Tensor, grad: &Layout) -> Result<Tensor> {
+    recompute::before_local_access(tensor);
     let local = convert::to_local(tensor, grad, false)?;
     let is_absent = required(tensor, "to_local")?.shard.sharding.is_absent;
     Ok(if is_absent && local.dim() == 0 { local.f_unsqueeze(0)?.f_narrow(0, 0, 0)? } else { local })
