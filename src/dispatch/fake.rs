@@ -11,7 +11,9 @@ use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};
 use crate::Result;
 use crate::context::{self, Mode};
-use crate::ffi::{Handler, Meter, Op, Type, Value, Values, View, deliver, is_fake_mode, on_local_tensors};
+use crate::ffi::{
+    Handler, Meter, Op, Type, Value, Values, View, WeakStorage, deliver, is_fake, is_fake_mode, on_local_tensors,
+};
 use crate::graph::TensorMeta;
 use crate::ops::{How, OpSpec};
 
@@ -44,17 +46,20 @@ impl Handler for FakeKernels {
             let read = operands.iter().filter(|it| !op.arguments[spec.tensors[it.slot].0].out);
             meter.usage().multiplications += count(&Vec::from_iter(read.map(|it| it.info.shape())));
         }
-        let is_small = operands.iter().all(|it| it.tensor.numel() <= FEW) && !op.random && !spec.quirks.shaped_by_data;
+        // A model may hold tensors of the program, which must not get values that follow from zeros.
+        let is_harmless = |it: &Operand| it.tensor.numel() <= FEW && (!it.written || is_fake(&it.tensor));
+        let is_small = operands.iter().all(is_harmless) && !op.random && !spec.quirks.shaped_by_data;
         let awaits_shape = |it: &Operand| op.has_outs() && it.written && it.info.shape() == [0];
         if operands.iter().any(awaits_shape) {
             return Ok(false);
         }
         // Its kernel may refuse zeros, as an integer division does.
-        if is_small && let Ok(results) = with_real_kernel(op, || run(&spec, &operands)) {
-            return Ok(deliver(results, returns));
+        let real = if is_small { with_real_kernel(op, || run(&spec, &operands)).ok() } else { None };
+        let written = || spec.returned.iter().map(|index| index.map(|index| arguments[index].clone())).collect();
+        let results = real.or_else(written).map_or_else(|| fake_results(&spec, &operands), Ok)?;
+        for result in results.iter().flat_map(Value::items).filter_map(Value::tensor).filter(|it| is_fake(it)) {
+            meter.usage().results.push(WeakStorage::of(&result));
         }
-        let written = spec.returned.iter().map(|index| index.map(|index| arguments[index].clone()));
-        let results = written.collect::<Option<Values>>().map_or_else(|| fake_results(&spec, &operands), Ok)?;
         Ok(deliver(results, returns))
     }
 }

@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use crate::Result;
 use crate::ffi::devices::with_autocast;
-use crate::ffi::{Geometry, Info, Op, Value, Values};
+use crate::ffi::{Geometry, Info, Op, Value, Values, WeakStorage};
 use crate::layout::{Cut, Dims};
 use crate::scopes::Scopes;
 use crate::tensor::{RecordedCall, flatten};
@@ -31,8 +31,13 @@ impl TensorMeta {
     }
 }
 
+/// `None` unless the tensor is dense.
+pub(super) fn storage(tensor: &Tensor) -> Option<WeakStorage> {
+    Info::of(tensor).filter(Info::is_strided).map(|_| WeakStorage::of(tensor))
+}
+
 /// Where an operand comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     Variable(usize),
     Input(usize),
@@ -55,6 +60,8 @@ pub(crate) struct Node {
     /// The shapes of its results.
     pub shapes: Vec<Dims>,
     pub multiplications: f64,
+    /// The operands that it writes.
+    pub(super) written: Vec<Source>,
     pub(super) grad_enabled: bool,
     pub(super) autocast: Kind,
     pub(super) scopes: Scopes,

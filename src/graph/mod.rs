@@ -1,7 +1,9 @@
-//! Traces a forward pass into a graph of calls, on fake tensors: no kernel runs, and the program's tensors stay untouched.
+//! Traces a forward pass into a graph of calls, on fake tensors: the program's tensors stay untouched, and kernels
+//! run only for a number that the step reads.
 
 mod calls;
 mod tracer;
+mod values;
 
 pub(crate) use calls::{Graph, Node, Source, TensorMeta};
 pub(crate) use tracer::{check_shapes_known, need_values, trace_function, trace_op, trace_step};

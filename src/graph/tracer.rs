@@ -3,21 +3,27 @@
 //! Any other call really runs, because a model may keep its result, as it does a table of positions.
 
 use std::cell::RefCell;
+use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
-use super::calls::{Graph, Input, Node, Source, TensorMeta};
+use super::calls::{Graph, Input, Node, Source, TensorMeta, storage};
+use super::values::RealValues;
 use crate::context::{self, Mode};
-use crate::ffi::autograd::grad_enabled;
+use crate::ffi::autograd::{attach, grad_enabled};
 use crate::ffi::devices::autocast_kind;
 use crate::ffi::{self, Info, Meter, Op, Value, Values, View, WeakStorage};
 use crate::scopes::Scopes;
 use crate::tensor::convert::placed;
-use crate::tensor::{Callee, RecordedCall, flatten};
+use crate::tensor::{Callee, RecordedCall, Shard, flatten};
 use crate::{Error, Result};
+
+const NO_VALUES: &CStr =
+    c"this tensor was made while a step was traced for a plan, and has no values; do not keep it or \
+    call backward, and read only single numbers that follow from no deferred variable";
 
 struct Tracing {
     meter: Meter,
@@ -35,8 +41,13 @@ struct Tracer {
     protected: FxHashMap<usize, (WeakStorage, Option<usize>)>,
     /// By its identity, each storage that a call has really made.
     real: FxHashMap<usize, WeakStorage>,
+    /// The earlier values of each tensor from before the step that a call has really written, with that tensor.
+    overwritten: Vec<(Tensor, Tensor)>,
     inputs: Vec<Input>,
     nodes: Vec<Node>,
+    /// `None` in a simulation, whose model has no values and is dropped with all that it has read.
+    values: Option<RealValues>,
+    has_read_deferred: bool,
 }
 
 struct Known {
@@ -51,14 +62,14 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
     if ffi::is_tracing() {
         return Err(Error::invalid(op, "it was called inside a step that is being traced"));
     }
-    let (mut tracer, metas) =
-        (Tracer::default(), variables.iter().map(|it| meta_of(op, it)).collect::<Result<Vec<_>>>()?);
-    let fakes = tracer.meter.run(|| metas.iter().map(TensorMeta::make).collect::<Result<Vec<_>>>())?;
-    for (index, (&tensor, fake)) in variables.iter().zip(&fakes).enumerate() {
-        tracer.learn(tensor, Source::Variable(index), fake);
-        for tensor in [tensor, &tensor.grad(), fake] {
+    let mut tracer = Tracer { values: (!ffi::is_fake_mode()).then(RealValues::default), ..Tracer::default() };
+    let (metas, mut fakes) = (variables.iter().map(|it| meta_of(op, it)).collect::<Result<Vec<_>>>()?, Vec::new());
+    for (index, (&tensor, meta)) in variables.iter().zip(&metas).enumerate() {
+        let fake = tracer.stand_in_for(tensor, meta, Source::Variable(index))?;
+        for tensor in [tensor, &tensor.grad(), &fake] {
             tracer.protect(tensor, None);
         }
+        fakes.push(fake);
     }
     // `set_data` is no op, so it cannot be traced, only undone.
     let plain = variables.iter().filter(|it| Info::of(it).is_some_and(|info| !info.is_wrapper()));
@@ -69,6 +80,7 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
         (loss, mode.tracer.take())
     };
     tracer.forbid_fakes();
+    tracer.undo_writes(variables)?;
     for (mut variable, before) in plain {
         if storage(&variable).map(|it| it.identity()) != storage(&before).map(|it| it.identity()) {
             variable.f_set_data(&before)?;
@@ -76,6 +88,9 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
     }
     // A panic may well have come of the shapes that zeros gave, so that error goes first.
     check_shapes_known(op, &tracer.meter)?;
+    if tracer.has_read_deferred {
+        return Err(reading_deferred(op));
+    }
     let loss = loss.unwrap_or_else(|panic| resume_unwind(panic));
     let reads_variables = tracer.nodes.iter().any(|it| it.variables().next().is_some());
     let Some(source) = tracer.find(&loss).filter(|_| reads_variables).map(|it| it.source) else {
@@ -110,9 +125,9 @@ fn lacking_values(op: &str, cause: &str) -> Error {
     Error::refused(op, reason, "Plan a step that does without it, or write the plan by hand")
 }
 
-/// `None` unless the tensor is dense.
-fn storage(tensor: &Tensor) -> Option<WeakStorage> {
-    Info::of(tensor).filter(Info::is_strided).map(|_| WeakStorage::of(tensor))
+fn reading_deferred(op: &str) -> Error {
+    let reason = "the step reads a number that follows from a deferred variable, and might keep a wrong one";
+    Error::refused(op, reason, "Call Workload::plan, which traces a model of its own, or plan a step without that read")
 }
 
 fn meta_of(op: &str, tensor: &Tensor) -> Result<TensorMeta> {
@@ -153,6 +168,24 @@ impl Tracer {
         self.known.extend(Info::of(tensor).map(|info| (info.identity(), known)));
     }
 
+    /// A new fake for a variable or an input.
+    ///
+    /// It needs a gradient if the tensor does. A step may ask that of its results, and TorchScript's executor specialises a module to
+    /// what it sees in its first run.
+    fn stand_in_for(&mut self, tensor: &Tensor, meta: &TensorMeta, source: Source) -> Result<Tensor> {
+        let mut fake = self.meter.run(|| meta.make())?;
+        if tensor.requires_grad() {
+            let leaf = Tensor::from(0.0).f_set_requires_grad(true)?;
+            let backward = |_: &_, _: &_, _: &_| Err(Error::invalid("backward", "the step is being traced for a plan"));
+            fake = tch::with_grad(|| attach(fake, &[&leaf], &[], backward))?;
+        }
+        self.learn(tensor, source, &fake);
+        if let Some(values) = &mut self.values {
+            values.add_original(source, tensor);
+        }
+        Ok(fake)
+    }
+
     /// A factory hands out an alias of its result, which counts as that result.
     fn find(&self, tensor: &Tensor) -> Option<&Known> {
         let info = Info::of(tensor)?;
@@ -174,22 +207,42 @@ impl Tracer {
 
     /// Makes it an error to use any tensor that was made in the step and lacks its values.
     fn forbid_fakes(&self) {
-        let why = c"this tensor was made while a step was traced for a plan, and has no values; do not keep it";
         for storage in self.known.values().filter_map(|it| storage(&it.fake)) {
-            storage.forbid(why);
+            storage.forbid(NO_VALUES);
         }
         for (identity, storage) in &self.real {
             if self.protected.contains_key(identity) {
-                storage.forbid(why);
+                storage.forbid(NO_VALUES);
             }
         }
+    }
+
+    /// Restores the tensors that have missed a write of fake values, as a running average has after its decay, and the variables' shards.
+    fn undo_writes(&self, variables: &[&Tensor]) -> Result<()> {
+        let local_storage = |tensor: &Tensor| storage(&Info::of(tensor)?.payload::<Shard>()?.local());
+        let shards =
+            Vec::from_iter(variables.iter().flat_map(|it| [local_storage(it), local_storage(&it.grad())]).flatten());
+        for (before, tensor) in self.overwritten.iter().rev() {
+            let identity = WeakStorage::of(tensor).identity();
+            if self.protected.contains_key(&identity) || shards.iter().any(|it| it.identity() == identity) {
+                tensor.shallow_clone().f_copy_(before)?;
+            }
+        }
+        Ok(())
     }
 
     fn call(&mut self, callee: Callee, arguments: &[Value]) -> Result<Values> {
         let operands =
             || arguments.iter().flat_map(Value::items).filter_map(Value::tensor).filter(|it| !it.info().is_number());
         if callee.op().is_none_or(|op| op.random) || operands().any(|it| self.needs_fake(&it)) {
-            return self.call_on_fakes(callee, arguments);
+            let results = self.call_on_fakes(callee, arguments)?;
+            return Ok(self.real_result(arguments, &results)?.map_or(results, |it| ffi::values([it])));
+        }
+        let parameters = callee.op().into_iter().flat_map(|op| &op.arguments);
+        for (argument, _) in arguments.iter().zip(parameters).filter(|(_, parameter)| parameter.written) {
+            for written in argument.items().iter().filter_map(Value::tensor) {
+                self.before_write(&written)?;
+            }
         }
         let results = callee.call(arguments.iter().cloned().collect())?;
         let read = Vec::from_iter(operands().filter_map(|it| Some(storage(&it)?.identity())));
@@ -198,14 +251,50 @@ impl Tracer {
         Ok(results)
     }
 
+    /// Call it before a tensor is really written. The inputs in its storage are new inputs to later calls.
+    fn before_write(&mut self, tensor: &Tensor) -> Result<()> {
+        let Some((values, written)) = self.values.as_mut().zip(storage(tensor)) else { return Ok(()) };
+        if !self.real.contains_key(&written.identity()) && ffi::placeholder(tensor).is_none() {
+            let alias = ffi::alias(tensor, None)?;
+            self.overwritten.push((ffi::eagerly(|| alias.copy()), alias));
+        }
+        for input in values.before_write(&written)? {
+            self.known.remove(&Info::of(&input).map_or(0, |it| it.identity()));
+        }
+        Ok(())
+    }
+
+    /// The true value of the last call's result, if the program is about to read it.
+    fn real_result(&mut self, arguments: &[Value], fakes: &[Value]) -> Result<Option<Value>> {
+        let Some(values) = self.values.as_mut().filter(|it| it.is_read(&self.nodes, arguments)) else {
+            return Ok(None);
+        };
+        let value = values.of_last(&self.nodes)?;
+        match (value.as_ref().and_then(Value::to_tensor), fakes[0].to_tensor()) {
+            (Some(real), Some(fake)) => {
+                self.learn(&real, Source::Result(self.nodes.len() - 1, 0), &fake);
+                self.protect(&real, None);
+            }
+            (_, None) if value.is_none() => {
+                self.has_read_deferred = true;
+                return Err(reading_deferred(self.nodes[self.nodes.len() - 1].call.callee.name()));
+            }
+            _ => {}
+        }
+        Ok(value)
+    }
+
     fn call_on_fakes(&mut self, callee: Callee, arguments: &[Value]) -> Result<Values> {
         let on_cpu = |it: &Value| if let View::Device(_) = it.view() { Value::cpu_device() } else { it.clone() };
         let (name, op, mut fakes) = (callee.name(), callee.op(), Vec::new());
+        let mut written = Vec::new();
         let call = RecordedCall::new(callee, &Vec::from_iter(arguments.iter().map(on_cpu)), |index, operand| {
-            if op.is_some_and(|op| op.arguments[index].written) {
+            let is_written = op.is_some_and(|op| op.arguments[index].written);
+            if is_written {
                 self.protect(operand, None);
             }
             let known = self.known_or_input(name, operand)?;
+            written.extend(is_written.then_some(known.source));
             fakes.push((known.source, Value::from(&known.fake)));
             Ok(known.source)
         })?;
@@ -213,13 +302,24 @@ impl Tracer {
             call,
             shapes: Vec::new(),
             multiplications: 0.0,
+            written,
             grad_enabled: grad_enabled(),
             autocast: autocast_kind(Device::Cpu).or(autocast_kind(Device::Cuda(0))).unwrap_or(Kind::Float),
             scopes: Scopes::current(),
         };
         let fake = |source| fakes.iter().find(|(other, _)| *other == source).map(|(_, it)| it.clone()).into();
         self.meter.usage().multiplications = 0.0;
-        let results = self.meter.run(|| node.run(fake))?;
+        // tch reads a tensor through its pointer, so only the kernels may have a fake's.
+        let operands = Vec::from_iter(fakes.iter().filter_map(|(_, it)| storage(&*it.tensor()?)));
+        operands.iter().for_each(WeakStorage::allow);
+        let results = ffi::with_cpu_generator(0, || self.meter.run(|| node.run(fake)));
+        if self.values.is_some() {
+            let made = results.iter().flat_map(|all| flatten(all)).filter_map(|it| storage(&*it.tensor()?));
+            for storage in made.chain(operands) {
+                storage.forbid(NO_VALUES);
+            }
+        }
+        let results = results?;
         node.multiplications = self.meter.usage().multiplications;
         for (index, result) in flatten(&results).iter().enumerate() {
             let Some(tensor) = result.to_tensor() else { continue };
@@ -237,8 +337,7 @@ impl Tracer {
             let cuts = placed
                 .iter()
                 .flat_map(|(mesh, layout, _)| layout.cuts().map(|(axis, cut)| (mesh.names()[axis].clone(), cut)));
-            let fake = self.meter.run(|| meta.make())?;
-            self.learn(tensor, Source::Input(self.inputs.len()), &fake);
+            drop(self.stand_in_for(tensor, &meta, Source::Input(self.inputs.len()))?);
             self.inputs.push(Input { meta, cuts: cuts.collect() });
         }
         Ok(self.find(tensor).expect("it has just been learnt"))

@@ -10,7 +10,7 @@ use tch::Device;
 
 use super::fake_backend::FakeBackend;
 use crate::comm::{Communicator, Endpoint, JobKind, Segment, Settings};
-use crate::ffi::Meter;
+use crate::ffi::{Meter, with_cpu_generator};
 use crate::graph::check_shapes_known;
 use crate::trace::Recorder;
 use crate::{Error, Mesh, Result, World, context, dispatch, launch};
@@ -28,7 +28,7 @@ pub(super) fn ranks_of(op: &str, sizes: impl IntoIterator<Item = usize>) -> Resu
 }
 
 /// Runs `f` in fake mode, as this rank of a mesh with these axes. `f` gets a thread of its own, and so none of the
-/// caller's scopes.
+/// caller's scopes, and a generator of its own.
 pub(super) fn simulate_rank<T: Send>(
     op: &str,
     axes: &[(&str, usize)],
@@ -57,11 +57,14 @@ pub(super) fn simulate_rank<T: Send>(
         let communicator =
             Communicator { rank, size, settings, recorder, endpoint, network: Some(Arc::new(FakeBackend)) };
         let world = context::enter(World::new(communicator, 0));
-        let result = meter.run(|| f(&world.mesh(axes)?, &meter));
+        let result = with_cpu_generator(0, || meter.run(|| f(&world.mesh(axes)?, &meter)));
         dispatch::forget();
         result
     };
     let outcome = std::thread::scope(|scope| scope.spawn(|| launch::quietly(run)).join());
+    for storage in &meter.usage().results {
+        storage.forbid(c"this tensor was made by the model of a Workload, and has no values; do not keep it");
+    }
     check_shapes_known(op, &meter)?;
     outcome.unwrap_or_else(|panic| Err(Error::invalid(op, format!("the step panicked: {}", launch::cause_of(&*panic)))))
 }

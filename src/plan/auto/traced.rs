@@ -16,9 +16,11 @@ impl Plan {
     /// Finds a tensor-parallel plan along `axis` for the step whose forward pass is `loss`.
     ///
     /// It calls `loss` once, and every tensor that is computed from the variables is then fake: it has a shape but no
-    /// values. So nothing is computed, drawn or written, and a [`deferred`](crate::deferred) model stays deferred. The
-    /// call does not communicate, and every rank gets the same plan. An op whose shapes depend on values is an error
-    /// that names the op. Print the plan to get it as Rust.
+    /// values. So nothing is drawn or written, and a [`deferred`](crate::deferred) model stays deferred. Every rank gets
+    /// the same plan. An op whose shapes depend on values is an error that names the op. Print the plan to get it as Rust.
+    ///
+    /// The call computes and communicates only if `loss` reads a number. That number is real: the calls before it run on
+    /// the CPU, on whole copies of their operands. It is an error if the number follows from a deferred variable.
     ///
     /// ```
     /// use tch::{Device, Tensor, kind::FLOAT_CPU, nn};

@@ -47,7 +47,7 @@ pub struct Workload<'a> {
 impl<'a> Workload<'a> {
     /// `batch` has the shape and the dtype of each tensor of a whole step, over all ranks. They agree in dim 0, which counts the
     /// samples. `model` makes the variables, and returns the function from a micro-batch to its loss. It runs several times, on
-    /// other threads, inside [`deferred`](crate::deferred).
+    /// other threads, inside [`deferred`](crate::deferred). Its tensors hold zeros, and using one afterwards is an error.
     pub fn new<L: Fn(&[Tensor]) -> Tensor + 'a>(
         batch: &[(&[i64], Kind)],
         model: impl Fn(&nn::Path) -> L + Sync + 'a,
