@@ -24,6 +24,7 @@ mod scopes;
 mod semantics;
 mod stages;
 mod support;
+mod tracing;
 mod training;
 mod variables;
 mod writers;
