@@ -2,10 +2,11 @@
 
 use tch::Tensor;
 
-use crate::layout::Axes;
+use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
+use crate::parallel::recompute;
 use crate::tensor::convert::{self, placed, required};
-use crate::tensor::local::{all_values, as_asked, check_not_reduced, own_part, watch_replicas};
+use crate::tensor::local::{self, all_values, as_asked, check_not_reduced, watch_replicas};
 use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
@@ -76,6 +77,12 @@ pub(super) fn require_plain(op: &str, tensor: &Tensor) -> Result<()> {
         )),
         None => Ok(()),
     }
+}
+
+/// As [`local::own_part`], after telling the regions that the program may write the tensor.
+pub(super) fn own_part(tensor: &Tensor, grad: Option<Layout>) -> Result<Tensor> {
+    recompute::before_local_access(tensor);
+    local::own_part(tensor, grad)
 }
 
 /// `label` says what `local` was computed from.

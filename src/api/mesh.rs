@@ -2,10 +2,10 @@
 
 use tch::Tensor;
 
-use super::dtensor::{from_local, require_plain};
+use super::dtensor::{from_local, own_part, require_plain};
 use crate::layout::Part;
 use crate::parallel::recompute;
-use crate::tensor::local::{as_asked, own_part};
+use crate::tensor::local::as_asked;
 use crate::tensor::{Sharded, convert, label_of, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};

@@ -26,6 +26,7 @@ mod scopes;
 mod semantics;
 mod stages;
 mod support;
+mod tracing;
 mod training;
 mod training_loops;
 mod variables;
