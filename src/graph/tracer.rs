@@ -48,7 +48,14 @@ struct Tracer {
     /// `None` in a simulation, whose model has no values and is dropped with all that it has read.
     values: Option<RealValues>,
     has_read_deferred: bool,
+    /// By the identities of its storage and of its fake's, the index and the size of each trainable variable that no call has used yet.
+    unused: FxHashMap<usize, (usize, usize)>,
+    /// The op with which the step has initialised such a variable.
+    initialiser: Option<&'static str>,
 }
+
+/// The ops that give a tensor values that do not depend on those it had.
+const INITIALISERS: [&str; 5] = ["copy_", "fill_", "zero_", "normal_", "uniform_"];
 
 struct Known {
     source: Source,
@@ -68,6 +75,9 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
         let fake = tracer.stand_in_for(tensor, meta, Source::Variable(index))?;
         for tensor in [tensor, &tensor.grad(), &fake] {
             tracer.protect(tensor, None);
+        }
+        for storage in [tensor, &fake].into_iter().filter_map(storage).filter(|_| tensor.requires_grad()) {
+            tracer.unused.insert(storage.identity(), (index, tensor.numel()));
         }
         fakes.push(fake);
     }
@@ -90,6 +100,12 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
     check_shapes_known(op, &tracer.meter)?;
     if tracer.has_read_deferred {
         return Err(reading_deferred(op));
+    }
+    // The write is lost, and the flag that keeps it from being made again is not. A simulation drops its model.
+    if let Some(initialiser) = tracer.initialiser.filter(|_| tracer.values.is_some()) {
+        let reason =
+            format!("the step initialises a trainable variable with {initialiser}, and a traced step writes to none");
+        return Err(Error::refused(op, reason, "Run the step that initialises it before this call"));
     }
     let loss = loss.unwrap_or_else(|panic| resume_unwind(panic));
     let reads_variables = tracer.nodes.iter().any(|it| it.variables().next().is_some());
@@ -293,6 +309,9 @@ impl Tracer {
             if is_written {
                 self.protect(operand, None);
             }
+            if op.is_none_or(|op| !op.view) {
+                self.note_use(name, operand, is_written);
+            }
             let known = self.known_or_input(name, operand)?;
             written.extend(is_written.then_some(known.source));
             fakes.push((known.source, Value::from(&known.fake)));
@@ -329,6 +348,14 @@ impl Tracer {
         }
         self.nodes.push(node);
         Ok(results)
+    }
+
+    fn note_use(&mut self, op: &'static str, operand: &Tensor, is_written: bool) {
+        let Some(&(variable, size)) = storage(operand).and_then(|it| self.unused.get(&it.identity())) else { return };
+        self.unused.retain(|_, (other, _)| *other != variable);
+        if is_written && INITIALISERS.contains(&op) && operand.numel() == size {
+            self.initialiser = Some(op);
+        }
     }
 
     fn known_or_input(&mut self, op: &str, tensor: &Tensor) -> Result<&Known> {

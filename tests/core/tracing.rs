@@ -144,3 +144,24 @@ fn a_workload_leaves_the_programs_tensors_alone_and_its_own_cannot_be_used() {
     assert_fails(table.get().unwrap().lock().unwrap().f_sum(None), &["Workload", "has no values"]);
     assert_eq!(*count.lock().unwrap(), Tensor::zeros([1], FLOAT_CPU));
 }
+
+#[test]
+fn a_step_that_initialises_a_variable_is_refused_and_one_that_updates_it_is_not() {
+    on_mesh(&[2], |mesh| {
+        let vs = nn::VarStore::new(Device::Cpu);
+        let [w, shift] =
+            [("w", &[4, 4][..]), ("shift", &[4])].map(|(name, shape)| vs.root().add(name, values(shape, 1), true));
+        let plan = |write: &dyn Fn(&Tensor)| {
+            Plan::auto("a", &vs, mesh, || {
+                let hidden = values(&[3, 4], 2).mm(&w);
+                tch::no_grad(|| write(&hidden));
+                (hidden + &shift).sum(None)
+            })
+        };
+        assert_fails(plan(&|hidden| shift.shallow_clone().copy_(&hidden.get(0))), &["initialises", "copy_"]);
+        assert_fails(plan(&|_| drop(shift.data().zero_())), &["initialises", "zero_"]);
+        drop(plan(&|_| shift.shallow_clone().copy_(&shift.clamp(-1, 1))).unwrap());
+        drop(plan(&|_| drop(shift.get(0).zero_())).unwrap());
+        assert_same(&shift, &values(&[4], 1), "the variable");
+    });
+}
