@@ -27,7 +27,8 @@ use crate::{Error, Result};
 ///
 /// Every rank calls this, and holds only its own slices. Variables keep their dtype, device and layout, and the
 /// optimizer its settings. A missing name, a wrong shape or a damaged file fails on every rank before anything changes.
-/// [`Load`] has the options.
+/// With an optimizer it also restores the random stream of DTensors; without one, only if that repeats no draw and undoes no
+/// seed. [`Load`] has the options.
 pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut AdamW>) -> Result<u64> {
     Ok(Load::new().store("", vs, optimizer).read(folder)?.step)
 }
@@ -112,7 +113,7 @@ impl<'a> Load<'a> {
         let (index, sources, values) = chosen.ranks.agree(folder, prepare())?;
         expect_one_checkpoint(&chosen.ranks, &index, folder)?;
         chosen.ranks.agree(folder, self.fill(&chosen, &sources))?;
-        chosen.ranks.set_random(index.random);
+        chosen.ranks.set_random(index.random, self.stores.iter().any(|it| it.optimizer.is_some()));
         Ok(Loaded {
             step: index.step,
             unmatched: self.unmatched(&chosen, &sources, &index),

@@ -111,13 +111,17 @@ impl Ranks {
     }
 
     pub fn random(&self) -> Option<Random> {
-        let Stream { seed, offset } = *self.0.as_ref()?.stream().lock();
+        let Stream { seed, offset, .. } = *self.0.as_ref()?.stream().lock();
         Some(Random { seed, offset })
     }
 
-    pub fn set_random(&self, random: Option<Random>) {
-        if let (Some(world), Some(Random { seed, offset })) = (&self.0, random) {
-            *world.stream().lock() = Stream { seed, offset };
+    /// Moves the random stream to a saved position. A load of weights alone may be of a teacher, so it moves only a stream
+    /// that nothing depends on yet.
+    pub fn set_random(&self, random: Option<Random>, has_optimizer: bool) {
+        let (Some(world), Some(Random { seed, offset })) = (&self.0, random) else { return };
+        let mut stream = world.stream().lock();
+        if has_optimizer || stream.can_continue(seed) {
+            (stream.seed, stream.offset) = (seed, offset);
         }
     }
 }

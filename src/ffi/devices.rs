@@ -16,6 +16,7 @@ unsafe extern "C" {
     safe fn dt_set_gpu(gpu: c_int) -> bool;
     safe fn dt_gpu_memory(gpu: c_int, bytes: &mut usize) -> bool;
     safe fn dt_release_gpu_memory() -> bool;
+    safe fn dt_observe_seeds(observer: extern "C" fn(u64));
     safe fn dt_use_own_generator(on: bool);
     safe fn dt_use_autograd_threads(on: bool) -> bool;
     safe fn dt_autocast_dtype(gpu: c_int) -> c_int;
@@ -54,6 +55,11 @@ pub(crate) fn release_gpu_memory(device: Device) {
     if device.is_cuda() {
         dt_release_gpu_memory();
     }
+}
+
+/// Has each thread that seeds one of libtorch's default generators call `observer`, which must not use that generator.
+pub(crate) fn observe_seeds(observer: extern "C" fn(u64)) {
+    dt_observe_seeds(observer);
 }
 
 /// Runs `f` with a CPU generator that no other thread seeds or draws from, in place of libtorch's default one.

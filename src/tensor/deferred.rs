@@ -4,9 +4,9 @@
 //! op makes the tensor real first.
 
 use std::any::Any;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tch::{Device, Kind, Tensor};
@@ -19,7 +19,7 @@ use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
 use crate::mesh::Stream;
 use crate::trace::{Label, Name};
-use crate::{Mesh, Result};
+use crate::{Mesh, Result, World};
 
 struct Deferring;
 
@@ -47,6 +47,8 @@ struct Instruction {
     seed: Option<u64>,
     /// Whether the seed has been used, so that all tensors which share the instruction must use it.
     seeded: AtomicBool,
+    /// Where in the world's stream a random op draws for a placed tensor. It is set at the call, or outside a job by the plan.
+    position: OnceLock<Stream>,
 }
 
 #[derive(Clone)]
@@ -65,8 +67,6 @@ pub(crate) struct Place {
     pub layout: Layout,
     pub fsdp_axes: Axes,
     variable: String,
-    /// The start of the part of the world's random stream that is set aside for the variable.
-    stream: Stream,
 }
 
 /// The payload of a deferred tensor.
@@ -84,7 +84,7 @@ impl Placeholder for Deferred {
 
     /// A DTensor if it has been placed, else a plain tensor. It never communicates.
     fn real(&self, shape: &[i64]) -> Result<Value> {
-        self.made_by(|recipe| recipe.follow(shape))
+        self.made_by(|recipe| recipe.run(shape))
     }
 }
 
@@ -119,7 +119,19 @@ fn instruction(op: &'static Op, arguments: &[Value]) -> Result<Arc<Instruction>>
     let draw = || Tensor::f_randint(i64::MAX, [1], (Kind::Int64, Device::Cpu))?.f_int64_value(&[0]);
     let seed = if op.random { Some(draw()? as u64) } else { None };
     let call = RecordedCall::new(Callee::Op(op), arguments, |_, _| Ok(()))?;
-    Ok(Arc::new(Instruction { call, seed, seeded: false.into() }))
+    let instruction = Instruction { call, seed, seeded: false.into(), position: OnceLock::new() };
+    if let Some(world) = World::of_this_thread() {
+        instruction.reserve_draw(&world);
+    }
+    Ok(Arc::new(instruction))
+}
+
+impl Instruction {
+    fn reserve_draw(&self, world: &World) {
+        if self.seed.is_some() {
+            self.position.get_or_init(|| world.stream().lock().reserve());
+        }
+    }
 }
 
 /// The deferred result of a factory's call, if it can wait.
@@ -190,14 +202,10 @@ pub(crate) fn place(tensor: &Tensor, variable: &str, mesh: &Mesh, layout: &Layou
     if recipe.result.is_some() || shared && recipe.place.is_none() {
         return false;
     }
-    let stream = recipe.place.as_ref().map(|place| place.stream).unwrap_or_else(|| {
-        let mut stream = mesh.world().stream().lock();
-        let start = *stream;
-        stream.offset += recipe.instructions.iter().filter(|instruction| instruction.seed.is_some()).count() as u64;
-        start
-    });
-    recipe.place =
-        Some(Place { mesh: mesh.clone(), layout: layout.clone(), fsdp_axes, variable: variable.into(), stream });
+    for instruction in &recipe.instructions {
+        instruction.reserve_draw(mesh.world());
+    }
+    recipe.place = Some(Place { mesh: mesh.clone(), layout: layout.clone(), fsdp_axes, variable: variable.into() });
     true
 }
 
@@ -221,23 +229,20 @@ impl Recipe {
         Ok(Sharded::new(&local, mesh, layout, &order, *fsdp_axes, &label)?.into_tensor().into())
     }
 
-    fn follow(&self, shape: &[i64]) -> Result<Value> {
-        match &self.place {
-            Some(Place { mesh, stream, .. }) => mesh.world().with_stream(*stream, || self.run(shape)),
-            None => self.run(shape),
-        }
-    }
-
     fn run(&self, shape: &[i64]) -> Result<Value> {
         let mut tensor = self.empty(&self.start, shape)?;
-        for Instruction { call, seed, seeded } in self.instructions.iter().map(|it| &**it) {
+        for Instruction { call, seed, seeded, position } in self.instructions.iter().map(|it| &**it) {
             let mut arguments = call.arguments(|()| Ok(tensor.clone()))?;
             let generator = call.callee.op().and_then(|op| op.arguments.iter().position(|it| it.ty == Type::Generator));
             if let (Some(index), Some(seed), None) = (generator, seed, &self.place) {
                 seeded.store(true, Relaxed);
                 arguments[index] = Value::generator(&tensor.to_tensor().unwrap_or_default(), *seed)?;
             }
-            tensor = call.callee.call(arguments)?.remove(0);
+            let results = match (&self.place, position.get()) {
+                (Some(place), Some(&at)) => place.mesh.world().with_stream(at, || call.callee.call(arguments)),
+                _ => call.callee.call(arguments),
+            };
+            tensor = results?.remove(0);
         }
         Ok(tensor)
     }

@@ -9,6 +9,9 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
+#include <torch/cuda.h>
+
+#include <atomic>
 
 using namespace dtensor;
 
@@ -30,6 +33,12 @@ namespace {
 // Rust gives a GPU's index, or -1 for the CPU.
 c10::Device device(int gpu) { return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu); }
 
+std::atomic<void (*)(uint64_t)> seed_observer;
+
+void report_seed(uint64_t seed) {
+  if (auto* observer = seed_observer.load()) observer(seed);
+}
+
 }  // namespace
 
 // libtorch finds its default generator through this function, which the program's definition replaces.
@@ -39,7 +48,28 @@ const at::Generator& at::detail::getDefaultCPUGenerator() {
   return objects && objects->generator.defined() ? objects->generator : original();
 }
 
+// `tch::manual_seed` ends in the method with this symbol. Defining it by its C++ name would define the class's vtable too.
+void seed_cpu_generator(at::CPUGeneratorImpl* generator, uint64_t seed) __asm__("_ZN2at16CPUGeneratorImpl16set_current_seedEm");
+void seed_cpu_generator(at::CPUGeneratorImpl* generator, uint64_t seed) {
+  static auto* const original = shadowed<void(at::CPUGeneratorImpl*, uint64_t)>("_ZN2at16CPUGeneratorImpl16set_current_seedEm");
+  original(generator, seed);
+  if (generator == at::detail::getDefaultCPUGenerator().unsafeGetGeneratorImpl()) report_seed(seed);
+}
+
+// tch's `Cuda::manual_seed` and `Cuda::manual_seed_all`, which do nothing without a GPU.
+void torch::cuda::manual_seed(uint64_t seed) {
+  shadowed<void(uint64_t)>("_ZN5torch4cuda11manual_seedEm")(seed);
+  if (is_available()) report_seed(seed);
+}
+
+void torch::cuda::manual_seed_all(uint64_t seed) {
+  shadowed<void(uint64_t)>("_ZN5torch4cuda15manual_seed_allEm")(seed);
+  if (is_available()) report_seed(seed);
+}
+
 extern "C" {
+
+void dt_observe_seeds(void (*observer)(uint64_t)) noexcept { seed_observer = observer; }
 
 void dt_use_own_generator(bool on) noexcept { thread_objects().generator = on ? at::detail::createCPUGenerator() : at::Generator(); }
 
