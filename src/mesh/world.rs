@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use tch::Device;
 
 use super::grid::Grid;
-use super::random::{Stream, split_mix};
+use super::random::{self, Stream, StreamState};
 use crate::comm::{Communicator, Group, JobKind, RankStop};
 use crate::context::{self, Mode};
 use crate::divergence::{InputLog, Replicas};
@@ -38,11 +38,22 @@ pub(super) struct RankState {
 /// The thread that runs a rank's function is in this mode.
 impl Mode for World {}
 
+/// A rank's own thread restarts the stream at once, since it may hand its next draw to another thread.
+extern "C" fn on_seed(seed: u64) {
+    random::note_seed(seed);
+    if let Some(world) = World::of_this_thread() {
+        random::follow_seed(&world.0.stream);
+    }
+}
+
 impl World {
     pub(crate) fn new(communicator: Communicator, seed: u64) -> Self {
         let inputs = Arc::new(InputLog::new(communicator.settings.compare));
         let group = communicator.group("world", (0..communicator.size).collect(), &inputs);
-        let stream = Mutex::new(Stream { seed, offset: 0 });
+        // A seed from before the job has already gone into `seed`.
+        random::take_seed();
+        devices::observe_seeds(on_seed);
+        let stream = Mutex::new(Stream { seed, offset: 0, state: StreamState::Untouched });
         let (meshes, replicas, post_counts, lock, gpu_memory, stop, kept_alive) = Default::default();
         Self(Arc::new(RankState {
             communicator,
@@ -79,12 +90,13 @@ impl World {
         self.0.communicator.settings.device
     }
 
-    /// Restarts the stream that random ops on DTensors draw from, and seeds tch. All ranks must give the same seed.
+    /// Seeds tch and restarts the stream that random ops on DTensors draw from, as [`tch::manual_seed`] does inside a job. All
+    /// ranks must give the same seed.
     ///
     /// The ranks of [`simulate`](crate::simulate) share tch's generator, so their random *plain* tensors differ.
     pub fn manual_seed(&self, seed: u64) {
-        *self.stream().lock() = Stream { seed, offset: 0 };
         tch::manual_seed(seed as i64);
+        random::follow_seed(&self.0.stream);
     }
 
     /// Waits until every rank has called it.
@@ -157,6 +169,7 @@ impl World {
     }
 
     pub(crate) fn stream(&self) -> &Mutex<Stream> {
+        random::follow_seed(&self.0.stream);
         &self.0.stream
     }
 
@@ -169,9 +182,7 @@ impl World {
 
     /// The next key of the random stream, which is the same on every rank. It becomes part of the fingerprint in `label`.
     pub(crate) fn next_key(&self, label: &mut Label) -> u64 {
-        let mut stream = self.stream().lock();
-        stream.offset += 1;
-        let key = split_mix(split_mix(stream.seed, 0), stream.offset);
+        let key = self.stream().lock().draw();
         label.fingerprint = self.inputs().with_draw(label.fingerprint, key);
         key
     }
