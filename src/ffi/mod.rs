@@ -15,6 +15,7 @@ mod keys;
 mod op;
 mod printing;
 mod saved;
+mod snapshot;
 mod store;
 mod sys;
 mod threads;
@@ -37,6 +38,7 @@ pub(crate) use keys::{
 pub(crate) use op::{Op, Parameter, Type};
 pub(crate) use printing::is_printing;
 pub(crate) use saved::{Saved, install_saver};
+pub(crate) use snapshot::Snapshot;
 pub(crate) use store::KeyValue;
 pub(crate) use sys::Value;
 pub(crate) use threads::parallel_for;

@@ -1,17 +1,19 @@
 //! What becomes of the other tensors that share a variable's memory when a plan places that variable.
 //!
 //! A variable whose shards stay where they are keeps its memory, so its aliases go on following it. Any other gets new
-//! memory. Its aliases keep the old values, which are right until the variable is written, and are an error from then on.
+//! memory. Its aliases keep the old values, which are right until either side is written. From then on, reading the other side is
+//! an error.
 
 use std::ffi::CString;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
-use crate::ffi::{self, Geometry, Info, WeakStorage};
+use crate::ffi::{self, Geometry, Info, Snapshot, WeakStorage};
 use crate::layout::Layout;
-use crate::tensor::{Memory, Sharded};
+use crate::tensor::{Memory, OldAliases, Sharded};
 use crate::{Error, Result};
 
 /// A variable, and the layout that a plan gives it.
@@ -86,42 +88,85 @@ fn overlap(a: &Geometry, b: &Geometry) -> Result<bool> {
     Ok(view(b)?.f_any()?.f_int64_value(&[])? != 0)
 }
 
-/// The memory that a variable is about to leave. This does not keep it alive.
+const REMEDY: &str = "take views of a variable after Plan::apply or in forward, and make variables of copies";
+
+/// The memory that a variable or its gradient is about to leave.
 pub(super) struct Vacated {
+    name: String,
+    /// The tensor's own storage, and then that of its local tensor.
     storages: Vec<WeakStorage>,
-    memory: Option<Arc<Memory>>,
+    /// A DTensor's memory, and how often that had been written.
+    memory: Option<(Arc<Memory>, u64)>,
+    /// Whether plain tensors can write the first storage.
+    is_open: bool,
+    snapshot: Mutex<Option<Snapshot>>,
 }
 
 impl Vacated {
-    pub(super) fn by(tensor: &Tensor) -> Result<Self> {
+    pub(super) fn by(tensor: &Tensor, name: String) -> Result<Self> {
         let shard = Sharded::of(tensor)?.map(|sharded| sharded.shard);
         let own = Info::of(tensor).filter(Info::is_strided).map(|_| WeakStorage::of(tensor));
+        let is_open = own.is_some() && shard.as_ref().is_none_or(|it| it.buffer.is_none()) && !ffi::is_fake_mode();
         let storages = own.into_iter().chain(shard.as_ref().map(|shard| WeakStorage::of(&shard.local()))).collect();
-        Ok(Self { storages, memory: shard.map(|shard| shard.memory) })
+        let memory = shard.map(|shard| (shard.memory.clone(), shard.memory.writes()));
+        Ok(Self { name, storages, memory, is_open, snapshot: Mutex::default() })
+    }
+}
+
+/// Ties each new memory to the tensors that still hold what it has replaced. Call it once all variables have moved, since
+/// they may have been each other's aliases.
+pub(super) fn guard(moves: Vec<(Vacated, Arc<Memory>)>) -> Result<()> {
+    // Two snapshots of one storage would keep each other alive.
+    let mut by_storage = FxHashMap::<usize, Arc<Vacated>>::default();
+    for (vacated, new) in moves {
+        for earlier in vacated.memory.iter().flat_map(|(old, _)| old.old_aliases()) {
+            new.add_old_aliases(earlier);
+        }
+        if !vacated.storages.iter().any(WeakStorage::is_held) {
+            continue;
+        }
+        let storage = vacated.storages[0].identity();
+        if let Some(same) = by_storage.get(&storage) {
+            new.add_old_aliases(same.clone());
+        } else if vacated.is_open {
+            *vacated.snapshot.lock() = Snapshot::of(&vacated.storages[0])?;
+        }
+        let vacated = Arc::new(vacated);
+        by_storage.entry(storage).or_insert_with(|| vacated.clone());
+        new.add_old_aliases(vacated);
+    }
+    Ok(())
+}
+
+impl OldAliases for Vacated {
+    fn check(&self) -> Result<bool, String> {
+        let mut snapshot = self.snapshot.lock();
+        let is_written = self.memory.as_ref().is_some_and(|(memory, writes)| memory.writes() != *writes);
+        // Bytes that a write to another store's variable has made unreadable cannot be written either.
+        if is_written || snapshot.as_mut().is_some_and(|it| it.has_changed().unwrap_or(false)) {
+            return Err(format!(
+                "a tensor that shared memory with {} until a plan sharded that was written afterwards, and the write is \
+                 lost; {REMEDY}",
+                self.name
+            ));
+        }
+        snapshot.take_if(|it| !it.is_shared());
+        Ok(self.storages.iter().any(WeakStorage::is_held))
     }
 
-    /// Makes the tensors that still hold the memory an error, from the next write to the `variable` of this `name`.
-    pub(super) fn guard(self, name: &str, variable: &Memory) {
-        let earlier = [self.memory.as_deref().and_then(Memory::take_on_write), variable.take_on_write()];
-        if earlier.iter().all(Option::is_none) && !self.storages.iter().any(WeakStorage::is_held) {
-            return;
-        }
+    fn retire(&self) {
         let why = format!(
-            "this tensor shared memory with the variable {name:?} until a plan sharded that, and has missed its updates \
-             since; take views of a variable after Plan::apply or in forward, and make variables of copies"
+            "this tensor shared memory with {} until a plan sharded that, and has missed its updates since; {REMEDY}",
+            self.name
         );
-        variable.on_write(Box::new(move || {
-            for action in earlier.into_iter().flatten() {
-                action();
-            }
-            let text = CString::new(why.clone()).unwrap_or_default();
-            for storage in &self.storages {
-                storage.forbid(&text);
-            }
-            // A rank that holds none of the memory reads no storage, and must fail too.
-            if let Some(memory) = self.memory {
-                memory.retire(why);
-            }
-        }));
+        let text = CString::new(why.clone()).unwrap_or_default();
+        for storage in &self.storages {
+            storage.forbid(&text);
+        }
+        self.snapshot.lock().take();
+        // A rank that holds none of the memory reads no storage, and must fail too.
+        if let Some((memory, _)) = &self.memory {
+            memory.retire(why);
+        }
     }
 }

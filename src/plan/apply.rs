@@ -13,9 +13,9 @@ use super::layers::{layer_within, layers_of, named_layers};
 use crate::ffi::{Exclusive, autograd};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
-use crate::parallel::gradients::shard_gradient;
+use crate::parallel::gradients::{placed_like, shard_gradient};
 use crate::parallel::{fsdp, recompute};
-use crate::tensor::{Sharded, Sharding, VariableInfo, convert, deferred, dtype_name};
+use crate::tensor::{Memory, Sharded, Sharding, VariableInfo, convert, deferred, dtype_name};
 use crate::trace::{Label, Name};
 use crate::variable::Variable;
 use crate::{Error, Mesh, Result, dispatch};
@@ -32,11 +32,11 @@ struct Change {
 impl Plan {
     /// Turns every variable of `vs` into a DTensor in place, so the layers that hold them follow.
     ///
-    /// Every rank must call it, before an optimizer has taken a step. Gradients are dropped. A mistake in the plan, such
-    /// as a glob that matches nothing, leaves the variables as they were.
+    /// Every rank must call it. Gradients move with their variables. A mistake in the plan, such as a glob that matches
+    /// nothing, leaves the variables as they were.
     ///
     /// A view of a variable from before the plan follows it only if the variable stays replicated. If it is sharded, using
-    /// such a view after the variable has changed is an error.
+    /// either of the two after the other has changed is an error.
     pub fn apply(&self, vs: &mut VarStore, mesh: &Mesh) -> Result<()> {
         dispatch::install()?;
         let variables = Variable::all(&vs.variables_);
@@ -48,6 +48,7 @@ impl Plan {
         let placed = both().map(|(it, change)| Placed { name: it.name(), tensor: &it.tensor, layout: &change.layout });
         let destinations = aliases::destinations(&Vec::from_iter(placed), mesh.device())?;
         let (_guard, exclusive) = (tch::no_grad_guard(), Exclusive::variables(vs));
+        let mut moves = Vec::new();
         for ((variable, change), destination) in both().zip(destinations) {
             let (tensor, info) = (&variable.tensor, info_of(variable)?);
             if change.layer.is_some() {
@@ -56,19 +57,18 @@ impl Plan {
             if deferred::place(tensor, variable.name(), mesh, &change.layout, change.fsdp_axes) {
                 continue;
             }
-            let vacated = if destination == Destination::Same { None } else { Some(Vacated::by(tensor)?) };
+            let name = format!("the variable {:?}", variable.name());
+            let vacated = if destination == Destination::Same { None } else { Some(Vacated::by(tensor, name)?) };
             let sharded = match destination {
                 Destination::SharedWith(other) => convert::required(&variables[other].tensor, "Plan")?,
                 _ => change.place(variable, mesh, destination == Destination::Same)?,
             };
             sharded.assign_to(variable.name());
-            let memory = sharded.shard.memory.clone();
-            exclusive.adopt(tensor, &sharded.into_tensor())?;
-            autograd::set_grad(tensor, None);
-            if let Some(vacated) = vacated {
-                vacated.guard(variable.name(), &memory);
-            }
+            moves.extend(vacated.map(|it| (it, sharded.shard.memory.clone())));
+            exclusive.adopt(tensor, &sharded.clone().into_tensor())?;
+            moves.extend(move_gradient(variable, &sharded)?);
         }
+        aliases::guard(moves)?;
         if !self.recomputed.is_empty() {
             let recomputed =
                 Vec::from_iter(both().map(|(it, change)| Some(layer_within(change.recomputed.as_ref()?, it))));
@@ -185,6 +185,28 @@ fn info_of(variable: &Variable) -> Result<Arc<VariableInfo>> {
     }
     shard_gradient(&variable.tensor)?;
     VariableInfo::attach(&variable.tensor)
+}
+
+/// Places the gradient that a variable may already have as the variable now is. Returns what a gradient that has moved has left,
+/// and its new memory.
+fn move_gradient(variable: &Variable, placed: &Sharded) -> Result<Option<(Vacated, Arc<Memory>)>> {
+    let old = variable.tensor.grad();
+    if !old.defined() {
+        return Ok(None);
+    }
+    let vacated = Vacated::by(&old, format!("the gradient of {:?}", variable.name()))?;
+    let mut gradient = old.shallow_clone();
+    let before = Sharded::of(&old)?.map(|it| it.shard.memory);
+    if before.is_none() {
+        // It belongs to rank 0's values, as the variable now does.
+        let (name, layout) = (Name::variable(variable.name()).gradient(), |_: &[i64]| Ok(placed.layout()));
+        let (label, dense) = (Label::new("distribute", name, placed.fingerprint()), old.f_to_dense(None, false)?);
+        gradient = convert::distribute(&label, &dense, placed.mesh(), layout, Axes::NONE, false)?.into_tensor();
+    }
+    let gradient = placed_like(placed, &gradient)?;
+    autograd::set_grad(&variable.tensor, Some(&gradient));
+    let memory = convert::required(&gradient, "Plan")?.shard.memory;
+    Ok((!before.is_some_and(|it| Arc::ptr_eq(&it, &memory))).then_some((vacated, memory)))
 }
 
 impl Change {

@@ -38,12 +38,21 @@ pub(crate) struct Memory {
     pub history: History,
 }
 
+/// The tensors that shared a variable's memory until the variable moved. They have its values until either side is written.
+pub(crate) trait OldAliases: Send + Sync {
+    /// Whether any of them is left. If one has been written, the error says why the variable can no longer be read.
+    fn check(&self) -> Result<bool, String>;
+
+    /// Makes reading them an error, since the variable has been written.
+    fn retire(&self);
+}
+
 /// What few memories have.
 #[derive(Default)]
 struct Details {
     range: Option<[i64; 2]>,
     retired: Option<String>,
-    on_write: Option<Box<dyn FnOnce() + Send>>,
+    old_aliases: Vec<Arc<dyn OldAliases>>,
     /// By its identity, the counter of each DTensor whose local tensor the program has had.
     counters: Vec<(usize, VersionCounter)>,
     /// The writes of the counters that are no longer followed.
@@ -98,7 +107,7 @@ impl Memory {
         self.holds_variable.store(true, Relaxed);
     }
 
-    /// Whether it has a [range](Self::range) or is [retired](Self::retire).
+    /// Whether it has a [range](Self::range) or [old aliases](OldAliases), or is [retired](Self::retire).
     #[inline]
     pub(crate) fn affects_reads(&self) -> bool {
         self.affects_reads.load(Relaxed)
@@ -126,17 +135,36 @@ impl Memory {
 
     #[inline]
     pub(crate) fn why_retired(&self) -> Option<String> {
-        if self.affects_reads() { self.with_details(|details| details.retired.clone()) } else { None }
+        if self.affects_reads() { self.check_details() } else { None }
     }
 
-    /// Has `action` run when the memory is next written.
-    pub(crate) fn on_write(&self, action: Box<dyn FnOnce() + Send>) {
-        self.with_details(|details| details.on_write = Some(action));
+    #[cold]
+    fn check_details(&self) -> Option<String> {
+        // A check may run ops, so it runs without the lock.
+        let mut live = Vec::new();
+        for aliases in self.old_aliases() {
+            match aliases.check() {
+                Ok(true) => live.push(aliases),
+                Ok(false) => {}
+                Err(why) => self.retire(why),
+            }
+        }
+        self.with_details(|details| {
+            let affects_reads = details.retired.is_some() || details.range.is_some() || !live.is_empty();
+            self.affects_reads.store(affects_reads, Relaxed);
+            details.old_aliases = live;
+            details.retired.clone()
+        })
+    }
+
+    pub(crate) fn old_aliases(&self) -> Vec<Arc<dyn OldAliases>> {
+        self.details.lock().as_ref().map_or_else(Vec::new, |details| details.old_aliases.clone())
+    }
+
+    pub(crate) fn add_old_aliases(&self, aliases: Arc<dyn OldAliases>) {
+        self.with_details(|details| details.old_aliases.push(aliases));
+        self.affects_reads.store(true, Relaxed);
         self.affects_writes.store(true, Relaxed);
-    }
-
-    pub(crate) fn take_on_write(&self) -> Option<Box<dyn FnOnce() + Send>> {
-        self.details.lock().as_mut()?.on_write.take()
     }
 
     /// Counts a write by a call whose results have this name. A variable and a gradient keep their names.
@@ -154,13 +182,13 @@ impl Memory {
     #[cold]
     fn write_details(&self) {
         self.affects_writes.store(false, Relaxed);
-        let action = self.with_details(|details| {
+        let old_aliases = self.with_details(|details| {
             details.range = None;
             self.affects_reads.store(details.retired.is_some(), Relaxed);
-            details.on_write.take()
+            std::mem::take(&mut details.old_aliases)
         });
-        if let Some(action) = action {
-            action();
+        for aliases in old_aliases {
+            aliases.retire();
         }
     }
 

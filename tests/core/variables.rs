@@ -4,7 +4,7 @@ use tch::nn::{self, Module, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Mesh, Plan, checkpoint, variables};
+use tch_dtensor::{DTensor, Mesh, Plan, checkpoint, simulate, variables};
 
 use crate::support::{R, assert_fails, assert_same, flat, on_mesh, place, tensor, values};
 
@@ -201,5 +201,80 @@ fn a_checkpoint_refuses_another_stores_optimizer() {
         assert_fails(checkpoint::save(folder.path(), &vs, Some(&adamw(&other)), 1), &["another", "VarStore"]);
         checkpoint::save(folder.path(), &vs, Some(&adamw(&vs)), 1).unwrap();
         assert_fails(checkpoint::load(folder.path(), &mut vs, Some(&mut adamw(&other))), &["another", "VarStore"]);
+    });
+}
+
+#[test]
+fn a_write_through_an_alias_from_before_the_plan_is_an_error() {
+    type Alias = fn(&Tensor) -> Tensor;
+    let aliases: [Alias; 3] = [|w| w.detach().get(0), Tensor::data, |w| w.data().tr()];
+    let [replicated, sharded, _, fully] = plans();
+    let later = Plan::new("b").place("w", S(1));
+    // The alias is taken after the plans of the first list.
+    let orders: [[&[&Plan]; 2]; 5] = [
+        [&[], &[&sharded]],
+        [&[], &[&fully]],
+        [&[], &[&replicated, &later]],
+        [&[], &[&sharded, &later]],
+        [&[&sharded], &[&later]],
+    ];
+    for (alias, [before, after]) in aliases.into_iter().flat_map(|alias| orders.map(|order| (alias, order))) {
+        let job = simulate(4, |world| {
+            let (mesh, mut vs) = (world.mesh(&[("a", 2), ("b", 2)])?, store());
+            let w = vs.root().add("w", values(&[4, 2], 1), true);
+            before.iter().try_for_each(|plan| plan.apply(&mut vs, &mesh))?;
+            let mut alias = alias(&w);
+            after.iter().try_for_each(|plan| plan.apply(&mut vs, &mesh))?;
+            for _ in 0..2 {
+                assert_eq!(flat(&alias), flat(&(&alias * 1)));
+                assert_same(&(&w * 2), &(values(&[4, 2], 1) * 2), "reading the alias changes nothing");
+            }
+            drop(alias.f_zero_()?);
+            drop(alias);
+            Ok(w.f_mul_scalar(2).map(drop)?)
+        });
+        assert_fails(job, &["\"w\"", "was written", "after Plan::apply"]);
+    }
+}
+
+#[test]
+fn a_plan_may_come_at_any_point_of_a_step() {
+    for point in 0..5 {
+        like_one_device(plans(), |vs, apply| {
+            let w = vs.root().add("w", values(&[4, 2], 1), true);
+            let mut optimizer = nn::Adam::default().build(vs, 0.5).unwrap();
+            let mut reach = |here| (here == point).then(|| apply(vs));
+            let loss = || (&w * &w * values(&[4, 2], 2)).sum(None);
+            for first in [0, 3] {
+                let pending = loss();
+                reach(first);
+                pending.backward();
+                reach(first + 1);
+                (&w * values(&[4, 2], 3)).sum(None).backward();
+                optimizer.step();
+                reach(first + 2);
+                optimizer.zero_grad();
+            }
+            w
+        });
+    }
+}
+
+#[test]
+fn a_plan_keeps_a_gradient_that_is_partial_or_sharded() {
+    let loss = |w: &Tensor, batch: &Tensor| batch.mm(w).square().sum(None);
+    on_mesh(&[2, 2], |mesh| {
+        let mut expected = values(&[4, 2], 1).set_requires_grad(true);
+        loss(&expected, &values(&[6, 4], 2)).backward();
+        expected = &expected - expected.grad();
+        for first in [None, Some(Plan::new("a")), Some(Plan::new("a").fully_shard("*"))] {
+            let mut vs = store();
+            let w = vs.root().add("w", values(&[4, 2], 1), true);
+            first.iter().for_each(|plan| plan.apply(&mut vs, mesh).unwrap());
+            loss(&w, &mesh.shard_batch(&values(&[6, 4], 2), "a").unwrap()).backward();
+            Plan::new("b").place("w", S(1)).apply(&mut vs, mesh).unwrap();
+            sgd(&vs).step();
+            assert_same(&w, &expected, "the variable");
+        }
     });
 }

@@ -138,4 +138,26 @@ bool dt_template(IValue* out, const Geometry* geometry) noexcept {
   });
 }
 
+// All bytes of a storage as a tensor, which is undefined if nothing holds the storage.
+bool dt_weak_storage_bytes(IValue* out, c10::StorageImpl* weak) noexcept {
+  return guarded([&] {
+    auto storage = c10::intrusive_ptr<c10::StorageImpl>::reclaim(c10::raw::weak_intrusive_ptr::lock(weak));
+    if (!storage) return;
+    const int64_t size = storage->nbytes();
+    const DispatchKeySet keys(c10::computeDispatchKey(at::kByte, at::kStrided, storage->device()));
+    auto bytes = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(std::move(storage)), keys, caffe2::TypeMeta::Make<uint8_t>());
+    bytes.unsafeGetTensorImpl()->set_sizes_contiguous({size});
+    *out = std::move(bytes);
+  });
+}
+
+size_t dt_storage_users(const Tensor* tensor) noexcept { return tensor->unsafeGetTensorImpl()->unsafe_storage().use_count(); }
+
+// Asking tch for a data pointer would end a lazy clone's sharing.
+bool dt_same_memory(const Tensor* a, const Tensor* b) noexcept {
+  bool same = false;
+  guarded([&] { same = a->storage().data() == b->storage().data(); });
+  return same;
+}
+
 }  // extern "C"
