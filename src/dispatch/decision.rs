@@ -7,6 +7,7 @@ use tch::Kind;
 
 use super::inspector::Inspecting;
 use super::operands::{Operand, Operands};
+use super::rule_check;
 use super::shapes::{self, Form, Shapes};
 use crate::ffi::autograd::in_backward;
 use crate::ffi::{Geometry, Template, Type, Value, View, is_float_dtype};
@@ -18,6 +19,9 @@ use crate::rules::{Arg, Call, KernelKind, Number, OperandFacts, OutputFacts, Rul
 use crate::scopes::Move;
 use crate::tensor::{Pending, Sharding};
 use crate::{Mesh, Result, context};
+
+/// libtorch's number for f16.
+pub(super) const HALF: i8 = 5;
 
 pub(super) struct Decision {
     pub route: Route,
@@ -53,6 +57,8 @@ pub(super) struct LocalRun {
     pub is_unproven: bool,
     /// Whether the plain op runs on the local tensors as they are.
     pub direct: bool,
+    /// Whether the op runs in f32 on operands in f16, because it makes or passes on [wide terms](crate::tensor::Shard::wide_terms).
+    pub widens: bool,
     /// As [`Decision::communicates`].
     communicates: bool,
 }
@@ -81,8 +87,11 @@ pub(super) struct Output {
     pub slot: usize,
     pub template: Template,
     pub local: Geometry,
-    /// `None` where tch has no name for the dtype, whose number in libtorch is `dtype`.
+    /// The dtype in which the result is computed. `None` where tch has no name for it.
     pub kind: Option<Kind>,
+    /// Whether the result is then rounded to f16.
+    pub narrows: bool,
+    /// libtorch's number for the result's dtype.
     pub dtype: i8,
     pub sharding: Arc<Sharding>,
     pub pending: Pending,
@@ -191,6 +200,9 @@ impl Decision {
         if some_idle && !shapes::accepted(spec, operands, rule) {
             return Ok(None);
         }
+        if spec.registered {
+            rule_check::check(spec, operands, rule, &choice)?;
+        }
         let across = choice.crossing.first().map(|&axis| {
             let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
             (
@@ -216,6 +228,16 @@ fn is_idle(rule: &Rule, choice: &Choice, coords: &[usize]) -> bool {
         layout.local_shape(coords).iter().zip(&layout.shape).any(|(&held, &size)| held == 0 && size > 0)
     };
     !rule.unread && choice.inputs.iter().any(lacks) || choice.is_absent(coords)
+}
+
+/// See [`LocalRun::widens`].
+fn widens(spec: &OpSpec, call: &Call, rule: &Rule, choice: &Choice, shapes: &Shapes) -> bool {
+    let are_terms = |dtype: i8, layout: &Layout| dtype == HALF && Pending::of(layout).has_sum();
+    let reads_terms = call.operands.iter().zip(&choice.inputs).any(|(it, layout)| are_terms(it.dtype, layout));
+    let makes_terms = shapes.outputs.iter().zip(&choice.outputs).any(|(it, layout)| are_terms(it.dtype, layout));
+    // An op with indices picks its terms, or adds them in f16 on one device too. Widening would copy a whole embedding table.
+    let computes = call.operands.iter().all(|it| it.float || it.number.is_some());
+    !spec.quirks.view && !rule.unread && (reads_terms || makes_terms && computes)
 }
 
 /// Those of an operand's steps that do anything on this rank.
@@ -248,12 +270,14 @@ impl LocalRun {
                     && !is_absent,
             }
         };
+        let widens = widens(spec, call, rule, &choice, &shapes);
         let output =
             |((output, (geometry, kind)), layout): ((&OutputFacts, (Geometry, Option<Kind>)), &Layout)| Output {
                 slot: output.slot,
                 local: Geometry::dense(&layout.local_shape(coords), &geometry.order()),
                 template: Template::from(&if spec.quirks.view { geometry } else { Geometry { offset: 0, ..geometry } }),
-                kind,
+                kind: kind.map(|kind| if widens && kind == Kind::Half { Kind::Float } else { kind }),
+                narrows: widens && kind == Some(Kind::Half),
                 dtype: output.dtype,
                 sharding: Sharding::new(mesh, layout, choice.fsdp_axes),
                 pending: Pending::of(layout),
@@ -273,7 +297,7 @@ impl LocalRun {
         let idle = is_idle(rule, &choice, coords) && !must_run || is_absent;
         let listed = |operand: &OperandFacts| spec.op.arguments[spec.tensors[operand.slot].0].spelling.contains('[');
         let moved = |input: &Input| input.zeroed || !input.steps.is_empty();
-        let is_plain_call = !idle && choice.kernel.is_none() && spec.quirks.arrange.is_none();
+        let is_plain_call = !idle && !widens && choice.kernel.is_none() && spec.quirks.arrange.is_none();
         Self {
             communicates: moves_an_operand
                 || matches!(choice.kernel, Some(KernelKind::Reducing | KernelKind::Exchanging))
@@ -283,6 +307,7 @@ impl LocalRun {
             sizes: shapes::local_sizes(spec, rule, &first.shape, &first.local_shape(coords), result),
             idle,
             is_absent,
+            widens,
             is_unproven: spec.registered,
             probe: None,
             forms: shapes.forms,

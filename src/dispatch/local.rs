@@ -1,9 +1,9 @@
 //! Runs a call on local tensors as its decision says.
 
 use smallvec::SmallVec;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
-use super::decision::{Input, LocalRun, Output};
+use super::decision::{HALF, LocalRun, Output};
 use super::gathered_view::gathered_base;
 use super::labels::CallLabel;
 use super::mismatches::annotated;
@@ -55,8 +55,15 @@ pub(super) fn run(
     let first = gathered.as_ref().or(operands[0].shard);
     let mut outputs = run.outputs.iter().zip(&run.choice.outputs).enumerate().peekable();
     let wrap = |mut local: Value, (index, (output, layout)): (usize, (&Output, &Layout))| {
+        let terms = if output.narrows { local.to_tensor() } else { None };
+        if let Some(terms) = &terms {
+            local = terms.f_to_kind(Kind::Half)?.into();
+        }
         conform_result(&mut local, output, first)?;
         let mut shard = shard_of(local, output, first, &call.label.nth(index), call.effect.nth(index));
+        if let Some(terms) = &terms {
+            shard.keep_wide_terms(terms)?;
+        }
         if output.reduce {
             shard = reduced(op, shard, output, layout)?;
         }
@@ -110,8 +117,12 @@ fn indirectly(
     let mut arguments = operands.substitute(spec, |index, operand| {
         let local = match (&gathered, &run.inputs[index]) {
             (Some(base), _) if index == 0 => base.local.clone(),
-            (_, input) if input.steps.is_empty() && !input.zeroed => operand.local().clone(),
-            (_, input) => prepare(label.op, operand, input, &run.choice.inputs[index], mesh)?,
+            (_, input) if input.steps.is_empty() && !input.zeroed => terms_of(operand, run)?,
+            _ => prepare(label.op, operand, run, index, mesh)?,
+        };
+        let local = match local.tensor().filter(|it| run.widens && it.info().dtype() == HALF) {
+            Some(narrow) => narrow.f_to_kind(Kind::Float)?.into(),
+            None => local,
         };
         Ok(if operands.overlaps_target(operand) { local.to_tensor().unwrap_or_default().copy().into() } else { local })
     })?;
@@ -119,7 +130,11 @@ fn indirectly(
         arguments[*index] = value.clone();
     }
 
-    let moved = run.choice.writes_back.then(|| arguments.clone());
+    if run.widens {
+        spec.widen_dtype(&mut arguments);
+    }
+
+    let moved = (run.choice.writes_back || run.widens).then(|| arguments.clone());
     let computed = match run.choice.kernel {
         _ if run.idle => idle(spec, operands, mesh, run, label, &arguments[0])?,
         None => spec.call_plain(arguments)?,
@@ -140,16 +155,28 @@ fn indirectly(
 
 fn write_back(label: &Label, moved: &Operands, operands: &Operands, mesh: &Mesh, run: &LocalRun) -> Result<()> {
     for (index, operand) in operands.iter().enumerate() {
-        if operand.written && !run.inputs[index].steps.is_empty() {
+        if !operand.written {
+            continue;
+        }
+        if !run.inputs[index].steps.is_empty() {
             // The copy may be a slice of the operand's own memory.
             let values = moved[index].tensor.copy();
             Sharded::on(&operand.tensor, mesh, label.op)?.store(label, &values, &run.choice.inputs[index])?;
+        } else if run.widens && operand.info.dtype() == HALF {
+            operand.local().to_tensor().unwrap_or_default().f_copy_(&moved[index].tensor)?;
         }
     }
     Ok(())
 }
 
-fn prepare(op: &'static str, operand: &Operand, input: &Input, target: &Layout, mesh: &Mesh) -> Result<Value> {
+/// The operand's local tensor, or its wide terms for a call that takes those.
+fn terms_of(operand: &Operand, run: &LocalRun) -> Result<Value> {
+    let terms = operand.shard.filter(|_| run.widens).map(Shard::wide_terms).transpose()?.flatten();
+    Ok(terms.map_or_else(|| operand.local().clone(), Value::from))
+}
+
+fn prepare(op: &'static str, operand: &Operand, run: &LocalRun, index: usize, mesh: &Mesh) -> Result<Value> {
+    let (input, target) = (&run.inputs[index], &run.choice.inputs[index]);
     let (geometry, sharded) = (operand.info.geometry(), operand.sharded());
     let (order, label) = (geometry.order(), sharded.as_ref().map_or(Label::unchecked(op), |it| it.label(op)));
     let from_unit = match sharded.filter(|it| fsdp::applies_to(&it.shard) && !operand.written) {
@@ -158,7 +185,10 @@ fn prepare(op: &'static str, operand: &Operand, input: &Input, target: &Layout, 
     };
     let mut moved = match from_unit {
         Some(gathered) => gathered,
-        None => movement::apply(&label, &operand.local().to_tensor().unwrap_or_default(), &input.steps, &order, mesh)?,
+        None => {
+            let local = terms_of(operand, run)?.to_tensor().unwrap_or_default();
+            movement::apply(&label, &local, &input.steps, &order, mesh)?
+        }
     };
     // A slice of a dense tensor has gaps, and some kernels trust what one device would have given them to have none.
     if geometry.is_dense() {

@@ -19,6 +19,7 @@ mod local;
 mod mismatches;
 mod operands;
 mod recording;
+mod rule_check;
 mod shapes;
 mod unsharded;
 

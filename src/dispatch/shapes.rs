@@ -111,28 +111,46 @@ fn probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> Optio
     try_probe(spec, operands, rule, shrink)?.ok()
 }
 
+/// How many units the dims of each label have. Those dims may differ in size: 12 query heads on 4 key heads are 4 units of 3 and 1.
+struct Units(FxHashMap<DimLabel, i64>);
+
+impl Units {
+    /// Only the labels that have more than `most`.
+    fn beyond(most: i64, operands: &Operands, rule: &Rule) -> Option<Self> {
+        let mut units = FxHashMap::default();
+        for operand in operands.iter() {
+            let shape = operand.info.shape();
+            let dims = rule.input_labels(operand.slot, shape.len())?.into_iter().zip(shape);
+            for (label, &size) in dims.filter_map(|(label, size)| Some((label.filter(|_| *size > 1)?, size))) {
+                units.entry(label).and_modify(|units| *units = gcd(*units, size)).or_insert(size);
+            }
+        }
+        units.retain(|_, units| *units > most);
+        Some(Self(units))
+    }
+
+    /// `scale` gets the size of a dim, and its label's units.
+    fn rescale(&self, labels: Vec<Option<DimLabel>>, shape: &[i64], scale: impl Fn(i64, i64) -> i64) -> Dims {
+        let units = |label: Option<DimLabel>, size: i64| self.0.get(&label?).copied().filter(|_| size > 1);
+        let dims = labels.into_iter().zip(shape);
+        dims.map(|(label, &size)| units(label, size).map_or(size, |units| scale(size, units))).collect()
+    }
+}
+
+/// The operands' shapes with at most this many units in each dim that could be sharded.
+pub(super) fn shrunk_shapes(operands: &Operands, rule: &Rule, most: i64) -> Option<Vec<Dims>> {
+    let units = Units::beyond(most, operands, rule)?;
+    let shrunk = |it: &Operand| {
+        let labels = rule.input_labels(it.slot, it.info.shape().len())?;
+        Some(units.rescale(labels, it.info.shape(), |size, units| size / units * most))
+    };
+    operands.iter().map(shrunk).collect()
+}
+
 /// `None` if no probe can be made or read, and `Err` if the kernel refuses it.
 fn try_probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> Option<Result<Shapes>> {
-    let labels = |slot, shape: &[i64]| rule.input_labels(slot, shape.len());
-    // A label's dims may differ in size: 12 query heads on 4 key heads are 4 units of 3 and 1. They shrink to 6 and 2.
-    let mut units: FxHashMap<DimLabel, i64> = FxHashMap::default();
-    for operand in operands.iter().filter(|_| shrink) {
-        let dims = labels(operand.slot, operand.info.shape())?.into_iter().zip(operand.info.shape());
-        for (label, &size) in dims.filter_map(|(label, size)| Some((label.filter(|_| *size > 1)?, size))) {
-            units.entry(label).and_modify(|units| *units = gcd(*units, size)).or_insert(size);
-        }
-    }
-    let rescale = |labels: Vec<Option<DimLabel>>, shape: &[i64], scale: fn(i64, i64) -> i64| -> Dims {
-        let units =
-            |label: Option<DimLabel>, size: i64| units.get(&label?).copied().filter(|&units| units > 2 && size > 1);
-        labels
-            .into_iter()
-            .zip(shape)
-            .map(|(label, &size)| units(label, size).map_or(size, |units| scale(size, units)))
-            .collect()
-    };
-    let shrunk = |slot, shape: &[i64]| Some(rescale(labels(slot, shape)?, shape, |size, units| size / units * 2));
-    let shapes: Vec<Dims> = operands.iter().map(|it| shrunk(it.slot, it.info.shape())).collect::<Option<_>>()?;
+    let most = if shrink { 2 } else { i64::MAX };
+    let (units, shapes) = (Units::beyond(most, operands, rule)?, shrunk_shapes(operands, rule, most)?);
     let small_operand = |index: usize, operand: &Operand| {
         if operand.info.is_number() {
             return Ok(operand.value.clone());
@@ -163,7 +181,8 @@ fn try_probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> O
         arguments[index] = Value::generator(&operands[0].tensor, 0).ok()?;
     }
     let global = |slot, small: Geometry| {
-        let shape = rescale(rule.output_labels(slot, small.shape.len())?, &small.shape, |size, units| size * units / 2);
+        let labels = rule.output_labels(slot, small.shape.len())?;
+        let shape = units.rescale(labels, &small.shape, |size, units| size * units / 2);
         Some(if spec.quirks.view { small } else { Geometry::dense(&shape, &small.order()) })
     };
     spec.call_plain(arguments).map(|results| read(&results, global)).transpose()

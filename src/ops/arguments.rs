@@ -29,6 +29,15 @@ impl OpSpec {
         self.op.argument(arguments, "dim").map_or(&[][..], Value::items).iter().filter_map(Value::int).collect()
     }
 
+    /// Makes a call that asks for f16 ask for f32.
+    pub(crate) fn widen_dtype(&self, arguments: &mut [Value]) {
+        // libtorch's numbers for the two.
+        let (half, float): (i64, i64) = (5, 6);
+        if let Some(index) = self.op.position("dtype").filter(|&index| arguments[index].int() == Some(half)) {
+            arguments[index] = float.into();
+        }
+    }
+
     /// libtorch's number for the dtype that the call asks for.
     pub(crate) fn dtype(&self, arguments: &[Value]) -> Option<i64> {
         self.op.argument(arguments, "dtype")?.int()

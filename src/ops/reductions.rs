@@ -4,6 +4,7 @@ use tch::{Kind, TchError, Tensor};
 
 use super::entry::Table;
 use super::site::{KernelCall, accumulator};
+use crate::ffi::Value;
 use crate::rules::Algebra;
 use crate::rules::patterns::{reduction, reduction_by};
 use crate::rules::{Call, KernelKind, Rule, When, sig};
@@ -30,10 +31,7 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| Some(Rule { combine: vec![Some(Reduce::Min), Some(Reduce::Max)], ..reduction(call)? }));
     table.ops("any").rule(|call| logical(call, Reduce::Max));
     table.ops("all").rule(|call| logical(call, Reduce::Min));
-    table
-        .ops("prod")
-        .rule(combined)
-        .kernel(|site| in_two_stages(site, 1.0, |all| all.f_prod_dim_int(0, false, site.kind)));
+    table.ops("prod").rule(combined).kernel(product);
     table
         .ops("logsumexp")
         .rule(combined)
@@ -69,6 +67,16 @@ fn in_two_stages(
 ) -> Result<Vec<Tensor>> {
     let own = if site.first().numel() == 0 { site.filled(neutral)? } else { site.call_one()? };
     Ok(vec![again(&site.stack(&own)?)?])
+}
+
+/// A rank's product can leave the range of f16 where the whole product does not.
+fn product(site: &mut KernelCall) -> Result<Vec<Tensor>> {
+    if site.kind == Kind::Half {
+        site.set("self", site.first().f_to_kind(Kind::Half)?.f_to_kind(Kind::Float)?);
+        site.set("dtype", Value::none());
+        site.kind = Kind::Float;
+    }
+    in_two_stages(site, 1.0, |all| all.f_prod_dim_int(0, false, site.kind))
 }
 
 fn norm(site: &mut KernelCall) -> Result<Vec<Tensor>> {

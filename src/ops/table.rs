@@ -55,7 +55,8 @@ pub(crate) fn generation() -> u64 {
 ///
 /// `op` is libtorch's name for the op, as a trace or the log shows it for a fallback: `"renorm"` for every overload, in
 /// place too, or `"median.dim"` for one. Every rank must register the same rules. The op then runs unchanged on local
-/// tensors, so the rule must be correct; only the results' shapes are checked. For ops that the crate rewrites itself,
+/// tensors, so the rule must be correct. Each new kind of call tries it on small made-up operands, and a rule that
+/// gives other values or shapes than the whole is an error. For ops that the crate rewrites itself,
 /// such as `nonzero` and `nll_loss_forward`, the rewrite is still tried first.
 ///
 /// ```

@@ -36,8 +36,9 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
     for gradient in gradients {
         let Some(sharded) = Sharded::of(gradient)? else { continue };
         let (mesh, layout) = (sharded.mesh(), sharded.layout());
-        // A gradient that belongs to another pipeline stage has no data on this rank.
-        if sharded.shard.sharding.is_absent {
+        // A gradient that belongs to another pipeline stage has no data on this rank, and terms in f16 are not added in
+        // their own memory.
+        if sharded.shard.sharding.is_absent || sharded.shard.has_wide_terms() {
             sharded.reduce(OP)?;
             continue;
         }

@@ -39,10 +39,12 @@ fn ready_to_keep(leaf: &Sharded, grad: Tensor, shared: bool) -> Result<Tensor> {
     if !shared && strides::equivalent(shape, has, &strides::dense(shape, &order)) {
         return Ok(grad);
     }
-    let local = source.local("backward")?;
-    let local = copy_as(&local, &Geometry::dense(&local.size(), &order))?;
-    Ok(Sharded::new(&local, source.mesh(), &source.layout(), &order, Axes::NONE, &source.label("backward"))?
-        .into_tensor())
+    let terms = source.terms("backward")?;
+    let terms = copy_as(&terms, &Geometry::dense(&terms.size(), &order))?;
+    let (local, label) = (source.rounded(&terms)?, source.label("backward"));
+    let copy = Sharded::new(&local, source.mesh(), &source.layout(), &order, Axes::NONE, &label)?;
+    copy.shard.keep_wide_terms(&terms)?;
+    Ok(copy.into_tensor())
 }
 
 /// Has every gradient of `leaf` placed as the leaf is at the time.

@@ -35,6 +35,8 @@ pub(crate) struct Buffer {
     /// Whether no axis splits the memory, so that it can be read once it is reduced.
     unsplit: bool,
     pending: AtomicU64,
+    /// The [terms](super::Shard::wide_terms) of a pending sum in f16, with the geometry of `base`, which holds them rounded.
+    pub(super) wide_terms: Mutex<Option<Tensor>>,
     /// Whether `derived` is set.
     is_derived: AtomicBool,
     /// A gathered copy keeps this. Any other buffer drops it once it has its values.
@@ -71,7 +73,7 @@ impl Buffer {
     pub(super) fn keep_spare(mut spare: Arc<Self>) {
         // The storage of an unsplit or derived buffer may have been exposed, or given another message.
         let Some(buffer) = Arc::get_mut(&mut spare).filter(|it| !it.unsplit && it.is_current()) else { return };
-        buffer.base = Value::none();
+        (buffer.base, *buffer.wide_terms.get_mut()) = (Value::none(), None);
         buffer.copies.get_mut().clear();
         (*buffer.repeated_gathers.get_mut(), *buffer.is_aliased.get_mut()) = ((0, 0), false);
         Spares::keep(&SPARE, spare);
@@ -84,6 +86,7 @@ impl Buffer {
             base: local.clone(),
             unsplit,
             pending: AtomicU64::new(pending.0),
+            wide_terms: Mutex::default(),
             is_derived: AtomicBool::new(false),
             derived: Mutex::default(),
             parent: None,
@@ -148,6 +151,7 @@ impl Buffer {
     /// Records that all of the allocation has been reduced over `axis`.
     pub(crate) fn mark_reduced(&self, axis: usize) {
         self.pending.fetch_and(!(3 << (2 * axis)), Relaxed);
+        self.wide_terms.lock().take_if(|_| self.pending().is_empty());
         self.expose();
     }
 

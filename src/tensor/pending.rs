@@ -20,6 +20,11 @@ impl Pending {
         self == Self::NONE
     }
 
+    pub(crate) fn has_sum(self) -> bool {
+        // A sum's code has its low bit set and its high bit clear.
+        self.0 & !(self.0 >> 1) & 0x5555_5555_5555_5555 != 0
+    }
+
     pub(crate) fn on(self, axis: usize) -> Option<Reduce> {
         (self.0 >> (2 * axis) & 3).checked_sub(1).map(|code| Self::OPS[code as usize])
     }

@@ -4,14 +4,17 @@ use std::ffi::CString;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tch::{Kind, Tensor};
+
 use super::buffer::Buffer;
+use super::copies::{conform, copy_as};
 use super::expression::Expression;
 use super::memory::Memory;
 use super::movement::describe_move;
 use super::pending::Pending;
 use super::sharding::Sharding;
 use crate::divergence::{Effect, PendingMismatch};
-use crate::ffi::{self, Template, TensorRef, Value};
+use crate::ffi::{self, Info, Template, TensorRef, Value};
 use crate::fingerprint::Fingerprint;
 use crate::layout::{Axes, Layout, Part};
 use crate::trace::Label;
@@ -182,6 +185,40 @@ impl Shard {
         self.buffer.as_ref().zip(other.buffer.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b))
     }
 
+    /// Whether this is a pending sum in f16. Its terms can overflow where the sum would not, so they are kept and added in f32,
+    /// as one device's kernels keep them.
+    pub(crate) fn has_wide_terms(&self) -> bool {
+        self.pending().has_sum() && self.local().f_kind().is_ok_and(|kind| kind == Kind::Half)
+    }
+
+    /// The local tensor in f32, if it [has wide terms](Self::has_wide_terms). Whoever writes it must write the local tensor too.
+    pub(crate) fn wide_terms(&self) -> Result<Option<Tensor>> {
+        let Some(all) = self.wide_base()? else { return Ok(None) };
+        let local = self.local();
+        let (info, offset) = (local.info(), local.info().offset());
+        Ok(Some(ffi::eagerly(|| all.f_as_strided(info.shape(), info.strides(), offset))?))
+    }
+
+    /// As [`wide_terms`](Self::wide_terms), for all of the allocation.
+    fn wide_base(&self) -> Result<Option<Tensor>> {
+        let Some(buffer) = self.buffer.as_ref().filter(|_| self.has_wide_terms()) else { return Ok(None) };
+        let mut terms = buffer.wide_terms.lock();
+        if terms.is_none() {
+            let base = buffer.base();
+            let geometry = Info::of(&base).expect("a buffer holds a tensor").geometry();
+            *terms = Some(ffi::eagerly(|| conform(&base.f_to_kind(Kind::Float)?, &geometry))?);
+        }
+        Ok(terms.as_ref().map(Tensor::shallow_clone))
+    }
+
+    /// Gives a new shard the f32 values of which its local tensor is the rounding, if it has wide terms.
+    pub(crate) fn keep_wide_terms(&self, terms: &Tensor) -> Result<()> {
+        if let Some(buffer) = self.buffer.as_ref().filter(|_| self.has_wide_terms()) {
+            *buffer.wide_terms.lock() = Some(ffi::eagerly(|| copy_as(terms, &self.local().info().geometry()))?);
+        }
+        Ok(())
+    }
+
     /// Does the pending reductions of these axes, in place and for every view of the same memory. `shape` is the wrapper's.
     pub(crate) fn reduce(&self, op: &'static str, shape: &[i64], axes: Axes) -> Result<()> {
         let mesh = &self.sharding.mesh;
@@ -210,7 +247,7 @@ impl Shard {
         op: &'static str,
         shape: &[i64],
         axes: Axes,
-        mut all_reduce: impl FnMut(usize, &Label, &tch::Tensor, Reduce) -> Result<()>,
+        mut all_reduce: impl FnMut(usize, &Label, &Tensor, Reduce) -> Result<()>,
     ) -> Result<()> {
         let Some(buffer) = self.buffer.as_ref().filter(|buffer| !buffer.pending().is_empty()) else { return Ok(()) };
         let mesh = &self.sharding.mesh;
@@ -228,7 +265,14 @@ impl Shard {
                     let after = before.map(|other, part| if other == axis { Part::Replicate } else { part });
                     describe_move(self.memory.name(), &self.local(), mesh, &before, &after)
                 });
-                all_reduce(axis, &label, &buffer.base(), reduce)?;
+                match self.wide_base()? {
+                    None => all_reduce(axis, &label, &buffer.base(), reduce)?,
+                    Some(terms) => {
+                        all_reduce(axis, &label, &terms, reduce)?;
+                        // Autograd must not count a reduction as a write.
+                        ffi::eagerly(|| Ok::<_, Error>(ffi::alias(&buffer.base(), None)?.f_copy_(&terms)?))?;
+                    }
+                }
             }
             buffer.mark_reduced(axis);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::copies::{conform, copy_as, copy_into, dtype_name};
 use super::movement;
@@ -131,13 +131,28 @@ impl Sharded {
         Ok(self.shard.local().shallow_clone())
     }
 
+    /// As [`Self::local`], for a caller that adds the ranks' terms: those of a sum in f16 come in f32.
+    pub(crate) fn terms(&self, op: &'static str) -> Result<Tensor> {
+        let local = self.local(op)?;
+        Ok(self.shard.wide_terms()?.unwrap_or(local))
+    }
+
+    /// A tensor that was made of the [terms](Self::terms), in this one's dtype.
+    pub(crate) fn rounded(&self, terms: &Tensor) -> Result<Tensor> {
+        if !self.shard.has_wide_terms() {
+            return Ok(terms.shallow_clone());
+        }
+        Ok(ffi::eagerly(|| terms.f_to_kind(Kind::Half))?)
+    }
+
     /// This rank's part under `target`, which may share this tensor's memory. This tensor stays as it is.
     pub(crate) fn local_as(&self, op: &'static str, target: &Layout) -> Result<Tensor> {
         let _lock = self.mesh().world().lock();
-        self.after(op, &self.layout().steps_to(target))
+        let steps = self.layout().steps_to(target);
+        if steps.is_empty() { self.local(op) } else { self.rounded(&self.after(op, &steps)?) }
     }
 
-    /// As [`Self::local_as`], in memory of its own that has this geometry.
+    /// As [`Self::local_as`] for the [terms](Self::terms), in memory of its own that has this geometry.
     pub(crate) fn copied_as(&self, op: &'static str, target: &Layout, geometry: &Geometry) -> Result<Tensor> {
         let _lock = self.mesh().world().lock();
         let steps = self.layout().steps_to(target);
@@ -146,7 +161,7 @@ impl Sharded {
     }
 
     fn after(&self, op: &'static str, steps: &[Step]) -> Result<Tensor> {
-        movement::apply(&self.label(op), &self.local(op)?, steps, &self.geometry.order(), self.mesh())
+        movement::apply(&self.label(op), &self.terms(op)?, steps, &self.geometry.order(), self.mesh())
     }
 
     /// The layout with its owners, and only those cuts that pass `keep` and do not only save memory.

@@ -1,10 +1,11 @@
 //! Kernels at the edges of their dtypes and shapes.
 
-use tch::{Device, Kind, Reduction, Tensor};
+use tch::{Device, Kind, Reduction, Tensor, nn};
 use tch_dtensor::Placement::Shard as S;
-use tch_dtensor::{DTensor, LossOptions, linear_cross_entropy, no_fallback};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{DTensor, LossOptions, Mesh, Plan, autocast, linear_cross_entropy, no_fallback};
 
-use crate::support::{assert_same, flat, on_mesh, place, values};
+use crate::support::{R, assert_same, flat, on_mesh, place, tensor, values};
 
 #[test]
 fn binary_cross_entropy_pairs_dims_as_if_those_of_size_one_were_gone() {
@@ -110,6 +111,83 @@ fn a_rank_that_holds_nothing_marks_a_conjugate_view_as_the_others_do() {
         for (ours, expected) in views(&place(&full, mesh, &[S(0)])).iter().zip(views(&full)) {
             assert_eq!((ours.is_conj(), ours.is_neg()), (expected.is_conj(), expected.is_neg()));
             assert!(ours.get(1).equal(&expected.get(1)));
+        }
+    });
+}
+
+fn half(data: &[f64], shape: &[i64]) -> Tensor {
+    tensor(data, shape).to_kind(Kind::Half)
+}
+
+#[test]
+fn terms_in_f16_do_not_overflow_where_their_sum_fits() {
+    type Case = fn(&Tensor, &Tensor) -> Tensor;
+    let cases: [Case; 10] = [
+        |x, w| x.mm(w),
+        |x, w| x.mm(w).relu(),
+        |x, w| x.mm(w).get(1),
+        |x, w| (x.mm(w) * 2 - x.mm(w)).tr(),
+        |x, w| x.mm(w).to_kind(Kind::Float),
+        |x, w| x.mm(w).g_add_(&x.mm(w)).sum(None),
+        |x, w| x.linear(&w.tr(), Some(half(&[8.0], &[1]))),
+        |x, w| autocast(Kind::Half, || x.to_kind(Kind::Float).matmul(w)),
+        |_, w| (w * 256).sum(None),
+        |_, w| (w * 256).to_kind(Kind::Float).sum_dim_intlist(0, true, Kind::Half),
+    ];
+    let operands = || (half(&[200.0; 8], &[2, 4]), half(&[200.0, 200.0, -200.0, -199.0], &[4, 1]));
+    for (sizes, of_x, of_w) in
+        [(&[2][..], &[R][..], &[S(0)][..]), (&[2, 2], &[R, S(0)], &[S(0), R]), (&[2, 2], &[R, R], &[S(0), S(0)])]
+    {
+        on_mesh(sizes, |mesh| {
+            let (x, w) = operands();
+            let ours = (place(&x, mesh, of_x), place(&w, mesh, of_w));
+            for (index, case) in cases.iter().enumerate() {
+                assert!(flat(&case(&x, &w)).iter().all(|it| it.is_finite()), "case {index}");
+                assert_same(&case(&ours.0, &ours.1), &case(&x, &w), &format!("case {index}"));
+            }
+            let mut moved = ours.0.mm(&ours.1);
+            for axis in (0..sizes.len()).rev() {
+                let mut placements = moved.placements().unwrap();
+                placements[axis] = S(1 - axis as i64);
+                moved = moved.redistribute(&placements).unwrap();
+            }
+            assert_same(&moved, &x.mm(&w), "the scattered product");
+        });
+    }
+}
+
+#[test]
+fn factors_in_f16_do_not_overflow_where_their_product_fits() {
+    on_mesh(&[2], |mesh| {
+        let x = half(&[512.0, 512.0, 1.0 / 512.0, 1.0 / 256.0], &[4]);
+        // Some CPU kernels multiply in f16, so the reference is computed in f32.
+        assert_same(&place(&x, mesh, &[S(0)]).prod(None), &x.prod(Kind::Float).to_kind(Kind::Half), "the product");
+    });
+}
+
+#[test]
+fn the_ranks_gradients_in_f16_do_not_overflow_where_their_sum_fits() {
+    let train = |mesh: Option<(&Mesh, &Plan)>, kind: Kind, is_transposed: bool| {
+        let mut vs = nn::VarStore::new(Device::Cpu);
+        let w = vs.root().add("w", Tensor::ones([2, 2], (kind, Device::Cpu)), true);
+        let mut batch = half(&[200.0, 200.0, -200.0, -199.0], &[4, 1]).repeat([1, 2]);
+        if let Some((mesh, plan)) = mesh {
+            plan.apply(&mut vs, mesh).unwrap();
+            batch = mesh.shard_batch(&batch, "a").unwrap();
+        }
+        for _ in 0..2 {
+            let w = if is_transposed { w.tr().contiguous() } else { w.shallow_clone() };
+            (autocast(Kind::Half, || batch.mm(&w)).to_kind(Kind::Float).sum(None) * 200).backward();
+        }
+        AdamW::new(&vs, Default::default(), 0.1).unwrap().clip_grad_norm(1e4).unwrap();
+        w.grad()
+    };
+    on_mesh(&[2], |mesh| {
+        for plan in [Plan::new("a"), Plan::new("a").fully_shard("*")] {
+            for (kind, is_transposed) in [(Kind::Half, false), (Kind::Half, true), (Kind::Float, false)] {
+                let [ours, expected] = [Some((mesh, &plan)), None].map(|it| train(it, kind, is_transposed));
+                assert_same(&ours, &expected, &format!("{kind:?}"));
+            }
         }
     });
 }
