@@ -65,8 +65,10 @@ pub(crate) fn moved(source: &Sharded, target: &Layout, fsdp_axes: Axes) -> Resul
     let order = source.geometry.order();
     let geometry = Geometry::dense(&target.local_shape(source.mesh().coords()), &order);
     // Collectives write through pointers, so `recompute` must not record the ops around them.
-    let local = ffi::eagerly(|| source.copied_as(OP, target, &geometry))?;
+    let terms = ffi::eagerly(|| source.copied_as(OP, target, &geometry))?;
+    let local = source.rounded(&terms)?;
     let moved = Sharded::new(&local, source.mesh(), target, &order, fsdp_axes, &source.label_of_copy(OP, target))?;
+    moved.shard.keep_wide_terms(&terms)?;
     moved.shard.memory.set_range(source.shard.memory.range());
     Ok(moved)
 }

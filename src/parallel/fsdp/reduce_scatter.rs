@@ -79,7 +79,7 @@ impl ReduceScatters {
             // Another reader of the gradient may have reduced it meanwhile.
             let Some(step) = only_step(&sharded, &grad, unit.axis) else {
                 let placed = moved(&grad, &target, Axes::NONE)?;
-                accumulate(&variable, &placed.local(OP)?, &target, &label(&grad, &target))?;
+                accumulate(&variable, &placed.terms(OP)?, &target, &label(&grad, &target))?;
                 continue;
             };
             match by_kind.iter_mut().find(|(other, _)| *other == kind) {
@@ -113,7 +113,7 @@ impl InFlight {
     fn start(mesh: &Mesh, axis: usize, gradients: &[(Tensor, Sharded, Step, Layout)]) -> Result<Self> {
         let (mut inputs, mut destinations) = (Vec::new(), Vec::new());
         for (variable, grad, step, layout) in gradients {
-            let (transfer, input) = Transfer::start(&grad.local(OP)?, step, &grad.geometry.order(), mesh)?;
+            let (transfer, input) = Transfer::start(&grad.terms(OP)?, step, &grad.geometry.order(), mesh)?;
             let (variable, label) = (variable.shallow_clone(), label(grad, layout));
             destinations.push(Destination { variable, transfer, layout: layout.clone(), label });
             inputs.push(input);
@@ -139,7 +139,10 @@ fn label(grad: &Sharded, target: &Layout) -> Label {
 /// Does what autograd would have done with the gradient whose part under `layout` is `local`.
 fn accumulate(variable: &Tensor, local: &Tensor, layout: &Layout, label: &Label) -> Result<()> {
     let sharded = required(variable, "backward")?;
-    let grad = Sharded::new(local, sharded.mesh(), layout, &sharded.geometry.order(), Axes::NONE, label)?.into_tensor();
+    let rounded = local.f_to_kind(variable.f_kind()?)?;
+    let grad = Sharded::new(&rounded, sharded.mesh(), layout, &sharded.geometry.order(), Axes::NONE, label)?;
+    grad.shard.keep_wide_terms(local)?;
+    let grad = grad.into_tensor();
     let mut total = variable.grad();
     if total.defined() {
         drop(tch::no_grad(|| total.f_add_(&grad))?);
