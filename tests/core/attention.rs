@@ -6,7 +6,7 @@ use tch_dtensor::CollectiveKind::{self, AllGather, AllReduce, AllToAll};
 use tch_dtensor::Placement::{self, Blocks, Fused, Shard};
 use tch_dtensor::{DTensor, Mesh, Plan, Trace, no_fallback, no_gather, recompute, simulate, strict, trace, variables};
 
-use crate::support::{R, assert_fails, assert_same, on_mesh, values};
+use crate::support::{R, assert_fails, assert_same, on_mesh, place, values};
 
 const WIDTH: i64 = 4;
 
@@ -287,4 +287,25 @@ fn head_counts_that_do_not_fit_are_refused() {
         assert_fails(apply(&[i64::MAX, 2]), &["qkv", "24"]);
         assert_fails(apply(&[4, 2, 2, 2, 2]), &["four unequal parts"]);
     });
+}
+
+#[test]
+fn the_result_has_one_devices_strides() {
+    let orders = [[0, 1, 2, 3], [0, 2, 1, 3], [2, 1, 0, 3]];
+    let cases = orders.into_iter().flat_map(|order| [(order, 4, false), (order, 4, true), (order, 2, false)]);
+    for (order, width, is_causal) in cases {
+        on_mesh(&[2], |mesh| {
+            let operand = |width, seed| values(&[2, 3, 5, width], seed).permute(order).contiguous().permute(order);
+            let plain = [operand(4, 1), operand(4, 2), operand(width, 3)];
+            let attend = |[q, k, v]: &[Tensor; 3]| {
+                Tensor::scaled_dot_product_attention(q, k, v, None::<Tensor>, 0.0, is_causal, None, false)
+            };
+            for dims in [[2, 1, 2], [2, 2, 2]] {
+                let ours = attend(&std::array::from_fn(|it| place(&plain[it], mesh, &[Shard(dims[it])])));
+                let what = format!("{order:?} and {width} on {dims:?}");
+                assert_eq!(ours.stride(), attend(&plain).stride(), "{what}");
+                assert_same(&ours, &attend(&plain), &what);
+            }
+        });
+    }
 }

@@ -2,9 +2,10 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ffi::{Op, Value};
+use crate::ffi::devices::seeded;
+use crate::ffi::{self, Geometry, Op, Value};
 use crate::fingerprint::hash;
-use crate::layout::{Cut, Layout, Part};
+use crate::layout::{Cut, Dims, Layout, Part, strides};
 use crate::scopes::{self, Move};
 use crate::tensor::convert::{from_local, redistribute, to_local};
 use crate::tensor::{Sharded, label_of};
@@ -124,13 +125,39 @@ impl Attention<'_> {
         Ok(self.op.call(operands.chain(options).collect())?[0].to_tensor().unwrap_or_default())
     }
 
-    /// The result whose part on this rank is `local`. Like the kernels' results, `local` is
-    /// `[batch, sequence, heads, ..]`.
+    /// The result whose part on this rank is `local`, which is `[batch, sequence, heads, ..]`. It has one device's strides.
     pub(super) fn result(&self, label: &Label, local: &Tensor, query: &Layout) -> Result<Tensor> {
-        let swapped = |cut: Cut| Part::Cut(Cut { dim: [0, SEQUENCE, HEADS][cut.dim], ..cut });
-        let shape = [query.shape[0], query.shape[SEQUENCE], query.shape[HEADS], self.size(VALUE, 3)];
-        let layout = Layout::new(&shape, self.mesh.sizes(), query.parts.iter().map(|it| it.cut().map_or(*it, swapped)));
-        Ok(from_local(local, &self.mesh, &layout, false, label)?.f_transpose(1, 2)?)
+        let order = ffi::eagerly(|| self.order_of_result())?;
+        let inverse = strides::inverse(&order);
+        let permuted = |cut: Cut| Part::Cut(Cut { dim: inverse[cut.dim] as usize, ..cut });
+        let shape = [query.shape[0], query.shape[HEADS], query.shape[SEQUENCE], self.size(VALUE, 3)];
+        let shape = Vec::from_iter(order.iter().map(|&dim| shape[dim as usize]));
+        let layout =
+            Layout::new(&shape, self.mesh.sizes(), query.parts.iter().map(|it| it.cut().map_or(*it, permuted)));
+        let local = local.f_transpose(1, 2)?.f_permute(&order[..])?;
+        Ok(from_local(&local, &self.mesh, &layout, false, label)?.f_permute(&inverse[..])?)
+    }
+
+    /// The order in memory of the dims of one device's result. It depends on the kernel that libtorch chooses, so the op runs on a
+    /// probe with at most two rows, heads and positions.
+    fn order_of_result(&self) -> Result<Dims> {
+        let probe = |(operand, tensor): (usize, &Tensor)| {
+            let mut shape = Vec::from_iter(tensor.size().into_iter().map(|size| size.min(2)));
+            if operand != MASK {
+                shape[3] = self.size(operand, 3);
+            }
+            // The heads stay grouped.
+            if [KEY, VALUE].contains(&operand) && self.size(KEY, HEADS) < self.size(QUERY, HEADS) {
+                shape[HEADS] = 1;
+            }
+            let dense = Geometry::dense(&shape, &strides::order(&tensor.size(), &tensor.stride()));
+            let memory = Tensor::f_empty_strided(&shape, &dense.strides[..], (tensor.f_kind()?, tensor.device()))?;
+            Ok(memory.shallow_clone().f_fill_(1)?.f_set_requires_grad(tensor.requires_grad())?)
+        };
+        let probes = self.operands.iter().enumerate().map(probe).collect::<Result<Vec<_>>>()?;
+        let run = || self.call(&probes, self.is_causal());
+        let result = if self.has_dropout() { seeded(&probes[QUERY], 0, run) } else { run() }?;
+        Ok(strides::order(&result.size(), &result.stride()))
     }
 }
 
