@@ -76,6 +76,8 @@ pub(crate) struct Quirks {
     pub negates: bool,
     /// The op writes these parameters, although its schema does not say so.
     pub also_writes: &'static [&'static str],
+    /// The in-place form resizes its target, although its schema does not say so.
+    pub resizes_target: bool,
     /// The op does not read these parameters if its argument `train` is set.
     pub ignores_in_training: &'static [&'static str],
     /// The shapes of the results can depend on the operands' values.

@@ -13,17 +13,21 @@ pub(super) fn register(table: &mut Table) {
     table.ops("dot vdot").rule(|_| product("k, k ->"));
     table
         .ops("addmm")
-        .rule(|_| biased_product("m n, m k, k n -> m n"))
+        .rule(|call| biased_product(call, "m n, m k, k n -> m n"))
         .faster(matrix_product)
         .multiplications(of_last_two);
     table
         .ops("baddbmm")
-        .rule(|_| biased_product("b m n, b m k, b k n -> b m n"))
+        .rule(|call| biased_product(call, "b m n, b m k, b k n -> b m n"))
         .faster(in_f32)
         .multiplications(of_last_two);
-    table.ops("addbmm").rule(|_| biased_product("m n, b m k, b k n -> m n")).faster(in_f32);
-    table.ops("addmv").rule(|_| biased_product("m, m k, k -> m")).faster(in_f32);
-    table.ops("addr").rule(|_| biased_product("m n, m, n -> m n"));
+    table
+        .ops("addbmm")
+        .rule(|call| biased_product(call, "m n, b m k, b k n -> m n"))
+        .faster(in_f32)
+        .quirk(|it| it.resizes_target = true);
+    table.ops("addmv").rule(|call| biased_product(call, "m, m k, k -> m")).faster(in_f32);
+    table.ops("addr").rule(|call| biased_product(call, "m n, m, n -> m n"));
     table.ops("linear matmul").quirk(|it| it.colocates = true);
     table.ops("_trilinear").rule(trilinear);
 }
@@ -36,8 +40,20 @@ fn product(signature: &str) -> Rule {
     sig(signature).linear_in(0).linear_in(1)
 }
 
-fn biased_product(signature: &str) -> Rule {
-    sig(signature).addend(0).linear_in(1).linear_in(2)
+/// In place, a bias that must be broadcast is an error or is resized, and the meta kernels do not say which.
+fn biased_product(call: &Call, signature: &str) -> Option<Rule> {
+    let rule = sig(signature).addend(0).linear_in(1).linear_in(2);
+    if !call.in_place {
+        return Some(rule);
+    }
+    let mut sizes = Vec::new();
+    for slot in [1, 2] {
+        let shape = call.shape_of(slot)?;
+        sizes.extend(rule.input_labels(slot, shape.len())?.into_iter().zip(shape));
+    }
+    let size_of = |label| sizes.iter().find(|(other, _)| *other == label).map(|(_, size)| **size);
+    let result = rule.output_labels(0, rule.outputs[0].len())?.into_iter().map(size_of).collect::<Option<Vec<_>>>()?;
+    (result == call.shape()).then_some(rule)
 }
 
 /// A product of three tensors, summed over the dims `sumdim`. Each tensor lacks the dims in its `expand` argument.

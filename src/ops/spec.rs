@@ -90,7 +90,7 @@ impl OpSpec {
             device: op.position("device"),
             size: op.position("size"),
             returned: op.returns.iter().map(source).collect(),
-            resizes: op.reshapes_in_place || op.has_outs(),
+            resizes: op.reshapes_in_place || op.has_outs() || quirks.resizes_target && op.arguments[0].written,
             lacks_meta_kernel: Cell::new(false),
         }
     }
