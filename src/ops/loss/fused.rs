@@ -6,11 +6,11 @@ use super::loss_context::LossContext;
 use super::row_losses::RowLosses;
 use super::rows::wide;
 use super::targets::{LossOptions, Target, Targets};
-use crate::Result;
 use crate::ffi::autograd::grad_enabled;
 use crate::scopes::Move;
-use crate::tensor::attach;
+use crate::tensor::{Sharded, Staleness, Stamp, attach};
 use crate::trace::Label;
+use crate::{Error, Result};
 
 const OP: &str = "cross_entropy";
 
@@ -23,9 +23,11 @@ pub(super) fn cross_entropy(label: &Label, logits: &Tensor, target: &Tensor, opt
     let local = targets.ctx.take_rows(logits)?;
     let row_losses = RowLosses::of(&local, &targets)?;
     let (loss, divisor) = targets.reduce(&row_losses.loss, &row_losses.weight)?;
+    let stamp = Sharded::of(logits)?.map(|it| Stamp::of(&it.shard.memory));
     attach(label, loss, &inputs, &[&[&local], &inputs[..]].concat(), move |label, grad, saved, needed| {
         let targets = targets.for_backward(label)?;
         let (local, inputs) = (&saved[0], &saved[1..]);
+        check_unwritten(stamp.as_ref(), &inputs[0])?;
         let fast = needed[0] && !grad_enabled();
         let mut grads = by_ops(&targets, &divisor, grad, inputs, &[&[needed[0] && !fast], &needed[1..]].concat())?;
         if fast {
@@ -35,6 +37,17 @@ pub(super) fn cross_entropy(label: &Label, logits: &Tensor, target: &Tensor, opt
         }
         Ok(grads)
     })
+}
+
+/// One device's backward does not read the logits. This one does, and autograd does not notice a write through `data()`.
+fn check_unwritten(stamp: Option<&Stamp>, logits: &Tensor) -> Result<()> {
+    let (Some(stamp), Some(logits)) = (stamp, Sharded::of(logits)?) else { return Ok(()) };
+    // Recomputed logits have other memory.
+    if stamp.is_of(&logits.shard.memory) && stamp.staleness() == Staleness::Written {
+        let reason = "its backward reads the logits again, and they have been overwritten";
+        return Err(Error::refused(OP, reason, "Write to a copy() of the logits"));
+    }
+    Ok(())
 }
 
 /// The `needed` gradients of the logits, the target and the class weights, from ordinary ops on the global tensors.
