@@ -71,8 +71,10 @@ pub fn no_fallback<T>(f: impl FnOnce() -> T) -> T {
 
 /// Runs `f` with every gather that nothing asked for an error, in a backward that runs on this thread too.
 ///
-/// After such a gather every rank computes on all of a tensor, so parallelism is lost. Outside this scope it is logged,
-/// once for each op. Still allowed are reductions, a kernel's exchange of a few numbers, moving a cut to another dim,
+/// After such a gather every rank computes on all of a tensor, so parallelism is lost. Outside this scope it is a
+/// warning, once for each op, to the logger or else to standard error.
+///
+/// Still allowed are reductions, a kernel's exchange of a few numbers, moving a cut to another dim,
 /// the gathers of fully sharded variables, `redistribute`, `full_tensor`, and bringing an earlier view up to date.
 ///
 /// ```

@@ -41,6 +41,11 @@ pub fn trace<T>(f: impl FnOnce() -> T) -> (T, Trace) {
     }
 }
 
+/// The `log` crate does not say. Its stand-in for a logger has no size, which tells it from one that the program has silenced.
+fn has_logger() -> bool {
+    log::max_level() != log::LevelFilter::Off || size_of_val(log::logger()) > 0
+}
+
 /// One rank's events. It belongs to the rank and not to a thread, because backward can run on another thread.
 pub(crate) struct Recorder {
     rank: usize,
@@ -48,7 +53,7 @@ pub(crate) struct Recorder {
     /// How many traces are open.
     open: AtomicUsize,
     events: Mutex<Trace>,
-    /// The ops whose fallback has been logged.
+    /// The ops that have been warned of.
     logged: Mutex<FxHashSet<String>>,
 }
 
@@ -154,11 +159,18 @@ impl Recorder {
         Label { moved: self.is_open().then(|| Arc::new(describe())), ..label.clone() }
     }
 
-    /// Logs the first warning about an op. All ranks make the same calls, so only rank 0 logs.
+    /// Logs the first warning about an op, or prints it if the program has no logger. All ranks make the same calls, so only
+    /// rank 0 warns.
     pub(crate) fn warn(&self, op: &str, warning: fmt::Arguments) {
-        if self.rank == 0 && !self.logged.lock().contains(op) {
-            self.logged.lock().insert(op.into());
+        if self.rank != 0 || self.logged.lock().contains(op) || !self.logged.lock().insert(op.into()) {
+            return;
+        }
+        if has_logger() {
             log::warn!(target: "tch_dtensor", "{warning}");
+        } else {
+            // A test's harness captures only this macro's output. It panics on a closed pipe, which must not end the job.
+            let line = format!("tch-dtensor: warning: {warning}");
+            let _ = std::panic::catch_unwind(|| eprintln!("{line}"));
         }
     }
 

@@ -4,9 +4,10 @@ use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;
 use tch_dtensor::by_name::call;
-use tch_dtensor::{DTensor, Mesh, Plan, simulate};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{DTensor, Mesh, Plan, Reduce, Rule, checkpoint, deferred, register_rule, simulate};
 
-use crate::support::{P, R, arange, assert_fails, flat, on_mesh, place, tensor};
+use crate::support::{P, R, arange, assert_fails, assert_same, flat, on_mesh, place, tensor, values};
 
 fn partial(mesh: &Mesh, terms: [&[f64]; 2]) -> Tensor {
     Tensor::from_local(&Tensor::from_slice(terms[mesh.coordinate("a").unwrap()]), mesh, &[P]).unwrap()
@@ -221,5 +222,157 @@ fn a_lone_log_softmax_has_its_own_gradient() {
         let x = place(&arange(&[1, 4]), mesh, &[S(1)]).set_requires_grad(true);
         x.log_softmax(1, None).sum(None).backward();
         assert_near(&x.grad(), &[0.871766, 0.651423, 0.052469, -1.575657]);
+    });
+}
+
+#[test]
+fn seeding_tch_restarts_the_draws_for_dtensors() {
+    on_mesh(&[2], |mesh| {
+        let x = place(&ones(&[5, 6]), mesh, &[S(0)]);
+        let draw = |x: &Tensor| [x.randn_like(), x.dropout(0.5, true), x.multinomial(3, true).to_kind(Kind::Double)];
+        let seeded = move |seed, x: &Tensor| {
+            tch::manual_seed(seed);
+            draw(x).each_ref().map(flat)
+        };
+        let first = seeded(7, &x);
+        assert!(first == seeded(7, &x) && first != draw(&x).each_ref().map(flat) && first != seeded(8, &x));
+        let handed_over = x.shallow_clone();
+        assert_eq!(first, std::thread::spawn(move || seeded(7, &handed_over)).join().unwrap());
+        // A data loader's thread may seed while the rank draws.
+        tch::manual_seed(7);
+        std::thread::spawn(|| tch::manual_seed(9)).join().unwrap();
+        assert_eq!(first, draw(&x).each_ref().map(flat));
+    });
+}
+
+#[test]
+fn deferred_variables_follow_the_seed_of_their_construction() {
+    on_mesh(&[2], |mesh| {
+        let built = [7, 8, 7].map(|seed| {
+            tch::manual_seed(seed);
+            let vs = nn::VarStore::new(Device::Cpu);
+            (deferred(|| vs.root().randn("w", &[5], 0.0, 1.0)), vs)
+        });
+        let [first, other, again] = built.map(|(w, mut vs)| {
+            Plan::new("a").place("w", S(0)).apply(&mut vs, mesh).unwrap();
+            flat(&w)
+        });
+        assert!(first == again && first != other);
+    });
+}
+
+#[test]
+fn loading_weights_changes_no_draw_and_resuming_repeats_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let epochs = |saves: bool, loads: bool| {
+        let run = |world: tch_dtensor::World| {
+            let mut vs = nn::VarStore::new(Device::Cpu);
+            let w = vs.root().ones("w", &[4]);
+            Plan::new("a").place("w", S(0)).apply(&mut vs, &world.mesh(&[("a", 2)])?)?;
+            world.manual_seed(if saves { 1 } else { 2 });
+            let (mut optimizer, mut noise) = (AdamW::new(&vs, Default::default(), 0.1)?, Vec::new());
+            if saves {
+                checkpoint::save(folder.path(), &vs, Some(&optimizer), 0)?;
+            }
+            for _ in 0..3 {
+                if loads {
+                    checkpoint::load(folder.path(), &mut vs, None)?;
+                }
+                noise.push(flat(&w.randn_like()));
+            }
+            checkpoint::load(folder.path(), &mut vs, Some(&mut optimizer))?;
+            Ok((noise, flat(&w.randn_like())))
+        };
+        simulate(2, run).unwrap().remove(0)
+    };
+    let (saved, resumed) = epochs(true, false);
+    assert_eq!(resumed, saved[0]);
+    assert_eq!(epochs(true, true).0, saved);
+    assert_eq!(epochs(false, true), (epochs(false, false).0, resumed));
+}
+
+#[test]
+fn an_in_place_op_resizes_its_target_as_on_one_device() {
+    let (a, b) = (values(&[3, 5, 4], 1), values(&[3, 4, 10], 2));
+    let expected = ones(&[1]).addbmm_(&a, &b);
+    let (a, b, expected) = (flat(&a), flat(&b), flat(&expected));
+    on_mesh(&[2], |mesh| {
+        for target in [None, Some(R), Some(S(0)), Some(P)] {
+            for operand in [R, P, S(0), S(1), S(2)] {
+                let mut target = target.map_or_else(|| ones(&[1]), |it| place(&ones(&[1]), mesh, &[it]));
+                let what = format!("{} and {operand:?}", target.describe());
+                let result =
+                    target.addbmm_(&place(&tensor(&a, &[3, 5, 4]), mesh, &[operand]), &tensor(&b, &[3, 4, 10]));
+                for ours in [result, target] {
+                    assert_same(&ours, &tensor(&expected, &[5, 10]), &what);
+                }
+            }
+        }
+    });
+}
+
+/// Rules belong to the whole process, so these ops occur in no other test.
+#[test]
+fn a_registered_rule_that_gives_other_values_is_refused() {
+    type Call = fn(&Tensor) -> Result<Tensor, tch::TchError>;
+    let rule = |signature| Rule::new(signature).unwrap();
+    let (shuffle, median): (Call, Call) = (|x| x.unsqueeze(2).f_channel_shuffle(2), Tensor::f_nanmedian);
+    let cases = [
+        ("channel_shuffle", shuffle, rule("n c _ -> n c _"), S(1), false),
+        ("channel_shuffle", shuffle, rule("n _ _ -> n _ _"), S(0), true),
+        ("channel_shuffle", shuffle, rule("n _ _ -> n _ _").linear_in(0), P, true),
+        ("nanmedian.default", median, rule("~ ->").linear_in(0), P, false),
+        ("nanmedian.default", median, rule("* ->"), S(0), false),
+        ("nanmedian.default", median, rule("* ->").combine(Reduce::Max), S(0), false),
+    ];
+    for (op, call, rule, placement, is_true) in cases {
+        register_rule(op, rule).unwrap();
+        on_mesh(&[2], |mesh| {
+            for shape in [[4, 8], [400, 300]] {
+                let ours = call(&place(&values(&shape, 1), mesh, &[placement]));
+                if is_true {
+                    assert_same(&ours.unwrap(), &call(&values(&shape, 1)).unwrap(), op);
+                } else {
+                    assert_fails(ours, &["register_rule is false"]);
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn lost_parallelism_is_printed_once_unless_the_program_has_a_logger() {
+    const NAME: &str = "faults::lost_parallelism_is_printed_once_unless_the_program_has_a_logger";
+    let Ok(level) = std::env::var("LOGGER_LEVEL") else {
+        let printed = |level: &str| {
+            let mut copy = std::process::Command::new(std::env::current_exe().unwrap());
+            let output = copy.args([NAME, "--exact", "--nocapture"]).env("LOGGER_LEVEL", level).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            [output.stderr, output.stdout].map(|text| String::from_utf8(text).unwrap())
+        };
+        let causes = |text: &str| ["flip: ", "_cdist_forward", "take turns"].map(|it| text.matches(it).count());
+        let [stderr, _] = printed("");
+        assert_eq!((causes(&stderr), stderr.lines().count()), ([1; 3], 3), "{stderr}");
+        let [stderr, logged] = printed("warn");
+        assert_eq!((&*stderr, causes(&logged)), ("", [1; 3]), "{logged}");
+        return assert_eq!(printed("off")[0], "");
+    };
+    if !level.is_empty() {
+        env_logger::Builder::new().parse_filters(&level).target(env_logger::Target::Stdout).init();
+    }
+    on_mesh(&[2], |mesh| {
+        let mut vs = nn::VarStore::new(Device::Cpu);
+        let [first, second] = ["first", "second"].map(|name| vs.root().add(name, ones(&[2, 2]), true));
+        Plan::new("a").stages(&["first", "second"]).apply(&mut vs, mesh).unwrap();
+        for _ in 0..2 {
+            let x = place(&ones(&[4, 2]), mesh, &[S(0)]).set_requires_grad(true);
+            (x.full_tensor().unwrap() + x.redistribute(&[R]).unwrap()).sum(None).backward();
+            drop((x.flip(0), Tensor::cdist(&x, &x, 1.0, None)));
+            let normalised = |_| {
+                let loss = ones(&[2, 2]).mm(&first).mm(&second).sum(None);
+                &loss / f64::try_from(&loss).unwrap()
+            };
+            mesh.pipeline("a", 2, normalised).unwrap();
+        }
     });
 }
