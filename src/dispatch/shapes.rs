@@ -183,7 +183,7 @@ fn try_probe(spec: &OpSpec, operands: &Operands, rule: &Rule, shrink: bool) -> O
     let global = |slot, small: Geometry| {
         let labels = rule.output_labels(slot, small.shape.len())?;
         let shape = units.rescale(labels, &small.shape, |size, units| size * units / 2);
-        Some(if spec.quirks.view { small } else { Geometry::dense(&shape, &small.order()) })
+        Some(if spec.quirks.view { small } else { Geometry::dense(&shape, &full_order(&small)) })
     };
     spec.call_plain(arguments).map(|results| read(&results, global)).transpose()
 }

@@ -10,7 +10,7 @@ use super::labels::CallLabel;
 use super::operands::{Adoptions, Operands};
 use crate::divergence::Effect;
 use crate::ffi::{self, Geometry, Value, Values, View};
-use crate::layout::{Axes, Layout};
+use crate::layout::{Axes, Layout, strides};
 use crate::ops::OpSpec;
 use crate::parallel::fsdp;
 use crate::tensor::{Shard, Sharded, Sharding, copy_as};
@@ -53,6 +53,11 @@ pub(super) fn run(
             // Other wrappers may hold this very tensor, or have been shown its memory.
             let dense = Geometry::dense(&whole.shape, &sharded.geometry.order());
             tensor = if shard.buffer.is_some() { copy_as(&tensor, &dense)? } else { ffi::alias(&tensor, None)? };
+        }
+        // libtorch reads the strides of dims of size 1 to choose its results' memory format, and a gather does not keep them.
+        let Geometry { shape, strides, .. } = &sharded.geometry;
+        if gathers && tensor.stride() != strides[..] && strides::equivalent(shape, &tensor.stride(), strides) {
+            tensor = ffi::alias(&tensor.f_as_strided(&shape[..], &strides[..], None)?, None)?;
         }
         if operand.written && (gathers || resized) {
             copies.push((index, tensor.shallow_clone()));

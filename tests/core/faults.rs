@@ -376,3 +376,31 @@ fn lost_parallelism_is_printed_once_unless_the_program_has_a_logger() {
         }
     });
 }
+
+#[test]
+fn channels_stay_last_through_an_image_of_one_pixel() {
+    let strides = |x: &Tensor| {
+        let (pooled, indices) = x.max_pool2d_with_indices([2, 2], [2, 2], [0, 0], [1, 1], false);
+        let pooled = pooled.set_requires_grad(true);
+        let spread = pooled.max_unpool2d(&indices, [2, 2]);
+        let gradient = Tensor::run_backward(&[spread.square().sum(None)], &[&pooled], false, false).remove(0);
+        [spread.stride(), pooled.upsample_nearest2d([2, 2], None, None).stride(), gradient.stride()[..2].to_vec()]
+    };
+    on_mesh(&[2], |mesh| {
+        let x = values(&[4, 2, 2, 3], 1).permute([0, 3, 1, 2]);
+        for placement in [R, S(0), S(1), S(2)] {
+            assert_eq!(strides(&place(&x, mesh, &[placement])), strides(&x), "{placement:?}");
+        }
+    });
+}
+
+#[test]
+fn logits_that_are_overwritten_through_data_are_an_error_in_backward() {
+    on_mesh(&[2], |mesh| {
+        let logits = place(&values(&[2, 4], 1), mesh, &[S(1)]).set_requires_grad(true) * 1;
+        let target = Tensor::from_slice(&[1i64, 3]);
+        let loss = logits.cross_entropy_loss::<Tensor>(&target, None, tch::Reduction::Mean, -100, 0.0);
+        let _ = logits.data().zero_();
+        assert_fails(loss.f_backward(), &["cross_entropy", "overwritten"]);
+    });
+}
