@@ -121,6 +121,12 @@ impl Sample {
         let values: Vec<Tensor> = self.inputs().into_iter().map(|input| input.values).collect();
         for sizes in meshes(&mut rng) {
             let mut formats: Vec<MemoryFormat> = values.iter().map(|it| MemoryFormat::random(it, &mut rng)).collect();
+            // libtorch's backward of a batch norm with channels last ignores the weight's stride, so one device is wrong.
+            if self.label.contains("batch_norm") {
+                for (format, values) in formats.iter_mut().zip(&values).filter(|(_, values)| values.dim() == 1) {
+                    *format = MemoryFormat::of(values);
+                }
+            }
             let expected = self.reference(&formats).or_else(|_| {
                 formats = values.iter().map(MemoryFormat::of).collect();
                 self.reference(&formats).context("on one device")
@@ -169,8 +175,10 @@ impl Sample {
                     .with_context(|| format!("order {order}, tensor {index}"))?;
             }
         }
-        ensure!(record.fallbacks().is_empty(), "{} falls back", record.fallbacks()[0].op);
-        Ok(())
+        // Autograd redoes the view of a plain tensor by its strides, on a gradient that may be a DTensor.
+        let has_plain = inputs.iter().any(|it| it.mesh().is_none());
+        let mut fallbacks = record.fallbacks().iter().filter(|it| !(has_plain && it.backward && it.op == "as_strided"));
+        fallbacks.next().map_or(Ok(()), |it| Err(anyhow!("{} falls back", it.op)))
     }
 
     /// The number of layouts, in each of which the sample fails as it does on one device.
