@@ -2,7 +2,6 @@
 
 use tch::{Kind, Tensor};
 
-use crate::ffi::devices::seeded;
 use crate::ffi::{self, Geometry, Op, Value};
 use crate::fingerprint::hash;
 use crate::layout::{Cut, Dims, Layout, Part, strides};
@@ -141,6 +140,10 @@ impl Attention<'_> {
     /// The order in memory of the dims of one device's result. It depends on the kernel that libtorch chooses, so the op runs on a
     /// probe with at most two rows, heads and positions.
     fn order_of_result(&self) -> Result<Dims> {
+        // A GPU is spared the probe's kernel, and gets the order of the memory-efficient kernel.
+        if self.operands[QUERY].device().is_cuda() {
+            return Ok([0, 2, 1, 3][..].into());
+        }
         let probe = |(operand, tensor): (usize, &Tensor)| {
             let mut shape = Vec::from_iter(tensor.size().into_iter().map(|size| size.min(2)));
             if operand != MASK {
@@ -155,8 +158,7 @@ impl Attention<'_> {
             Ok(memory.shallow_clone().f_fill_(1)?.f_set_requires_grad(tensor.requires_grad())?)
         };
         let probes = self.operands.iter().enumerate().map(probe).collect::<Result<Vec<_>>>()?;
-        let run = || self.call(&probes, self.is_causal());
-        let result = if self.has_dropout() { seeded(&probes[QUERY], 0, run) } else { run() }?;
+        let result = self.call(&probes, self.is_causal())?;
         Ok(strides::order(&result.size(), &result.stride()))
     }
 }
