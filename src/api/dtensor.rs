@@ -2,6 +2,7 @@
 
 use tch::Tensor;
 
+use crate::ffi::autograd::{grad_enabled, leaf_of};
 use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
 use crate::parallel::recompute;
@@ -16,6 +17,8 @@ use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
 /// The methods that return a tensor may communicate, so every rank must call them, in the same order.
 pub trait DTensor: sealed::Sealed {
     /// Lays rank 0's values out on `mesh`. The result is a leaf, and requires a gradient if `self` does.
+    ///
+    /// It is an error if `self` is the result of differentiable ops, which would get no gradient.
     fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor>;
 
     /// The DTensor of which each rank's `local` is a part. It is differentiable.
@@ -100,6 +103,14 @@ pub(super) fn from_local(label: &Label, local: &Tensor, mesh: &Mesh, placements:
 impl DTensor for Tensor {
     fn distribute(&self, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
         require_plain("distribute", self)?;
+        if self.requires_grad() && grad_enabled() && leaf_of(self).is_none() {
+            let reason = "it makes a leaf, so what this tensor was computed from would get no gradient";
+            return Err(Error::refused(
+                "distribute",
+                reason,
+                "Call Mesh::shard or from_local, which are differentiable, or detach() first",
+            ));
+        }
         let layout = |shape: &[i64]| layout_for("distribute", shape, mesh, placements);
         let leaf = ffi::eagerly(|| {
             convert::distribute(&Label::unchecked("distribute"), self, mesh, layout, Axes::NONE, false)

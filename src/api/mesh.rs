@@ -8,7 +8,7 @@ use crate::parallel::recompute;
 use crate::tensor::local::as_asked;
 use crate::tensor::{Sharded, convert, label_of, layout_for};
 use crate::trace::Label;
-use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
+use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi, variable};
 
 impl Mesh {
     /// [`shard`](Self::shard) along dim 0, as data parallelism does with a batch.
@@ -67,9 +67,10 @@ impl Mesh {
         ffi::eagerly(|| convert::join_batch(rows, self, self.axis(axis)?, padding))
     }
 
-    /// Combines a plain tensor with those of the other ranks along an axis, in place and unseen by autograd.
+    /// Combines a plain tensor with those of the other ranks along an axis, in place and with no node in autograd's graph.
     ///
-    /// Every rank gets the same bits. Use it for values that differ by rank, such as a count of tokens.
+    /// Every rank gets the same bits. Use it for values that differ by rank, such as a count of tokens. As after any
+    /// write, it is an error if backward needs the earlier values.
     pub fn all_reduce(&self, tensor: &Tensor, axis: &str, op: Reduce) -> Result<()> {
         if ffi::Info::of(tensor).is_none_or(|info| info.is_wrapper()) {
             return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
@@ -77,7 +78,8 @@ impl Mesh {
         recompute::before_raw_write(tensor)?;
         let group = self.group(self.axis(axis)?);
         self.world().inputs().add_sources("all_reduce", [group.id].into_iter());
-        group.all_reduce(&Label::unchecked(""), tensor, op)
+        group.all_reduce(&Label::unchecked(""), tensor, op)?;
+        if group.size() > 1 { variable::advance_version(tensor) } else { Ok(()) }
     }
 
     /// Runs `f` on this rank's parts of `inputs`, and takes what it returns as this rank's part of a DTensor.

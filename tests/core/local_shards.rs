@@ -180,6 +180,18 @@ fn norms_of_different_variables_shards_are_never_added() {
 }
 
 #[test]
+fn no_gradient_is_lost_to_distribute_or_spoilt_by_all_reduce() {
+    on_mesh(&[2], |mesh| {
+        let w = values(&[4], 1).set_requires_grad(true);
+        assert_fails(w.exp().distribute(mesh, &[S(0)]), &["would get no gradient", "detach()"]);
+        assert!(w.distribute(mesh, &[S(0)]).unwrap().requires_grad());
+        let saved = w.exp();
+        mesh.all_reduce(&saved, "a", Reduce::Sum).unwrap();
+        assert_fails(saved.sum(None).f_backward(), &["modified by an inplace operation"]);
+    });
+}
+
+#[test]
 fn a_shard_that_one_replica_alone_has_written_is_not_saved() {
     let folder = tempfile::tempdir().unwrap();
     let job = error_of(|mesh| {
