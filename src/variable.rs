@@ -92,15 +92,9 @@ pub(crate) fn local(tensor: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// Tells autograd that a tensor has been written through its pointer.
-pub(crate) fn advance_version(tensor: &Tensor) -> Result<()> {
-    // An op on a tensor that shares the version counter advances that.
-    ffi::eagerly(|| Ok(ffi::alias(&Tensor::from(false), Some(tensor))?.f_zero_().map(drop)?))
-}
-
 /// Records that a tensor's [`local`] memory has been written. `label` gives that of the write, for a DTensor on this mesh.
 pub(crate) fn written(tensor: &Tensor, label: impl FnOnce(&Mesh) -> Result<Label>) -> Result<()> {
-    advance_version(tensor)?;
+    ffi::autograd::advance_version(tensor)?;
     let Some(sharded) = Sharded::of(tensor)? else { return Ok(()) };
     sharded.record_write(&label(sharded.mesh())?)
 }

@@ -7,7 +7,7 @@ use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
 use crate::parallel::recompute;
 use crate::tensor::convert::{self, placed, required};
-use crate::tensor::local::{self, all_values, as_asked, check_not_reduced, watch_replicas};
+use crate::tensor::local::{self, all_values, as_asked, reduce_unasked, watch_replicas};
 use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
 use crate::trace::Label;
 use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
@@ -91,7 +91,9 @@ pub(super) fn own_part(tensor: &Tensor, grad: Option<Layout>) -> Result<Tensor> 
 /// `label` says what `local` was computed from.
 pub(super) fn from_local(label: &Label, local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<Tensor> {
     require_plain("from_local", local)?;
-    check_not_reduced(local, mesh, placements)?;
+    for (axis, _) in (0..mesh.sizes().len()).zip(placements).filter(|(_, it)| **it == Placement::Partial(Reduce::Sum)) {
+        mesh.group(axis).check_not_summed_twice(label.op, local, true)?;
+    }
     let tensor = as_asked(ffi::eagerly(|| convert::from_locals(label, local, mesh, placements))?)?;
     watch_replicas(&tensor)?;
     if !tensor.requires_grad() {
@@ -131,6 +133,7 @@ impl DTensor for Tensor {
     }
 
     fn to_local(&self) -> Result<Tensor> {
+        reduce_unasked(self)?;
         own_part(self, None)
     }
 
@@ -141,6 +144,7 @@ impl DTensor for Tensor {
             let problem = format!("{grad:?} must shard as {} does, and may add only Partial(Sum)", source.describe());
             return Err(Error::invalid("to_local_with_grad", problem));
         }
+        reduce_unasked(self)?;
         own_part(self, Some(layout))
     }
 

@@ -3,12 +3,13 @@
 use tch::Tensor;
 
 use super::dtensor::{from_local, own_part, require_plain};
+use crate::ffi::autograd::{advance_version, grad_enabled, leaf_of, reaches_untagged_leaf};
 use crate::layout::Part;
 use crate::parallel::recompute;
-use crate::tensor::local::as_asked;
+use crate::tensor::local::{check_terms_are_meant, differentiate_all_reduce};
 use crate::tensor::{Sharded, convert, label_of, layout_for};
 use crate::trace::Label;
-use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi, variable};
+use crate::{Error, Mesh, Placement, Reduce, Result, dispatch, ffi};
 
 impl Mesh {
     /// [`shard`](Self::shard) along dim 0, as data parallelism does with a batch.
@@ -67,26 +68,36 @@ impl Mesh {
         ffi::eagerly(|| convert::join_batch(rows, self, self.axis(axis)?, padding))
     }
 
-    /// Combines a plain tensor with those of the other ranks along an axis, in place and with no node in autograd's graph.
+    /// Combines a plain tensor with those of the other ranks along an axis, in place.
     ///
     /// Every rank gets the same bits. Use it for values that differ by rank, such as a count of tokens. As after any
-    /// write, it is an error if backward needs the earlier values.
+    /// write, it is an error if backward needs the earlier values. A sum of local results is differentiable once.
     pub fn all_reduce(&self, tensor: &Tensor, axis: &str, op: Reduce) -> Result<()> {
         if ffi::Info::of(tensor).is_none_or(|info| info.is_wrapper()) {
             return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
         }
         recompute::before_raw_write(tensor)?;
-        let group = self.group(self.axis(axis)?);
+        let axis = self.axis(axis)?;
+        let group = self.group(axis);
+        if group.size() == 1 {
+            return Ok(());
+        }
+        if op == Reduce::Sum {
+            group.check_not_summed_twice("all_reduce", tensor, false)?;
+        }
         self.world().inputs().add_sources("all_reduce", [group.id].into_iter());
         group.all_reduce(&Label::unchecked(""), tensor, op)?;
-        if group.size() > 1 { variable::advance_version(tensor) } else { Ok(()) }
+        if grad_enabled() && tensor.requires_grad() && leaf_of(tensor).is_none() {
+            return ffi::eagerly(|| differentiate_all_reduce(tensor, self, axis, op));
+        }
+        advance_version(tensor)
     }
 
     /// Runs `f` on this rank's parts of `inputs`, and takes what it returns as this rank's part of a DTensor.
     ///
     /// Each input is first laid out as its placements say; a plain one counts as replicated. `f` sees plain tensors,
     /// and autograd follows it. Along an axis on which `output` is not replicated, the gradients of replicated inputs
-    /// are summed.
+    /// are summed. It is then an error for `f` to capture a plain tensor that needs a gradient.
     pub fn local_map(
         &self,
         inputs: &[(&Tensor, &[Placement])],
@@ -101,9 +112,15 @@ impl Mesh {
                 Part::Partial(_) => Part::Replicate,
                 part => part,
             });
-            own_part(&as_asked(convert::redistribute(tensor, self, &layout)?)?, Some(grad))
+            check_terms_are_meant(tensor, &layout)?;
+            own_part(&convert::redistribute(tensor, self, &layout)?, Some(grad))
         };
         let result = f(&inputs.iter().map(local).collect::<Result<Vec<_>>>()?)?;
+        if output.iter().any(|it| *it != Placement::Replicate) && reaches_untagged_leaf(&result)? {
+            let reason =
+                "the closure captures a plain tensor that needs a gradient, and would give it only this rank's share";
+            return Err(Error::refused("local_map", reason, "Pass it as an input, or detach it").into());
+        }
         let read: Vec<&Tensor> = inputs.iter().map(|&(tensor, _)| tensor).collect();
         Ok(from_local(&label_of(self, "local_map", 0, &read, &[])?.with_op("from_local"), &result, self, output)?)
     }

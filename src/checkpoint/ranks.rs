@@ -75,7 +75,8 @@ impl Ranks {
                 Some((mesh, ..)) => mesh,
                 None => world.mesh(&[("world", world.size())])?,
             };
-            return world.group().compare_variables(&action, variable::fingerprints(variables, &mesh, call.0)?);
+            world.group().compare_variables(&action, variable::fingerprints(variables, &mesh, call.0)?)?;
+            return (0..mesh.sizes().len()).try_for_each(|axis| mesh.group(axis).compare_inputs(call.0));
         }
         // One rank may save plain variables alone, so no rank waits for another.
         let Some(world) = World::of_this_thread().filter(|world| world.size() > 1) else { return Ok(()) };

@@ -8,7 +8,7 @@ use super::buffers::{bytes, dense, is_exact, is_near};
 use super::call::{CollectiveCall, Detail};
 use super::group::{Group, GroupContext};
 use crate::divergence::{Comparison, Cursor, PendingMismatch, Report, Verdict};
-use crate::fingerprint::{Fingerprint, hash};
+use crate::fingerprint::{Fingerprint, checksum, hash};
 use crate::trace::CollectiveKind::{AllGather, Barrier};
 use crate::trace::{Label, Name};
 use crate::{Error, Result, ffi};
@@ -35,6 +35,36 @@ impl Group {
     /// rounding. `key` tells the tensor from the others of `op`.
     pub(crate) fn expect_replicated(&self, op: &'static str, key: u64, tensor: &Tensor) -> Result<()> {
         if self.size() == 1 { Ok(()) } else { self.context.inputs.add_replica(self.id, op, key, tensor) }
+    }
+
+    /// Notes that `to_local()` has done a pending sum of so many elements along this axis.
+    pub(crate) fn note_sum_taken(&self, elements: usize) {
+        *self.sum_taken.lock() = Some(elements).filter(|_| self.comparison.is_some());
+    }
+
+    /// Fails if the program is about to sum again what `to_local()` has summed, as if that had given it terms. Equal terms on all
+    /// members show that. With `is_any_size`, they may have fewer elements than that sum. The call is not traced.
+    pub(crate) fn check_not_summed_twice(&self, op: &'static str, terms: &Tensor, is_any_size: bool) -> Result<()> {
+        let may_be_the_sum =
+            |elements: &mut usize| terms.numel() >= if is_any_size { 2.min(*elements) } else { *elements };
+        if !terms.f_is_floating_point()? || self.sum_taken.lock().take_if(may_be_the_sum).is_none() {
+            return Ok(());
+        }
+        let own = ffi::eagerly(|| terms.f_detach()?.f_to_device(Device::Cpu))?;
+        let is_zero = ffi::eagerly(|| own.f_any()?.f_int64_value(&[]))? == 0;
+        let checksums = self.exchange(checksum(&own))?;
+        if is_zero || checksums.iter().any(|it| *it != checksums[0]) {
+            return Ok(());
+        }
+        let reason = format!(
+            "it would add up equal values along {:?}, where to_local() has already reduced a Partial",
+            self.axis
+        );
+        Err(Error::refused(
+            op,
+            reason,
+            "Leave out this sum, or call redistribute() with Partial before to_local() to get the terms",
+        ))
     }
 
     /// Compares the members' inputs now. The call is not traced.
@@ -126,7 +156,7 @@ impl Group {
             Some(comparison) => {
                 let mine = report(Some((self.id, &mut comparison.lock().cursor)));
                 let reports = self.exchange(mine)?;
-                comparison.lock().judge(&reports, inputs)
+                comparison.lock().judge_in_step(&reports, inputs)
             }
             None => Comparison::judge_once(&self.exchange(report(None))?, inputs),
         };

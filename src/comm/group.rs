@@ -40,6 +40,8 @@ pub(crate) struct Group {
     pub(super) created: Cursor,
     /// As `comparison`, for the messages on each of this rank's channels.
     pub(super) channels: Mutex<FxHashMap<Channel, Comparison>>,
+    /// The size of the last sum that `to_local()` has reduced here, until the members are seen not to sum it again.
+    pub(super) sum_taken: Mutex<Option<usize>>,
 }
 
 /// The label of the crate's own control messages, which no trace shows.
@@ -63,7 +65,7 @@ impl Group {
         context: GroupContext,
     ) -> Self {
         let index = members.iter().position(|&member| member == context.rank).expect("a rank belongs to its groups");
-        let (id, channels) = (hash(&members), Mutex::default());
+        let (id, (channels, sum_taken)) = (hash(&members), Default::default());
         Self {
             axis: axis.into(),
             members,
@@ -75,6 +77,7 @@ impl Group {
             comparison: None,
             created: Cursor::default(),
             channels,
+            sum_taken,
         }
     }
 

@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::inputs::InputLog;
 use super::log::Site;
-use crate::ffi::autograd::in_backward;
+use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::{self, Info};
 use crate::fingerprint::{Fingerprint, Unshared, form, hash, mix};
 use crate::rules::Algebra;
@@ -94,7 +94,10 @@ impl<'a> CallHasher<'a> {
 
     fn site(&self, key: u64) -> Site {
         // Stages interleave their forward and backward passes differently, so each kind has its own serials.
-        Site { op: self.op, key: key ^ u64::from(in_backward()) << 63, may_be_alone: self.is_replicated == Some(true) }
+        // So has what a rank may be evaluating alone, beside the training that all ranks do.
+        let may_be_alone = self.is_replicated == Some(true);
+        let pass = if in_backward() { 2 } else { u64::from(may_be_alone && !grad_enabled()) };
+        Site { op: self.op, key: key ^ pass << 62, may_be_alone }
     }
 
     /// Logs the plain operands, and adds their values to the operands' fingerprints. `name` is the nearest to a variable.

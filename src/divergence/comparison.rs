@@ -113,6 +113,25 @@ impl Comparison {
         }
     }
 
+    /// As [`judge`](Self::judge), for ranks that are at one point of the program. A replica that only some of them have reported is
+    /// then one that the others have not written.
+    pub(crate) fn judge_in_step(&mut self, reports: &[Report], log: &InputLog) -> Verdict {
+        let verdict = self.judge(reports, log);
+        if !matches!(verdict, Verdict::Equal) || reports.iter().any(|it| it.inputs.is_behind || it.inputs.has_gap) {
+            return verdict;
+        }
+        for report in reports {
+            let is_replica = |it: &&Entry| matches!((it.scope, it.input), (Scope::Group(_), Input::Tensor(_)));
+            if let Some(entry) =
+                report.inputs.entries.iter().filter(is_replica).find(|it| self.unpaired.get(it.id).is_some())
+            {
+                let cause = format!("had {} that another replica did not have.\n{SAME_REPLICAS}", entry.op);
+                return Verdict::Fatal(Error::Rank { rank: report.rank, cause });
+            }
+        }
+        verdict
+    }
+
     /// Judges reports with only the latest inputs. That suffices where no rank computes with another's values.
     pub(crate) fn judge_once(reports: &[Report], log: &InputLog) -> Verdict {
         let mut comparison = Self::default();
@@ -148,7 +167,13 @@ impl Comparison {
                     _ if first.rank == rank => {}
                     Pair::Equal => {}
                     Pair::Near => log.note_rounding(),
-                    Pair::Unknown => self.has_gap = true,
+                    Pair::Unknown if entry.scope == Scope::Fingerprint => self.has_gap = true,
+                    Pair::Unknown => {
+                        return Err(Error::Rank {
+                            rank,
+                            cause: format!("has other values than rank {}, {TOO_MANY}", first.rank),
+                        });
+                    }
                     Pair::Different(why) if entry.scope == Scope::Fingerprint => _ = difference.get_or_insert(why),
                     Pair::Different(why) => {
                         return Err(Error::Rank {

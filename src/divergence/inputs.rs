@@ -127,8 +127,8 @@ impl InputLog {
 
     pub(super) fn since(&self, cursor: &mut Cursor, group: u64) -> Excerpt {
         let (log, gpu) = &mut *self.state.lock();
-        gpu.poll(log);
-        log.since(cursor, group)
+        let is_behind = !gpu.poll(log);
+        Excerpt { is_behind, ..log.since(cursor, group) }
     }
 
     pub(super) fn tail(&self) -> Excerpt {

@@ -82,6 +82,8 @@ pub(super) struct Excerpt {
     pub digests: BTreeMap<u64, Digest>,
     /// Whether the log has dropped entries that belong in it.
     pub has_gap: bool,
+    /// Whether more entries are on their way from a GPU.
+    pub is_behind: bool,
 }
 
 impl Excerpt {

@@ -8,10 +8,12 @@ use super::errors::{answer, check};
 use super::keys::eagerly;
 use super::sys::{self, Outcome, TensorPtr, Value, slice};
 use super::value::TensorRef;
+use super::wrapper::alias;
 use crate::Result;
 
 unsafe extern "C" {
     fn dt_set_tag(output: TensorPtr, tag: u64);
+    fn dt_reaches_untagged_leaf(output: TensorPtr, reaches: &mut bool) -> bool;
     safe fn dt_running_node() -> usize;
     fn dt_visit_graph(
         state: *mut c_void,
@@ -70,6 +72,12 @@ pub(crate) fn dependence(output: &Tensor, inputs: &[&Tensor]) -> Result<(Vec<boo
     Ok((reached, others))
 }
 
+/// Tells autograd that a tensor has been written through its pointer.
+pub(crate) fn advance_version(tensor: &Tensor) -> Result<()> {
+    // An op on a tensor that shares the version counter advances that.
+    eagerly(|| Ok(alias(&Tensor::from(false), Some(tensor))?.f_zero_().map(drop)?))
+}
+
 /// Replaces or clears a leaf's gradient.
 pub(crate) fn set_grad(leaf: &Tensor, grad: Option<&Tensor>) {
     assert!(leaf.defined());
@@ -125,6 +133,13 @@ where
 pub(crate) fn set_tag(output: &Tensor, tag: u64) {
     // SAFETY: a live tensor.
     unsafe { dt_set_tag(output.as_ptr(), tag) }
+}
+
+/// Whether the gradient of `output` would reach a leaf without passing a node that has a tag.
+pub(crate) fn reaches_untagged_leaf(output: &Tensor) -> Result<bool> {
+    let mut reaches = false;
+    // SAFETY: a live tensor.
+    check(unsafe { dt_reaches_untagged_leaf(output.as_ptr(), &mut reaches) }).map(|()| reaches)
 }
 
 /// The identity of the node whose backward is running.

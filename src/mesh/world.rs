@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use rustc_hash::FxHashMap;
 use tch::Device;
 
@@ -29,7 +29,6 @@ pub(super) struct RankState {
     pub replicas: Mutex<Replicas>,
     /// The last serial of each key.
     pub serials: Mutex<FxHashMap<u64, u64>>,
-    reduced_after_shown: Mutex<Option<Vec<i64>>>,
     lock: ReentrantMutex<()>,
     gpu_memory: OnceLock<usize>,
     stop: Mutex<RankStop>,
@@ -55,7 +54,7 @@ impl World {
         random::take_seed();
         devices::observe_seeds(on_seed);
         let stream = Mutex::new(Stream { seed, offset: 0, state: StreamState::Untouched });
-        let (meshes, replicas, serials, reduced_after_shown, lock, gpu_memory, stop, kept_alive) = Default::default();
+        let (meshes, replicas, serials, lock, gpu_memory, stop, kept_alive) = Default::default();
         Self(Arc::new(RankState {
             communicator,
             group,
@@ -64,7 +63,6 @@ impl World {
             inputs,
             replicas,
             serials,
-            reduced_after_shown,
             lock,
             gpu_memory,
             stop,
@@ -187,11 +185,6 @@ impl World {
         let key = self.stream().lock().draw();
         label.fingerprint = self.inputs().with_draw(label.fingerprint, key);
         key
-    }
-
-    /// The local shape of the last tensor that `to_local()` has reduced after the program had seen its `Partial` placement.
-    pub(crate) fn reduced_after_shown(&self) -> MutexGuard<'_, Option<Vec<i64>>> {
-        self.0.reduced_after_shown.lock()
     }
 
     pub(crate) fn recorder(&self) -> &Recorder {

@@ -79,9 +79,13 @@ pub(super) fn axes_to_sum(mesh: &Mesh, replicated: Axes) -> Result<Axes> {
     let axes = || (0..mesh.sizes().len()).filter(|&axis| replicated.contains(axis) && differing >> axis & 1 == 1);
     let Some(mixed) = axes().find(|axis| equal >> axis & 1 == 1) else { return Ok(axes().collect()) };
     let reason = format!(
-        "its result went both into values that differ along {:?} and into values that do not, so only a part of its gradient is to \
+        "a local tensor went both into values that differ along {:?} and into values that do not, so only a part of its gradient is to \
          be summed",
         mesh.names()[mixed]
     );
-    Err(Error::refused("to_local", reason, "Call to_local() or full_tensor() once for each of those uses"))
+    Err(Error::refused(
+        "backward",
+        reason,
+        "Call to_local(), full_tensor() or Mesh::all_reduce once for each of those uses",
+    ))
 }

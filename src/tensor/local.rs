@@ -7,23 +7,31 @@ use super::convert::{redistribute, required, to_local_with};
 use super::labels::{expect_replicas, note_local_writes};
 use super::memory::Terms;
 use super::sharded::Sharded;
+use crate::ffi::autograd::attach;
 use crate::fingerprint::hash;
 use crate::layout::{Axes, Layout, Part};
-use crate::{Error, Mesh, Placement, Reduce, Result, ffi};
+use crate::trace::Label;
+use crate::{Error, Mesh, Reduce, Result, ffi};
+
+/// Does the reductions that the program has not asked to see.
+pub(crate) fn reduce_unasked(tensor: &Tensor) -> Result<()> {
+    let source = required(tensor, "to_local")?;
+    if source.shard.pending().is_empty() || source.shard.memory.terms() == Terms::Asked {
+        return Ok(());
+    }
+    for (axis, _) in source.layout().partials().filter(|(_, op)| *op == Reduce::Sum) {
+        source.mesh().group(axis).note_sum_taken(source.shard.local().numel());
+    }
+    ffi::eagerly(|| source.reduce("to_local"))
+}
 
 /// This rank's part of `tensor`, with no elements on an absent rank even if the tensor has no dims. Without a layout for its gradient,
 /// backward finds one.
 pub(crate) fn own_part(tensor: &Tensor, grad: Option<Layout>) -> Result<Tensor> {
     let source = required(tensor, "to_local")?;
-    let memory = &source.shard.memory;
-    if !source.shard.pending().is_empty() && memory.terms() != Terms::Asked {
-        if memory.terms() == Terms::Shown {
-            *source.mesh().world().reduced_after_shown() = Some(source.shard.local().size());
-        }
-        ffi::eagerly(|| source.reduce("to_local"))?;
-    }
     note_local_writes(&source.shard, || source.geometry.span())?;
-    if source.layout().cuts().next().is_some() {
+    // Each stage has tensors of its own to combine.
+    if source.layout().cuts().next().is_some() && !source.shard.sharding.has_owner {
         source.mesh().world().inputs().note_source(source.fingerprint());
     }
     let local = differentiable(tensor, &source, grad, false)?;
@@ -91,17 +99,37 @@ pub(crate) fn as_asked(tensor: Tensor) -> Result<Tensor> {
     Ok(tensor)
 }
 
-/// Refuses `from_local(f(x.to_local()), placements)` with `Partial` placements that were read from `x` before `to_local` reduced it.
-/// The sum would count once for each rank.
-pub(crate) fn check_not_reduced(local: &Tensor, mesh: &Mesh, placements: &[Placement]) -> Result<()> {
-    let is_partial = placements.iter().any(|it| matches!(it, Placement::Partial(_)));
-    if mesh.world().reduced_after_shown().take().is_none_or(|shape| !is_partial || shape != local.size()) {
+/// Refuses to give `local_map`'s closure terms only because the program has passed on what `placements()` showed.
+pub(crate) fn check_terms_are_meant(tensor: &Tensor, layout: &Layout) -> Result<()> {
+    let is_shown = Sharded::of(tensor)?.is_some_and(|it| it.shard.memory.terms() == Terms::Shown);
+    if !is_shown || layout.partials().next().is_none() {
         return Ok(());
     }
-    let reason = format!("{placements:?} were the placements of a tensor before to_local() reduced it");
+    let reason =
+        "an input is to be Partial, as placements() has shown it, but an op left it so and the closure would get terms";
     Err(Error::refused(
-        "from_local",
+        "local_map",
         reason,
-        "Call placements() after to_local(), or redistribute() to Partial for the terms",
+        "Give Replicate in its place, or redistribute() to Partial if the closure is linear",
     ))
+}
+
+/// Gives backward through a plain tensor that has just been all-reduced in place what it needs. Where the ranks go on to use the result
+/// on their own shards, each rank's term gets the sum of all their gradients.
+pub(crate) fn differentiate_all_reduce(tensor: &Tensor, mesh: &Mesh, axis: usize, op: Reduce) -> Result<()> {
+    let (zero, mesh) = (tensor.f_detach()?.f_zeros_like()?.f_neg()?, mesh.clone());
+    let others = attach(zero, &[tensor], &[], move |grad, _, _| {
+        let reason = match op {
+            Reduce::Sum if axes_to_sum(&mesh, Axes::NONE.with(axis))?.is_empty() => return Ok(vec![None]),
+            Reduce::Sum if grad.requires_grad() => "it has no second derivative",
+            Reduce::Sum => {
+                let total = grad.copy();
+                mesh.group(axis).all_reduce(&Label::unchecked("all_reduce"), &total, op)?;
+                return Ok(vec![Some(total.f_sub(grad)?)]);
+            }
+            _ => "its maximum and minimum have no gradient",
+        };
+        Err(Error::refused("Mesh::all_reduce", reason, "Call detach() first, or use from_local with Partial"))
+    })?;
+    Ok(tensor.shallow_clone().f_add_(&others).map(drop)?)
 }

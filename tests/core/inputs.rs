@@ -136,6 +136,19 @@ fn ranks_that_round_differently_may_still_load_update_and_add_up_in_any_order_an
 }
 
 #[test]
+fn one_of_the_ranks_that_round_differently_may_validate_alone() {
+    on_mesh(&[2], |mesh| {
+        let ((plain_vs, plain), (vs, model)) = (model(), planned(Plan::new("a"), mesh).unwrap());
+        for step in 0..3 {
+            drop((rank(mesh) == 0).then(|| tch::no_grad(|| model.forward(&batch(50)))));
+            train(&vs, &model, &nudged(mesh, &batch(step)), 1).unwrap();
+            train(&plain_vs, &plain, &batch(step), 1).unwrap();
+        }
+        assert_same(&model.forward(&mesh.shard_batch(&batch(9), "a").unwrap()), &plain.forward(&batch(9)), "the model");
+    });
+}
+
+#[test]
 fn a_stage_takes_rounding_and_refuses_a_real_difference() {
     let received = |mesh: &Mesh, scale: f64| {
         let sent = place(&values(&[3], 1), mesh, &[At(0)]) * scale;

@@ -60,7 +60,7 @@ fn only_a_partial_that_was_asked_for_gives_its_terms() {
         let before = y.placements().unwrap();
         assert_fails(
             Tensor::from_local(&y.to_local().unwrap().relu(), mesh, &before),
-            &["before to_local() reduced it"],
+            &["to_local() has already reduced"],
         );
     });
 }
@@ -106,7 +106,7 @@ fn a_gathered_weight_and_a_loss_from_local_terms_have_one_devices_gradients() {
 
 #[test]
 fn one_local_copy_for_sharded_and_replicated_uses_is_refused() {
-    assert_all_fail(&["to_local", "once for each"], |mesh| {
+    assert_all_fail(&["to_local()", "once for each"], |mesh| {
         let (x, w) = (place(&values(&[6, 4], 1), mesh, &[S(0)]), leaf(&values(&[4], 2), mesh, &[R]).to_local()?);
         let y = Tensor::from_local(&x.to_local()?.mv(&w), mesh, &[S(0)])?;
         Ok((y.sum(None) + w.square().sum(None)).f_backward()?)
@@ -180,6 +180,68 @@ fn norms_of_different_variables_shards_are_never_added() {
 }
 
 #[test]
+fn a_sum_that_to_local_has_done_is_not_done_again() {
+    on_mesh(&[2], |mesh| {
+        let (x, w) = (values(&[3, 4], 1), values(&[4, 4], 2));
+        let product = || place(&x, mesh, &[S(1)]).mm(&place(&w, mesh, &[S(0)]));
+        let local = || product().to_local().unwrap();
+        assert_fails(mesh.all_reduce(&local(), "a", Reduce::Sum), &["has already reduced", "redistribute()"]);
+        assert_fails(Tensor::from_local(&local().mv(&w.get(0)), mesh, &[P]), &["has already reduced"]);
+
+        let own = 2 * rank(mesh) as i64;
+        let term = local().narrow(1, own, 2).mm(&w.narrow(0, own, 2));
+        let count = Tensor::from(3.0);
+        mesh.all_reduce(&count, "a", Reduce::Sum).unwrap();
+        assert_same(&(Tensor::from_local(&term, mesh, &[P]).unwrap() / count), &(x.mm(&w).mm(&w) / 6), "other terms");
+
+        let y = product();
+        let shown = y.placements().unwrap();
+        assert_fails(mesh.local_map(&[(&y, &shown)], &shown, |it| Ok(it[0].relu())), &["would get terms"]);
+        let y = product();
+        assert_same(
+            &mesh.local_map(&[(&y, &[P])], &[P], |it| Ok(&it[0] * 2)).unwrap(),
+            &(x.mm(&w) * 2),
+            "terms that are meant",
+        );
+        assert_same(&y.to_local().unwrap(), &x.mm(&w), "the input afterwards");
+    });
+}
+
+#[test]
+fn a_kernel_with_an_all_reduce_of_its_own_has_one_devices_gradients() {
+    on_mesh(&[3], |mesh| {
+        let plain = values(&[7], 1).set_requires_grad(true);
+        let x = leaf(&plain, mesh, &[S(0)]);
+        let squares = || {
+            let own = x.to_local().unwrap().square().sum(None);
+            mesh.all_reduce(&own, "a", Reduce::Sum).unwrap();
+            own
+        };
+        let normed = Tensor::from_local(&(x.to_local().unwrap() / squares().sqrt()), mesh, &[S(0)]).unwrap();
+        (normed.exp().sum(None) + squares().log()).backward();
+        ((&plain / plain.norm()).exp().sum(None) + plain.square().sum(None).log()).backward();
+        assert_same(&x.grad(), &plain.grad(), "the gradient");
+        assert_fails(
+            mesh.local_map(&[(&x, &[S(0)])], &[S(0)], |it| Ok(&it[0] * plain.get(0))),
+            &["captures a plain tensor"],
+        );
+    });
+}
+
+#[test]
+fn a_shard_that_one_replica_alone_has_written_is_refused() {
+    let job = error_of(|mesh| {
+        let w = place(&values(&[4], 2), mesh, &[R, S(0)]);
+        let mut local = w.to_local()?;
+        if rank(mesh) + mesh.coordinate("b")? as u64 == 0 {
+            local += 1;
+        }
+        Ok(place(&values(&[4, 4], 1), mesh, &[S(0), R]).f_mv(&w)?.full_tensor()?)
+    });
+    assert_fails(job, &["rank 0 had a write to local values that another replica did not have"]);
+}
+
+#[test]
 fn no_gradient_is_lost_to_distribute_or_spoilt_by_all_reduce() {
     on_mesh(&[2], |mesh| {
         let w = values(&[4], 1).set_requires_grad(true);
@@ -196,9 +258,10 @@ fn a_shard_that_one_replica_alone_has_written_is_not_saved() {
     let folder = tempfile::tempdir().unwrap();
     let job = error_of(|mesh| {
         let (vs, _) = planned(tensor_parallel(), mesh)?;
-        let mut local = vs.variables()["up.weight"].data().to_local()?;
+        let local = vs.variables()["up.weight"].data().to_local()?;
         if mesh.coordinate("b")? == 1 {
-            local += 1;
+            // No version counter shows this write.
+            drop(local.data().g_add_scalar_(1));
         }
         Ok(checkpoint::save(folder.path(), &vs, None, 0)?)
     });

@@ -1,4 +1,4 @@
-// Shows Rust the graph of the running backward pass. `ffi/autograd.rs` is the other side.
+// Shows Rust autograd's graph, in which some nodes have tags. `ffi/autograd.rs` is the other side.
 
 #include "shim.h"
 
@@ -30,6 +30,22 @@ extern "C" {
 
 void dt_set_tag(const Tensor* output, uint64_t tag) noexcept {
   if (auto* context = context_of(torch::autograd::impl::grad_fn_unsafe(*output))) context->saved_data["tag"] = static_cast<int64_t>(tag);
+}
+
+bool dt_reaches_untagged_leaf(const Tensor* output, bool* reaches) noexcept {
+  return guarded([&] {
+    if (!output->defined()) return;
+    const auto start = torch::autograd::impl::gradient_edge(*output);
+    std::vector<Node*> unvisited{start.function.get()};
+    std::unordered_set<Node*> visited;
+    while (!unvisited.empty() && !*reaches) {
+      auto* node = unvisited.back();
+      unvisited.pop_back();
+      if (!node || tag_of(node) || !visited.insert(node).second) continue;
+      *reaches = node->next_edges().empty();
+      for (const auto& edge : node->next_edges()) unvisited.push_back(edge.function.get());
+    }
+  });
 }
 
 const void* dt_running_node() noexcept { return torch::autograd::get_current_node().get(); }
