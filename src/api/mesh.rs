@@ -5,6 +5,7 @@ use tch::Tensor;
 use super::dtensor::{from_local, own_part, require_plain};
 use crate::fingerprint::Coverage;
 use crate::layout::Part;
+use crate::parallel::pipeline::{self, Access};
 use crate::parallel::recompute;
 use crate::tensor::{Sharded, convert, label_of, layout_for};
 use crate::trace::Label;
@@ -74,6 +75,7 @@ impl Mesh {
         if ffi::Info::of(tensor).is_none_or(|info| info.is_wrapper()) {
             return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
         }
+        pipeline::before_call(&[(tensor, Access::Write)])?;
         recompute::before_raw_write(tensor)?;
         self.group(self.axis(axis)?).all_reduce(&Label::unchecked(""), tensor, op)
     }

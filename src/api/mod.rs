@@ -3,6 +3,7 @@
 mod dtensor;
 mod mesh;
 mod modes;
+mod pipeline;
 
 pub use dtensor::DTensor;
 pub use modes::{autocast, deferred, recompute};

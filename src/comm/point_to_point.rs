@@ -71,8 +71,9 @@ impl Group {
         }
         let cause = format!(
             "waited for a {call}, but rank {} sent another tensor; all ranks must make the same calls in the same order, so loop \
-             over variables(&vs), never over a HashMap",
-            call.members[0]
+             over variables(&vs), never over a HashMap. {}",
+            call.members[0],
+            waits::STAGES_IN_STEP
         );
         Err(self.context.endpoint.fail(Error::Rank { rank: self.context.rank, cause }))
     }
@@ -107,7 +108,7 @@ impl Group {
     }
 
     /// Runs `f` with the description of an empty message on this channel.
-    fn on_channel<T>(&self, channel: Channel, f: impl FnOnce(&CollectiveCall) -> Result<T>) -> Result<T> {
+    pub(super) fn on_channel<T>(&self, channel: Channel, f: impl FnOnce(&CollectiveCall) -> Result<T>) -> Result<T> {
         let members = &[self.members[channel.from], self.members[channel.to]];
         ffi::eagerly(|| f(&self.call_among(members, INTERNAL, CollectiveKind::Send, None, Detail::Shape(&[0]))))
     }

@@ -14,6 +14,7 @@ mod inference;
 mod layouts;
 mod modes;
 mod numerics;
+mod pipeline_closures;
 mod pipelines;
 mod plans;
 mod precision;

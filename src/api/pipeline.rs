@@ -1,0 +1,37 @@
+//! The method of a mesh that runs micro-batches through its stages.
+
+use tch::Tensor;
+
+use crate::parallel::pipeline;
+use crate::{Mesh, Result, dispatch};
+
+impl Mesh {
+    /// Runs forward and backward of `count` micro-batches, while the stages along `axis` work on different ones. Returns their
+    /// losses, on every rank.
+    ///
+    /// `loss` gives that of the micro-batch with this index, as one device would, and every rank calls it for each in turn. The
+    /// gradients add up unscaled, as after a loop of `loss(index).backward()`. Under `no_grad` there is no backward.
+    ///
+    /// The schedule is 1F1B: stage `k` of `n` runs `n - k` forward passes, and then one backward for each further one. So it holds the activations of
+    /// `n - k` micro-batches at most. An error in a micro-batch ends the job.
+    ///
+    /// `loss` may do whatever the body of that loop may, such as step an optimizer. The stages then take turns.
+    ///
+    /// ```
+    /// use tch::{Device, Tensor, kind::FLOAT_CPU, nn};
+    ///
+    /// tch_dtensor::simulate(2, |world| {
+    ///     let (mesh, mut vs) = (world.mesh(&[("pp", 2)])?, nn::VarStore::new(Device::Cpu));
+    ///     let [first, second] = ["first", "second"].map(|name| vs.root().ones(name, &[3, 3]));
+    ///     tch_dtensor::Plan::new("pp").stages(&["first", "second"]).apply(&mut vs, &mesh)?;
+    ///     let batch = |index: usize| Tensor::full([1, 3], index as f64, FLOAT_CPU);
+    ///     assert_eq!(mesh.pipeline("pp", 3, |index| batch(index).mm(&first).mm(&second).sum(None))?, [0.0, 27.0, 54.0]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tch_dtensor::Error>(())
+    /// ```
+    pub fn pipeline(&self, axis: &str, count: usize, mut loss: impl FnMut(usize) -> Tensor) -> Result<Vec<f64>> {
+        dispatch::install()?;
+        pipeline::run(self, self.axis(axis)?, count, &mut loss)
+    }
+}
