@@ -40,6 +40,21 @@ pub(crate) fn replace<M: Mode>(mode: Option<Rc<M>>) -> Option<Rc<M>> {
     MODES.try_with(swap).ok()??.downcast().ok()
 }
 
+/// The modes that a thread was in at one moment.
+pub(crate) struct Snapshot(Vec<(TypeId, Rc<dyn Any>)>);
+
+impl Snapshot {
+    pub(crate) fn current() -> Self {
+        Self(MODES.with_borrow(Vec::clone))
+    }
+
+    /// Runs `f` in these modes and no others.
+    pub(crate) fn run<T>(&self, f: impl FnOnce() -> T) -> T {
+        let _restore = scopeguard::guard(MODES.replace(self.0.clone()), |modes| drop(MODES.replace(modes)));
+        f()
+    }
+}
+
 /// Gives access to a mode, and restores the outer one when it is dropped, also by a panic.
 #[must_use]
 pub(crate) struct Guard<M: Mode> {

@@ -11,6 +11,7 @@ mod communicated;
 mod communicator;
 mod divergence;
 mod group;
+mod markers;
 mod network;
 mod point_to_point;
 mod settings;

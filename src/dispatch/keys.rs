@@ -3,17 +3,19 @@
 use smallvec::SmallVec;
 
 use super::labels::CallLabel;
-use super::operands::{Operands, realize_all};
+use super::operands::{Operand, Operands, realize_all};
 use super::{cache, call, forms, recording};
-use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{self, Handler, Op, Value, deliver, eagerly};
-use crate::ops::Override;
-use crate::parallel::{pipeline, recompute};
+use crate::ffi::autograd::{grad_enabled, in_backward};
+use crate::ffi::{self, Handler, Op, TopHandler, Type, Value, deliver, eagerly};
+use crate::ops::{OpSpec, Override};
+use crate::parallel::pipeline::{self, Access};
+use crate::parallel::recompute;
+use crate::rules::Algebra;
 use crate::trace::Label;
 use crate::{Result, graph};
 
 /// Above all else, for a call with an operand that one rank owns. It sends the operands to one stage. All calls of a step that is
-/// being traced come here too.
+/// being traced come here too, as do those of a pipeline's closure.
 pub(super) struct Top;
 
 impl Handler for Top {
@@ -22,17 +24,31 @@ impl Handler for Top {
             return Ok(deliver(results?, returns));
         }
         let spec = cache::spec(op);
-        if !spec.colocates() {
+        let mut operands = Operands::of(&spec, arguments);
+        if in_backward() {
+            for operand in operands.iter() {
+                pipeline::refresh_copy(&operand.tensor)?;
+            }
+        } else if ffi::is_observed() {
+            let accesses = operands.iter().map(|it| (&*it.tensor, access(&spec, arguments, it)));
+            pipeline::before_call(&SmallVec::<[_; 4]>::from_iter(accesses))?;
+        } else if reads_number(&spec) {
+            pipeline::before_reading_number(&operands[0].tensor)?;
+        }
+        if !spec.colocates() || !operands.shards().any(|it| it.sharding.has_owner) {
             return Ok(false);
         }
-        realize_all(arguments)?;
-        let operands = Operands::of(&spec, arguments);
+        if operands.iter().any(|it| it.info.is_wrapper() && it.shard.is_none()) {
+            drop(operands);
+            realize_all(arguments)?;
+            operands = Operands::of(&spec, arguments);
+        }
         if operands.len() < 2 {
             return Ok(false);
         }
         let (places, tensors): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) =
             operands.iter().map(|it| ((spec.tensors[it.slot].0, it.item), (&*it.tensor, it.written))).unzip();
-        let copies = pipeline::colocate(spec.name(), &tensors)?;
+        let copies = ffi::unobserved(|| pipeline::colocate(spec.name(), &tensors))?;
         drop(tensors);
         drop(operands);
         for (index, copy) in copies {
@@ -40,6 +56,46 @@ impl Handler for Top {
             arguments[position] = arguments[position].with_item(item, copy.into());
         }
         Ok(false)
+    }
+}
+
+impl TopHandler for Top {
+    fn finish_number(op: &'static Op, returns: &mut [Value]) -> Result<()> {
+        let spec = cache::spec(op);
+        // Casts, copies and `zeros_like` stay beside their operand, since variables and an optimizer's state are made by them.
+        let computes = !matches!(spec.quirks.algebra, Algebra::Cast | Algebra::Same | Algebra::Constant);
+        if !(computes && has_own_kernel(&spec)) {
+            return Ok(());
+        }
+        for (result, _) in returns.iter_mut().zip(&spec.returned).filter(|(_, argument)| argument.is_none()) {
+            if let Some(tensor) = result.to_tensor()
+                && let Some(replicated) = pipeline::replicate_number(&tensor)?
+            {
+                *result = replicated.into();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// False for a view, and for an op that is made of others which come to the top key themselves.
+fn has_own_kernel(spec: &OpSpec) -> bool {
+    let is_overridden = matches!(spec.overrider, Some(Override::Compute(_) | Override::Backward(_)));
+    !spec.quirks.view && (!spec.op.composite || is_overridden)
+}
+
+/// Whether this is one of the ops by which tch gets a tensor's values for the program.
+fn reads_number(spec: &OpSpec) -> bool {
+    spec.quirks.prints
+        && (spec.quirks.algebra == Algebra::Same || spec.op.returns.iter().all(|it| it.ty != Type::Tensor))
+}
+
+fn access(spec: &OpSpec, arguments: &[Value], operand: &Operand) -> Access {
+    match operand.written && spec.writes(arguments) {
+        true if spec.quirks.also_writes.is_empty() => Access::Write,
+        true => Access::Statistics,
+        false if has_own_kernel(spec) => Access::Read,
+        false => Access::Pass,
     }
 }
 
@@ -65,7 +121,7 @@ impl Handler for High {
                     None => Label::unchecked(&op.name),
                 };
                 drop(operands);
-                eagerly(|| run(op, arguments, &label))?
+                ffi::unobserved(|| eagerly(|| run(op, arguments, &label)))?
             }
         };
         Ok(deliver(results, returns))

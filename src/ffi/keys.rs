@@ -20,9 +20,34 @@ pub(crate) trait Handler {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool>;
 }
 
+/// What runs at the top key.
+pub(crate) trait TopHandler: Handler {
+    /// May replace the results of a call that it has let pass. It gets only those whose first has one element and
+    /// [asks for this key](super::Payload::goes_to_top).
+    fn finish_number(op: &'static Op, returns: &mut [Value]) -> Result<()>;
+}
+
 /// Fills in `returns` if there are results, and says whether there were.
 pub(crate) fn deliver(results: impl Into<Option<Values>>, returns: &mut [Value]) -> bool {
     results.into().map(|mut results| returns.swap_with_slice(&mut results)).is_some()
+}
+
+/// # Safety
+/// `handle` must be live, and `identity` the address of its schema.
+#[inline]
+unsafe fn op_of(handle: OpPtr, identity: *const c_void) -> &'static Op {
+    thread_local!(static SEEN: RefCell<FxHashMap<usize, &'static Op>> = RefCell::default());
+    // SAFETY: the caller's promise.
+    SEEN.with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }))
+}
+
+extern "C" fn after_top<H: TopHandler>(handle: OpPtr, identity: *const c_void, results: *mut Value) -> Outcome {
+    answer(|| {
+        // SAFETY: the dispatcher passes the live handle of the op being called.
+        let op = unsafe { op_of(handle, identity) };
+        // SAFETY: the shim passes as many results as the schema has, and leaves them alone meanwhile.
+        H::finish_number(op, unsafe { from_raw_parts_mut(results, op.returns.len()) }).map(|()| Outcome::Done)
+    })
 }
 
 extern "C" fn trampoline<H: Handler>(
@@ -31,11 +56,9 @@ extern "C" fn trampoline<H: Handler>(
     args: *mut Value,
     out: *mut Value,
 ) -> Outcome {
-    thread_local!(static SEEN: RefCell<FxHashMap<usize, &'static Op>> = RefCell::default());
     answer(|| {
         // SAFETY: the dispatcher passes the live handle of the op being called.
-        let op = SEEN
-            .with_borrow_mut(|seen| *seen.entry(identity as usize).or_insert_with(|| unsafe { Op::intern(handle) }));
+        let op = unsafe { op_of(handle, identity) };
         // The stack of an op without arguments may have no memory.
         let args = NonNull::new(args).unwrap_or(NonNull::dangling()).as_ptr();
         // SAFETY: the shim passes as many arguments and results as the schema has, and leaves them alone meanwhile.
@@ -56,15 +79,21 @@ pub(crate) struct Overridden {
 /// `Top` gets every op on a wrapper that [asks for it](super::Payload::goes_to_top).
 ///
 /// Autograd is told to redo each view of a wrapper op by op, and not through `as_strided`.
-pub(crate) fn install<Low: Handler, High: Handler, Top: Handler>(overridden: &[Overridden]) -> Result<()> {
+pub(crate) fn install<Low: Handler, High: Handler, Top: TopHandler>(overridden: &[Overridden]) -> Result<()> {
     let replayed = |op: &&Op| op.view && !op.composite && op.is_builtin() && op.arguments[0].spelling == "Tensor";
     let views: Vec<OpPtr> = Op::all().filter(replayed).map(Op::handle).collect();
     let raw = |it: &Overridden| sys::Overridden { op: it.op.handle(), backward_only: it.backward_only };
     let overridden: Vec<sys::Overridden> = overridden.iter().map(raw).collect();
     // SAFETY: the handles live for ever, and the handlers do not unwind.
     check(unsafe {
-        sys::dt_install(trampoline::<Low>, trampoline::<High>, trampoline::<Top>, overridden.as_ptr(), overridden.len())
-            && sys::dt_install_views(views.as_ptr(), views.len())
+        sys::dt_install(
+            trampoline::<Low>,
+            trampoline::<High>,
+            trampoline::<Top>,
+            after_top::<Top>,
+            overridden.as_ptr(),
+            overridden.len(),
+        ) && sys::dt_install_views(views.as_ptr(), views.len())
     })
 }
 

@@ -12,6 +12,7 @@ mod extensions;
 mod fake;
 mod info;
 mod keys;
+mod observer;
 mod op;
 mod printing;
 mod saved;
@@ -31,14 +32,15 @@ pub(crate) use extensions::{extension, set_extension};
 pub(crate) use fake::{Meter, is_fake_mode};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
-    Handler, Overridden, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,
+    Handler, Overridden, TopHandler, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,
     on_local_tensors, tracing,
 };
+pub(crate) use observer::{Observer, ThreadSettings, is_observed, observed, unobserved};
 pub(crate) use op::{Op, Parameter, Type};
 pub(crate) use printing::is_printing;
 pub(crate) use saved::{Saved, install_saver};
 pub(crate) use store::KeyValue;
-pub(crate) use sys::Value;
+pub(crate) use sys::{AutogradEvent, Value};
 pub(crate) use threads::parallel_for;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
 pub(crate) use value::{TensorRef, Values, View, values};

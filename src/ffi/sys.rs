@@ -38,6 +38,23 @@ pub(super) type Handler = extern "C" fn(OpPtr, *const c_void, *mut Value, *mut V
 pub(super) type Backward =
     extern "C" fn(*mut c_void, &Value, *const Value, usize, *const bool, usize, *mut Value) -> Outcome;
 
+pub(super) type Observer = Option<extern "C" fn(AutogradEvent, TensorPtr) -> Outcome>;
+
+/// A call that is no op, and is about to run.
+#[repr(i32)]
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "only the shim makes one")]
+pub(crate) enum AutogradEvent {
+    /// A gradient is read, replaced or dropped.
+    Gradient,
+    /// A backward pass starts.
+    Backward,
+    /// The tensor's `requires_grad` changes.
+    RequiresGrad,
+    /// The tensor gets other memory.
+    SetData,
+}
+
 #[repr(i32)]
 pub(super) enum Outcome {
     Done,
@@ -188,6 +205,7 @@ unsafe extern "C" {
         low: Handler,
         high: Handler,
         top: Handler,
+        after_top: extern "C" fn(OpPtr, *const c_void, *mut Value) -> Outcome,
         overridden: *const Overridden,
         count: usize,
     ) -> bool;
@@ -201,6 +219,15 @@ unsafe extern "C" {
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
     pub(super) safe fn dt_set_tracing(on: bool) -> bool;
     pub(super) safe fn dt_is_tracing() -> bool;
+    pub(super) safe fn dt_observe(observer: Observer) -> Observer;
+    pub(super) safe fn dt_is_observed() -> bool;
+    pub(super) safe fn dt_settings_new() -> *mut c_void;
+    pub(super) fn dt_settings_drop(settings: *mut c_void);
+    pub(super) fn dt_with_settings(
+        settings: *const c_void,
+        state: *mut c_void,
+        run: extern "C" fn(*mut c_void) -> Outcome,
+    ) -> bool;
     pub(super) safe fn dt_set_fake_mode(on: bool) -> bool;
     pub(super) fn dt_install_fake_mode(handler: Handler, ops: *const OpPtr, count: usize) -> bool;
 

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::pipeline::colocate;
+use super::pipeline::{Access, before_call, colocate, replicate_number};
 use crate::ffi::devices::autocast_scope;
 use crate::fingerprint::hash;
 use crate::tensor::{Sharded, label_of};
@@ -19,7 +19,8 @@ pub(crate) fn call_function(
     (options, numbers): (u64, &[f64]),
     kernel: impl FnOnce(&[Tensor], &Label) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    ffi::eagerly(|| {
+    before_call(&Vec::from_iter(operands.iter().chain(others).map(|&it| (it, Access::Read))))?;
+    let call = || {
         let mut mesh = None;
         for tensor in operands.iter().chain(others) {
             mesh = mesh.or(Sharded::of(tensor)?.map(|it| it.mesh().clone()));
@@ -35,5 +36,8 @@ pub(crate) fn call_function(
             None => Label::unchecked(name),
         };
         kernel(&colocated, &label)
-    })
+    };
+    // The kernel's own calls differ by rank.
+    let result = ffi::unobserved(|| ffi::eagerly(call))?;
+    Ok(replicate_number(&result)?.unwrap_or(result))
 }

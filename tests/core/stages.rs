@@ -2,9 +2,12 @@
 
 use tch::nn::{self, OptimizerConfig, RNN};
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::CollectiveKind::{Receive, Send};
+use tch_dtensor::CollectiveKind::{Broadcast, Receive, Send};
 use tch_dtensor::Placement::{At, Shard};
-use tch_dtensor::{DTensor, Mesh, Plan, autocast, deferred, no_fallback, no_gather, strict, trace, variables};
+use tch_dtensor::{
+    DTensor, LossOptions, Mesh, Plan, autocast, deferred, linear_cross_entropy, no_fallback, no_gather, strict, trace,
+    variables,
+};
 
 use crate::support::{R, all_placements, assert_fails, assert_same, flat, on_mesh, place, values};
 
@@ -58,10 +61,96 @@ fn a_tensor_goes_to_the_next_stage_once_and_its_gradient_comes_back_once() {
     on_mesh(&[3], |mesh| {
         let ((ours, record), (expected, _)) = (run(&|it, at| place(&it, mesh, &[At(at)])), run(&|it, _| it));
         let moves = Vec::from_iter(record.collectives().iter().map(|it| (it.kind, it.backward)));
-        let wanted: [&[_]; 3] = [&[(Send, false), (Receive, true)], &[(Receive, false), (Send, true)], &[]];
+        // Every stage gets the sum, which is a single number.
+        let sum = (Broadcast, false);
+        let wanted: [&[_]; 3] =
+            [&[(Send, false), sum, (Receive, true)], &[(Receive, false), sum, (Send, true)], &[sum]];
         assert_eq!(moves, wanted[mesh.coordinate("a").unwrap()], "{record}");
         assert_eq!(ours.each_ref().map(|it| it.placements().unwrap()), [[At(0)], [At(1)], [At(1)]]);
         ours.iter().zip(&expected).for_each(|(ours, expected)| assert_same(ours, expected, "a gradient"));
+    });
+}
+
+#[test]
+fn one_rank_alone_reads_a_number_that_a_stage_computed() {
+    let train = |mesh: Option<&Mesh>, reads: bool| {
+        let mut vs = nn::VarStore::new(Device::Cpu);
+        let [a, b] = [("a", 1), ("b", 2)].map(|(name, seed)| vs.root().var_copy(name, &values(&[3, 3], seed)));
+        let scale = vs.root().ones("scale", &[1]);
+        let (mut x, targets) = (values(&[4, 3], 3), Tensor::from_slice(&[0i64, 2, 1, 1]));
+        if let Some(mesh) = mesh {
+            Plan::new("a").stages(&["a", "{b,scale}"]).apply(&mut vs, mesh).unwrap();
+            x = mesh.shard_batch(&x, "b").unwrap();
+        }
+        vs.double();
+        let (mut optimizer, mut seen) = (nn::Adam::default().build(&vs, 0.125).unwrap(), Vec::new());
+        for _ in 0..3 {
+            let hidden = x.mm(&a).tanh();
+            let logits = hidden.mm(&b) * &scale;
+            let loss = logits.cross_entropy_for_logits(&targets) + logits.square().mean(None) * &scale;
+            let fused = linear_cross_entropy(&hidden, &b, None, &targets, &LossOptions::default()).unwrap();
+            let numbers = [
+                hidden.abs().max(),
+                logits.sum_dim_intlist([0, 1].as_slice(), false, None),
+                logits.argmax(None, false),
+                fused,
+            ];
+            if reads {
+                seen.extend(numbers.iter().map(|it| it.double_value(&[])).chain([loss.double_value(&[0])]));
+            }
+            optimizer.backward_step_clip_norm(&loss, 0.5);
+            if reads {
+                seen.push(f64::try_from(&loss).unwrap());
+            }
+        }
+        assert_eq!(scale.placements().map(|it| it[0]), mesh.map(|_| At(1)));
+        Tensor::from_slice(&seen)
+    };
+    for (sizes, reader) in [([2, 1], 0), ([3, 1], 2), ([2, 2], 0)] {
+        on_mesh(&sizes, |mesh| {
+            let reads = ["a", "b"].map(|axis| mesh.coordinate(axis).unwrap()) == [reader, 0];
+            assert_same(&train(Some(mesh), reads), &train(None, reads), "the numbers");
+        });
+    }
+}
+
+#[test]
+fn a_lone_read_of_a_number_that_stays_on_its_stage_ends_the_job_with_its_cause() {
+    let reads: [fn(&Tensor) -> bool; 2] = [|it| it.f_double_value(&[]).is_ok(), |it| f64::try_from(it).is_ok()];
+    for (reader, read) in reads.into_iter().enumerate() {
+        let rank = |world: tch_dtensor::World| {
+            let mesh = world.mesh(&[("a", 2)])?;
+            let [x, y] = [0, 1].map(|at| place(&values(&[2], 1), &mesh, &[At(at)]));
+            // The other stage goes on to wait for an activation, or for a gradient.
+            let sum = x.set_requires_grad(true).f_mul(&y)?.f_sum(None)?;
+            let _ = world.rank() == reader && read(&y.get(0));
+            sum.f_backward()?;
+            Ok(x.f_sin()?.f_add(&y).map(drop)?)
+        };
+        assert_fails(tch_dtensor::simulate(2, rank), &["All ranks must read a number that is still on its stage"]);
+    }
+}
+
+#[test]
+fn backward_sees_a_write_to_the_source_of_a_copy_as_one_device_does() {
+    let gradient = |mesh: Option<&Mesh>, write: fn(&Tensor)| {
+        let mut vs = nn::VarStore::new(Device::Cpu);
+        let [book, w] = [("book", 1), ("w", 2)].map(|(name, seed)| vs.root().var_copy(name, &values(&[3, 3], seed)));
+        mesh.iter().for_each(|mesh| Plan::new("a").stages(&["book", "w"]).apply(&mut vs, mesh).unwrap());
+        let loss = w.mm(&book).sum(None);
+        tch::no_grad(|| write(&book));
+        loss.f_backward().map(|()| w.grad())
+    };
+    on_mesh(&[2], |mesh| {
+        let through_data = |it: &Tensor| drop(it.data().get(1).fill_(9));
+        assert_same(&gradient(Some(mesh), through_data).unwrap(), &gradient(None, through_data).unwrap(), "data()");
+        for mesh in [None, Some(mesh)] {
+            assert_fails(gradient(mesh, |it| drop(it.get(1).fill_(9))), &["modified by an in"]);
+        }
+        let x = place(&values(&[3], 1), mesh, &[At(0)]);
+        let loss = (&x * place(&values(&[3], 2), mesh, &[At(1)]).sin().set_requires_grad(true)).sum(None);
+        through_data(&x);
+        assert_fails(loss.f_backward(), &["f64[3] At(1)@a", "modified by an in-place operation"]);
     });
 }
 

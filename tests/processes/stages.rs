@@ -52,6 +52,8 @@ pub fn run(scenario: &str, world: &World) -> Result<()> {
         let stacks = build(&vs);
         Plan::new("pp").stages(globs).apply(&mut vs, &mesh)?;
         Plan::new("ep").place("*", Placement::Shard(0)).apply(&mut vs, &mesh)?;
+        // No message has passed between the stages yet.
+        ensure!(stacks[3].double_value(&[0, 1]) == expected[3].double_value(&[0, 1]), "an element on {mesh:?}");
         let by_experts = |x: &Tensor, chosen: &Tensor, stack: &Tensor| {
             mixture_of_experts(x, chosen, &chosen.ones_like(), &[stack], |rows, it| (rows * &it[0]).tanh()).unwrap()
         };
@@ -60,6 +62,7 @@ pub fn run(scenario: &str, world: &World) -> Result<()> {
             let loss = loss(&stacks, mesh.shard_batch(&values(&SHAPE, index), "ep").unwrap(), by_experts);
             // The last stage sends its first gradient while the others wait for this number.
             assert!(index != 1 || loss.double_value(&[]).is_finite());
+            assert!(index != 3 || stacks[0].grad().defined());
             loss
         })?;
         for (ours, expected) in stacks.iter().zip(&expected) {

@@ -4,6 +4,7 @@
 #include "c10d.cpp"
 #include "devices.cpp"
 #include "keys.cpp"
+#include "observer.cpp"
 #include "runtime.cpp"
 #include "saved.cpp"
 #include "shim.cpp"

@@ -16,6 +16,8 @@ namespace {
 
 using Handler = Outcome (*)(const OperatorHandle*, const void* identity, IValue* arguments, IValue* returns);
 Handler low_handler, high_handler, top_handler, last_handler, fake_handler;
+using ResultHandler = Outcome (*)(const OperatorHandle*, const void* identity, IValue* returns);
+ResultHandler after_top_handler;
 
 bool handled(Handler handler, const OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -39,11 +41,18 @@ void high_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   if (is_below_autograd() || !handled(high_handler, op, stack)) op.redispatchBoxed(keys & kBelowHigh, stack);
 }
 
-bool is_tracing() { return c10::impl::tls_is_dispatch_key_included(kTop); }
+bool is_tracing() { return this_thread.is_tracing && c10::impl::tls_is_dispatch_key_included(kTop); }
 
 // tch calls its factories below autograd, and a trace must record those too.
 void top_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if ((is_below_autograd() && !is_tracing()) || !handled(top_handler, op, stack)) op.redispatchBoxed(keys & kBelowTop, stack);
+  if (is_below_autograd() && !is_tracing()) return op.redispatchBoxed(keys & kBelowTop, stack);
+  if (handled(top_handler, op, stack)) return;
+  op.redispatchBoxed(keys & kBelowTop, stack);
+  const size_t count = op.schema().returns().size();
+  IValue* returns = stack->data() + stack->size() - count;
+  if (count > 0 && returns->isTensor() && returns->toTensor().key_set().has(kTop) && returns->toTensor().numel() == 1) {
+    checked(after_top_handler(&op, &op.schema(), returns));
+  }
 }
 
 struct Overridden {
@@ -136,13 +145,14 @@ bool dt_install_last(Handler handler, const OperatorHandle* const* ops, size_t c
 
 bool dt_on_local_tensors() noexcept { return this_thread.on_local_tensors; }
 
-bool dt_install(Handler low, Handler high, Handler top, const Overridden* overridden, size_t count) noexcept {
+bool dt_install(Handler low, Handler high, Handler top, ResultHandler after_top, const Overridden* overridden, size_t count) noexcept {
   return guarded([&] {
     TORCH_CHECK(!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kLow), "DTensors need libtorch's dispatch key ", kLow,
                 ", and another library, such as Python's torch from 2.16 on, has taken it");
     low_handler = low;
     high_handler = high;
     top_handler = top;
+    after_top_handler = after_top;
     const auto library = [](const char* space, DispatchKey key) {
       return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
     };
@@ -160,7 +170,10 @@ bool dt_install(Handler low, Handler high, Handler top, const Overridden* overri
 // Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
 bool dt_intercept_all(bool on) noexcept { return include(kLow, on); }
 // The same for the top key, while a forward pass is traced.
-bool dt_set_tracing(bool on) noexcept { return include(kTop, on); }
+bool dt_set_tracing(bool on) noexcept {
+  include(kTop, on || this_thread.observer);
+  return std::exchange(this_thread.is_tracing, on);
+}
 bool dt_is_tracing() noexcept { return is_tracing(); }
 // The same for fake mode.
 bool dt_set_fake_mode(bool on) noexcept { return include(kFakeMode, on); }

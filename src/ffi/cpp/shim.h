@@ -74,6 +74,9 @@ Function* shadowed(const char* symbol) {
 
 enum Outcome : int32_t { Done, Passed, Failed };
 
+enum class AutogradEvent : int32_t { Gradient, Backward, RequiresGrad, SetData };
+using Observer = Outcome (*)(AutogradEvent, const Tensor*);
+
 // The parts of a thread's state that have destructors.
 struct ThreadObjects {
   // The message of the error that this thread caught last.
@@ -92,6 +95,9 @@ struct ThreadState {
   // True if the last error said that libtorch lacks a kernel.
   bool unimplemented = false;
   bool is_exiting = false;
+  // Either of these two gives all of this thread's ops the top key.
+  bool is_tracing = false;
+  Observer observer = nullptr;
   // A linked list of dropped wrappers that await reuse, and how many more it takes.
   c10::TensorImpl* spare_wrappers = nullptr;
   size_t room_for_spares = 0;
@@ -133,15 +139,16 @@ inline Outcome checked(Outcome outcome) {
   return outcome;
 }
 
-// While this guard lives, ops bypass autograd, autocast and any scope that forces the low key, as a handler's ops on local
+// While this guard lives, ops bypass autograd, autocast and any scope that forces the low or the top key, as a handler's ops on local
 // tensors must.
 class OnLocalTensors {
  public:
   OnLocalTensors() {
     constexpr auto above = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+    constexpr DispatchKeySet forced({kLow, kTop});
     auto local = c10::impl::tls_local_dispatch_key_set();
-    if (!local.included_.has(kLow) && local.excluded_.isSupersetOf(above)) return;
-    local.included_ = local.included_.remove(kLow);
+    if (!local.included_.has_any(forced) && local.excluded_.isSupersetOf(above)) return;
+    local.included_ = local.included_ - forced;
     local.excluded_ = local.excluded_ | above;
     guard_.emplace(local);
   }

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 use tch::Tensor;
 
+use super::backlog::Pipeline;
 use super::send::send;
-use super::shared_variables::Pipeline;
 use crate::context;
 use crate::ffi::Info;
 use crate::ffi::autograd::{grad_enabled, in_backward, leaf_of};
@@ -130,7 +130,7 @@ pub(crate) fn colocate(op: &'static str, tensors: &[(&Tensor, bool)]) -> Result<
             Some(pipeline)
                 if operand.is_variable() && moves(pipeline.axis).is_some_and(|part| part.owner().is_some()) =>
             {
-                pipeline.share(op, operand.tensor, &source, &target)?
+                pipeline.shared.share(op, operand.tensor, &source, &target)?
             }
             _ => send(op, operand.tensor, &source, &target)?,
         };

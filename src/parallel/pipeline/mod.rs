@@ -5,11 +5,23 @@
 //! copy, so `x` is sent once, and the sum of its gradients is sent back once.
 //!
 //! All ranks run every call, so they build the same graph. A rank that is absent from the operands skips the kernel.
+//!
+//! The schedule puts off backward passes, which a plain loop runs at once. [`hazards`] finds the calls that could tell the
+//! difference, and before such a call all stages work off their [`backlog`].
 
+mod backlog;
 mod colocate;
+mod footprint;
+mod hazards;
+mod numbers;
+mod origin;
 mod schedule;
 mod send;
 mod shared_variables;
 mod stage_copy;
 
 pub(crate) use colocate::colocate;
+pub(crate) use hazards::{Access, before_call};
+pub(crate) use numbers::{before_reading_number, replicate_number};
+pub(crate) use origin::refresh_copy;
+pub(crate) use schedule::run;

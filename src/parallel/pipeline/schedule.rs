@@ -1,57 +1,29 @@
 //! The 1F1B schedule: after a warm-up, each stage alternates one forward pass with one backward pass.
 
-use std::collections::VecDeque;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tch::{Device, Kind, Tensor};
 
-use super::shared_variables::Pipeline;
+use super::backlog::{OP, PassRecord, Pipeline, now};
+use super::hazards::{self, Access};
 use crate::comm::Waits;
 use crate::ffi::autograd::grad_enabled;
 use crate::layout::Part;
 use crate::tensor::{Sharded, label_of};
 use crate::trace::{Label, Pass};
-use crate::{Error, Mesh, Result, context};
+use crate::{Error, Mesh, Result, context, ffi};
 
-const OP: &str = "pipeline";
-
-impl Mesh {
-    /// Runs forward and backward of `count` micro-batches, while the stages along `axis` work on different ones. Returns their
-    /// losses, on every rank.
-    ///
-    /// `loss` gives that of the micro-batch with this index, as one device would, and every rank calls it for each in turn. The
-    /// gradients add up unscaled, as after a loop of `loss(index).backward()`. Under `no_grad` there is no backward.
-    ///
-    /// The schedule is 1F1B: stage `k` of `n` runs `n - k` forward passes, and then one backward for each further one. So it holds the activations of
-    /// `n - k` micro-batches at most. An error in a micro-batch ends the job.
-    ///
-    /// ```
-    /// use tch::{Device, Tensor, kind::FLOAT_CPU, nn};
-    ///
-    /// tch_dtensor::simulate(2, |world| {
-    ///     let (mesh, mut vs) = (world.mesh(&[("pp", 2)])?, nn::VarStore::new(Device::Cpu));
-    ///     let [first, second] = ["first", "second"].map(|name| vs.root().ones(name, &[3, 3]));
-    ///     tch_dtensor::Plan::new("pp").stages(&["first", "second"]).apply(&mut vs, &mesh)?;
-    ///     let batch = |index: usize| Tensor::full([1, 3], index as f64, FLOAT_CPU);
-    ///     assert_eq!(mesh.pipeline("pp", 3, |index| batch(index).mm(&first).mm(&second).sum(None))?, [0.0, 27.0, 54.0]);
-    ///     Ok(())
-    /// })?;
-    /// # Ok::<(), tch_dtensor::Error>(())
-    /// ```
-    pub fn pipeline(&self, axis: &str, count: usize, loss: impl FnMut(usize) -> Tensor) -> Result<Vec<f64>> {
-        let axis = self.axis(axis)?;
-        if context::current::<Pipeline>().is_some() {
-            return Err(Error::invalid(OP, "it was called inside another pipeline"));
-        }
-        let mut stage = Stage { mesh: self, axis, losses: Vec::new(), passes: Vec::new(), label: Label::unchecked(OP) };
-        // The other stages have tensors on their way to this one, or wait for some.
-        let fail = |error| {
-            self.world()
-                .fail(Error::Rank { rank: self.world().rank(), cause: format!("failed in a pipeline: {error}") })
-        };
-        stage.run(count, loss).map_err(fail)?;
-        stage.gather_losses()
+/// Does the work of [`Mesh::pipeline`].
+pub(crate) fn run(mesh: &Mesh, axis: usize, count: usize, loss: &mut dyn FnMut(usize) -> Tensor) -> Result<Vec<f64>> {
+    if context::current::<Pipeline>().is_some() {
+        return Err(Error::invalid(OP, "it was called inside another pipeline"));
     }
+    let mut stage = Stage { mesh, axis, losses: Vec::new(), label: Label::unchecked(OP) };
+    let pipeline = context::enter(Pipeline::new(mesh, axis));
+    stage.run_1f1b(&pipeline, count, loss).map_err(|error| pipeline.fail(&error))?;
+    let passes = pipeline.take_passes();
+    drop(pipeline);
+    stage.gather_losses(&passes)
 }
 
 /// One rank's part of a pipeline.
@@ -60,64 +32,31 @@ struct Stage<'a> {
     axis: usize,
     /// This rank's value of each loss, with a stage whose value counts.
     losses: Vec<(Tensor, usize)>,
-    /// In this stage's order.
-    passes: Vec<Record>,
     /// Of all the losses, so that ranks which were given different batches get an error.
     label: Label,
 }
 
-/// A pass as the stages tell each other of it: its micro-batch, 1 for backward, and its start and end on the wall clock.
-type Record = [f64; 4];
-
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
 impl Stage<'_> {
-    fn run(&mut self, count: usize, loss: impl FnMut(usize) -> Tensor) -> Result<()> {
-        let pipeline = context::enter(Pipeline::new(self.mesh, self.axis));
-        self.run_1f1b(count, loss)?;
-        let shared = pipeline.take_shared();
-        drop(pipeline);
-        for variable in shared {
-            variable.return_gradient()?;
-        }
-        Ok(())
-    }
-
-    fn run_1f1b(&mut self, count: usize, mut loss: impl FnMut(usize) -> Tensor) -> Result<()> {
-        let later_stages = self.mesh.sizes()[self.axis] - 1 - self.mesh.coords()[self.axis];
-        let (group, mut waiting) = (self.mesh.group(self.axis), VecDeque::new());
+    fn run_1f1b(&mut self, pipeline: &Pipeline, count: usize, loss: &mut dyn FnMut(usize) -> Tensor) -> Result<()> {
+        let group = self.mesh.group(self.axis);
         group.open_channels()?;
         for index in 0..count {
-            let (loss, waited_for_later) = self.pass(index, false, |stage| stage.keep_value(loss(index)))?;
-            waiting.push_back((index, grad_enabled().then_some(loss)));
-            // An earlier stage could wait for this one in its next forward pass, while this one waits for it in backward. So all stages
-            // finish their backward passes first.
-            if waited_for_later {
-                self.warn_of_turns();
+            let loss = pipeline.timed(index, false, Waits::announced_to(hazards::before_wait), || {
+                let mut forward = || {
+                    let loss = self.keep_value(loss(index))?;
+                    hazards::before_call(&[(&loss, Access::Read)]).map(|()| loss)
+                };
+                // A plan's simulation has no values to get wrong, and looks at the gradients to count their bytes.
+                if ffi::is_fake_mode() { forward() } else { ffi::observed::<hazards::Events, _>(forward) }
+            })?;
+            let is_last = index + 1 == count;
+            if is_last {
+                // A stage that takes a turn alone would otherwise wait for the others for ever.
+                group.check_in_step("ends its forward passes")?;
             }
-            let ahead = if waited_for_later || index + 1 == count { 0 } else { later_stages };
-            for (index, loss) in waiting.drain(..waiting.len().saturating_sub(ahead)) {
-                if let Some(loss) = loss {
-                    self.pass(index, true, |_| Ok(loss.f_backward()?))?;
-                }
-                // A stage that gets no gradients would run on, and its unread activations would pile up.
-                group.wait_for_next_stage()?;
-            }
+            pipeline.add(index, grad_enabled().then_some(loss), is_last)?;
         }
-        Ok(())
-    }
-
-    /// Also says whether some stage had to wait for a later one. All ranks get the same answer.
-    fn pass<T>(&mut self, index: usize, backward: bool, f: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, bool)> {
-        let (began, waits) = (now(), context::enter(Waits::default()));
-        let value = f(self)?;
-        self.passes.push([index as f64, backward.into(), began + waits.receiving.get().as_secs_f64(), now()]);
-        let stride: usize = self.mesh.sizes()[self.axis + 1..].iter().product();
-        let stage_of = |rank: usize| rank / stride % self.mesh.sizes()[self.axis];
-        let waited_for_later = waits.pairs.borrow().iter().any(|&[waiter, other]| stage_of(other) > stage_of(waiter));
-        Ok((value, waited_for_later))
+        pipeline.shared.return_gradients()
     }
 
     /// Keeps the value of a loss, which stays on its stage.
@@ -138,14 +77,8 @@ impl Stage<'_> {
         Ok(loss)
     }
 
-    fn warn_of_turns(&self) {
-        let warning = "a stage waited for a later one in a forward pass, so the stages take turns. Give Plan::stages the layers in the \
-                       order of the model, and inside the pipeline read no values and join no batches.";
-        self.mesh.world().recorder().warn(OP, format_args!("{OP}: {warning}"));
-    }
-
     /// All losses, in one collective. The stages' passes travel with them, for a trace that any rank may have open.
-    fn gather_losses(self) -> Result<Vec<f64>> {
+    fn gather_losses(self, passes: &[PassRecord]) -> Result<Vec<f64>> {
         let (count, group) = (self.losses.len(), self.mesh.group(self.axis));
         let values = Vec::from_iter(self.losses.iter().map(|(value, _)| value));
         let mut own = if count == 0 {
@@ -153,7 +86,7 @@ impl Stage<'_> {
         } else {
             Vec::<f64>::try_from(Tensor::f_stack(&values, 0)?.f_to_device(Device::Cpu)?)?
         };
-        own.extend(self.passes.as_flattened());
+        own.extend(passes.as_flattened());
         let all = Vec::<f64>::try_from(group.all_gather(
             &self.label,
             &Tensor::f_from_slice(&own)?,

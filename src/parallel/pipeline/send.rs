@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tch::Tensor;
 
+use super::origin::remember_origin;
 use super::stage_copy::{Request, StageCopy};
 use crate::Result;
 use crate::ffi::autograd::{attach, leaf_of};
@@ -29,6 +30,7 @@ pub(super) fn send(op: &str, tensor: &Tensor, source: &Sharded, target: &Layout)
     let (mesh, from) = (source.mesh().clone(), source.layout());
     let back = move |grad: &Tensor, _: &[Tensor], _: &[bool]| Ok(vec![Some(as_gradient_of(&from, grad, &mesh)?)]);
     let copy = attach(moved_with_strides(source, target)?.into_tensor(), &[tensor], &[], back)?;
+    remember_origin(&copy, tensor, source)?;
     // The graph of a leaf's copy holds the leaf. If the leaf held the copy too, neither would ever be dropped.
     if tensor.requires_grad() && leaf_of(tensor) == Info::of(tensor).map(|it| it.identity()) {
         return Ok(copy);

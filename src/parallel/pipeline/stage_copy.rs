@@ -50,9 +50,12 @@ impl StageCopy {
 
     /// Whether a new copy of `source` for `request` makes this one useless.
     pub(super) fn is_replaced_by(&self, request: &Request, source: &Sharded) -> bool {
-        self.request.parts == request.parts
-            || !self.stamp.is_of(&source.shard.memory)
-            || self.stamp.staleness() == Staleness::Written
+        self.request.parts == request.parts || !self.stamp.is_of(&source.shard.memory) || self.is_outdated()
+    }
+
+    /// Whether a call has written the source. All ranks get the same answer.
+    pub(super) fn is_outdated(&self) -> bool {
+        self.stamp.staleness() == Staleness::Written
     }
 
     /// The copy, if it is what `request` asks for of `source` as that is now.

@@ -1,0 +1,60 @@
+//! Checks that stages are at the same point of the program.
+//!
+//! A stage that is elsewhere may wait for a tensor, and so enters no collective that would show the mismatch. A marker is an empty
+//! message where that tensor would come. No trace shows it. A `point` follows a rank's number in the error.
+
+use tch::Tensor;
+
+use super::backend::Channel;
+use super::group::Group;
+use super::waits::STAGES_IN_STEP;
+use crate::fingerprint::hash;
+use crate::{Error, Result};
+
+impl Group {
+    /// Ends the job unless the previous member is at the same point of its forward passes. The channels must be open.
+    pub(crate) fn check_in_step(&self, point: &str) -> Result<()> {
+        let channels = || self.neighbour_channels().filter(|it| !it.backward);
+        for channel in channels().filter(|it| it.from == self.index) {
+            self.send_marker(point, channel)?;
+        }
+        channels().filter(|it| it.to == self.index).try_for_each(|channel| self.receive_marker(point, channel))
+    }
+
+    /// Ends the job unless all members are about to make this read, whatever else one of them waits for.
+    pub(crate) fn meet(&self, point: &str) -> Result<()> {
+        for channel in self.neighbour_channels() {
+            self.on_channel(channel, |call| self.cpu.open(call, channel))?;
+            if channel.from == self.index {
+                self.send_marker(point, channel)?;
+            }
+        }
+        self.any("a read that all ranks must make", false)?;
+        let mut incoming = self.neighbour_channels().filter(|it| it.to == self.index);
+        incoming.try_for_each(|channel| self.receive_marker(point, channel))
+    }
+
+    /// The channels of activations and of gradients to and from the adjacent members, in an order that all members share.
+    fn neighbour_channels(&self) -> impl Iterator<Item = Channel> {
+        let earlier = self.index.saturating_sub(1)..(self.index + 1).min(self.size() - 1);
+        earlier.flat_map(|at| {
+            [Channel { from: at, to: at + 1, backward: false }, Channel { from: at + 1, to: at, backward: true }]
+        })
+    }
+
+    fn send_marker(&self, point: &str, channel: Channel) -> Result<()> {
+        self.on_channel(channel, |call| self.cpu.send(call, channel, [hash(point), 0], &empty()?))
+    }
+
+    fn receive_marker(&self, point: &str, channel: Channel) -> Result<()> {
+        if self.on_channel(channel, |call| self.cpu.receive(call, channel, [hash(point), 0], &empty()?))? {
+            return Ok(());
+        }
+        let cause = format!("{point}, but rank {} is at another call. {STAGES_IN_STEP}", self.members[channel.from]);
+        Err(self.context.endpoint.fail(Error::Rank { rank: self.context.rank, cause }))
+    }
+}
+
+fn empty() -> Result<Tensor> {
+    Ok(Tensor::f_from_slice::<u8>(&[])?)
+}

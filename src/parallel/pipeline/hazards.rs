@@ -1,0 +1,115 @@
+//! Finds the calls of a pipeline's closure that could tell that backward passes have been put off.
+//!
+//! Every rank sees every call before it runs, and judges it by facts that all ranks share.
+
+use std::rc::Rc;
+
+use tch::Tensor;
+
+use super::backlog::{Hazard, Pipeline};
+use crate::ffi::autograd::{grad_enabled, in_backward, leaf_of};
+use crate::ffi::{self, AutogradEvent, Info, Observer};
+use crate::parallel::recompute;
+use crate::tensor::Shard;
+use crate::{Result, context};
+
+/// What a call does with an operand.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// It takes a view, or passes the operand on to other calls.
+    Pass,
+    Read,
+    Write,
+    /// It writes running statistics, which its backward does not read.
+    Statistics,
+}
+
+/// The pipeline whose closure makes this thread's calls. Those of a backward pass that the closure starts need no more turns.
+fn running() -> Option<Rc<Pipeline>> {
+    context::current::<Pipeline>().filter(|_| !in_backward())
+}
+
+fn shard_of(tensor: &Tensor) -> Option<&Shard> {
+    Info::of(tensor)?.payload()
+}
+
+/// Takes a turn if a call with these operands needs one, and notes what its backward may read.
+pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
+    let Some(pipeline) = running().filter(|_| ffi::is_observed()) else { return Ok(()) };
+    if let Some(hazard) = operands.iter().find_map(|&(tensor, access)| hazard_of(&pipeline, tensor, access)) {
+        pipeline.take_turn(hazard)?;
+    }
+
+    let is_differentiated = grad_enabled() && operands.iter().any(|(tensor, _)| tensor.requires_grad());
+    // Recomputation replays calls that need no gradient too, and any call on a DTensor may begin a recomputed layer.
+    let may_be_replayed =
+        recompute::is_recording() || grad_enabled() && operands.iter().any(|(tensor, _)| shard_of(tensor).is_some());
+    let mut footprints = pipeline.footprints.borrow_mut();
+    for &(tensor, access) in operands {
+        let is_read_again = match access {
+            Access::Read => is_differentiated || may_be_replayed,
+            Access::Write => is_differentiated,
+            Access::Pass | Access::Statistics => false,
+        };
+        if is_read_again {
+            footprints.note_read(tensor);
+        }
+        if is_differentiated
+            && tensor.requires_grad()
+            && let Some(leaf) = leaf_of(tensor).filter(|&leaf| Info::of(tensor).is_some_and(|it| it.identity() == leaf))
+        {
+            footprints.note_leaf(leaf, tensor);
+        }
+    }
+    Ok(())
+}
+
+fn hazard_of(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> Option<Hazard> {
+    let footprints = pipeline.footprints.borrow();
+    if access == Access::Pass {
+        None
+    } else if footprints.is_gradient(tensor) {
+        Some(Hazard::Gradient)
+    } else if access != Access::Read && footprints.is_read_by_waiting_pass(tensor) {
+        Some(Hazard::Write)
+    } else if shard_of(tensor)
+        .is_some_and(|it| it.sharding.mesh == pipeline.mesh && it.sharding.fsdp_axes.contains(pipeline.axis))
+    {
+        // FSDP announces its wait while it holds locks that a backward pass needs.
+        Some(Hazard::WaitForLaterStage)
+    } else {
+        None
+    }
+}
+
+/// Gets the calls that are no ops.
+pub(super) struct Events;
+
+impl Observer for Events {
+    fn before(event: AutogradEvent, tensor: &Tensor) -> Result<()> {
+        let Some(pipeline) = running() else { return Ok(()) };
+        // A variable may also have a gradient that waits beside a shared copy.
+        let is_in_use = || {
+            shard_of(tensor).is_some_and(|it| it.memory.name().is_variable())
+                || pipeline.footprints.borrow().is_read_by_waiting_pass(tensor)
+        };
+        match event {
+            AutogradEvent::Gradient => pipeline.take_turn(Hazard::Gradient),
+            AutogradEvent::Backward => pipeline.take_turn(Hazard::Backward),
+            AutogradEvent::RequiresGrad if is_in_use() => pipeline.take_turn(Hazard::RequiresGrad),
+            AutogradEvent::SetData if is_in_use() => pipeline.take_turn(Hazard::Write),
+            AutogradEvent::RequiresGrad | AutogradEvent::SetData => Ok(()),
+        }
+    }
+}
+
+/// Gets each rank that is about to wait in a forward pass, with the rank that it waits for.
+pub(super) fn before_wait([waiter, other]: [usize; 2]) {
+    let Some(pipeline) = running() else { return };
+    let sizes = &pipeline.mesh.sizes()[pipeline.axis..];
+    let stage_of = |rank: usize| rank / sizes[1..].iter().product::<usize>() % sizes[0];
+    if stage_of(other) > stage_of(waiter) {
+        // A failed turn has ended the job, so the wait fails too.
+        let _ = pipeline.take_turn(Hazard::WaitForLaterStage);
+    }
+}

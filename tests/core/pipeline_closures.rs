@@ -1,0 +1,374 @@
+//! A pipeline's closure does what it would as the body of a plain loop.
+
+use serde_json::Value;
+use tch::nn::{self, ModuleT, OptimizerConfig};
+use tch::{Device, Kind, Tensor, no_grad};
+use tch_dtensor::optim::AdamW;
+use tch_dtensor::{DTensor, Mesh, Plan, Reduce, World, autocast, no_gather, recompute, simulate, trace, variables};
+
+use crate::support::{assert_fails, assert_same, values};
+
+const MICRO_BATCHES: usize = 5;
+
+/// Four layers for the stages, and tensors that are on no stage.
+struct Program {
+    vs: nn::VarStore,
+    layers: [Tensor; 4],
+    norm: nn::BatchNorm,
+    /// A variable that no stage names.
+    free: Tensor,
+    /// A variable in a store of its own, which is replicated.
+    critic: (nn::VarStore, Tensor, nn::Optimizer),
+    plain_leaf: Tensor,
+    plain_buffer: Tensor,
+    sgd: nn::Optimizer,
+    adamw: AdamW,
+    /// What the closure has kept from an earlier micro-batch, and what it has seen.
+    kept: Tensor,
+    seen: Vec<Tensor>,
+    mesh: Option<Mesh>,
+}
+
+/// Gives a micro-batch's loss.
+type Body = fn(&mut Program, usize) -> Tensor;
+
+impl Program {
+    fn new(mesh: Option<&Mesh>, plans: &[Plan]) -> Self {
+        let (mut vs, mut critic) = (nn::VarStore::new(Device::Cpu), nn::VarStore::new(Device::Cpu));
+        let layers = ["a", "b", "c", "d"].map(|name| (vs.root() / name).zeros("weight", &[4, 4]));
+        let (free, norm) =
+            (vs.root().zeros("free", &[4, 4]), nn::batch_norm1d(vs.root() / "b" / "norm", 4, Default::default()));
+        let score = critic.root().ones("score", &[4]);
+        vs.double();
+        critic.double();
+        for (seed, (name, mut variable)) in (0..).zip(variables(&vs)) {
+            let values = values(&variable.size(), seed) / 2;
+            no_grad(|| variable.copy_(&if name.ends_with("var") { values.abs() + 1 } else { values }));
+        }
+        if let Some(mesh) = mesh {
+            plans.iter().for_each(|plan| plan.apply(&mut vs, mesh).unwrap());
+            Plan::new("pp").apply(&mut critic, mesh).unwrap();
+        }
+        let sgd = |vs| nn::Sgd { momentum: 0.5, ..Default::default() }.build(vs, 0.25).unwrap();
+        let (sgd, critic_sgd) = (sgd(&vs), sgd(&critic));
+        Self {
+            adamw: AdamW::new(&vs, nn::AdamW::default().eps(1e-3), 0.05).unwrap(),
+            critic: (critic, score, critic_sgd),
+            plain_leaf: values(&[4], 40).set_requires_grad(true),
+            plain_buffer: values(&[4], 41),
+            kept: Tensor::new(),
+            seen: Vec::new(),
+            mesh: mesh.cloned(),
+            vs,
+            layers,
+            norm,
+            free,
+            sgd,
+        }
+    }
+
+    fn batch(&self, index: usize) -> Tensor {
+        let batch = values(&[4, 4], 20 + index as u64);
+        self.mesh.as_ref().and_then(|it| it.shard_batch(&batch, "dp").ok()).unwrap_or(batch)
+    }
+
+    fn front(&self, index: usize) -> Tensor {
+        self.batch(index).mm(&self.free).mm(&self.layers[0]).tanh().mm(&self.layers[1]).tanh()
+    }
+
+    /// The last stage reads the first layer too.
+    fn back(&self, hidden: &Tensor) -> Tensor {
+        hidden.mm(&self.layers[2]).tanh().mm(&self.layers[3]).mm(&self.layers[0].tr()).square().mean(None)
+    }
+
+    fn loss(&self, index: usize) -> Tensor {
+        self.back(&self.front(index))
+    }
+
+    fn passes(&mut self, body: Body) -> Vec<f64> {
+        let Some(mesh) = self.mesh.clone() else {
+            let losses = (0..MICRO_BATCHES).map(|index| body(self, index)).inspect(Tensor::backward);
+            return losses.map(|loss| loss.double_value(&[])).collect();
+        };
+        mesh.pipeline("pp", MICRO_BATCHES, |index| body(self, index)).unwrap()
+    }
+
+    /// All that two steps leave. The second begins with gradients that are zero, where the first has none.
+    fn outcome(mut self, body: Body) -> Vec<Tensor> {
+        for _ in 0..2 {
+            let losses = self.passes(body);
+            self.seen.push(Tensor::from_slice(&losses));
+            let stores = [&self.vs, &self.critic.0].into_iter().flat_map(variables).map(|(_, it)| it);
+            for mut leaf in stores.chain([self.plain_leaf.shallow_clone()]) {
+                let state = [leaf.grad(), leaf.detach()].into_iter().filter(Tensor::defined);
+                self.seen.extend(state.map(|it| it.full_tensor().unwrap().copy()));
+                leaf.zero_grad();
+            }
+        }
+        self.seen
+    }
+}
+
+fn stages(count: usize) -> Plan {
+    Plan::new("pp").stages([&["{a,b}", "{c,d}"][..], &["a", "b", "{c,d}"], &["a", "b", "c", "d"]][count - 2])
+}
+
+type Setup = (&'static [(&'static str, usize)], Vec<Plan>);
+
+fn on_setup<T: Send>((axes, plans): &Setup, f: impl Fn(Program) -> T + Sync) -> tch_dtensor::Result<Vec<T>> {
+    let rank = |world: World| Ok(f(Program::new(Some(&world.mesh(axes)?), plans)));
+    simulate(axes.iter().map(|it| it.1).product(), rank)
+}
+
+fn assert_like_a_loop(setups: &[Setup], bodies: &[(&str, Body)]) {
+    for &(name, body) in bodies {
+        for setup in setups {
+            let what = format!("{name} on {:?}", setup.0);
+            let compare = |program: Program| {
+                let (ours, expected) = (program.outcome(body), Program::new(None, &[]).outcome(body));
+                assert_eq!(ours.len(), expected.len(), "{what}");
+                for (index, (ours, expected)) in ours.iter().zip(&expected).enumerate() {
+                    assert_same(ours, expected, &format!("tensor {index}"));
+                }
+            };
+            on_setup(setup, compare).unwrap_or_else(|error| panic!("{what}: {error}"));
+        }
+    }
+}
+
+fn three_stages() -> [Setup; 1] {
+    [(&[("pp", 3)], vec![stages(3)])]
+}
+
+const WAITS: &[(&str, Body)] = &[
+    ("a write from a later stage", |it, index| {
+        let mut hidden = it.batch(index).mm(&it.free).mm(&it.layers[0]);
+        if index == 1 {
+            hidden += it.layers[3].get(0);
+        }
+        it.back(&hidden)
+    }),
+    ("a value that is read in some micro-batches", |it, index| {
+        let loss = it.loss(index);
+        if index % 3 == 2 { &loss / no_gather(|| loss.double_value(&[])) } else { loss }
+    }),
+    ("a collective in other modes", |it, index| {
+        let hidden = it.front(index);
+        if let Some(mesh) = it.mesh.as_ref().filter(|_| index == 3) {
+            no_grad(|| {
+                autocast(Kind::BFloat16, || recompute(|| mesh.all_reduce(&Tensor::from(1), "pp", Reduce::Max).unwrap()))
+            });
+        }
+        it.back(&hidden)
+    }),
+];
+
+const WRITES: &[(&str, Body)] = &[
+    ("clamp_", |it, index| {
+        let _ = no_grad(|| it.free.clamp_(-0.9 + 0.1 * index as f64, 5.0));
+        it.loss(index)
+    }),
+    ("writes through data()", |it, index| {
+        let _ = it.layers[index % 4].data().get(1).fill_(0.125 * index as f64);
+        it.loss(index)
+    }),
+    ("a write to a local shard", |it, index| {
+        let mut local = it.layers[1].to_local().unwrap_or_else(|_| it.layers[1].shallow_clone());
+        no_grad(|| local *= 0.75);
+        it.loss(index)
+    }),
+    ("set_data", |it, index| {
+        let halved = no_grad(|| &it.layers[1] * 0.5);
+        it.layers[1].set_data(&halved);
+        it.loss(index)
+    }),
+    ("a plain buffer that is filled again", |it, index| {
+        it.plain_buffer.data().copy_(&values(&[4], index as u64));
+        it.back(&(it.front(index) * &it.plain_buffer))
+    }),
+    ("a plain buffer that is reduced", |it, index| {
+        if let Some(mesh) = &it.mesh {
+            let (axis, ranks) = ["dp", "tp", "pp"].iter().find_map(|&it| Some((it, mesh.size(it).ok()?))).unwrap();
+            mesh.all_reduce(&it.plain_buffer, axis, Reduce::Sum).unwrap();
+            let _ = it.plain_buffer.data().g_div_scalar_(ranks as f64);
+        }
+        it.back(&(it.front(index) * &it.plain_buffer))
+    }),
+    ("an activation that is kept", |it, index| {
+        if index > 0 {
+            let _ = it.kept.detach().zero_();
+        }
+        it.kept = it.front(index);
+        it.back(&it.kept)
+    }),
+    ("batch norm in turns of train and eval", |it, index| {
+        it.back(&it.norm.forward_t(&it.front(index), index % 2 == 0))
+    }),
+];
+
+const GRADIENTS: &[(&str, Body)] = &[
+    ("a critic's step", |it, index| {
+        let hidden = it.front(index);
+        it.critic.2.backward_step(&(hidden.detach() * &it.critic.1).sum(None));
+        it.back(&hidden)
+    }),
+    ("a step of tch's optimizer", |it, index| {
+        if index % 2 == 0 {
+            it.sgd.step();
+            it.sgd.zero_grad();
+        }
+        it.loss(index)
+    }),
+    ("a step of AdamW", |it, index| {
+        if index == 3 {
+            it.seen.push(it.adamw.clip_and_step(0.5).unwrap());
+        }
+        it.loss(index)
+    }),
+    ("zero_grad", |it, index| {
+        let loss = it.loss(index);
+        if index == 2 {
+            it.adamw.zero_grad();
+        }
+        loss
+    }),
+    ("gradients that are read", |it, index| {
+        let gradients = [&it.layers[0], &it.free].map(Tensor::grad);
+        it.seen.extend(gradients.iter().filter(|it| it.defined()).map(Tensor::copy));
+        it.loss(index)
+    }),
+    ("a gradient that is kept", |it, index| {
+        match index {
+            1 if !it.kept.defined() => it.kept = it.layers[1].grad(),
+            3 => it.seen.push(&it.kept * 2),
+            _ => {}
+        }
+        it.loss(index)
+    }),
+    ("a plain leaf's step", |it, index| {
+        if index == 3 {
+            let step = it.plain_leaf.grad().full_tensor().unwrap() * 0.5;
+            no_grad(|| it.plain_leaf -= step);
+        }
+        it.back(&(it.front(index) * &it.plain_leaf).sin())
+    }),
+    ("requires_grad", |it, index| {
+        let _ = it.layers[0].set_requires_grad(index % 3 == 0);
+        it.loss(index)
+    }),
+    ("a frozen store", |it, index| {
+        if index == 2 {
+            it.critic.0.freeze()
+        } else {
+            it.critic.0.unfreeze()
+        }
+        it.back(&(it.front(index) * &it.critic.1))
+    }),
+];
+
+const BACKWARD_PASSES: &[(&str, Body)] = &[
+    ("a penalty", |it, index| {
+        let hidden = it.front(index);
+        let loss = it.back(&hidden);
+        if index != 1 {
+            return loss;
+        }
+        let slopes = Tensor::run_backward(&[&loss], &[&it.layers[0], &hidden], true, true);
+        loss + slopes[0].square().sum(None) + slopes[1].square().sum(None)
+    }),
+    ("a second loss", |it, index| {
+        if index == 2 {
+            it.loss(7).backward();
+        }
+        it.loss(index)
+    }),
+];
+
+#[test]
+fn a_closure_may_wait_for_a_later_stage_in_any_micro_batch() {
+    assert_like_a_loop(&three_stages(), WAITS);
+}
+
+#[test]
+fn a_closure_may_write_what_earlier_micro_batches_have_read() {
+    assert_like_a_loop(&three_stages(), WRITES);
+}
+
+#[test]
+fn a_closure_sees_the_gradients_of_all_earlier_micro_batches() {
+    assert_like_a_loop(&three_stages(), GRADIENTS);
+}
+
+#[test]
+fn a_closure_may_run_backward_passes_of_its_own() {
+    assert_like_a_loop(&three_stages(), BACKWARD_PASSES);
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --all"]
+fn a_closure_is_a_loops_body_beside_every_other_plan() {
+    let (fully, recomputed) = (|| Plan::new("dp").fully_shard("*"), |count| stages(count).recompute("{a,b,c,d}"));
+    let tensor_parallel = || Plan::new("tp").colwise("{b,d}").rowwise("{a,c}");
+    let setups: [Setup; 7] = [
+        (&[("pp", 2)], vec![stages(2)]),
+        (&[("pp", 4)], vec![stages(4)]),
+        (&[("pp", 3)], vec![recomputed(3)]),
+        (&[("dp", 2), ("pp", 2)], vec![stages(2)]),
+        (&[("pp", 2), ("tp", 2)], vec![stages(2), tensor_parallel()]),
+        (&[("pp", 3), ("dp", 2)], vec![stages(3), fully()]),
+        (&[("pp", 2), ("dp", 2), ("tp", 2)], vec![recomputed(2), tensor_parallel(), fully()]),
+    ];
+    // Each body gets one setup, and all of them with `PROGRAMS` set.
+    for (index, body) in [WAITS, WRITES, GRADIENTS, BACKWARD_PASSES].concat().into_iter().enumerate() {
+        let one = std::slice::from_ref(&setups[index % setups.len()]);
+        assert_like_a_loop(if std::env::var_os("PROGRAMS").is_some() { &setups } else { one }, &[body]);
+    }
+}
+
+#[test]
+fn a_closure_that_leaves_earlier_micro_batches_alone_takes_no_turns() {
+    let body: Body = |it, index| {
+        if index == 0 {
+            it.sgd.zero_grad();
+            let _ = no_grad(|| it.free.clamp_(-0.5, 0.5));
+            it.kept = it.layers[3].detach().zeros_like();
+        }
+        let input = it.plain_buffer.detach().set_requires_grad(true);
+        let mut hidden = it.norm.forward_t(&it.front(index), true) + input;
+        let loss = it.back(&hidden.relu_());
+        let _ = it.kept.get(0).g_add_(&loss.detach());
+        loss
+    };
+    assert_like_a_loop(&three_stages(), &[("harmless calls", body)]);
+    let first_stages_order = |mut program: Program| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        trace(|| program.passes(body)).1.save_timeline(&file).unwrap();
+        let timeline: Value = serde_json::from_reader(file).unwrap();
+        let passes = timeline["traceEvents"].as_array().unwrap().iter().filter(|it| it["args"]["stage"] == 0);
+        String::from_iter(passes.map(|it| &it["cat"].as_str().unwrap()[..1]))
+    };
+    assert_eq!(on_setup(&three_stages()[0], first_stages_order).unwrap()[0], "fffbfbfbbb");
+}
+
+#[test]
+fn a_rank_that_takes_a_turn_alone_ends_the_job_with_the_cause() {
+    for (rank, when) in [(0, 1), (0, MICRO_BATCHES - 1), (1, 0), (2, 2), (2, MICRO_BATCHES - 1)] {
+        let reads_alone = |program: Program| {
+            let mesh = program.mesh.as_ref().unwrap();
+            let loss = |index| {
+                let loss = program.loss(index);
+                let _ = (mesh.coordinate("pp").unwrap(), index) == (rank, when) && loss.f_double_value(&[]).is_ok();
+                loss
+            };
+            mesh.pipeline("pp", MICRO_BATCHES, loss).is_ok()
+        };
+        assert_fails(on_setup(&three_stages()[0], reads_alone), &["all ranks or none must read a staged value"]);
+    }
+}
+
+#[test]
+fn an_error_in_a_pipeline_has_no_cpp_frames() {
+    let fails = |mut program: Program| program.passes(|it, index| it.loss(index).detach());
+    let message = on_setup(&three_stages()[0], fails).unwrap_err().to_string();
+    assert!(message.contains("does not require grad") && !message.contains("frame #"), "{message}");
+}
