@@ -122,7 +122,7 @@ fn a_lone_read_of_a_number_that_stays_on_its_stage_ends_the_job_with_its_cause()
             let mesh = world.mesh(&[("a", 2)])?;
             let [x, y] = [0, 1].map(|at| place(&values(&[2], 1), &mesh, &[At(at)]));
             // The other stage goes on to wait for an activation, or for a gradient.
-            let sum = x.set_requires_grad(true).f_mul(&y)?.f_sum(None)?;
+            let sum = x.set_requires_grad(true).f_sin()?.f_mul(&y)?.f_sum(None)?;
             let _ = world.rank() == reader && read(&y.get(0));
             sum.f_backward()?;
             Ok(x.f_sin()?.f_add(&y).map(drop)?)
