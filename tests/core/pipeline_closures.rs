@@ -98,6 +98,7 @@ impl Program {
         for _ in 0..2 {
             let losses = self.passes(body);
             self.seen.push(Tensor::from_slice(&losses));
+            self.adamw.step().unwrap();
             let stores = [&self.vs, &self.critic.0].into_iter().flat_map(variables).map(|(_, it)| it);
             for mut leaf in stores.chain([self.plain_leaf.shallow_clone()]) {
                 let state = [leaf.grad(), leaf.detach()].into_iter().filter(Tensor::defined);
@@ -257,7 +258,7 @@ const GRADIENTS: &[(&str, Body)] = &[
         it.loss(index)
     }),
     ("a frozen store", |it, index| {
-        if index == 2 {
+        if index + 1 == MICRO_BATCHES {
             it.critic.0.freeze()
         } else {
             it.critic.0.unfreeze()
@@ -311,9 +312,9 @@ fn a_closure_is_a_loops_body_beside_every_other_plan() {
     let tensor_parallel = || Plan::new("tp").colwise("{b,d}").rowwise("{a,c}");
     let setups: [Setup; 7] = [
         (&[("pp", 2)], vec![stages(2)]),
+        (&[("dp", 2), ("pp", 2)], vec![stages(2)]),
         (&[("pp", 4)], vec![stages(4)]),
         (&[("pp", 3)], vec![recomputed(3)]),
-        (&[("dp", 2), ("pp", 2)], vec![stages(2)]),
         (&[("pp", 2), ("tp", 2)], vec![stages(2), tensor_parallel()]),
         (&[("pp", 3), ("dp", 2)], vec![stages(3), fully()]),
         (&[("pp", 2), ("dp", 2), ("tp", 2)], vec![recomputed(2), tensor_parallel(), fully()]),
