@@ -5,6 +5,7 @@ use tch::Tensor;
 use super::dtensor::{from_local, own_part, require_plain};
 use crate::ffi::autograd::{advance_version, grad_enabled, leaf_of, reaches_untagged_leaf};
 use crate::layout::Part;
+use crate::parallel::pipeline::{self, Access};
 use crate::parallel::recompute;
 use crate::tensor::local::{check_terms_are_meant, differentiate_all_reduce};
 use crate::tensor::{Sharded, convert, label_of, layout_for};
@@ -76,6 +77,7 @@ impl Mesh {
         if ffi::Info::of(tensor).is_none_or(|info| info.is_wrapper()) {
             return Err(Error::invalid("all_reduce", "it takes a plain tensor; for a DTensor call redistribute()"));
         }
+        pipeline::before_call(&[(tensor, Access::Write)])?;
         recompute::before_raw_write(tensor)?;
         let axis = self.axis(axis)?;
         let group = self.group(axis);

@@ -21,6 +21,8 @@ use crate::ffi::autograd::in_backward;
 use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Result, ffi};
 
+const EMPTY: Detail = Detail::Shape(&[0]);
+
 impl Group {
     /// Sends member `from`'s tensor, which has this shape, to member `to`. Only `to` gets a result. All members call
     /// this, with tensors of one dtype. A tensor on a GPU goes through host memory.
@@ -66,7 +68,10 @@ impl Group {
         let fail = |error| Err(self.context.endpoint.fail(error));
         if digest != call.digest() {
             let (sender, remedy) = (call.members[0], remedy(digest, call.digest()));
-            let cause = format!("waited for a {call}, but rank {sender} sent another tensor; {remedy}");
+            let cause = format!(
+                "waited for a {call}, but rank {sender} sent another tensor; {remedy}. {}",
+                waits::STAGES_IN_STEP
+            );
             return fail(Error::Rank { rank: self.context.rank, cause });
         }
         // An empty message has no report.
@@ -105,7 +110,7 @@ impl Group {
                 Channel { from: earlier, to: later, backward: false },
                 Channel { from: later, to: earlier, backward: true },
             ] {
-                self.on_channel(channel, |call| self.cpu.open(call, channel))?;
+                self.on_channel(channel, EMPTY, |call| self.cpu.open(call, channel))?;
             }
         }
         Ok(())
@@ -118,15 +123,20 @@ impl Group {
         let back = |to: usize| Channel { from: to + 1, to, backward: true };
         if self.index + 1 < self.size() {
             let channel = back(self.index);
-            drop(self.on_channel(channel, |call| self.receive(call, channel, (&[0], Kind::Uint8)))?);
+            drop(self.on_channel(channel, EMPTY, |call| self.receive(call, channel, (&[0], Kind::Uint8)))?);
         }
         let Some(channel) = self.index.checked_sub(1).map(back) else { return Ok(()) };
-        self.on_channel(channel, |call| self.cpu.send(call, channel, &[], &empty))
+        self.on_channel(channel, EMPTY, |call| self.cpu.send(call, channel, &[], &empty))
     }
 
     /// Runs `f` with the description of an empty message on this channel.
-    fn on_channel<T>(&self, channel: Channel, f: impl FnOnce(&CollectiveCall) -> Result<T>) -> Result<T> {
+    pub(super) fn on_channel<T>(
+        &self,
+        channel: Channel,
+        detail: Detail,
+        f: impl FnOnce(&CollectiveCall) -> Result<T>,
+    ) -> Result<T> {
         let members = &[self.members[channel.from], self.members[channel.to]];
-        ffi::eagerly(|| f(&self.call_among(members, INTERNAL, CollectiveKind::Send, None, Detail::Shape(&[0]))))
+        ffi::eagerly(|| f(&self.call_among(members, INTERNAL, CollectiveKind::Send, None, detail)))
     }
 }

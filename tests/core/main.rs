@@ -16,6 +16,7 @@ mod layouts;
 mod local_shards;
 mod modes;
 mod numerics;
+mod pipeline_closures;
 mod pipelines;
 mod plans;
 mod precision;

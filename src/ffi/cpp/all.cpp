@@ -5,6 +5,7 @@
 #include "devices.cpp"
 #include "generators.cpp"
 #include "keys.cpp"
+#include "observer.cpp"
 #include "runtime.cpp"
 #include "saved.cpp"
 #include "shim.cpp"
