@@ -27,7 +27,9 @@ impl Handler for Top {
         let mut operands = Operands::of(&spec, arguments);
         if in_backward() {
             for operand in operands.iter() {
-                pipeline::refresh_copy(&operand.tensor)?;
+                if let Some(origin) = operand.shard.and_then(|shard| shard.memory.origin()) {
+                    origin.refresh(&operand.tensor)?;
+                }
             }
         } else if ffi::is_observed() {
             let accesses = operands.iter().map(|it| (&*it.tensor, access(&spec, arguments, it)));

@@ -49,12 +49,20 @@ pub(crate) trait OldAliases: Send + Sync {
     fn retire(&self);
 }
 
+/// The tensor on another stage of which a memory is a copy. On one device autograd would have saved that very tensor.
+pub(crate) trait Origin: Send + Sync {
+    /// Call it before backward reads `copy`, which is in that memory. If the origin has been written since, it gives the copy the new
+    /// values or fails.
+    fn refresh(&self, copy: &Tensor) -> Result<()>;
+}
+
 /// What few memories have.
 #[derive(Default)]
 struct Details {
     range: Option<[i64; 2]>,
     retired: Option<String>,
     old_aliases: Vec<Arc<dyn OldAliases>>,
+    origin: Option<Arc<dyn Origin>>,
     /// By its identity, the counter of each DTensor whose local tensor the program has had.
     counters: Vec<(usize, VersionCounter)>,
     /// The writes of the counters that are no longer followed.
@@ -178,6 +186,14 @@ impl Memory {
             details.old_aliases = live;
             details.retired.clone()
         })
+    }
+
+    pub(crate) fn origin(&self) -> Option<Arc<dyn Origin>> {
+        self.details.lock().as_ref()?.origin.clone()
+    }
+
+    pub(crate) fn set_origin(&self, origin: Arc<dyn Origin>) {
+        self.with_details(|details| details.origin = Some(origin));
     }
 
     pub(crate) fn old_aliases(&self) -> Vec<Arc<dyn OldAliases>> {

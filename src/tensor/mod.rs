@@ -35,7 +35,7 @@ pub(crate) use copies::{conform, copy_as, dtype_name, marked_like, new_zeros};
 pub(crate) use derived::{Derived, Refill};
 pub(crate) use exchange::Exchange;
 pub(crate) use labels::{LabelBuilder, attach, label_of, note_local_writes};
-pub(crate) use memory::{Memory, OldAliases, Terms};
+pub(crate) use memory::{Memory, OldAliases, Origin, Terms};
 pub(crate) use parts::layout_for;
 pub(crate) use pending::Pending;
 pub(crate) use record::{Callee, RecordedCall, flatten};

@@ -23,5 +23,4 @@ mod stage_copy;
 pub(crate) use colocate::colocate;
 pub(crate) use hazards::{Access, before_call};
 pub(crate) use numbers::{before_reading_number, replicate_number};
-pub(crate) use origin::refresh_copy;
 pub(crate) use schedule::run;

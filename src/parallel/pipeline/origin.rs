@@ -9,13 +9,13 @@ use tch::Tensor;
 use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::{self, Value};
 use crate::tensor::convert::required;
-use crate::tensor::{Memory, Sharded, Staleness, Stamp};
+use crate::tensor::{Memory, Origin, Sharded, Staleness, Stamp};
 use crate::{Error, Result};
 
 const OP: &str = "backward";
 
-/// The extension of a copy that autograd may save.
-struct Origin {
+/// The origin of a copy that autograd may save.
+struct Source {
     /// Kept, so that only a write makes the stamp stale.
     memory: Arc<Memory>,
     stamp: Mutex<Stamp>,
@@ -33,30 +33,30 @@ pub(super) fn remember_origin(copy: &Tensor, tensor: &Tensor, source: &Sharded) 
     let (memory, counter) =
         (source.shard.memory.clone(), ffi::alias(&ffi::eagerly(|| Tensor::from(false)), Some(tensor))?);
     let (stamp, variable) = (Stamp::of(&memory).into(), memory.holds_variable().then(|| source.clone()));
-    ffi::set_extension(
-        copy,
-        Arc::new(Origin { memory, stamp, version: (counter.into(), ffi::version(tensor)), variable }),
-    )
+    let origin = Source { memory, stamp, version: (counter.into(), ffi::version(tensor)), variable };
+    required(copy, OP)?.shard.memory.set_origin(Arc::new(origin));
+    Ok(())
 }
 
-/// Call it for each operand of a call in backward. A copy whose source has been written through `data()` gets the new values.
-/// Any other write is an error, as autograd makes it on one device.
-pub(crate) fn refresh_copy(operand: &Tensor) -> Result<()> {
-    let Some(origin) = ffi::extension::<Origin>(operand) else { return Ok(()) };
-    if origin.stamp.lock().staleness() != Staleness::Written {
-        return Ok(());
+impl Origin for Source {
+    /// A copy of a variable that has been written through `data()` gets the new values. Any other write is an error, as autograd
+    /// makes it on one device.
+    fn refresh(&self, copy: &Tensor) -> Result<()> {
+        if self.stamp.lock().staleness() != Staleness::Written {
+            return Ok(());
+        }
+        let copy = required(copy, OP)?;
+        let is_counted = self.version.0.tensor().is_some_and(|it| ffi::version(&it) != self.version.1);
+        let Some(variable) = self.variable.as_ref().filter(|_| !is_counted && !copy.shard.is_view()) else {
+            let reason = format!(
+                "{} was saved on its stage, and its source has been modified by an in-place operation",
+                copy.describe()
+            );
+            return Err(Error::refused(OP, reason, "Write to a copy() of the source, or after backward"));
+        };
+        *self.stamp.lock() = Stamp::of(&self.memory);
+        let label = variable.label(OP);
+        copy.store(&label, &variable.local(OP)?, &variable.layout())?;
+        copy.record_write(&label)
     }
-    let copy = required(operand, OP)?;
-    let is_counted = origin.version.0.tensor().is_some_and(|it| ffi::version(&it) != origin.version.1);
-    let Some(variable) = origin.variable.as_ref().filter(|_| !is_counted) else {
-        let reason = format!(
-            "{} was saved on its stage, and its source has been modified by an in-place operation",
-            copy.describe()
-        );
-        return Err(Error::refused(OP, reason, "Write to a copy() of the source, or after backward"));
-    };
-    *origin.stamp.lock() = Stamp::of(&origin.memory);
-    let label = variable.label(OP);
-    copy.store(&label, &variable.local(OP)?, &variable.layout())?;
-    copy.record_write(&label)
 }
