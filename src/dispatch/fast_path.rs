@@ -11,13 +11,15 @@ use super::decision::{FastPath, Route};
 use super::keys::Low;
 use super::operands::Operands;
 use super::{cache, labels, local, mismatches, unsharded};
-use crate::Result;
+use crate::divergence::Effect;
 use crate::ffi::{Handler, Op, Unboxed, UnboxedHandler, Value, deliver};
 use crate::ops::{OpSpec, Quirks};
 use crate::parallel::fsdp;
 use crate::parallel::recompute::{has_layers, is_recording};
 use crate::rules::{Algebra, Number};
 use crate::tensor::{LabelBuilder, Shard};
+use crate::trace::Label;
+use crate::{Result, World};
 
 pub(super) struct FastPaths;
 
@@ -91,21 +93,11 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
     let Some(key) = call.words() else { return Ok(false) };
     let Some(path) = cache::fast_path(key, || find(op, &call.boxed()))? else { return Ok(false) };
 
-    // This must give what `CallLabel::of` gives, since another rank may take the other path. A view needs no fingerprint.
-    let mut builder = LabelBuilder::new(world, &op.name);
-    let unread = quirks.algebra == Algebra::Constant || in_place && (own.is_none() || quirks.algebra == Algebra::Same);
-    if let Some(own) = own.filter(|_| unread) {
-        builder.add_target(own);
-    }
-    for position in usize::from(unread)..if quirks.view { 0 } else { op.arguments.len() } {
-        if let Some(Some(shard)) = call.wrapper::<Shard>(position) {
-            builder.add(shard, shard.fingerprint(|| unreachable!("its history has no details")));
-        } else if let Some(plain) = call.plain(position) {
-            builder.add_plain(&plain);
-        }
-    }
-    let (label, effect) = builder.finish(quirks.algebra, path.options, call.numbers())?;
-
+    // A view needs no fingerprint, since it shares its base's memory.
+    let (label, effect) = match quirks.view {
+        true => (Label::unchecked(&op.name), Effect::of_view(quirks.algebra, path.options)),
+        false => label(quirks, call, world, own, path.options)?,
+    };
     call.run(path.sizes.as_ref().map(|(position, sizes)| (*position, &sizes[..])), results)?;
     if in_place {
         if let Some(own) = own {
@@ -132,6 +124,25 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
         };
     }
     Ok(true)
+}
+
+/// This must give what `CallLabel::of` gives, since another rank may take the other path. `own` is the first argument's shard.
+#[inline(always)]
+fn label(quirks: &Quirks, call: &Unboxed, world: &World, own: Option<&Shard>, options: u64) -> Result<(Label, Effect)> {
+    let (op, algebra) = (call.op, quirks.algebra);
+    let mut builder = LabelBuilder::new(world, &op.name);
+    let unread = algebra == Algebra::Constant || op.arguments[0].written && (own.is_none() || algebra == Algebra::Same);
+    if let Some(own) = own.filter(|_| unread) {
+        builder.add_target(own);
+    }
+    for position in usize::from(unread)..op.arguments.len() {
+        if let Some(Some(shard)) = call.wrapper::<Shard>(position) {
+            builder.add(shard, shard.fingerprint(|| unreachable!("its history has no details")));
+        } else if let Some(plain) = call.plain(position) {
+            builder.add_plain(&plain);
+        }
+    }
+    builder.finish(algebra, options, call.numbers())
 }
 
 #[cold]

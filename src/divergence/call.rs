@@ -21,6 +21,12 @@ pub(crate) struct Effect {
 }
 
 impl Effect {
+    /// `options` is a hash of the op and of its arguments.
+    #[inline]
+    pub(crate) fn of_view(algebra: Algebra, options: u64) -> Self {
+        Self { options: (algebra != Algebra::Same).then_some(options), added: None }
+    }
+
     /// For the call's result at `index`.
     #[inline]
     #[must_use]
@@ -38,7 +44,7 @@ impl Effect {
     }
 }
 
-/// Takes a call's operands in order.
+/// Takes a call's operands in order. Its methods are inlined, and lend it to none that is not, so that it stays in registers.
 pub(crate) struct CallHasher<'a> {
     log: &'a InputLog,
     op: &'static str,
@@ -66,7 +72,7 @@ impl<'a> CallHasher<'a> {
         self.is_replicated = Some(is_replicated && self.is_replicated != Some(false));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self, fingerprint: Fingerprint, unshared: Unshared) {
         match self.count {
             0 => self.first = fingerprint,
@@ -79,19 +85,16 @@ impl<'a> CallHasher<'a> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn add_plain(&mut self, tensor: &Tensor) {
         if !self.log.enabled || ffi::is_fake_mode() {
             return self.add(Fingerprint::NONE, Unshared::NONE);
         }
-        if Info::of(tensor).is_some_and(|info| info.is_strided()) {
-            self.plain.push((self.count, tensor.shallow_clone()));
-        } else if let Ok(parts) = ffi::eagerly(|| indices_and_values(tensor)) {
-            self.plain.extend(parts.map(|part| (self.count, part)));
-        }
+        self.plain = with_elements(std::mem::take(&mut self.plain), self.count, tensor);
         self.add(Fingerprint::of(form(tensor)), Unshared::NONE);
     }
 
+    #[inline(always)]
     fn site(&self, key: u64) -> Site {
         // Stages interleave their forward and backward passes differently, so each kind has its own serials.
         // So has what a rank may be evaluating alone, beside the training that all ranks do.
@@ -102,7 +105,7 @@ impl<'a> CallHasher<'a> {
 
     /// Logs the plain operands, and adds their values to the operands' fingerprints. `name` is the nearest to a variable.
     #[inline(never)]
-    fn log_plain(&mut self, algebra: Algebra, options: u64, name: Name) -> Result<()> {
+    fn with_plain_logged(mut self, algebra: Algebra, options: u64, name: Name) -> Result<Self> {
         // The variable is in the key, since ranks may load or update their variables in any order.
         let variable = hash(name.text().filter(|_| name.is_variable() || name.is_gradient()));
         let is_term = matches!(algebra, Algebra::Terms(_) | Algebra::Difference);
@@ -117,13 +120,16 @@ impl<'a> CallHasher<'a> {
                 _ => self.rest = self.rest.then(values.with(position as u64)),
             }
         }
-        Ok(())
+        Ok(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_numbers(&self, start: Fingerprint, numbers: &[f64]) -> Fingerprint {
+        if numbers.is_empty() || !self.log.enabled {
+            return start;
+        }
         let mut fingerprint = start;
-        for (position, &number) in (0..).zip(numbers).filter(|_| self.log.enabled) {
+        for (position, &number) in (0..).zip(numbers) {
             let input = self.log.add_number(self.site(start.calls.wrapping_add(position)), number);
             fingerprint = Fingerprint { calls: start.calls, ..fingerprint.then(input) };
         }
@@ -133,7 +139,7 @@ impl<'a> CallHasher<'a> {
     /// `options` is a hash of the op and of its arguments that are neither tensors nor `numbers`.
     ///
     /// Ranks may add up terms in different orders, so the fingerprint of a sum is the sum of its terms' fingerprints.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(
         mut self,
         algebra: Algebra,
@@ -142,17 +148,14 @@ impl<'a> CallHasher<'a> {
         name: Name,
     ) -> Result<(Fingerprint, Unshared, Effect)> {
         if !self.plain.is_empty() {
-            self.log_plain(algebra, options, name)?;
+            self = self.with_plain_logged(algebra, options, name)?;
         }
         if self.unshared != Unshared::NONE && self.is_replicated != Some(true) {
             self.log.share(std::mem::replace(&mut self.unshared, Unshared::NONE));
         }
-        let mut effect = Effect { options: Some(options), added: None };
+        let mut effect = Effect::of_view(algebra, options);
         let fingerprint = match algebra {
-            Algebra::Same => {
-                effect.options = None;
-                self.with_numbers(if self.count > 1 { self.rest } else { self.first }, numbers)
-            }
+            Algebra::Same => self.with_numbers(if self.count > 1 { self.rest } else { self.first }, numbers),
             Algebra::Terms(reduce @ (Reduce::Max | Reduce::Min)) if numbers.is_empty() => {
                 // A sum of rotated terms has no order either, and differs from the fingerprint of the sum.
                 let by = if reduce == Reduce::Max { 21 } else { 43 };
@@ -169,6 +172,17 @@ impl<'a> CallHasher<'a> {
         };
         Ok((fingerprint, self.unshared, effect))
     }
+}
+
+/// `plain`, and then the dense tensors that hold the elements of the operand at `position`.
+#[inline(never)]
+fn with_elements(mut plain: Vec<(usize, Tensor)>, position: usize, operand: &Tensor) -> Vec<(usize, Tensor)> {
+    if Info::of(operand).is_some_and(|info| info.is_strided()) {
+        plain.push((position, operand.shallow_clone()));
+    } else if let Ok(parts) = ffi::eagerly(|| indices_and_values(operand)) {
+        plain.extend(parts.map(|part| (position, part)));
+    }
+    plain
 }
 
 /// The elements of a sparse tensor.

@@ -30,7 +30,6 @@ impl InputLog {
     }
 
     /// Logs a number, and returns what it adds to a fingerprint.
-    #[inline]
     pub(super) fn add_number(&self, site: Site, number: f64) -> Fingerprint {
         let bits = number.to_bits();
         let repeats = |earlier: u64| earlier == bits || are_near(earlier, bits);

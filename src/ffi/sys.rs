@@ -11,7 +11,24 @@ use torch_sys::C_tensor;
 ///
 /// Its reference counts are atomic, so unlike a `Tensor` it can be shared between threads.
 #[repr(C)]
-pub(crate) struct Value(MaybeUninit<[u64; 2]>);
+pub(crate) struct Value {
+    payload: MaybeUninit<u64>,
+    /// libtorch's own tag, of which Rust knows only that 0 is `None`.
+    tag: u32,
+}
+
+impl Value {
+    /// Every call makes and drops several of these, so neither goes through the shim.
+    #[inline]
+    pub(crate) const fn none() -> Self {
+        Self { payload: MaybeUninit::new(0), tag: 0 }
+    }
+
+    #[inline]
+    pub(super) fn owns_nothing(&self) -> bool {
+        self.tag == 0
+    }
+}
 
 /// # Safety
 /// `fill` must initialise the value that it is pointed at.

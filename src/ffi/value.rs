@@ -66,10 +66,6 @@ impl Value {
         unsafe { filled(|out| sys::dt_value_new(out, &Raw { tag, integer, real, pointer })) }
     }
 
-    pub(crate) fn none() -> Self {
-        Self::new(Tag::None, 0, 0.0, null())
-    }
-
     pub(crate) fn meta_device() -> Self {
         Self::new(Tag::Device, 0, 0.0, null())
     }
@@ -171,6 +167,9 @@ impl Clone for Value {
 impl Drop for Value {
     #[inline]
     fn drop(&mut self) {
+        if self.owns_nothing() {
+            return;
+        }
         // SAFETY: the value is initialised and not used again.
         unsafe { sys::dt_value_drop(self) }
     }
@@ -229,5 +228,17 @@ impl From<&[i64]> for Value {
 impl<T: Into<Value>> From<Option<T>> for Value {
     fn from(value: Option<T>) -> Self {
         value.map_or_else(Self::none, Into::into)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rust_and_libtorch_agree_on_none() {
+        assert!(matches!(Value::none().view(), View::None));
+        assert!(Value::new(Tag::None, 0, 0.0, null()).owns_nothing());
+        assert!(!Value::from(Tensor::from(0)).owns_nothing());
     }
 }

@@ -29,7 +29,7 @@ impl<'a> LabelBuilder<'a> {
         Self { op, name: Name::NONE, target: Name::NONE, hasher: CallHasher::new(world.inputs(), op) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self, shard: &Shard, fingerprint: Fingerprint) {
         self.name = self.name.or_nearer(shard.memory.name());
         self.hasher.note_placement(shard.is_replicated());
@@ -37,19 +37,19 @@ impl<'a> LabelBuilder<'a> {
     }
 
     /// For an operand whose values the call overwrites.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_target(&mut self, shard: &Shard) {
         self.target = shard.memory.name();
         self.hasher.note_placement(shard.is_replicated());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_plain(&mut self, tensor: &Tensor) {
         self.hasher.add_plain(tensor);
     }
 
     /// `options` is a hash of the op and of its arguments that are neither tensors nor `numbers`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(self, algebra: Algebra, options: u64, numbers: &[f64]) -> Result<(Label, Effect)> {
         let name = match algebra {
             Algebra::Cast => self.name,

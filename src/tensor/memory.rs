@@ -91,7 +91,7 @@ pub(crate) enum Terms {
 }
 
 impl Memory {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(label: &Label) -> Arc<Self> {
         let (writes, holds_variable, affects_reads, affects_writes, is_watched, details) = Default::default();
         let (name, history) = (label.name.0.into(), History::new(label));

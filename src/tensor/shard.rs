@@ -56,7 +56,7 @@ impl ffi::Payload for Shard {
 impl Shard {
     /// Takes a local tensor that is dense in its wrapper's order, and that nothing else will see if it is pending.
     /// The wrapper's storage holds `elements`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fresh(
         local: Value,
         sharding: Arc<Sharding>,
@@ -70,13 +70,13 @@ impl Shard {
     }
 
     /// For a local tensor that is whole, and shares its storage with the wrapper.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn whole(local: Value, sharding: Arc<Sharding>, label: &Label) -> Self {
         Self { local, sharding, buffer: None, memory: Memory::new(label), view: 0, expression: None }
     }
 
     /// For a view of this tensor, which a call with this effect has taken.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn view(&self, local: Value, sharding: Arc<Sharding>, effect: Effect) -> Self {
         let (buffer, memory, view) = (self.buffer.clone(), self.memory.clone(), effect.view_of(self.view));
         Self { local, sharding, buffer, memory, view, expression: None }
@@ -88,7 +88,7 @@ impl Shard {
     }
 
     /// The DTensor, with the local tensor's geometry unless another is given.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wrap(self, template: Option<&Template>) -> Value {
         ffi::wrap(self, |shard| (&shard.local, shard.buffer.as_ref().map(|buffer| &buffer.storage)), template)
     }
