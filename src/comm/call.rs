@@ -61,9 +61,15 @@ impl CollectiveCall<'_> {
         if self.label.name.is_variable() {
             self.label.name.text().hash(&mut hasher);
         }
-        // The lowest bit says whether a loop of the program may have led here, as it cannot in backward or to a barrier.
-        let is_of_an_op = !self.label.op.is_empty() && !matches!(self.detail, Detail::Vote(_) | Detail::Coalesced(..));
-        hasher.finish() << 1 | u64::from(is_of_an_op && !self.label.is_backward())
+        // The two lowest bits say how the order of a loop may have led here: directly, through the graph that it has built, or not
+        // at all, as to a barrier.
+        let is_of_variable = self.label.name.is_variable() || self.label.name.is_gradient();
+        let reached = match self.label.is_backward() {
+            _ if self.label.op.is_empty() || matches!(self.detail, Detail::Vote(_)) => 0,
+            false => 1,
+            true => 2 * u64::from(is_of_variable),
+        };
+        hasher.finish() << 2 | reached
     }
 }
 
@@ -109,7 +115,7 @@ pub(super) fn mismatch(a: Entered, b: Entered) -> Error {
 
 /// For calls with these digests that should have been one.
 pub(super) fn remedy(a: u64, b: u64) -> &'static str {
-    match a & b & 1 {
+    match a & b & 3 {
         0 => "all ranks must make the same calls, on tensors of the same shapes",
         _ => {
             "all ranks must make the same calls in the same order, on tensors of the same shapes. If a loop makes them, let it run \

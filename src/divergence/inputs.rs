@@ -55,7 +55,10 @@ impl InputLog {
     /// The fingerprint of a call that has also drawn random values with this key.
     pub(crate) fn with_draw(&self, call: Fingerprint, key: u64) -> Fingerprint {
         let site = Site { op: "", key: !call.calls, may_be_alone: false };
-        self.state.lock().0.add_once(site, Input::Draw(key), |_| false);
+        // A draw in backward is a replay, which stages make at different times.
+        if !ffi::autograd::in_backward() {
+            self.state.lock().0.add_once(site, Input::Draw(key), |_| false);
+        }
         Fingerprint { calls: call.calls, ..call.with(key) }
     }
 

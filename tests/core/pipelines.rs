@@ -379,7 +379,7 @@ fn a_fault_on_one_stage_ends_the_job_with_its_cause() {
     );
     fails(&["micro-batch 0", "one number", "[2]"], |model, index, _| model.loss(index).expand([2], false));
     fails(&["rank 1", "rank 0 sent another tensor"], |model, index, rank| model.loss(index + rank));
-    fails(&["pipeline", "the numbers"], |model, index, rank| model.loss(index) * (1.5 + rank as f64));
+    fails(&["send", "the numbers"], |model, index, rank| model.loss(index) * (1.5 + rank as f64));
     on_mesh(&[1], |mesh| {
         assert_fails(mesh.pipeline("pp", 1, |_| unreachable!()), &["no axis \"pp\""]);
         let inner = |_| {

@@ -157,26 +157,29 @@ fn backward_sees_a_write_to_the_source_of_a_copy_as_one_device_does() {
 #[test]
 fn neither_a_view_of_a_copy_nor_a_recomputed_layer_misses_a_write_to_its_source() {
     type Read = fn(&Tensor, &Tensor) -> Tensor;
-    let reads: [Read; 3] = [
-        |w, book| w.linear(book, None::<Tensor>),
-        |w, book| tch_dtensor::recompute(|| w.mm(book).sin()),
-        |w, book| tch_dtensor::recompute(|| (w + book).sin().mm(w)),
-    ];
+    let reads: [Read; 3] =
+        [|w, book| w.linear(book, None::<Tensor>), |w, book| w.mm(book).sin(), |w, book| (w + book).sin().mm(w)];
     for (index, read) in reads.into_iter().enumerate() {
         let gradient = |mesh: Option<&Mesh>, through_data: bool| {
             let mut vs = nn::VarStore::new(Device::Cpu);
             let [book, w] =
                 [("book", 1), ("w", 2)].map(|(name, seed)| vs.root().var_copy(name, &values(&[3, 3], seed)));
             mesh.iter().for_each(|mesh| Plan::new("a").stages(&["book", "w"]).apply(&mut vs, mesh).unwrap());
-            let loss = read(&w, &book).sum(None);
+            let is_recomputed = mesh.is_some() && index > 0;
+            let loss =
+                if is_recomputed { tch_dtensor::recompute(|| read(&w, &book)) } else { read(&w, &book) }.sum(None);
             drop(tch::no_grad(|| if through_data { book.data() } else { book.shallow_clone() }.get(1).fill_(9)));
             loss.f_backward().map(|()| w.grad())
         };
-        on_mesh(&[2], |mesh| assert_fails(gradient(Some(mesh), false), &["modified by an in"]));
-        on_mesh(&[2], |mesh| match (gradient(Some(mesh), true), gradient(None, true)) {
-            (Ok(ours), Ok(expected)) => assert_same(&ours, &expected, &format!("case {index}")),
-            (ours, _) => assert_fails(ours, &["modified by an in"]),
-        });
+        for through_data in [false, true] {
+            on_mesh(&[2], |mesh| match gradient(Some(mesh), through_data) {
+                Ok(ours) => {
+                    let expected = gradient(None, through_data).expect("one device refuses this write");
+                    assert_same(&ours, &expected, &format!("case {index}"));
+                }
+                error => assert_fails(error, &["modified by an in"]),
+            });
+        }
     }
 }
 

@@ -35,6 +35,8 @@ pub struct Job {
     logs: TempDir,
 }
 
+pub const WARNING: &str = "tch-dtensor: warning: ";
+
 pub struct Ending {
     pub status: ExitStatus,
     pub stderr: String,
@@ -169,7 +171,8 @@ impl Job {
             let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("error: ")).collect();
             let is_clear = errors.len() == 1 && parts.iter().all(|part| stderr.contains(part));
             assert!(status.code() == Some(1) && is_clear, "process {process} should say {parts:?}; {status}: {stderr}");
-            assert!(stderr.lines().count() == lines, "not {lines} lines: {stderr}");
+            let rest = stderr.lines().filter(|line| !line.starts_with(WARNING));
+            assert!(rest.count() == lines, "not {lines} lines: {stderr}");
         }
         self
     }

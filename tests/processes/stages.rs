@@ -5,7 +5,7 @@ use libtest_mimic::Trial;
 use tch::{Device, Kind, Tensor, nn};
 use tch_dtensor::{DTensor, Placement, Plan, World, mixture_of_experts};
 
-use crate::job::{Job, Mode};
+use crate::job::{Job, Mode, WARNING};
 use crate::trial_in;
 
 /// A hidden state takes 2 MiB, more than any buffer on its way.
@@ -16,7 +16,11 @@ pub fn trials() -> Vec<Trial> {
     let trials = |mode: Mode| {
         [
             trial_in(mode, format!("a pipeline with experts gets one device's gradients, {mode:?}"), move || {
-                Job::start(mode, "stages: train", &[]).succeeds();
+                let mut job = Job::start(mode, "stages: train", &[]);
+                let stderr = String::from_iter((0..job.processes.len()).map(|process| job.wait(process).stderr));
+                job.succeeds();
+                // The closure reads a value and a gradient, and the program has no logger.
+                assert_eq!(stderr.matches(&format!("{WARNING}pipeline: the stages take turns")).count(), 1, "{stderr}");
             }),
             trial_in(mode, format!("a stage that fails ends the job, {mode:?}"), move || {
                 Job::start(mode, "stages: fail", &[]).fails(None, &["rank 2", "out of data"]);

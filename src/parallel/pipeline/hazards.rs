@@ -37,6 +37,10 @@ fn shard_of(tensor: &Tensor) -> Option<&Shard> {
 pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
     let Some(pipeline) = running().filter(|_| ffi::is_observed()) else { return Ok(()) };
     if let Some(hazard) = operands.iter().find_map(|&(tensor, access)| hazard_of(&pipeline, tensor, access)) {
+        // A turn ends the region of a recomputed layer, which would then miss this call's writes.
+        for (tensor, _) in operands.iter().filter(|(_, access)| *access == Access::Write) {
+            recompute::before_raw_write(tensor)?;
+        }
         pipeline.take_turn(hazard)?;
     }
 

@@ -175,9 +175,6 @@ impl Node {
         let Some((saved, tensor)) = saved.as_ref().and_then(|it| Some((it, it.tensor.tensor()?))) else {
             return Ok(None);
         };
-        if let Some(origin) = tensor.info().payload::<Shard>().and_then(|shard| shard.memory.origin()) {
-            origin.refresh(&tensor)?;
-        }
         if saved.is_unchanged(&tensor, reader) { Ok(Some(saved.tensor.clone())) } else { Err(modified(&tensor)) }
     }
 

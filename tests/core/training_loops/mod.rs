@@ -20,10 +20,10 @@ use self::outcomes::Outcome;
 
 #[test]
 fn random_training_loops_give_one_devices_numbers() {
-    runner::check(habits::chosen(|it| !matches!(it.outcome(), Outcome::Error(_))), 80);
+    runner::check(habits::chosen(|it| matches!(it.outcome(), Outcome::Numbers)), 72);
 }
 
 #[test]
-fn random_training_loops_with_a_mistake_end_in_an_error_that_names_it() {
-    runner::check(habits::chosen(|it| matches!(it.outcome(), Outcome::Error(_))), 14);
+fn random_training_loops_with_a_mistake_get_those_numbers_or_an_error_that_names_it() {
+    runner::check(habits::chosen(|it| !matches!(it.outcome(), Outcome::Numbers)), 16);
 }

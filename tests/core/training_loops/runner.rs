@@ -31,7 +31,10 @@ pub fn check(habits: Vec<Habit>, count: u64) {
     // The tensors are too small to share out, and on a busy machine the pool's threads would spin for most of the run.
     tch::set_num_threads(1);
     // One accepted error per program at most, so that no error passes for another habit's.
-    let others = habits::chosen(|it| matches!(it.outcome(), Outcome::Numbers));
+    // A program that draws is compared with a job of one rank, which could end in that error too.
+    let may_fail = habits.iter().any(|it| !matches!(it.outcome(), Outcome::Numbers));
+    let mut others = habits::chosen(|it| matches!(it.outcome(), Outcome::Numbers));
+    others.retain(|it| !(may_fail && it.draws));
     let (mut failures, mut kinds) = (vec![], BTreeSet::new());
     let mut endings = BTreeMap::<String, BTreeMap<Ending, usize>>::new();
     let mut totals = BTreeMap::<Ending, usize>::new();
