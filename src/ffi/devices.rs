@@ -187,9 +187,10 @@ pub(crate) fn download(tensor: &Tensor) -> Result<(Tensor, Event)> {
     let once =
         Vec::from_iter(shape.iter().zip(&strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }));
     super::eagerly(|| {
-        // libtorch gives such a copy pinned memory.
-        let copy =
-            tensor.f_as_strided(once, &strides, None)?.f_to_device_(Device::Cpu, tensor.f_kind()?, true, false)?;
+        // tch's own call would need a name for the dtype. libtorch gives a copy that does not block pinned memory.
+        let (source, none) = (tensor.f_as_strided(once, &strides, None)?, Value::none);
+        let arguments = [source.into(), none(), none(), Value::cpu_device(), none(), true.into(), none()];
+        let copy = Op::call_named("_to_copy", arguments)?[0].to_tensor().unwrap_or_default();
         Ok((copy.f_expand(&shape, false)?, Event::now(tensor.device())?))
     })
 }

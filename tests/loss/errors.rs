@@ -114,7 +114,11 @@ fn check_mode_names_a_target_that_differs_by_rank() {
         assert_fails(loss(&logits, &indices(&[world.rank() as i64])), &["i64[1] of cross_entropy"]);
         Ok(())
     });
-    job.unwrap();
+    // The divergence check cannot know whether a plain tensor on a GPU went into anything.
+    match float().1 {
+        Device::Cpu => drop(job.unwrap()),
+        _ => assert_fails(job, &["gave cross_entropy_loss different plain tensors"]),
+    }
 }
 
 #[test]
