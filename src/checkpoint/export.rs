@@ -217,7 +217,7 @@ fn write_file(ranks: &Ranks, path: &Path, old: &Path, items: &[Item]) -> Result<
     let mut writer =
         ranks.on_rank_0(path, || Writer::create(path, old, &Vec::from_iter(items.iter().flat_map(Item::entries))))?;
     for Item { tensor, form, .. } in items {
-        let whole = full_tensor(tensor, false)?;
+        let whole = full_tensor(tensor)?;
         let appended = match &mut writer {
             Some(writer) => converted(&whole, form).and_then(|values| writer.append(&values)).map(drop),
             None => Ok(()),

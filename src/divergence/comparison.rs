@@ -162,25 +162,19 @@ impl Comparison {
                     self.unpaired.remove(entry.id).unwrap_or(new)
                 });
                 first.count += 1;
+                let fatal = |why: &str| Error::Rank {
+                    rank,
+                    cause: format!("has other values than rank {}, {why}", first.rank),
+                };
                 match Pair::of(entry, digest, first) {
                     // A rank that has forgotten a call's serials starts them again.
                     _ if first.rank == rank => {}
                     Pair::Equal => {}
                     Pair::Near => log.note_rounding(),
                     Pair::Unknown if entry.scope == Scope::Fingerprint => self.has_gap = true,
-                    Pair::Unknown => {
-                        return Err(Error::Rank {
-                            rank,
-                            cause: format!("has other values than rank {}, {TOO_MANY}", first.rank),
-                        });
-                    }
+                    Pair::Unknown => return Err(fatal(TOO_MANY)),
                     Pair::Different(why) if entry.scope == Scope::Fingerprint => _ = difference.get_or_insert(why),
-                    Pair::Different(why) => {
-                        return Err(Error::Rank {
-                            rank,
-                            cause: format!("has other values than rank {}, {why}", first.rank),
-                        });
-                    }
+                    Pair::Different(why) => return Err(fatal(&why)),
                 }
             }
         }

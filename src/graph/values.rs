@@ -130,6 +130,6 @@ fn is_in(tensor: &Tensor, memory: &WeakStorage) -> bool {
 }
 
 fn copy_of(tensor: &Tensor) -> Result<Value> {
-    let whole = tch::no_grad(|| full_tensor(tensor, false))?;
+    let whole = tch::no_grad(|| full_tensor(tensor))?;
     Ok(ffi::alias(&whole, None)?.f_to_device_(Device::Cpu, tensor.f_kind()?, false, true)?.into())
 }

@@ -28,7 +28,7 @@ fn with_plain_sizes(op: &'static Op, arguments: &[Value]) -> Result<Option<Value
             let fact = format!("every rank needs all of the sizes in {}", sharded.describe());
             scopes::check(&op.name, Move::Operand, &Refusal { fact, remedy: "Pass their full_tensor()".into() })?;
         }
-        arguments[index] = full_tensor(&sizes, false)?.into();
+        arguments[index] = full_tensor(&sizes)?.into();
         replaced = true;
     }
     if replaced { op.call(arguments).map(Some) } else { Ok(None) }

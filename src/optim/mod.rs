@@ -217,7 +217,7 @@ impl AdamW {
         buckets::reduce(trainable.iter().map(|(_, gradient, _)| gradient))?;
         // A plain variable is whole on every rank, so its gradient must be whole too.
         for (_, gradient, variable) in trainable.iter_mut().filter(|(.., variable)| variable.world().is_none()) {
-            *gradient = full_tensor(gradient, false)?;
+            *gradient = full_tensor(gradient)?;
             autograd::set_grad(&variable.tensor, Some(gradient));
         }
         let local =

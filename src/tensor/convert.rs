@@ -157,7 +157,7 @@ pub(super) fn to_local_with(
     let mesh = source.mesh().clone();
     let (fingerprint, name) = (source.fingerprint(), source.shard.memory.name().derived());
     let local = autograd::attach(local, &[tensor], &[], move |grad, _, _| {
-        let grad = full_tensor(grad, false)?;
+        let grad = full_tensor(grad)?;
         let layout = layout_of(&grad)?;
         // Only a whole gradient has to be equal on all ranks.
         let compared = Vec::from_iter(layout.is_whole().then_some(&grad));
@@ -168,12 +168,11 @@ pub(super) fn to_local_with(
     Ok(Border { mesh: source.mesh().id(), differing: Axes::NONE }.mark(local))
 }
 
-/// All of `tensor` as a plain tensor. A plain one is returned as it is.
-pub(crate) fn full_tensor(tensor: &Tensor, copy: bool) -> Result<Tensor> {
+/// All of `tensor` as a plain tensor, which shares its memory if it is whole. A plain one is returned as it is.
+pub(crate) fn full_tensor(tensor: &Tensor) -> Result<Tensor> {
     let Some(source) = Sharded::of(tensor)? else { return Ok(tensor.shallow_clone()) };
     let whole = Layout::replicated(&source.geometry.shape, source.mesh().sizes());
-    let copy = copy && source.layout() == whole;
-    to_local(&redistribute(tensor, source.mesh(), &whole)?, &whole, copy)
+    to_local(&redistribute(tensor, source.mesh(), &whole)?, &whole, false)
 }
 
 pub(crate) fn required(tensor: &Tensor, op: &str) -> Result<Sharded> {

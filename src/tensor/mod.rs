@@ -44,3 +44,4 @@ pub(crate) use sharded::{Sharded, same_mesh, wrap};
 pub(crate) use sharding::Sharding;
 pub(crate) use stamp::{Staleness, Stamp};
 pub(crate) use variable::VariableInfo;
+pub(crate) use version::VersionCounter;

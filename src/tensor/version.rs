@@ -6,19 +6,19 @@ use crate::Result;
 use crate::ffi::{self, Value};
 
 /// Shares a tensor's version counter, and keeps none of its data alive.
-pub(super) struct VersionCounter {
+pub(crate) struct VersionCounter {
     alias: Value,
     first: i64,
 }
 
 impl VersionCounter {
-    pub(super) fn of(tensor: &Tensor) -> Result<Self> {
+    pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
         let alias = ffi::alias(&ffi::eagerly(|| Tensor::from(false)), Some(tensor))?;
         Ok(Self { first: ffi::version(&alias), alias: alias.into() })
     }
 
     /// How often the tensor and its views have been written since this was made.
-    pub(super) fn writes(&self) -> i64 {
+    pub(crate) fn writes(&self) -> i64 {
         self.alias.tensor().map_or(0, |alias| ffi::version(&alias) - self.first)
     }
 }

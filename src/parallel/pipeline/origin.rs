@@ -7,9 +7,8 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use crate::ffi::autograd::{grad_enabled, in_backward};
-use crate::ffi::{self, Value};
 use crate::tensor::convert::required;
-use crate::tensor::{Memory, Origin, Sharded, Staleness, Stamp};
+use crate::tensor::{Memory, Origin, Sharded, Staleness, Stamp, VersionCounter};
 use crate::{Error, Result};
 
 const OP: &str = "backward";
@@ -19,8 +18,7 @@ struct Source {
     /// Kept, so that only a write makes the stamp stale.
     memory: Arc<Memory>,
     stamp: Mutex<Stamp>,
-    /// An alias of the source's version counter, and its count at the time of the copy.
-    version: (Value, i64),
+    version: VersionCounter,
     /// Only a variable is kept, since an activation's memory would stay until backward.
     variable: Option<Sharded>,
 }
@@ -30,10 +28,9 @@ pub(super) fn remember_origin(copy: &Tensor, tensor: &Tensor, source: &Sharded) 
     if !grad_enabled() || in_backward() {
         return Ok(());
     }
-    let (memory, counter) =
-        (source.shard.memory.clone(), ffi::alias(&ffi::eagerly(|| Tensor::from(false)), Some(tensor))?);
+    let memory = source.shard.memory.clone();
     let (stamp, variable) = (Stamp::of(&memory).into(), memory.holds_variable().then(|| source.clone()));
-    let origin = Source { memory, stamp, version: (counter.into(), ffi::version(tensor)), variable };
+    let origin = Source { memory, stamp, version: VersionCounter::of(tensor)?, variable };
     required(copy, OP)?.shard.memory.set_origin(Arc::new(origin));
     Ok(())
 }
@@ -46,7 +43,7 @@ impl Origin for Source {
             return Ok(());
         }
         let copy = required(copy, OP)?;
-        let is_counted = self.version.0.tensor().is_some_and(|it| ffi::version(&it) != self.version.1);
+        let is_counted = self.version.writes() != 0;
         let Some(variable) = self.variable.as_ref().filter(|_| !is_counted && !copy.shard.is_view()) else {
             let reason = format!(
                 "{} was saved on its stage, and its source has been modified by an in-place operation",
