@@ -4,7 +4,7 @@
 //! | To | Use |
 //! |---|---|
 //! | start ranks | [`launch`], or [`simulate`] in tests; each rank gets a [`World`] and from it a [`Mesh`] |
-//! | shard a model | [`Plan`], with [`deferred`] if no rank can hold it |
+//! | shard a model | [`Plan`], with [`deferred`] if no rank can hold it; [`keep_gathered`] to gather FSDP units once |
 //! | shard, gather and inspect tensors | the [`DTensor`] methods, [`Placement`], [`Mesh::shard_batch`], [`Mesh::join_batch`] |
 //! | take a loss without holding all its logits | [`linear_cross_entropy`] |
 //! | train on long sequences | [`recompute`], [`Plan::recompute`], [`Mesh::shard`] |
@@ -12,7 +12,8 @@
 //! | send tokens to their experts | [`mixture_of_experts`] |
 //! | compute in bf16 | [`autocast`] |
 //! | find a plan, its cost or a mesh | [`Plan::auto`], [`Workload`] |
-//! | load, save and export | [`checkpoint`], [`optim::AdamW`]; [`World::should_stop`] to save before a kill |
+//! | update the variables | [`optim::AdamW`], [`optim::Sgd`], [`optim::Muon`], or your own [`optim::Optimizer`] |
+//! | load, save and export | [`checkpoint`]; [`World::should_stop`] to save before a kill |
 //! | see or forbid communication | [`trace()`], [`strict`], [`no_gather`], [`no_fallback`], [`loss_parallel`] |
 //! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
 //!
@@ -47,7 +48,7 @@ mod trace;
 mod validator;
 mod variable;
 
-pub use api::{DTensor, autocast, deferred, recompute};
+pub use api::{DTensor, autocast, deferred, keep_gathered, recompute};
 pub use error::{Error, Result};
 pub use ffi::release_memory;
 pub use launch::{Launcher, launch, simulate};

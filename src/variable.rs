@@ -9,6 +9,7 @@ use tch::nn::{VarStore, Variables};
 
 use crate::ffi::{self, Info};
 use crate::fingerprint::{Fingerprint, hash};
+use crate::layout::Dims;
 use crate::tensor::convert::placed;
 use crate::tensor::{Sharded, label_of};
 use crate::trace::Label;
@@ -67,18 +68,23 @@ impl Variable {
         placed(&self.tensor).map(|(mesh, ..)| mesh.world().clone())
     }
 
-    /// True on one of the ranks that hold the same shard. They take turns as `turn` counts up.
-    pub(crate) fn is_responsible(&self, turn: usize, world: Option<&World>) -> bool {
-        let Some((mesh, layout, _)) = placed(&self.tensor) else {
-            return world.is_none_or(|world| turn % world.size() == world.rank());
-        };
-        let replicated = (0..mesh.sizes().len())
-            .filter(|&axis| layout.parts[axis].cut().is_none() && layout.parts[axis].owner().is_none());
-        let (replica, replicas) = replicated.fold((0, 1), |(replica, replicas), axis| {
-            (replica * mesh.sizes()[axis] + mesh.coords()[axis], replicas * mesh.sizes()[axis])
-        });
-        turn % replicas == replica && !layout.is_absent(mesh.coords())
+    /// Its dims, from the slowest in memory to the fastest.
+    pub(crate) fn order(&self) -> Dims {
+        Info::of(&self.tensor).map(|info| info.geometry().order()).unwrap_or_default()
     }
+}
+
+/// True on one of the ranks that hold the same shard of a tensor. They take turns as `turn` counts up.
+pub(crate) fn is_responsible(tensor: &Tensor, turn: usize, world: Option<&World>) -> bool {
+    let Some((mesh, layout, _)) = placed(tensor) else {
+        return world.is_none_or(|world| turn % world.size() == world.rank());
+    };
+    let replicated = (0..mesh.sizes().len())
+        .filter(|&axis| layout.parts[axis].cut().is_none() && layout.parts[axis].owner().is_none());
+    let (replica, replicas) = replicated.fold((0, 1), |(replica, replicas), axis| {
+        (replica * mesh.sizes()[axis] + mesh.coords()[axis], replicas * mesh.sizes()[axis])
+    });
+    turn % replicas == replica && !layout.is_absent(mesh.coords())
 }
 
 /// This rank's memory of a tensor, sharded or plain, with its reductions done and in no graph.

@@ -292,11 +292,11 @@ pin! {
 // The optimizer and checkpoints.
 
 fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, step: u64) -> Result<()> {
-    checkpoint::save(folder, vs, optimizer, step)
+    checkpoint::save(folder, vs, optimizer.map(|it| it as _), step)
 }
 
 fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut AdamW>) -> Result<u64> {
-    checkpoint::load(folder, vs, optimizer)
+    checkpoint::load(folder, vs, optimizer.map(|it| it as _))
 }
 
 fn export(folder: impl AsRef<Path>, vs: &VarStore) -> Result<()> {
@@ -329,7 +329,7 @@ fn save_options<'a>(
     is_chosen: impl Fn(&str) -> bool + 'a,
     value: &impl Serialize,
 ) -> Save<'a> {
-    Save::new(step).store(name, vs, optimizer).only(is_chosen).value(name, value)
+    Save::new(step).store(name, vs, optimizer.map(|it| it as _)).only(is_chosen).value(name, value)
 }
 
 fn write(save: Save, folder: impl AsRef<Path>) -> Result<()> {
@@ -345,7 +345,8 @@ fn load_with_options<'a, T: DeserializeOwned>(
     is_chosen: impl Fn(&str) -> bool + 'a,
     folder: impl AsRef<Path>,
 ) -> Result<(Option<T>, u64, [Vec<String>; 2])> {
-    let loaded = Load::new().store(name, vs, optimizer).only(is_chosen).allow_missing().read(folder)?;
+    let loaded =
+        Load::new().store(name, vs, optimizer.map(|it| it as _)).only(is_chosen).allow_missing().read(folder)?;
     Ok((loaded.value::<T>(name)?, loaded.step, [loaded.unmatched.missing, loaded.unmatched.unexpected]))
 }
 

@@ -6,4 +6,4 @@ mod modes;
 mod pipeline;
 
 pub use dtensor::DTensor;
-pub use modes::{autocast, deferred, recompute};
+pub use modes::{autocast, deferred, keep_gathered, recompute};

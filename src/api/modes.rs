@@ -1,11 +1,11 @@
-//! Mixed precision, deferred initialisation and activation recomputation.
+//! Mixed precision, deferred initialisation, activation recomputation, and FSDP without resharding.
 
 use tch::Kind;
 
 use crate::dispatch;
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::devices::{is_narrow, with_autocast};
-use crate::parallel::recompute;
+use crate::parallel::{fsdp, recompute};
 use crate::tensor::deferred;
 
 /// Runs `f` with this thread's matrix products, convolutions and attention in `kind`, on the CPU and on CUDA.
@@ -45,6 +45,31 @@ pub fn deferred<T>(f: impl FnOnce() -> T) -> T {
     // Only a second library that claims the same dispatch keys can make this fail.
     dispatch::install().expect("libtorch's dispatcher takes our kernels");
     deferred::scope(f)
+}
+
+/// Runs `f` with each FSDP unit gathered once, and its gradients reduce-scattered once, at the end.
+///
+/// That suits micro-batches, a pipeline or generation, if a rank can hold the whole weights and gradients that `f` uses.
+/// Every rank must call it. `f` may do anything: a unit is gathered again after a write, and a gradient that is read has its
+/// sum. An inner scope changes nothing. If the last reduce-scatter fails, the job ends.
+///
+/// ```
+/// use tch::{Device, Tensor, kind::FLOAT_CPU, nn};
+/// use tch_dtensor::{CollectiveKind, Plan, keep_gathered, simulate, trace};
+///
+/// simulate(2, |world| {
+///     let (mesh, mut vs) = (world.mesh(&[("dp", 2)])?, nn::VarStore::new(Device::Cpu));
+///     let layer = nn::linear(vs.root() / "layer", 4, 4, Default::default());
+///     Plan::new("dp").fully_shard("*").apply(&mut vs, &mesh)?;
+///     let batch = mesh.shard_batch(&Tensor::ones([2, 4], FLOAT_CPU), "dp")?;
+///     let ((), record) = trace(|| keep_gathered(|| (0..8).for_each(|_| batch.apply(&layer).sum(None).backward())));
+///     assert_eq!(record.collectives().iter().filter(|it| it.kind == CollectiveKind::AllGather).count(), 1);
+///     Ok(())
+/// })?;
+/// # Ok::<(), tch_dtensor::Error>(())
+/// ```
+pub fn keep_gathered<T>(f: impl FnOnce() -> T) -> T {
+    fsdp::keep_gathered(f)
 }
 
 /// Runs `f` without keeping its activations for backward, which computes them again. It works on plain tensors too.

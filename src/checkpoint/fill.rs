@@ -37,7 +37,7 @@ pub(super) fn expect_shape(variable: &Variable, wanted: &[i64], path: &Path, nam
 }
 
 /// Lets `fill` overwrite this rank's shard of a variable. A deferred variable skips its initialisation.
-pub(super) fn overwrite<T>(variable: &Variable, fill: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
+pub(super) fn overwrite(variable: &Variable, fill: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
     realize_empty(&variable.tensor)?;
     let local = variable::local(&variable.tensor)?;
     let filled = fill(&local);

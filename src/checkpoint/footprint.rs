@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use crate::Mesh;
+use crate::layout::Layout;
 use crate::tensor::convert::placed;
 
 /// For each dim, the ascending `[start, end)` ranges of global indices. The shard is their product, packed densely.
@@ -25,9 +27,13 @@ impl Footprint {
 
     /// The elements of a tensor that this rank holds. A deferred tensor stays deferred.
     pub fn held(tensor: &Tensor) -> Self {
-        let Some((mesh, layout, _)) = placed(tensor) else { return Self::full(&tensor.size()) };
+        placed(tensor).map_or_else(|| Self::full(&tensor.size()), |(mesh, layout, _)| Self::of(&layout, &mesh))
+    }
+
+    /// The elements that this rank holds under `layout`.
+    pub fn of(layout: &Layout, mesh: &Mesh) -> Self {
         let along = |dim| layout.owned(dim, mesh.coords()).iter().map(|range| [range.start, range.end]).collect();
-        Self((0..tensor.dim()).map(along).collect())
+        Self((0..layout.shape.len()).map(along).collect())
     }
 
     pub fn shape(&self) -> Vec<i64> {

@@ -11,7 +11,7 @@ use super::disk::parse_json;
 use super::error::{At, problem};
 use super::footprint::Footprint;
 use crate::Result;
-use crate::optim::State;
+use crate::optim::optimizer_of;
 
 const FILE: &str = "checkpoint.json";
 const FORMAT: &str = "tch-dtensor";
@@ -20,7 +20,7 @@ pub(super) const SHARDS: &str = "dtensor-shards-";
 /// No run counts further, and counting on from here cannot overflow.
 const GREATEST_COUNT: u64 = 1 << 62;
 
-/// The role of a variable's own values. Those of the optimizer's tensors are [`State::MOMENTS`].
+/// The role of a variable's own values. An optimizer's buffers have their own [roles](crate::optim::roles).
 pub(super) const WEIGHT: &str = "weight";
 /// The role of the bytes of one of the program's values.
 pub(super) const VALUE: &str = "value";
@@ -124,6 +124,11 @@ impl Index {
         self.tensors.keys().filter_map(move |key| key.strip_prefix(role)?.strip_prefix('/'))
     }
 
+    /// The roles of all stored tensors.
+    pub fn roles(&self) -> BTreeSet<&str> {
+        self.tensors.keys().filter_map(|key| Some(key.split_once('/')?.0)).collect()
+    }
+
     pub fn updates_of(&self, variable: &str) -> Option<u64> {
         self.updates.as_ref()?.get(variable).copied()
     }
@@ -142,11 +147,11 @@ impl Index {
     /// Fails if the index contradicts itself or its checksum.
     pub fn verify(&mut self, folder: &Path) -> Result<()> {
         let damaged = |how: String| Err(problem(&Self::path(folder), format!("is damaged: {how}")));
-        let mut with_moments = State::MOMENTS.iter().flat_map(|role| self.names(role));
-        if let Some(name) = with_moments.find(|name| self.updates_of(name).is_none()) {
+        let is_uncounted =
+            |(role, name): &(&str, &str)| optimizer_of(role).is_some() && self.updates_of(name).is_none();
+        if let Some((_, name)) = self.tensors.keys().filter_map(|key| key.split_once('/')).find(is_uncounted) {
             return damaged(format!("it has the optimizer's state of {name:?}, which \"updates\" lacks"));
         }
-        drop(with_moments);
         if let Some((name, count)) = self.updates.iter().flatten().find(|(_, count)| **count > GREATEST_COUNT) {
             return damaged(format!("\"updates\" has the impossible count {count} for {name:?}"));
         }

@@ -19,9 +19,10 @@ use super::slices::{Finder, Slices};
 use super::stores::{Chosen, Store, Subset};
 use super::value::decode;
 use crate::ffi::eagerly;
-use crate::optim::{AdamW, State};
+use crate::layout::Layout;
+use crate::optim::{Optimizer, VariableState, optimizer_of, roles};
 use crate::variable::Variable;
-use crate::{Error, Result};
+use crate::{Error, Mesh, Result, variable};
 
 /// Restores what [`save`](super::save()) wrote, on any mesh and layout or into plain variables, and returns the step.
 ///
@@ -29,8 +30,9 @@ use crate::{Error, Result};
 /// optimizer its settings. A missing name, a wrong shape or a damaged file fails on every rank before anything changes.
 /// With an optimizer it also restores the random stream of DTensors; without one, only if that repeats no draw and undoes no
 /// seed. [`Load`] has the options.
-pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut AdamW>) -> Result<u64> {
-    Ok(Load::new().store("", vs, optimizer).read(folder)?.step)
+pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut dyn Optimizer>) -> Result<u64> {
+    // The cast shortens the optimizer's lifetime to that of `vs`.
+    Ok(Load::new().store("", vs, optimizer.map(|it| it as _)).read(folder)?.step)
 }
 
 /// [`load`] for several stores, some of their variables or the program's own values. [`Save`](super::Save) has an example.
@@ -39,7 +41,7 @@ pub fn load(folder: impl AsRef<Path>, vs: &mut VarStore, optimizer: Option<&mut 
 #[derive(Default)]
 #[must_use]
 pub struct Load<'a> {
-    stores: Vec<Store<'a, &'a mut AdamW>>,
+    stores: Vec<Store<'a, &'a mut dyn Optimizer>>,
     subset: Subset<'a>,
     allow_missing: bool,
 }
@@ -66,8 +68,14 @@ impl Loaded {
 /// Where one variable and its optimizer state are read from.
 struct Source {
     weight: Slices,
-    updates: Option<u64>,
-    moments: Vec<Slices>,
+    state: Option<StateSource>,
+}
+
+struct StateSource {
+    updates: u64,
+    place: Option<(Mesh, Layout)>,
+    roles: Vec<String>,
+    buffers: Vec<Slices>,
 }
 
 impl<'a> Load<'a> {
@@ -77,7 +85,7 @@ impl<'a> Load<'a> {
     }
 
     /// Adds a store and its optimizer, under the name that [`Save::store`](super::Save::store) was given.
-    pub fn store(mut self, name: &'a str, vs: &'a mut VarStore, optimizer: Option<&'a mut AdamW>) -> Self {
+    pub fn store(mut self, name: &'a str, vs: &'a mut VarStore, optimizer: Option<&'a mut dyn Optimizer>) -> Self {
         self.stores.push(Store { name, vs, optimizer });
         self
     }
@@ -125,8 +133,8 @@ impl<'a> Load<'a> {
     /// A source for each chosen variable; `None` for a variable that the checkpoint lacks, under `allow_missing`.
     fn sources(&self, chosen: &Chosen, finder: &mut Finder, folder: &Path) -> Result<Vec<Option<Source>>> {
         let index = finder.index;
-        let mut sources = Vec::new();
-        for (variable, (store, _)) in chosen.variables.iter().zip(&chosen.origins) {
+        let (mut sources, stored_roles) = (Vec::new(), index.roles());
+        for (variable, (store, own_name)) in chosen.variables.iter().zip(&chosen.origins) {
             let Store { name: store, optimizer, .. } = &self.stores[*store];
             let stored = variable.names.iter().find(|name| index.tensors.contains_key(&key(WEIGHT, name)));
             if stored.is_none() && self.allow_missing {
@@ -140,31 +148,47 @@ impl<'a> Load<'a> {
                     format!("{what} saved without an optimizer; pass None to load the variables alone"),
                 ));
             }
-            let moments = optimizer.as_ref().map(|optimizer| optimizer.moments()).unwrap_or_default();
-            sources.push(Some(source(
-                finder,
-                folder,
-                variable,
-                stored.map_or(variable.name(), String::as_str),
-                moments,
-            )?));
+            let name = stored.map_or(variable.name(), String::as_str);
+            let weight = slices(finder, folder, variable, &key(WEIGHT, name), &Footprint::held(&variable.tensor))?;
+            let (Some(optimizer), Some(updates)) = (optimizer, index.updates_of(name)) else {
+                sources.push(Some(Source { weight, state: None }));
+                continue;
+            };
+            let ours = optimizer.state().name;
+            let mut its_roles = stored_roles.iter().filter(|role| index.tensors.contains_key(&key(role, name)));
+            if let Some(theirs) = its_roles.find_map(|role| optimizer_of(role).filter(|it| *it != ours)) {
+                let remedy = "pass that optimizer, or None to load the variables alone";
+                return Err(problem(
+                    folder,
+                    format!("has the state of {theirs} for {name:?}, not of {ours}; {remedy}"),
+                ));
+            }
+            let roles = roles(ours, optimizer.buffers(own_name, &variable.tensor))?;
+            let place = VariableState::place_for_load(variable);
+            let held = match &place {
+                Some((mesh, layout)) => Footprint::of(layout, mesh),
+                None => Footprint::full(&variable.tensor.size()),
+            };
+            let buffers = roles.iter().map(|role| slices(finder, folder, variable, &key(role, name), &held));
+            let buffers = buffers.collect::<Result<_>>()?;
+            sources.push(Some(Source { weight, state: Some(StateSource { updates, place, roles, buffers }) }));
         }
         Ok(sources)
     }
 
     fn fill(&mut self, chosen: &Chosen, sources: &[Option<Source>]) -> Result<()> {
         for ((variable, (store, own_name)), source) in chosen.variables.iter().zip(&chosen.origins).zip(sources) {
-            let Some(Source { weight, updates, moments }) = source else { continue };
-            let local = overwrite(variable, |local| weight.read_into(local).map(|()| local.shallow_clone()))?;
+            let Some(Source { weight, state }) = source else { continue };
+            overwrite(variable, |local| weight.read_into(local))?;
             let Some(optimizer) = &mut self.stores[*store].optimizer else { continue };
             // Free the old state first, so that a rank never holds both the old and the new one.
-            optimizer.states().remove(own_name);
-            if let Some(updates) = *updates {
-                let state = State::new(variable, &local, moments.len(), updates)?;
-                for (slices, moment) in moments.iter().zip(&state.moments) {
-                    slices.read_into(moment)?;
+            optimizer.state_mut().by_variable.remove(own_name);
+            if let Some(StateSource { updates, place, roles, buffers }) = state {
+                let state = VariableState::new(variable, place.as_ref(), roles.clone(), *updates)?;
+                for (slices, buffer) in buffers.iter().zip(&state.buffers) {
+                    slices.read_into(&variable::local(buffer)?)?;
                 }
-                optimizer.states().insert(own_name.clone(), state);
+                optimizer.state_mut().by_variable.insert(own_name.clone(), state);
             }
         }
         Ok(())
@@ -188,16 +212,10 @@ fn expect_one_checkpoint(ranks: &Ranks, index: &Index, folder: &Path) -> Result<
     Err(problem(folder, format!("{cause}; all ranks must see one folder, or copies of it")))
 }
 
-/// `name` is the one of the variable's names that the checkpoint uses.
-fn source(finder: &mut Finder, folder: &Path, variable: &Variable, name: &str, moments: &[&str]) -> Result<Source> {
-    let (updates, held) = (finder.index.updates_of(name), Footprint::held(&variable.tensor));
-    let moments = if updates.is_some() { moments } else { &[] };
-    let mut slices = |role: &&str| {
-        let key = key(role, name);
-        expect_shape(variable, &variable.tensor.size(), &Index::path(folder), &key, &finder.record(&key)?.shape)?;
-        finder.slices(&key, &held)
-    };
-    Ok(Source { weight: slices(&WEIGHT)?, updates, moments: moments.iter().map(slices).collect::<Result<_>>()? })
+/// The elements `held` of the stored tensor `key`, which must have the variable's shape.
+fn slices(finder: &mut Finder, folder: &Path, variable: &Variable, key: &str, held: &Footprint) -> Result<Slices> {
+    expect_shape(variable, &variable.tensor.size(), &Index::path(folder), key, &finder.record(key)?.shape)?;
+    finder.slices(key, held)
 }
 
 /// The bytes of each of the program's values.

@@ -24,15 +24,15 @@ use super::value::{Encoded, encode};
 use crate::Result;
 use crate::ffi::eagerly;
 use crate::fingerprint::hash;
-use crate::optim::{AdamW, State};
-use crate::variable;
+use crate::optim::Optimizer;
+use crate::variable::{self, is_responsible};
 
 /// Saves the variables, the optimizer's state, `step` and the world's random stream into `folder`.
 ///
 /// Every rank calls this, with a folder that all of them see, and writes its share of the shards. The checkpoint that
 /// the folder held stays intact until the new one is complete, even if the job is killed or the disk is full. Other
 /// files in the folder are left alone. [`Save`] has the options.
-pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, step: u64) -> Result<()> {
+pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&dyn Optimizer>, step: u64) -> Result<()> {
     Save::new(step).store("", vs, optimizer).write(folder)
 }
 
@@ -57,7 +57,7 @@ pub fn save(folder: impl AsRef<Path>, vs: &VarStore, optimizer: Option<&AdamW>, 
 #[must_use]
 pub struct Save<'a> {
     step: u64,
-    stores: Vec<Store<'a, &'a AdamW>>,
+    stores: Vec<Store<'a, &'a dyn Optimizer>>,
     subset: Subset<'a>,
     values: BTreeMap<String, Result<Encoded, String>>,
 }
@@ -79,7 +79,7 @@ impl<'a> Save<'a> {
 
     /// Adds a store, and the state of its optimizer. In the checkpoint a variable's name is `<name>/<variable>`, or
     /// stays as it is if `name` is empty.
-    pub fn store(mut self, name: &'a str, vs: &'a VarStore, optimizer: Option<&'a AdamW>) -> Self {
+    pub fn store(mut self, name: &'a str, vs: &'a VarStore, optimizer: Option<&'a dyn Optimizer>) -> Self {
         self.stores.push(Store { name, vs, optimizer });
         self
     }
@@ -170,29 +170,24 @@ impl<'a> Save<'a> {
                 tensors.insert(key, TensorRecord { shape, shards: Vec::new() });
                 Ok(())
             };
-        // This may communicate, so it comes before anything that can fail on one rank.
-        let locals = variables.iter().map(|it| variable::local(&it.tensor)).collect::<Result<Vec<_>>>()?;
-        for (turn, ((variable, local), (store, own_name))) in variables.iter().zip(locals).zip(origins).enumerate() {
-            let name = variable.name();
-            let mut parts = vec![(WEIGHT, local)];
-            if let Some(state) = self.stores[*store].optimizer.and_then(|optimizer| optimizer.state(own_name)) {
-                if !state.fits(variable, &parts[0].1) {
-                    let remedy = "apply plans before the optimizer's first step or load";
-                    return Err(problem(
-                        folder,
-                        format!("the optimizer's state does not fit the variable {name:?}; {remedy}"),
-                    ));
-                }
-                updates.insert(name.to_owned(), state.updates);
-                parts.extend(State::MOMENTS.into_iter().zip(state.moments.iter().map(Tensor::shallow_clone)));
+        // Each variable and its buffers. This may communicate, so it comes before anything that can fail on one rank.
+        let (mut stored, mut counts) = (Vec::new(), Vec::new());
+        for (turn, (variable, (store, own_name))) in variables.iter().zip(origins).enumerate() {
+            let mut parts = vec![(WEIGHT, &variable.tensor)];
+            if let Some(state) = self.stores[*store].optimizer.and_then(|it| it.state().by_variable.get(own_name)) {
+                counts.push((variable.name(), &state.updates));
+                parts.extend(state.roles.iter().map(String::as_str).zip(&state.buffers));
             }
-            let (ranges, is_responsible) = (
-                Footprint::held(&variable.tensor),
-                variable.is_responsible(if take_turns { turn } else { 0 }, ranks.0.as_ref()),
-            );
-            for (role, values) in parts {
-                add(key(role, name), variable.tensor.size(), ranges.clone(), values, is_responsible)?;
+            for (role, tensor) in parts {
+                stored.push((key(role, variable.name()), tensor, variable::local(tensor)?, turn));
             }
+        }
+        for (key, tensor, local, turn) in stored {
+            let is_responsible = is_responsible(tensor, if take_turns { turn } else { 0 }, ranks.0.as_ref());
+            add(key, tensor.size(), Footprint::held(tensor), local, is_responsible)?;
+        }
+        for (name, count) in counts {
+            updates.insert(name.to_owned(), count.read()?);
         }
         for (name, value) in &self.values {
             let refused = |error| problem(folder, format!("the value {name:?} cannot be stored: {error}"));

@@ -9,7 +9,7 @@ use tch::nn::VarStore;
 use super::error::problem;
 use super::ranks::Ranks;
 use crate::Result;
-use crate::optim::AdamW;
+use crate::optim::Optimizer;
 use crate::variable::Variable;
 
 type IsChosen<'a> = dyn Fn(&str) -> bool + 'a;
@@ -58,7 +58,7 @@ pub(super) struct Chosen {
 }
 
 impl Chosen {
-    pub fn of<O: Deref<Target = AdamW>>(stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<Self> {
+    pub fn of<O: Deref<Target: Optimizer>>(stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<Self> {
         let mut chosen = Self { ranks: Ranks(None), variables: Vec::new(), origins: Vec::new() };
         for (number, store) in stores.iter().enumerate() {
             for variable in Variable::all(&store.vs.variables_) {
@@ -75,13 +75,13 @@ impl Chosen {
         chosen.ranks.agree(folder, checked).map(|()| chosen)
     }
 
-    fn check<O: Deref<Target = AdamW>>(&self, stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<()> {
+    fn check<O: Deref<Target: Optimizer>>(&self, stores: &[Store<O>], subset: &Subset, folder: &Path) -> Result<()> {
         for (number, store) in stores.iter().enumerate() {
             let chosen = self.origins.iter().filter(|(origin, _)| *origin == number);
             subset.expect_some(chosen.count(), store.name, folder)?;
         }
         // Another store's optimizer would hold the state of different variables under the same names.
-        if stores.iter().any(|store| store.optimizer.as_ref().is_some_and(|it| !it.optimizes(store.vs))) {
+        if stores.iter().any(|store| store.optimizer.as_ref().is_some_and(|it| !it.state().is_of(store.vs))) {
             let remedy = "pass the one that was made of this one, or None";
             return Err(problem(folder, format!("the optimizer belongs to another VarStore; {remedy}")));
         }

@@ -14,6 +14,7 @@ pub(crate) struct CoalescedItem {
     pub input: Tensor,
     /// The elements that each member gives to the all-gather, or gets from the reduce-scatter.
     pub counts: Vec<usize>,
+    /// An all-gather's input may be this member's part of it.
     pub output: Tensor,
 }
 

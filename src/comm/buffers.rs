@@ -15,7 +15,7 @@ pub(super) fn reducible(dtype: Kind, op: Reduce) -> Result<Kind> {
     }
 }
 
-fn is_dense(t: &Tensor, dtype: Kind, device: Device) -> Result<bool> {
+pub(super) fn is_dense(t: &Tensor, dtype: Kind, device: Device) -> Result<bool> {
     Ok(t.is_contiguous() && t.f_kind()? == dtype && t.device() == device && !t.f_is_conj()? && !t.f_is_neg()?)
 }
 

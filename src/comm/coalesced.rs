@@ -5,7 +5,7 @@ use std::time::Instant;
 use tch::{Device, Kind, Tensor};
 
 use super::backend::{CoalescedItem, Completion};
-use super::buffers::{dense, reducible};
+use super::buffers::{dense, is_dense, reducible};
 use super::call::Detail;
 use super::group::Group;
 use crate::fingerprint::hash;
@@ -50,6 +50,29 @@ impl Group {
         })
     }
 
+    /// An [`all_to_all`](Self::all_to_all) of each tensor with its counts to send, all in one collective. The tensors have one
+    /// dtype and device, and `received` has each one's counts to receive.
+    pub(crate) fn all_to_all_coalesced(
+        &self,
+        label: &Label,
+        tensors: &[(Tensor, Vec<usize>)],
+        received: &[Vec<usize>],
+    ) -> Result<Vec<Tensor>> {
+        let split = |t: &Tensor, counts: &[usize]| {
+            t.f_reshape([-1])?.f_split_with_sizes(Vec::from_iter(counts.iter().map(|&count| count as i64)), 0)
+        };
+        let (members, count) = (0..self.size(), tensors.len());
+        // Both buffers are in the order of the members, and for each member in the order of the tensors.
+        let pieces = tensors.iter().map(|(t, counts)| split(t, counts)).collect::<Result<Vec<_>, _>>()?;
+        let sent = Vec::from_iter(members.clone().flat_map(|member| pieces.iter().map(move |it| &it[member])));
+        let arriving = Vec::from_iter(members.flat_map(|member| received.iter().map(move |it| it[member])));
+        let send = Vec::from_iter(sent.chunks(count).map(|pieces| pieces.iter().map(|it| it.numel()).sum()));
+        let receive = Vec::from_iter(arriving.chunks(count).map(|counts| counts.iter().sum()));
+        let arrived = split(&self.all_to_all(label, &Tensor::f_cat(&sent, 0)?, &send, &receive)?, &arriving)?;
+        let joined = |index| Ok(Tensor::f_cat(&Vec::from_iter(arrived[index..].iter().step_by(count)), 0)?);
+        (0..count).map(joined).collect()
+    }
+
     /// True if a collective on tensors like this one can overlap computation.
     pub(crate) fn overlaps(&self, like: &Tensor) -> bool {
         self.context.settings.overlap && self.backend(like).overlaps()
@@ -68,6 +91,19 @@ impl Group {
         tensors: Vec<(Tensor, Vec<usize>)>,
         is_absent: bool,
     ) -> Result<Work> {
+        let outputs = tensors.iter().map(|_| None).collect();
+        self.start_into(label, kind, tensors, outputs, is_absent)
+    }
+
+    /// As [`start`](Self::start), with flat memory that each result may use. An all-gather's input may be its own part of that.
+    pub(crate) fn start_into(
+        &self,
+        label: &Label,
+        kind: CollectiveKind,
+        tensors: Vec<(Tensor, Vec<usize>)>,
+        outputs: Vec<Option<Tensor>>,
+        is_absent: bool,
+    ) -> Result<Work> {
         let began = Instant::now();
         let backend = self.backend(&tensors[0].0);
         let forms = tensors.iter().map(|(t, _)| Ok((t.f_kind()?, t.device()))).collect::<Result<Vec<_>>>()?;
@@ -77,17 +113,20 @@ impl Group {
         let bytes = tensors.iter().zip(&forms).map(bytes).sum();
         let sizes = Vec::from_iter(tensors.iter().zip(&forms).map(|((_, counts), (dtype, _))| (counts, dtype)));
         let call = self.call(label, kind, None, Detail::Coalesced(tensors.len(), hash(sizes)));
-        let item = |(t, counts): (Tensor, Vec<usize>)| {
+        let item = |((t, counts), output): ((Tensor, Vec<usize>), Option<Tensor>)| {
             let (mine, all) = (counts.get(self.index).copied().unwrap_or(0), counts.iter().sum());
             let (input_len, output_len, dtype) = match kind {
                 AllGather => (mine, all, t.f_kind()?),
                 _ => (all, mine, reducible(t.f_kind()?, Reduce::Sum)?),
             };
             self.check_counts(kind, &t, &counts, input_len)?;
-            let output = Tensor::f_empty([output_len as i64], (dtype, backend.device()))?;
+            let output = match output {
+                Some(given) if given.numel() == output_len && is_dense(&given, dtype, backend.device())? => given,
+                _ => Tensor::f_empty([output_len as i64], (dtype, backend.device()))?,
+            };
             Ok(CoalescedItem { input: dense(&t, dtype, backend.device())?, counts, output })
         };
-        let mut items = ffi::eagerly(|| tensors.into_iter().map(item).collect::<Result<Vec<_>>>())?;
+        let mut items = ffi::eagerly(|| tensors.into_iter().zip(outputs).map(item).collect::<Result<Vec<_>>>())?;
         if is_absent {
             return Ok(Work { label: label.clone(), kind, items, forms, completion: None, event: None });
         }

@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | A handler | the arguments of its call, as `t_` and `resize_` do | It holds them by `&mut`, and its operands borrow from them. |
 //! | A plan | the variables of a `VarStore` | It holds the store by `&mut`, and runs outside any op. |
+//! | An optimizer, or the end of `keep_gathered` | the gradients that it reduces | It runs outside any op and any backward pass. |
 //! | Any code | a [`Placeholder`] | Its payload is only ever cloned, and its shape stays. |
 //!
 //! As in libtorch, no thread may use a tensor while another changes its metadata. A placeholder's first read does not look like
@@ -44,6 +45,12 @@ impl<'a> Exclusive<'a> {
     pub(crate) fn variables(vs: &'a mut VarStore) -> Self {
         let store = vs.variables_.lock().unwrap_or_else(PoisonError::into_inner);
         let tensors = store.named_variables.values().filter_map(Info::of);
+        Self { tensors: tensors.map(|it| it.identity()).collect(), owner: PhantomData }
+    }
+
+    /// For gradients, outside any op.
+    pub(crate) fn gradients(gradients: &[&'a Tensor]) -> Self {
+        let tensors = gradients.iter().filter_map(|it| Info::of(it));
         Self { tensors: tensors.map(|it| it.identity()).collect(), owner: PhantomData }
     }
 

@@ -6,6 +6,7 @@ mod dims;
 mod draw;
 mod placement;
 mod ranges;
+mod split;
 mod steps;
 pub(crate) mod strides;
 mod tensor_layout;

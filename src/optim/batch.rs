@@ -1,65 +1,94 @@
-//! One call of libtorch's fused AdamW kernel.
+//! What an optimizer is given to update.
 
-use std::collections::{BTreeMap, BTreeSet};
+use tch::Tensor;
 
-use tch::{Device, Kind, Tensor, nn};
-
-use super::parameter::as_reals;
+use super::clipping::Divisor;
 use crate::Result;
-use crate::ffi::{Op, Value};
+use crate::ffi::Info;
+use crate::layout::Layout;
+use crate::tensor::{Sharded, wrap};
+use crate::trace::Label;
 
-/// Variables of one dtype and device, with the same learning rate and weight decay.
-#[derive(Default)]
-pub(super) struct Batch {
-    /// The values, the gradients, and each of the moments.
-    lists: [Vec<Tensor>; 5],
-    /// The number of each variable's update, from 1.
-    steps: Vec<u64>,
+/// One variable in one step.
+///
+/// If the variable is a DTensor, so are the weight, the gradient and the buffers. They have one layout, in which each rank
+/// holds the part that it updates. So elementwise ops do not communicate, and any other op, such as a norm, gives the whole
+/// variable's result.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Update {
+    /// The variable's name, or the first of its names.
+    pub name: String,
+    /// The variable's values. Write them in place, or assign new ones.
+    pub weight: Tensor,
+    /// Reduced, and clipped if the step clips.
+    pub gradient: Tensor,
+    /// In the order of [`Optimizer::buffers`](super::Optimizer::buffers). Write them in place, or assign new ones.
+    pub buffers: Vec<Tensor>,
+    /// The learning rate of the variable's group.
+    pub lr: f64,
+    /// The weight decay of the variable's group. The optimizer applies it.
+    pub weight_decay: f64,
+    /// The number of this update of the variable, from 1. It is one plain f64 on the variable's device, because only a GPU
+    /// knows which steps it has skipped.
+    pub step: Tensor,
 }
 
-impl Batch {
-    pub(super) fn add(&mut self, local: &Tensor, gradient: &Tensor, moments: &[Tensor], step: u64) -> Result<()> {
-        for (list, tensor) in self.lists.iter_mut().zip([local, gradient].into_iter().chain(moments)) {
-            list.push(as_reals(tensor)?);
-        }
-        self.steps.push(step);
-        Ok(())
-    }
+/// Updates that have the same rates, step, dtype and device, and whose variables share no memory.
+pub struct Batch<'a> {
+    pub(super) updates: Vec<Update>,
+    /// What the gradients have yet to be divided by.
+    pub(super) divisor: Option<&'a Divisor>,
+    /// A flag on a GPU. If it is true, the weights and the buffers must keep their values.
+    pub(super) skips: Option<Tensor>,
+}
 
-    /// The kernel first divides each gradient by `divisor`, in the same pass.
-    pub(super) fn run(self, config: &nn::AdamW, lr: f64, mut divisor: Option<&Tensor>) -> Result<()> {
-        let (device, gradients) = (self.lists[0][0].device(), &self.lists[1]);
-        // The kernel takes the divisor in f32, which is too coarse for f64 gradients.
-        if let Some(divisor) = divisor.take_if(|_| gradients[0].kind() == Kind::Double) {
-            for gradient in gradients {
-                let _ = gradient.shallow_clone().f_div_(&divisor.to(device))?;
+impl Batch<'_> {
+    /// Divides the gradients, for an update that does not do that in its own pass.
+    pub(super) fn clip(&mut self) -> Result<()> {
+        let Some(divisor) = self.divisor.take() else { return Ok(()) };
+        divisor.divide(&Vec::from_iter(self.updates.iter().map(|it| &it.gradient)))
+    }
+}
+
+impl Update {
+    /// Runs `f`, and leaves what it gave the weight and the buffers in their own memory, unless `skips` is true.
+    pub(super) fn run<T>(&mut self, skips: Option<&Tensor>, f: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut originals = Vec::from_iter(self.written().map(|it| it.shallow_clone()));
+        let before = Vec::from_iter(originals.iter().filter(|_| skips.is_some()).map(Tensor::copy));
+        let result = f(self);
+        let buffers = Vec::from_iter(originals[1..].iter().map(Tensor::shallow_clone));
+        let weight = std::mem::replace(&mut self.weight, originals[0].shallow_clone());
+        let assigned = [weight].into_iter().chain(std::mem::replace(&mut self.buffers, buffers));
+        let value = result?;
+
+        // One assigned tensor may be another's original, as after a swap, so all are read before any is written.
+        let identity = |tensor: &Tensor| Info::of(tensor).map(|info| info.identity());
+        let new_values =
+            |(new, original): (Tensor, &Tensor)| (identity(&new) != identity(original)).then(|| new.copy());
+        let new_values = Vec::from_iter(assigned.zip(&originals).map(new_values));
+        for (original, new) in originals.iter_mut().zip(new_values) {
+            if let Some(new) = new {
+                original.f_copy_(&new)?;
             }
         }
-        let divisor = divisor.map(|it| it.f_to_device(device)?.f_to_kind(Kind::Float)).transpose()?;
-        let contiguous = |list: &Vec<Tensor>| list.iter().map(Tensor::f_contiguous).collect::<Result<Vec<_>, _>>();
-        let dense = self.lists.iter().map(contiguous).collect::<Result<Vec<_>, _>>()?;
-        let steps = self.steps(device)?;
-        let lists = dense.iter().chain([&steps]).map(Value::tensor_list);
-        let numbers = [lr, config.beta1, config.beta2, config.wd, config.eps].map(Value::from);
-        // The arguments `amsgrad`, `maximize`, `grad_scale` and `found_inf`.
-        let options = [config.amsgrad.into(), false.into(), divisor.as_ref().into(), Value::none()];
-        Op::call_named("_fused_adamw_", lists.chain(numbers).chain(options))?;
-        // Copy back what the kernel wrote to contiguous copies: the values, and the gradients if it divided them.
-        let written = self.lists.iter().zip(&dense).take(1 + usize::from(divisor.is_some()));
-        for (target, copy) in written.flat_map(|(targets, copies)| targets.iter().zip(copies)) {
-            if !target.is_contiguous() {
-                target.shallow_clone().f_copy_(copy)?;
+        if let Some(skips) = skips {
+            let skips = replicated_like(skips, &self.weight)?;
+            for (original, before) in originals.iter_mut().zip(before) {
+                original.f_copy_(&before.f_where_self(&skips, original)?)?;
             }
         }
-        Ok(())
+        Ok(value)
     }
 
-    /// The step counts as tensors, which the kernel only reads. They are made on the device, since copying them there
-    /// would make the host wait.
-    fn steps(&self, device: Device) -> Result<Vec<Tensor>> {
-        let on_device = |&step: &u64| Ok((step, Tensor::f_full([0; 0], step as f64, (Kind::Float, device))?));
-        let distinct = BTreeSet::from_iter(&self.steps).into_iter().map(on_device);
-        let distinct = distinct.collect::<Result<BTreeMap<_, _>>>()?;
-        Ok(self.steps.iter().map(|step| distinct[step].shallow_clone()).collect())
+    /// The weight, and then the buffers.
+    pub(super) fn written(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.weight].into_iter().chain(&self.buffers)
     }
+}
+
+/// All ranks have computed the flag from one all-reduce. As a plain operand it would be copied to the host and compared.
+fn replicated_like(flag: &Tensor, like: &Tensor) -> Result<Tensor> {
+    let Some(like) = Sharded::of(like)? else { return Ok(flag.shallow_clone()) };
+    wrap(flag, like.mesh(), &Layout::replicated(&[], like.mesh().sizes()), &Label::unchecked("clip_grad_norm"))
 }

@@ -11,8 +11,6 @@ use crate::tensor::{Buffer, Sharded};
 use crate::trace::{Label, Moved, Name};
 use crate::{Mesh, Reduce, Result};
 
-const OP: &str = "AdamW";
-
 /// Gradients are reduced together up to this many bytes; a larger one is reduced in its own memory.
 const BUCKET: usize = 4 << 20;
 
@@ -30,7 +28,7 @@ struct Bucket {
 
 /// Reduces the gradients that are `Partial(Sum)`. The ranks along such an axis hold equal shapes, so they fill the same
 /// buckets.
-pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+pub(super) fn reduce<'a>(op: &'static str, gradients: impl Iterator<Item = &'a Tensor>) -> Result<()> {
     let mut buckets = Vec::<Bucket>::new();
     let mut seen = FxHashSet::default();
     for gradient in gradients {
@@ -39,15 +37,15 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
         // A gradient that belongs to another pipeline stage has no data on this rank, and terms in f16 are not added in
         // their own memory.
         if sharded.shard.sharding.is_absent || sharded.shard.has_wide_terms() {
-            sharded.reduce(OP)?;
+            sharded.reduce(op)?;
             continue;
         }
-        let only_sums = layout.partials().all(|(_, op)| op == Reduce::Sum);
+        let only_sums = layout.partials().all(|(_, reduce)| reduce == Reduce::Sum);
         // Gradients can be views of one memory.
         let buffer = sharded.shard.buffer.as_ref().filter(|buffer| only_sums && seen.insert(Arc::as_ptr(buffer)));
         let Some(buffer) = buffer else { continue };
         for (axis, _) in layout.partials() {
-            sharded.shard.update(OP)?;
+            sharded.shard.update(op)?;
             let memory = buffer.base();
             let order = Info::of(&memory).map(|info| info.geometry().order()).unwrap_or_default();
             let (memory, kind) = (memory.f_permute(&order[..])?, memory.f_kind()?);
@@ -65,7 +63,7 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
                 });
                 buckets.len() - 1
             });
-            let label = sharded.shard.memory_label(OP);
+            let label = sharded.shard.memory_label(op);
             let bucket = &mut buckets[index];
             bucket.bytes += bytes;
             bucket.fingerprint = bucket.fingerprint.then(label.fingerprint);
@@ -77,14 +75,14 @@ pub(super) fn reduce<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<
     // before they start the next.
     buckets.sort_by_key(|bucket| (bucket.mesh.id(), bucket.axis));
     for bucket in buckets {
-        bucket.reduce()?;
+        bucket.reduce(op)?;
     }
     Ok(())
 }
 
 impl Bucket {
-    fn reduce(self) -> Result<()> {
-        let label = Label::new(OP, self.names[0], self.fingerprint);
+    fn reduce(self, op: &'static str) -> Result<()> {
+        let label = Label::new(op, self.names[0], self.fingerprint);
         let label = self.mesh.world().recorder().describing(&label, || Moved::several(self.names.iter().copied()));
         let memories = Vec::from_iter(self.members.iter().map(|(_, memory)| memory.shallow_clone()));
         self.mesh.group(self.axis).sum_coalesced(&label, &memories)?;

@@ -3,14 +3,16 @@
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
-use super::parameter::{Parameter, as_reals, not_negative};
+use super::parameter::{Parameter, as_reals};
+use super::state::not_negative;
 use crate::ffi::devices::upload;
 use crate::ffi::{Op, Value};
 use crate::fingerprint::Fingerprint;
 use crate::ops::accumulator;
 use crate::tensor::{Sharded, label_of};
 use crate::trace::{Label, Name};
-use crate::{Reduce, Result, variable};
+use crate::variable::{self, is_responsible};
+use crate::{Reduce, Result};
 
 /// What libtorch adds to the norm before it divides.
 const EPSILON: f64 = 1e-6;
@@ -19,48 +21,58 @@ const EPSILON: f64 = 1e-6;
 pub(super) struct Clipping {
     /// The norm before clipping, on the first gradient's device.
     pub norm: Tensor,
-    /// What to divide the gradients by, in f64. `None` if the host knows that the divisor is 1.
-    pub divisor: Option<Tensor>,
-    /// The number that goes into the gradients' fingerprints: the divisor, or the limit if only a GPU knows the
-    /// divisor.
+    /// `None` if the host knows that it is 1.
+    pub divisor: Option<Divisor>,
+}
+
+pub(super) struct Divisor {
+    /// In f64.
+    pub value: Tensor,
+    /// The number that goes into the gradients' fingerprints: the value, or the limit if only a GPU knows the value.
     number: f64,
 }
 
 impl Clipping {
-    pub(super) fn of(parameters: &[Parameter], max: f64) -> Result<Self> {
-        not_negative("the greatest norm", max)?;
-        let norm = total_norm(parameters)?;
-        let divisor = norm.f_add_scalar(EPSILON)?.f_div_scalar_(max)?;
-        if norm.device() == Device::Cpu {
-            let number = f64::try_from(&divisor)?;
-            return Ok(Self { norm, divisor: (number > 1.0).then_some(divisor), number });
-        }
-        Ok(Self { norm, divisor: Some(divisor.f_where_scalarother(&divisor.f_gt(1)?, 1)?), number: max })
+    pub(super) fn check(op: &str, max: f64) -> Result<()> {
+        not_negative(op, "the greatest norm", max)
     }
 
+    /// The gradients must have been reduced.
+    pub(super) fn of(parameters: &[Parameter], max: f64) -> Result<Self> {
+        let norm = total_norm(parameters)?;
+        let ratio = norm.f_add_scalar(EPSILON)?.f_div_scalar_(max)?;
+        if norm.device() == Device::Cpu {
+            let number = f64::try_from(&ratio)?;
+            return Ok(Self { norm, divisor: (number > 1.0).then_some(Divisor { value: ratio, number }) });
+        }
+        Ok(Self { norm, divisor: Some(Divisor { value: ratio.f_where_scalarother(&ratio.f_gt(1)?, 1)?, number: max }) })
+    }
+
+    /// Divides the gradients, and reads the norm.
+    pub(super) fn apply(self, parameters: &[Parameter]) -> Result<f64> {
+        if let Some(divisor) = &self.divisor {
+            divisor.divide(&Vec::from_iter(parameters.iter().map(|it| &it.gradient)))?;
+        }
+        Ok(self.norm.try_into()?)
+    }
+}
+
+impl Divisor {
     /// Divides the gradients, in a pass of its own.
-    pub(super) fn apply(&self, parameters: &[Parameter]) -> Result<()> {
-        let Some(divisor) = &self.divisor else { return Ok(()) };
-        for gradients in by_device_and_kind(parameters.iter().map(|it| Ok(it.gradient.shallow_clone())))? {
+    pub(super) fn divide(&self, gradients: &[&Tensor]) -> Result<()> {
+        for locals in by_device_and_kind(gradients.iter().map(|it| variable::local(it)))? {
             // A factor of the gradients' dtype lets one kernel scale them all. For 16-bit gradients that would be too
             // coarse, so the factor has their accumulator's dtype.
-            let factor = divisor.f_reciprocal()?.f_to_device(gradients[0].device())?;
-            let factor = factor.f_to_kind(accumulator(gradients[0].f_kind()?))?;
-            Op::call_named("_foreach_mul_.Tensor", [Value::tensor_list(&gradients), factor.into()])?;
+            let factor = self.value.f_reciprocal()?.f_to_device(locals[0].device())?;
+            let factor = factor.f_to_kind(accumulator(locals[0].f_kind()?))?;
+            Op::call_named("_foreach_mul_.Tensor", [Value::tensor_list(&locals), factor.into()])?;
         }
-        self.record(parameters)
+        gradients.iter().try_for_each(|gradient| self.record(gradient))
     }
 
-    /// Records the division as a write to each gradient.
-    pub(super) fn record(&self, parameters: &[Parameter]) -> Result<()> {
-        if self.divisor.is_none() {
-            return Ok(());
-        }
-        for Parameter { variable, .. } in parameters {
-            let grad = variable.tensor.grad();
-            variable::written(&grad, |mesh| label_of(mesh, "clip_grad_norm", 0, &[&grad], &[self.number]))?;
-        }
-        Ok(())
+    /// Records the division as a write to a gradient.
+    pub(super) fn record(&self, gradient: &Tensor) -> Result<()> {
+        variable::written(gradient, |mesh| label_of(mesh, "clip_grad_norm", 0, &[gradient], &[self.number]))
     }
 }
 
@@ -79,15 +91,16 @@ fn by_device_and_kind(tensors: impl Iterator<Item = Result<Tensor>>) -> Result<V
 fn total_norm(parameters: &[Parameter]) -> Result<Tensor> {
     let world = parameters.iter().find_map(|parameter| parameter.variable.world());
     let device = parameters.first().map_or(Device::Cpu, |it| it.gradient.device());
-    let mine = parameters.iter().enumerate().filter(|(number, it)| it.variable.is_responsible(*number, world.as_ref()));
+    let mine =
+        parameters.iter().enumerate().filter(|(number, it)| is_responsible(&it.gradient, *number, world.as_ref()));
     let mut total = Tensor::f_zeros([0; 0], (Kind::Double, device))?;
-    for gradients in by_device_and_kind(mine.map(|(_, it)| as_reals(&it.gradient)))? {
+    for gradients in by_device_and_kind(mine.map(|(_, it)| as_reals(&variable::local(&it.gradient)?)))? {
         total = total.f_add_(&upload(&sum_of_squares(&gradients)?, device)?)?;
     }
     if let Some(world) = world {
         let mut fingerprint = Fingerprint::NONE;
         for parameter in parameters {
-            if let Some(gradient) = Sharded::of(&parameter.variable.tensor.grad())? {
+            if let Some(gradient) = Sharded::of(&parameter.gradient)? {
                 fingerprint = fingerprint.then(gradient.fingerprint());
             }
         }

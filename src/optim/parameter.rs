@@ -1,19 +1,78 @@
-//! What the optimizer works on.
+//! The variables that have gradients, and the reduction of those gradients.
 
 use tch::Tensor;
 
+use super::buckets;
+use super::state::State;
+use crate::ffi::Info;
+use crate::ffi::autograd::set_grad;
+use crate::layout::Layout;
+use crate::parallel::gradients::placed_like;
+use crate::tensor::Sharded;
+use crate::tensor::convert::full_tensor;
+use crate::tensor::gradient::redistribute_gradients;
 use crate::variable::Variable;
 use crate::{Error, Result};
 
-/// A variable, and this rank's shard of its reduced gradient.
 pub(super) struct Parameter {
     pub variable: Variable,
     pub group: usize,
+    /// The tensor that `variable.grad()` gives.
     pub gradient: Tensor,
 }
 
-pub(super) fn not_negative(name: &str, value: f64) -> Result<()> {
-    if value >= 0.0 { Ok(()) } else { Err(Error::invalid("AdamW", format!("{name} must be at least 0, not {value}"))) }
+impl Parameter {
+    /// The trainable variables that have a gradient.
+    pub(super) fn all(state: &State) -> Result<Vec<Self>> {
+        let mut parameters = Vec::new();
+        for (variable, group) in state.trainable() {
+            let gradient = variable.tensor.grad();
+            let Some(info) = Info::of(&gradient).filter(|_| gradient.defined()) else { continue };
+            if !info.is_strided() && variable.world().is_none() {
+                return Err(Error::invalid(state.name, format!("{:?} has a sparse gradient", variable.name())));
+            }
+            parameters.push(Self { variable, group, gradient });
+        }
+        Ok(parameters)
+    }
+
+    /// Leaves each data-parallel replica the sum of its own part of each gradient, as ZeRO does. A gradient that cannot
+    /// be split is all-reduced.
+    pub(super) fn reduce_all(op: &'static str, parameters: &mut [Self]) -> Result<()> {
+        let targets = parameters.iter_mut().map(Self::place_gradient).collect::<Result<Vec<_>>>()?;
+        redistribute_gradients(op, &Vec::from_iter(parameters.iter().map(|it| &it.gradient).zip(targets)))?;
+        buckets::reduce(op, parameters.iter().map(|it| &it.gradient))?;
+        // A plain variable is whole on every rank, so its gradient must be whole too.
+        for parameter in parameters.iter_mut().filter(|it| it.variable.world().is_none()) {
+            parameter.set_gradient(full_tensor(&parameter.gradient)?);
+        }
+        Ok(())
+    }
+
+    /// Places the gradient as the variable is, and returns the layout in which replicas are to share it. `None` if
+    /// there are no replicas, or if they share it already.
+    fn place_gradient(&mut self) -> Result<Option<Layout>> {
+        let Some(variable) = Sharded::of(&self.variable.tensor)? else { return Ok(None) };
+        // No plan has been applied to a variable that was made from a DTensor. So it has no name yet, and its gradient
+        // is still placed as backward produced it.
+        if !variable.shard.memory.name().is_variable() {
+            variable.assign_to(self.variable.name());
+        }
+        let (layout, order) = (variable.layout().reduced(), variable.geometry.order());
+        let shared =
+            || Some(layout.split_among(variable.shard.memory.data_parallel_axes(), &order)).filter(|it| *it != layout);
+        if Sharded::of(&self.gradient)?.is_some_and(|it| Some(it.layout()) == shared()) {
+            return Ok(None);
+        }
+        // This may show that further axes are data-parallel.
+        self.set_gradient(placed_like(&variable, &self.gradient)?);
+        Ok(shared())
+    }
+
+    fn set_gradient(&mut self, gradient: Tensor) {
+        set_grad(&self.variable.tensor, Some(&gradient));
+        self.gradient = gradient;
+    }
 }
 
 /// Views a complex tensor as pairs of real and imaginary parts. Returns any other tensor as it is.

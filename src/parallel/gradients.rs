@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::fsdp;
+use super::fsdp::{self, Gradient};
 use crate::Result;
 use crate::ffi::autograd::{GradHook, grad_enabled, hook_grad};
 use crate::ffi::{Geometry, Info};
@@ -14,6 +14,9 @@ use crate::tensor::{Sharded, copy_as};
 pub(crate) fn placed_like(leaf: &Sharded, grad: &Tensor) -> Result<Tensor> {
     let grad = dense(leaf, grad)?;
     let target = leaf.layout().for_leaf_gradient(&Sharded::on(&grad, leaf.mesh(), "backward")?.layout());
+    for (axis, _) in target.partials() {
+        leaf.shard.memory.add_data_parallel_axis(axis);
+    }
     named(leaf, redistribute(&grad, leaf.mesh(), &target)?)
 }
 
@@ -58,10 +61,11 @@ pub(crate) fn shard_gradient(leaf: &Tensor) -> Result<()> {
                 sharded.mesh().world().compare_in_backward(memory.clone())?;
             }
             let grad = dense(&sharded, grad)?;
-            if fsdp::take_gradient(leaf, &sharded, &grad)? {
-                return Ok(None);
-            }
-            let placed = placed_like(&sharded, &grad)?;
+            let placed = match fsdp::take_gradient(leaf, &sharded, &grad)? {
+                Gradient::Taken => return Ok(None),
+                Gradient::Kept => grad,
+                Gradient::Left => placed_like(&sharded, &grad)?,
+            };
             Ok(Some(if leaf.grad().defined() { placed } else { ready_to_keep(&sharded, placed, shared)? }))
         }
     }

@@ -12,6 +12,7 @@ use super::version::VersionCounter;
 use crate::Result;
 use crate::divergence::{History, Replica};
 use crate::ffi::Info;
+use crate::layout::Axes;
 use crate::trace::{Label, Name};
 
 /// The most version counters that a memory follows. Each `data()` has one of its own, and is soon dropped.
@@ -70,6 +71,7 @@ struct Details {
     /// If it is watched: the counts of local writes and of calls' writes when they were last taken.
     taken: (i64, u64),
     terms: Terms,
+    data_parallel_axes: Axes,
 }
 
 impl Details {
@@ -288,6 +290,15 @@ impl Memory {
         if terms > self.terms() {
             self.with_details(|details| details.terms = terms);
         }
+    }
+
+    /// For a variable: the axes along which a gradient has been `Partial`, so that its replicas see different data.
+    pub(crate) fn data_parallel_axes(&self) -> Axes {
+        self.details.lock().as_ref().map_or(Axes::NONE, |details| details.data_parallel_axes)
+    }
+
+    pub(crate) fn add_data_parallel_axis(&self, axis: usize) {
+        self.with_details(|details| details.data_parallel_axes = details.data_parallel_axes.with(axis));
     }
 
     /// Grows with every write through `to_local()`, and perhaps with others. Each rank has its own count.

@@ -9,12 +9,14 @@
 
 mod border;
 mod buffer;
+pub(crate) mod coalesced;
 pub(crate) mod convert;
 mod copies;
 pub(crate) mod deferred;
 mod derived;
 mod exchange;
 pub(crate) mod expression;
+pub(crate) mod gradient;
 mod labels;
 pub(crate) mod local;
 mod memory;

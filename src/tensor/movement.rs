@@ -43,9 +43,9 @@ fn region(layout: &Layout, step: &Step, member: usize, order: &[i64], mesh: &Mes
     order.iter().map(|&dim| layout.owned(dim as usize, &coords)).collect()
 }
 
-/// A gather or a reduce-scatter whose collective is left to the caller.
+/// An all-gather, a reduce-scatter or an all-to-all whose collective is left to the caller.
 pub(crate) struct Transfer {
-    /// What each member gives to a gather.
+    /// What each member sends to this rank. `None` for a reduce-scatter, whose result comes in one piece.
     pieces: Option<Vec<Region>>,
     wanted: Region,
     order: Dims,
@@ -67,18 +67,36 @@ impl Transfer {
         Ok(self.end_in_order(flat)?.f_permute(&strides::inverse(&self.order)[..])?)
     }
 
+    /// The number of elements that each member sends to this rank in an all-to-all.
+    pub(crate) fn received(&self) -> Vec<usize> {
+        volumes(self.pieces.as_deref().unwrap_or_default())
+    }
+
+    /// The memory of `local` as the collective's flat result, if that would make it the local tensor after the step.
+    pub(crate) fn output_in(&self, local: &Tensor) -> Result<Option<Tensor>> {
+        let memory = local.f_permute(&self.order[..])?;
+        let is_flat = memory.is_contiguous() && self.pieces.as_ref().is_none_or(|it| in_order(it, &self.wanted));
+        Ok(is_flat.then(|| memory.f_view([-1])).transpose()?)
+    }
+
     /// For a tensor whose dims are already in `order`.
     fn in_order(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<(Self, (Tensor, Vec<usize>))> {
-        let (me, gathers) = (mesh.coords()[step.axis], step.from.parts[step.axis].cut().is_some());
-        let cut = if gathers { &step.from } else { &step.to };
-        let pieces = Vec::from_iter((0..mesh.sizes()[step.axis]).map(|member| region(cut, step, member, order, mesh)));
-        let sent = if gathers {
-            tensor.shallow_clone()
-        } else {
-            pack(tensor, &region(&step.from, step, me, order, mesh), &pieces)?
+        let all = |layout| Vec::from_iter((0..mesh.sizes()[step.axis]).map(|it| region(layout, step, it, order, mesh)));
+        let mine = |layout| region(layout, step, mesh.coords()[step.axis], order, mesh);
+        let common = |regions: Vec<Region>, with: &Region| -> Vec<Region> {
+            regions.iter().map(|region| region.iter().zip(with).map(|(a, b)| intersect(a, b)).collect()).collect()
         };
-        let (counts, wanted) = (volumes(&pieces), region(&step.to, step, me, order, mesh));
-        Ok((Self { pieces: gathers.then_some(pieces), wanted, order: order.into() }, (sent, counts)))
+        let (held, wanted) = (mine(&step.from), mine(&step.to));
+        let (sent, pieces) = match step.parts() {
+            (Part::Partial(_), _) => (all(&step.to), None),
+            (_, Part::Cut(_) | Part::At(_)) => (common(all(&step.to), &held), Some(common(all(&step.from), &wanted))),
+            _ => {
+                let pieces = all(&step.from);
+                let input = (tensor.shallow_clone(), volumes(&pieces));
+                return Ok((Self { pieces: Some(pieces), wanted, order: order.into() }, input));
+            }
+        };
+        Ok((Self { pieces, wanted, order: order.into() }, (pack(tensor, &held, &sent)?, volumes(&sent))))
     }
 
     fn end_in_order(&self, flat: &Tensor) -> Result<Tensor> {
@@ -127,14 +145,8 @@ fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mes
             Ok(total)
         }
         (_, Part::Cut(_) | Part::At(_)) => {
-            let common = |others: &Layout, mine: &Region| -> Vec<Region> {
-                let with = |member| region(others, member).iter().zip(mine).map(|(a, b)| intersect(a, b)).collect();
-                (0..group.size()).map(with).collect()
-            };
-            let (held, wanted) = (region(&step.from, me), region(&step.to, me));
-            let (sent, received) = (common(&step.to, &held), common(&step.from, &wanted));
-            let flat = group.all_to_all(label, &pack(tensor, &held, &sent)?, &volumes(&sent), &volumes(&received))?;
-            unpack(&flat, &received, &wanted)
+            let (transfer, (sent, counts)) = Transfer::in_order(tensor, step, order, mesh)?;
+            transfer.end_in_order(&group.all_to_all(label, &sent, &counts, &transfer.received())?)
         }
         (Part::Cut(_), _) => {
             let (transfer, (sent, counts)) = Transfer::in_order(tensor, step, order, mesh)?;

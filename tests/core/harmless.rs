@@ -170,8 +170,8 @@ fn the_comparison_adds_no_collective_to_a_step() {
         let x = mesh.shard_batch(&batch(0), "a").unwrap();
         for _ in 0..5 {
             let ((), log) = trace(|| optimizer.backward_step(&model.forward(&x).sum(None)).unwrap());
-            // The loss, and all gradients in one bucket.
-            assert_eq!(log.collectives().len(), 2, "{log}");
+            // The loss, all gradients in one bucket, and all weights in one.
+            assert_eq!(log.collectives().len(), 3, "{log}");
         }
     });
 }

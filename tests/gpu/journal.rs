@@ -3,12 +3,14 @@
 use std::ffi::{CStr, c_char};
 
 use anyhow::{Result, ensure};
+use tch::nn::{self, VarStore};
 use tch::{Kind, Tensor};
 use tch_dtensor::Placement::{Partial, Replicate, Shard};
-use tch_dtensor::{DTensor, LossOptions, Reduce, linear_cross_entropy, trace};
+use tch_dtensor::optim::{AdamW, Muon, Optimizer, Sgd};
+use tch_dtensor::{DTensor, LossOptions, Plan, Reduce, linear_cross_entropy, trace};
 
 use crate::attention::{CUDNN, Case, EFFICIENT, FLASH, LONG};
-use crate::support::{GPU, on_gpus, on_mesh, values};
+use crate::support::{GPU, exact, on_gpus, on_mesh, values};
 use crate::training::{FAMILIES, training};
 
 /// Lines such as `kernel mm [4, 8]`, `wait copy_`, `upload 256` and `nccl all_reduce`.
@@ -75,6 +77,34 @@ fn a_warm_step_never_waits_and_uploads_only_its_tokens() {
                 let downloaded: usize = journal.after("download ").iter().map(|it| it.parse::<usize>().unwrap()).sum();
                 ensure!(downloaded < 16 << 10, "{json} {fsdp} {kind:?}: {downloaded} bytes go to the host");
                 ensure!(journal.after("kernel _fused_adamw_ ").len() == 1 && loss?.isfinite().int64_value(&[]) == 1);
+            }
+        }
+        Ok(())
+    });
+    job.unwrap();
+}
+
+#[test]
+fn no_optimizer_waits_to_skip_a_step() {
+    let job = on_gpus().launch(4, |world| {
+        let (mesh, mut vs) = (&world.mesh(&[("dp", 2), ("tp", 2)])?, VarStore::new(world.device()));
+        let weight = vs.root().var_copy("weight", &values(0, &[6, 4]));
+        Plan::new("tp").place("weight", Shard(1)).apply(&mut vs, mesh)?;
+        let batch = mesh.shard_batch(&values(1, &[4, 6]), "dp")?.to(world.device());
+        let optimizers: [Box<dyn Optimizer>; 3] = [
+            Box::new(AdamW::new(&vs, Default::default(), 0.1)?),
+            Box::new(Sgd::new(&vs, nn::Sgd { momentum: 0.9, dampening: 0.1, ..Default::default() }, 0.1)?),
+            Box::new(Muon::new(&vs, Default::default(), 0.1)?),
+        ];
+        for mut optimizer in optimizers {
+            for factor in [1.0, f64::NAN, 1.0] {
+                optimizer.zero_grad();
+                (batch.mm(&weight).sin().sum(None) * factor).backward();
+                let before = exact(&weight);
+                let (norm, journal) = Journal::of(|| optimizer.clip_and_step(1.0));
+                ensure!(journal.after("wait ").is_empty(), "{}", journal.0);
+                ensure!(exact(&weight).equal(&before) == factor.is_nan());
+                ensure!(norm?.double_value(&[]).is_nan() == factor.is_nan());
             }
         }
         Ok(())

@@ -127,19 +127,22 @@ fn a_version_2_checkpoint_still_loads() -> Result<()> {
 }
 
 #[test]
-fn optimizer_state_of_another_layout_is_refused_and_the_old_checkpoint_stays() -> Result<()> {
+fn optimizer_state_that_was_loaded_before_a_plan_is_saved_and_used_after_it() -> Result<()> {
     let folder = tempdir()?;
-    let saved = train_and_save(folder.path(), ROWS)?;
+    let (saved, expected) = (train_and_save(folder.path(), ROWS)?, unbroken(4)?);
     simulate(ranks(ROWS), |world| {
         let mut vs = zeros(&SHAPES);
         let mut optimizer = optimizer(&vs)?;
         load(folder.path(), &mut vs, Some(&mut optimizer))?;
         lay_out(&mut vs, &world, ROWS)?;
-        assert_names(save(folder.path(), &vs, Some(&optimizer), 3), &["does not fit", "apply plans before"]);
-        assert_eq!(load(folder.path(), &mut vs, Some(&mut optimizer))?, 2);
-        assert_eq!(flat(&vs), saved);
+        save(folder.path(), &vs, Some(&optimizer), 2)?;
+        (0..2).try_for_each(|_| optimizer.backward_step(&loss(&vs)))?;
+        assert_close(&flat(&vs), &expected);
         Ok(())
     })?;
+    let [loaded, trained] = resume(folder.path(), &mut zeros(&SHAPES))?;
+    assert_eq!(loaded, saved);
+    assert_close(&trained, &expected);
     Ok(())
 }
 
@@ -152,7 +155,7 @@ fn a_save_that_lacks_some_shards_is_refused_and_the_old_checkpoint_stays() -> Re
         lay_out(&mut vs, &world, ROWS)?;
         let mut optimizer = optimizer(&vs)?;
         optimizer.backward_step(&loss(&vs))?;
-        let on_first = Some(&optimizer).filter(|_| world.rank() == 0);
+        let on_first = Some(&optimizer as _).filter(|_| world.rank() == 0);
         assert_names(save(folder.path(), &vs, on_first, 3), &["exp_avg/", "every rank"]);
         Ok(())
     })?;

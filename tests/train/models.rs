@@ -190,8 +190,8 @@ fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_n
             let of_keys = keys.map_or(0, |_| 2 * BLOCKS);
             assert_eq!(passes.collectives().len(), 2 * (2 * BLOCKS + 1) + 1 + of_keys, "{name}:\n{passes}");
             // All heads share a norm, so each rank has a part of its gradient.
-            let of_norms = (name == "qwen3").then_some((AllReduce, "tp"));
-            assert_eq!(axes(&update), [of_norms.as_slice(), &[(AllReduce, "world")]].concat(), "{name} on {ranks}");
+            let all = [(ReduceScatter, "tp"), (AllReduce, "world"), (AllGather, "tp")];
+            assert_eq!(axes(&update), if name == "qwen3" { &all[..] } else { &all[1..2] }, "{name} on {ranks}");
         }
     }
     Ok(())
@@ -256,7 +256,7 @@ fn replicated_gradients_are_reduced_in_one_bucket_however_many_micro_batches() -
             let along_dp: Vec<_> = passes.collectives().iter().filter(|call| call.axis != "tp").collect();
             let only_the_loss = along_dp.iter().all(|call| !call.backward && call.bytes <= 64);
             assert!(only_the_loss && along_dp.len() == micro_batches as usize, "{name}:\n{passes}");
-            assert_eq!(axes(&update), [(AllReduce, "dp"), (AllReduce, "world")], "{name}");
+            assert_eq!(axes(&update), [(ReduceScatter, "dp"), (AllReduce, "world"), (AllGather, "dp")], "{name}");
         }
     }
     Ok(())

@@ -130,7 +130,7 @@ fn clipping_within_the_step_leaves_the_gradients_that_tch_leaves() -> Result<()>
 #[test]
 fn gradients_larger_than_a_bucket_are_each_reduced_once() -> Result<()> {
     let shapes: [(&str, &[i64]); 5] =
-        [("a", &[1, 700_000]), ("b", &[1, 3]), ("c", &[1, 700_000]), ("d", &[1, 1_500_000]), ("e", &[1, 2])];
+        [("a", &[1, 3_500_000]), ("b", &[1, 3]), ("c", &[1, 3_500_000]), ("d", &[1, 7_000_000]), ("e", &[1, 2])];
     simulate(2, |world| {
         let mut vs = zeros(&shapes);
         let mesh = place(&mut vs, &world, "*", ([2, 1], [Replicate, Replicate]))?;
@@ -139,9 +139,11 @@ fn gradients_larger_than_a_bucket_are_each_reduced_once() -> Result<()> {
         shapes.iter().for_each(|(name, _)| rows.matmul(&all[*name]).sum(None).backward());
         let (stepped, trace) = trace(|| AdamW::new(&vs, nn::AdamW::default(), 0.1)?.step());
         stepped?;
-        let calls = trace.collectives();
-        assert!(calls.len() < shapes.len() && calls.iter().all(|call| call.kind == CollectiveKind::AllReduce));
-        assert_eq!(calls.iter().map(|call| call.bytes).sum::<usize>(), 2_900_005 * 4);
+        for kind in [CollectiveKind::ReduceScatter, CollectiveKind::AllGather] {
+            let calls = Vec::from_iter(trace.collectives().iter().filter(|it| it.kind == kind));
+            assert!((2..shapes.len()).contains(&calls.len()), "{trace}");
+            assert_eq!(calls.iter().map(|call| call.bytes).sum::<usize>(), 14_000_005 * 4);
+        }
         assert!(shapes.iter().all(|(name, _)| whole(&all[*name].grad()).eq(3.0).all().int64_value(&[]) == 1));
         Ok(())
     })?;

@@ -319,7 +319,7 @@ fn shapes_that_depend_on_values_are_an_error_that_names_the_op() -> Result<()> {
 
 /// Per rank, the bytes of its variables and of their gradients, and the axis and bytes of each collective of a second step.
 #[expect(clippy::type_complexity)]
-fn really_run(model: Model, setup: &Setup) -> Result<Vec<([usize; 2], Vec<(String, usize)>)>> {
+fn really_run(model: Model, setup: &Setup) -> Result<Vec<([usize; 3], Vec<(String, usize)>)>> {
     let axes = Vec::from_iter(setup.axes.iter().map(|(name, size)| (&**name, *size)));
     Ok(Launcher::new().cuda(false).simulate(axes.iter().map(|it| it.1).product(), |world| {
         let (mesh, (mut vs, loss)) = (world.mesh(&axes)?, filled(model, Device::Cpu));
@@ -339,17 +339,22 @@ fn really_run(model: Model, setup: &Setup) -> Result<Vec<([usize; 2], Vec<(Strin
         step()?;
         let (result, record) = trace(step);
         let all = || variables(&vs).into_iter().map(|(_, it)| it);
+        // The step has left the gradients sharded as the moments are, so whole ones take another pass.
+        let of_moment = held(all().map(|it| it.grad()));
+        optimizer.zero_grad();
+        loss(&batches[0]).backward();
         let collectives = record.collectives().iter().map(|it| (it.axis.clone(), it.bytes)).collect();
-        result.map(|()| ([held(all()), held(all().map(|it| it.grad()))], collectives))
+        result.map(|()| ([held(all()), held(all().map(|it| it.grad())), 2 * of_moment], collectives))
     })?)
 }
 
 fn assert_like_real_ranks(workload: &Workload, model: Model, setup: &Setup) -> Result<()> {
     let (estimate, real) = (workload.estimate(setup)?, really_run(model, setup)?);
-    assert!(real.iter().any(|(held, _)| *held == [estimate.weights, estimate.gradients]), "{setup}\n{estimate}");
-    assert_eq!(estimate.optimizer, 2 * estimate.weights);
+    let parts = [estimate.weights, estimate.gradients, estimate.optimizer];
+    assert!(real.iter().any(|(held, _)| *held == parts), "{setup}\n{estimate}");
     assert!(
-        estimate.activations > 0 && estimate.peak > 3 * estimate.weights + estimate.activations.max(estimate.gradients)
+        estimate.activations > 0
+            && estimate.peak > estimate.weights + estimate.optimizer + estimate.activations.max(estimate.gradients)
     );
     for axis in setup.axes.iter().map(|(name, _)| &**name).chain(["world"]) {
         let along = |all: &[(String, usize)]| {

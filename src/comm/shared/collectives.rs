@@ -83,19 +83,22 @@ impl Backend for Shared {
 
     fn all_gather(&self, call: &CollectiveCall, t: &Tensor, counts: &[usize], out: &Tensor) -> Result<()> {
         let portions = Portions::new(counts, t)?;
-        // SAFETY: `out` is new, so nothing else refers to its memory.
-        let (data, out) = unsafe { (bytes(t)?, bytes_mut(out)?) };
+        let mine = portions.of(self.index);
+        let is_in_place = mine.is_empty() || t.data_ptr() == out.data_ptr().wrapping_byte_add(mine.start);
+        // SAFETY: the caller lends `out`. `t` is either this member's part of it, and then not read, or other memory.
+        let (data, out) = unsafe { (if is_in_place { None } else { Some(bytes(t)?) }, bytes_mut(out)?) };
         let mut exchange = self.endpoint.enter(call, &self.members)?;
         for round in 0..portions.rounds(SLOT) {
-            exchange.step(
-                out,
-                |_, slot| put(&data[piece(0, data.len(), round, SLOT)], slot),
-                |out, slots| {
-                    for (piece, slot) in portions.pieces(round, SLOT).zip(slots) {
-                        take(slot, &mut out[piece]);
-                    }
-                },
-            )?;
+            let (piece_of_data, own) = (piece(0, mine.len(), round, SLOT), piece(mine.start, mine.len(), round, SLOT));
+            if let Some(data) = data {
+                out[own.clone()].copy_from_slice(&data[piece_of_data]);
+            }
+            let read = |out: &mut [u8], slots: &[&[u8]]| {
+                for (member, piece) in portions.pieces(round, SLOT).enumerate().filter(|(it, _)| *it != self.index) {
+                    take(slots[member], &mut out[piece]);
+                }
+            };
+            exchange.step(out, |out, slot| put(&out[own], slot), read)?;
         }
         Ok(())
     }
@@ -114,11 +117,15 @@ impl Backend for Shared {
         let mut exchange = self.endpoint.enter(call, &self.members)?;
         for round in 0..portions.rounds(stripe) {
             let mine = piece(0, out.len(), round, stripe);
-            exchange.step(
-                &mut out[mine],
-                |_, slot| portions.fill_stripes(data, round, stripe, slot),
-                |out, slots| reduce(dtype, op, slots, self.index * stripe, out),
-            )?;
+            let own_terms = &data[portions.of(self.index)][mine.clone()];
+            // A member's own terms need not pass through its slot.
+            let write = |_: &[u8], slot: &mut [u8]| portions.fill_stripes(data, round, stripe, slot, Some(self.index));
+            let read = |out: &mut [u8], slots: &[&[u8]]| {
+                let mut terms = Vec::from_iter(slots.iter().map(|slot| &slot[self.index * stripe..]));
+                terms[self.index] = own_terms;
+                reduce(dtype, op, &terms, 0, out);
+            };
+            exchange.step(&mut out[mine], write, read)?;
         }
         Ok(())
     }
@@ -138,7 +145,7 @@ impl Backend for Shared {
         for round in 0.. {
             // No member knows the longest portion of all, so each says in its last byte whether it has more to send.
             let write = |_: &[u8], slot: &mut [u8]| {
-                send.fill_stripes(data, round, stripe, slot);
+                send.fill_stripes(data, round, stripe, slot, None);
                 slot[SLOT - 1] = u8::from(round + 1 < send.rounds(stripe));
             };
             let read = |out: &mut [u8], slots: &[&[u8]]| {
@@ -219,10 +226,18 @@ impl<'a> Portions<'a> {
         portions.map(move |(start, count)| piece(start * self.element, count * self.element, round, width))
     }
 
-    /// Puts each member's piece into its stripe.
-    fn fill_stripes(&self, data: &[u8], round: usize, stripe: usize, slot: &mut [u8]) {
-        for (piece, stripe) in self.pieces(round, stripe).zip(slot.chunks_mut(stripe)) {
-            put(&data[piece], stripe);
+    /// All bytes of one member's portion.
+    fn of(&self, member: usize) -> Range<usize> {
+        let start = self.counts[..member].iter().sum::<usize>() * self.element;
+        start..start + self.counts[member] * self.element
+    }
+
+    /// Puts each member's piece into its stripe, but for that of the member `except`.
+    fn fill_stripes(&self, data: &[u8], round: usize, stripe: usize, slot: &mut [u8], except: Option<usize>) {
+        for (member, (piece, stripe)) in self.pieces(round, stripe).zip(slot.chunks_mut(stripe)).enumerate() {
+            if Some(member) != except {
+                put(&data[piece], stripe);
+            }
         }
     }
 }

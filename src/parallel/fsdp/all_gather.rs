@@ -1,11 +1,14 @@
 //! All-gathers an FSDP unit, keeps it while its layer runs, and prefetches the next one.
 
+use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
+use rustc_hash::FxHashMap;
 use tch::{Kind, Tensor};
 
 use super::unit::{Member, Unit};
 use crate::comm::Work;
+use crate::context::{self, Mode};
 use crate::ffi::Geometry;
 use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::devices::autocast_scope;
@@ -25,6 +28,12 @@ pub(super) struct AllGathers {
     /// In forward and in backward, the last unit to be read for the first time.
     newest: [Weak<Unit>; 2],
 }
+
+/// Every unit that has been gathered inside `keep_gathered`, by its address.
+#[derive(Default)]
+pub(super) struct KeptUnits(RefCell<FxHashMap<*const Unit, GatheredUnit>>);
+
+impl Mode for KeptUnits {}
 
 /// A unit that is gathered, or whose all-gather has been started.
 struct GatheredUnit {
@@ -69,15 +78,18 @@ impl AllGathers {
         narrow: Option<Kind>,
     ) -> Result<Tensor> {
         let (mesh, backward) = (member.sharded.mesh(), in_backward());
-        let keeps_unit = self.learn_access(unit, index, narrow);
+        let kept_units = context::current::<KeptUnits>();
+        let mut kept = kept_units.as_ref().and_then(|it| it.0.borrow_mut().remove(&Arc::as_ptr(unit)));
+        let keeps_unit = self.learn_access(unit, index, narrow, kept.as_mut());
         let serves = |gathered: &mut GatheredUnit| {
             gathered
                 .variable(unit, index)
                 .is_some_and(|it| it.is_copy_of(&member.sharded) && !it.is_too_narrow_for(narrow))
         };
-        let mut gathered = if let Some(current) = self.current.take_if(serves) {
+        let mut gathered = if let Some(current) = kept.take_if(serves).or_else(|| self.current.take_if(serves)) {
             current
         } else {
+            drop(kept);
             // A lone variable, such as a norm that all layers share, is dropped at once. The layer around it stays gathered.
             let is_brief = unit.variables.len() == 1 && !keeps_unit;
             let is_replaced = |other: &mut GatheredUnit| !is_brief || other.is_of(unit);
@@ -97,7 +109,9 @@ impl AllGathers {
         let variable = gathered.variable(unit, index).expect("a member is gathered with its unit");
         variable.is_read = true;
         let local = variable.local.shallow_clone();
-        if gathered.variables.iter().all(|it| it.is_read) && !keeps_unit {
+        if let Some(kept_units) = kept_units {
+            kept_units.0.borrow_mut().insert(Arc::as_ptr(unit), gathered);
+        } else if gathered.variables.iter().all(|it| it.is_read) && !keeps_unit {
             self.just_finished = Some((gathered.unit, backward));
         } else {
             self.current = Some(gathered);
@@ -106,9 +120,15 @@ impl AllGathers {
     }
 
     /// Updates the unit's access pattern with a read. Says whether to keep the unit after each of its variables has been read.
-    fn learn_access(&mut self, unit: &Arc<Unit>, index: usize, narrow: Option<Kind>) -> bool {
+    fn learn_access(
+        &mut self,
+        unit: &Arc<Unit>,
+        index: usize,
+        narrow: Option<Kind>,
+        kept: Option<&mut GatheredUnit>,
+    ) -> bool {
         let (mut access, backward) = (unit.access.lock(), in_backward());
-        for gathered in self.current.iter_mut().chain(&mut self.prefetched) {
+        for gathered in self.current.iter_mut().chain(&mut self.prefetched).chain(kept) {
             if gathered.variable(unit, index).is_some_and(|it| it.is_too_narrow_for(narrow)) {
                 access.note_too_narrow(index);
             }
@@ -137,7 +157,8 @@ impl AllGathers {
             return Ok(());
         };
         let overlaps = |next: &Arc<Unit>| mesh.group(next.axis).overlaps(&like.shard.local());
-        if let Some(next) = next.upgrade().filter(|next| self.prefetched.is_none() && overlaps(next)) {
+        let is_kept = context::current::<KeptUnits>().is_some_and(|it| it.0.borrow().contains_key(&next.as_ptr()));
+        if let Some(next) = next.upgrade().filter(|next| self.prefetched.is_none() && !is_kept && overlaps(next)) {
             if !backward {
                 next.access.lock().set_autocast(autocast_scope());
             }

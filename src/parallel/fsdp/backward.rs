@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tch::Tensor;
 
 use super::expressions::applies_to;
+use super::keep::keeps_gradient;
 use super::membership::{Membership, MeshState};
 use super::reduce_scatter::{ReduceScatters, only_step};
 use crate::ffi::autograd::{after_backward, backward_accumulates, backward_pass, grad_enabled};
@@ -30,19 +31,33 @@ pub(super) fn join_backward(state: &Arc<MeshState>, mesh: &Mesh) -> Result<Optio
     Ok(Some(gradients))
 }
 
-/// Takes over the gradient of a variable if it can be reduce-scattered with its unit's, and says whether it did.
-pub(crate) fn take_gradient(variable: &Tensor, sharded: &Sharded, grad: &Tensor) -> Result<bool> {
+/// What becomes of a variable's new gradient.
+pub(crate) enum Gradient {
+    /// It will be reduce-scattered with its unit's, and added to the variable's.
+    Taken,
+    /// It is to stay whole until `keep_gathered` ends.
+    Kept,
+    /// It is to be placed by itself.
+    Left,
+}
+
+/// Takes over the gradient of a variable if it can be reduce-scattered with its unit's.
+pub(crate) fn take_gradient(variable: &Tensor, sharded: &Sharded, grad: &Tensor) -> Result<Gradient> {
     let mesh = sharded.mesh();
     // Autograd drops the gradient of a variable that has been frozen since forward.
     if !applies_to(&sharded.shard) || !variable.requires_grad() {
-        return Ok(false);
+        return Ok(Gradient::Left);
     }
-    let Some(membership) = Membership::of(variable, mesh) else { return Ok(false) };
-    let gradients = join_backward(&membership.state, mesh)?;
-    let Some(gradients) = gradients.filter(|_| backward_accumulates() && !grad_enabled()) else { return Ok(false) };
-    let fits = |grad: &Sharded| grad.mesh() == mesh && only_step(sharded, grad, membership.unit.axis).is_some();
-    let Some(grad) = Sharded::of(grad)?.filter(fits) else { return Ok(false) };
+    let Some(membership) = Membership::of(variable, mesh) else { return Ok(Gradient::Left) };
+    let gradients = join_backward(&membership.state, mesh)?.filter(|_| backward_accumulates() && !grad_enabled());
+    let Some((gradients, grad)) = gradients.zip(Sharded::of(grad)?.filter(|it| it.mesh() == mesh)) else {
+        return Ok(Gradient::Left);
+    };
+    let Some(step) = only_step(sharded, &grad, membership.unit.axis) else { return Ok(Gradient::Left) };
     let _lock = mesh.world().lock();
+    if keeps_gradient(variable, &step)? {
+        return Ok(Gradient::Kept);
+    }
     gradients.lock().add(membership.unit.clone(), variable, grad)?;
-    Ok(true)
+    Ok(Gradient::Taken)
 }

@@ -15,15 +15,17 @@ mod all_gather;
 mod backward;
 mod eviction;
 mod expressions;
+mod keep;
 mod membership;
 mod reduce_scatter;
 mod replay;
 mod temporaries;
 mod unit;
 
-pub(crate) use backward::take_gradient;
+pub(crate) use backward::{Gradient, take_gradient};
 pub(crate) use eviction::note_use;
 pub(crate) use expressions::{applies_to, with_expression, with_recorded_call};
+pub(crate) use keep::keep_gathered;
 pub(crate) use membership::form_units;
 pub(crate) use replay::{from_unit, local_as};
 pub(crate) use temporaries::Temporaries;

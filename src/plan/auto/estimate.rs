@@ -54,7 +54,7 @@ pub struct Estimate {
     pub weights: usize,
     /// The rank's shards of the gradients.
     pub gradients: usize,
-    /// AdamW's two moments.
+    /// The rank's parts of AdamW's two moments, which data-parallel replicas share.
     pub optimizer: usize,
     /// The most that forward passes have saved for backward, including casts and gathered weights.
     pub activations: usize,

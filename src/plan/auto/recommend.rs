@@ -139,7 +139,7 @@ impl Base {
         let seconds = (pass * (count + pp - 1.0) + along_dp / link) / pp;
         // The first stage has its share of the activations of as many micro-batches as there are stages. It holds what
         // crosses to the next stage too, which is about as much as one more layer.
-        let state = (weights + gradients + optimizer) as f64 / pp / if is_fsdp { dp } else { 1.0 };
+        let state = ((weights + gradients) as f64 / if is_fsdp { dp } else { 1.0 } + optimizer as f64 / dp) / pp;
         // A layer's weights are whole while it runs, and so are their casts, and their gradients until those are
         // reduced.
         let transient = self.largest * if is_fsdp { 3.0 } else { 1.5 } * weights as f64;

@@ -13,7 +13,7 @@ use super::simulation::{ranks_of, simulate_rank};
 use super::traced::TracedStep;
 use crate::CollectiveKind::AllGather;
 use crate::ffi::Meter;
-use crate::optim::AdamW;
+use crate::optim::{AdamW, Optimizer};
 use crate::tensor::{Sharded, deferred};
 use crate::variable::Variable;
 use crate::{Collective, Error, Mesh, Plan, Result, trace};
@@ -194,8 +194,8 @@ impl<'a, 'model> Rank<'a, 'model> {
             }
         }
         traffic.retain(|it| it.collectives > 0);
-        let states = self.variables.iter().filter_map(|it| self.optimizer.state(it.name()));
-        let optimizer = bytes(states.flat_map(|it| &it.moments).map(Tensor::shallow_clone))?;
+        let states = self.optimizer.state().by_variable.values();
+        let optimizer = bytes(states.flat_map(|it| &it.buffers).map(Tensor::shallow_clone))?;
         let weights = bytes(self.variables.iter().map(|it| it.tensor.shallow_clone()))?;
         let usage = self.meter.usage();
         let activations = after_forward.saturating_sub(before);
