@@ -31,9 +31,11 @@ pub(super) fn register(table: &mut Table) {
         .rule(gather_rule)
         .intercept(check_index)
         .kernel(|site| lookup(site, "index", site.dims()[0] as usize, |mask, _| Ok(mask)));
+    table.ops("index_select_backward").redirect(index_select_backward);
     table.ops("gather_backward").redirect(gather_backward);
     table.ops("one_hot").redirect(one_hot);
-    table.ops("scatter scatter_add scatter_reduce").rule(scatter_rule).intercept(check_index).kernel(scatter);
+    table.ops("scatter scatter_reduce").rule(scatter_rule).intercept(check_index).kernel(scatter);
+    table.ops("scatter_add").rule(scatter_add_rule).intercept(check_index).kernel(scatter);
     table
         .ops("index_add")
         .rule(index_add_rule)
@@ -140,6 +142,14 @@ fn index_select_override(op: &'static Op, arguments: &[Value], label: &Label) ->
     )
 }
 
+/// libtorch adds to its zeros in place, and so would have to reduce a `Partial` gradient first.
+fn index_select_backward(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let [grad, sizes, dim, index] = arguments else { return Ok(None) };
+    let (Some(grad), Some(dim), Some(index)) = (grad.tensor(), dim.int(), index.tensor()) else { return Ok(None) };
+    let sizes = Vec::from_iter(sizes.items().iter().filter_map(Value::int));
+    one(grad.f_new_zeros(sizes, (grad.f_kind()?, grad.device()))?.f_index_add(dim, &index, &grad)?)
+}
+
 fn gather_rule(call: &Call) -> Option<Rule> {
     let dim = call.dim("dim")?;
     let picked = with(matching(call, dim), dim, INDEX)?;
@@ -163,6 +173,15 @@ fn scatter_rule(call: &Call) -> Option<Rule> {
     let rule =
         Rule::of(vec![matching(call, dim), with(matching(call, dim), dim, Token::Unsplit)?], vec![matching(call, dim)]);
     Some(rule.kernel(KernelKind::Everywhere, When::Cut(vec![dim])))
+}
+
+/// A sum has no order, so each rank may add its own elements, or its own terms of them.
+fn scatter_add_rule(call: &Call) -> Option<Rule> {
+    let dim = call.dim("dim")?;
+    let size = |slot| call.shape_of(slot).and_then(|shape| shape.get(dim));
+    let picked = with(matching(call, dim), dim, if size(1) == size(2) { INDEX } else { Token::Unsplit })?;
+    let rule = Rule::of(vec![matching(call, dim), picked], vec![matching(call, dim)]);
+    Some(rule.addend(0).linear_in(2).kernel(KernelKind::Everywhere, When::Cut(vec![dim])))
 }
 
 /// `x` with one more slice at the end of `dim`, for the writes that belong to other ranks.
@@ -200,7 +219,7 @@ fn by_slices(call: &Call, index: Token) -> Option<Rule> {
 }
 
 fn index_add_rule(call: &Call) -> Option<Rule> {
-    Some(by_slices(call, if call.shape_of(1)?.is_empty() { Token::Unsplit } else { INDEX })?.addend(0))
+    Some(by_slices(call, if call.shape_of(1)?.is_empty() { Token::Unsplit } else { INDEX })?.addend(0).linear_in(2))
 }
 
 /// Drops the slices that belong to other ranks, and writes the rest. On a GPU the host would have to wait for the
@@ -253,11 +272,9 @@ fn index_put_rule(call: &Call) -> Option<Rule> {
         return Some(Rule::of(vec![all.clone(), covered, vec![Token::UnsplitRun]], vec![all]));
     }
     let patterns = advanced(call, call.flag("accumulate"))?;
-    Some(
-        Rule::of(patterns.to_vec(), vec![patterns[0].clone()])
-            .addend(0)
-            .kernel(KernelKind::Everywhere, indexed_dims(call)),
-    )
+    let rule = Rule::of(patterns.to_vec(), vec![patterns[0].clone()]).addend(0);
+    let rule = if call.flag("accumulate") { rule.linear_in(2) } else { rule };
+    Some(rule.kernel(KernelKind::Everywhere, indexed_dims(call)))
 }
 
 fn index_rule(call: &Call) -> Option<Rule> {

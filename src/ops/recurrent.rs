@@ -1,11 +1,12 @@
 //! LSTM and GRU on a sharded batch. Each rank runs libtorch's own fused kernel on its rows, under autograd, because
 //! the kernels' workspaces have no layout.
 
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
+use super::cpu::CPU;
 use super::entry::Table;
 use super::faster::lstm_layer;
-use crate::ffi::devices::autocast_kind;
+use crate::ffi::devices::{autocast_kind, autocast_operand};
 use crate::ffi::{Op, Value, Values, View};
 use crate::layout::{Cut, Layout, Part, Reduce};
 use crate::parallel::fsdp::Temporaries;
@@ -19,6 +20,7 @@ use crate::{Error, Mesh, Result};
 /// The positions in the schema that `lstm.input` and `gru.input` share.
 const STATE: usize = 1;
 const WEIGHTS: usize = 2;
+const HAS_BIASES: usize = 3;
 const LAYERS: usize = 4;
 const DROPOUT: usize = 5;
 const TRAIN: usize = 6;
@@ -103,6 +105,23 @@ fn on_local_rows(op: &'static Op, arguments: &[Value], label: &Label) -> Result<
     std::iter::once(Ok(x.into())).chain(finals).collect::<Result<_>>().map(Some)
 }
 
+/// Whether an LSTM with these states may run in oneDNN, which has no projections and no f64.
+fn runs_in_onednn(states: &[Tensor]) -> Result<bool> {
+    let [hidden, cell] = states else { return Ok(false) };
+    Ok(hidden.device() == Device::Cpu && hidden.size() == cell.size() && hidden.f_kind()? != Kind::Double)
+}
+
+/// Each pair of an LSTM's matrices, followed by two biases of zeros. Without biases, libtorch gives oneDNN zeros as large as the
+/// matrices, and keeps those for backward.
+fn with_zero_biases(matrices: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut all = Vec::new();
+    for pair in matrices.chunks(2) {
+        let zeros = Tensor::f_zeros([pair[0].size2()?.0], (pair[0].f_kind()?, Device::Cpu))?;
+        all.extend(pair.iter().chain([&zeros, &zeros]).map(Tensor::shallow_clone));
+    }
+    Ok(all)
+}
+
 struct Rows<'a> {
     label: &'a Label,
     mesh: &'a Mesh,
@@ -140,7 +159,13 @@ impl Rows<'_> {
             Ok(if held == 0 { local.f_sum_dim_intlist(dim as i64, true, None)? } else { local })
         };
         let mut temporaries = Temporaries::default();
+        // Autocast would cast each gathered matrix, and backward would keep that. Only a fused kernel reads a matrix
+        // once; the others must go on adding its gradients in f32.
+        let is_fused = runs_in_onednn(states)?
+            && (x.f_kind()? == Kind::Float || x.f_kind()? == Kind::BFloat16 && CPU.has_bf16_lstm);
         let local_weight = |weight: &Tensor| {
+            let weight =
+                &if is_fused && weight.dim() == 2 { autocast_operand(weight)? } else { weight.shallow_clone() };
             let whole = self.rows.whole_with_owners(&weight.size());
             let grad =
                 whole.map(|axis, part| if self.rows.parts[axis] == part { part } else { Part::Partial(Reduce::Sum) });
@@ -159,6 +184,10 @@ impl Rows<'_> {
             let is_list = matches!(arguments[STATE].view(), View::List(_));
             arguments[0] = (&operands[0]).into();
             arguments[WEIGHTS] = Value::tensor_list(&operands[of_states.end..]);
+            if is_list && arguments[HAS_BIASES].int() == Some(0) && runs_in_onednn(states)? {
+                arguments[WEIGHTS] = Value::tensor_list(&with_zero_biases(&operands[of_states.end..])?);
+                arguments[HAS_BIASES] = true.into();
+            }
             arguments[STATE] = if is_list { Value::tensor_list(states) } else { (&states[0]).into() };
             let result = |it: &Value| it.to_tensor().ok_or_else(|| Error::invalid(&op.name, "a result is undefined"));
             op.call(arguments)?.iter().map(result).collect::<Result<Vec<_>>>()

@@ -134,6 +134,8 @@ impl Directive {
                 })?
             }
         };
-        Ok(cut.into())
+        // One head cannot be split. On one rank it would take as long as on all, and the others would have to fetch it.
+        let is_one_head = cut.extent == 1 && (self.heads.is_some() || matches!(self.parts, Some(Parts::Heads(_))));
+        Ok(if is_one_head && cut.fits(size) { Placement::Replicate } else { cut.into() })
     }
 }

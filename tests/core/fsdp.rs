@@ -3,7 +3,7 @@
 use tch::nn::{self, OptimizerConfig, RNN};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::CollectiveKind::{AllGather, ReduceScatter};
-use tch_dtensor::{DTensor, Mesh, Plan, Trace, autocast, trace, variables};
+use tch_dtensor::{DTensor, Mesh, Plan, Setup, Trace, Workload, autocast, keep_gathered, trace, variables};
 
 use crate::support::{assert_fails, assert_same, on_mesh, values};
 
@@ -111,6 +111,79 @@ fn micro_batches_add_up_and_frozen_variables_are_left_out() {
             model.loss(&(x * 2), USAGES[4].1).backward();
         }
         assert_gradients(&ours.vs, &plain.vs, "two passes");
+    });
+}
+
+#[test]
+fn kept_units_move_once_however_many_micro_batches() {
+    for sizes in [&[2][..], &[3], &[2, 2]] {
+        on_mesh(sizes, |mesh| {
+            for (name, usage) in USAGES {
+                let (ours, plain) = (Model::sharded(Kind::Double, mesh), Model::new(Kind::Double));
+                let x = mesh.shard_batch(&input(Kind::Double), "a").unwrap();
+                let passes = |model: &Model, x: &Tensor| (1..4).for_each(|it| model.loss(&(x * it), usage).backward());
+                // The second scope adds to gradients that are sharded.
+                for _ in 0..2 {
+                    let ((), record) = trace(|| keep_gathered(|| passes(&ours, &x)));
+                    passes(&plain, &input(Kind::Double));
+                    let once: usize = variables(&plain.vs).iter().map(|(_, it)| 8 * it.numel()).sum();
+                    let moved = [AllGather, ReduceScatter].map(|kind| bytes(&record, kind));
+                    let only_losses = record.collectives().len() == LAYERS + 1 + 3;
+                    assert!(sizes.len() > 1 || moved == [once; 2] && only_losses, "{name} on {sizes:?}:\n{record}");
+                    assert_gradients(&ours.vs, &plain.vs, name);
+                    assert!(variables(&ours.vs).iter().all(|(_, it)| it.grad().placements() == it.placements()));
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_scope_that_keeps_units_may_read_gradients_and_take_steps() {
+    on_mesh(&[2], |mesh| {
+        let (ours, plain) = (Model::sharded(Kind::Double, mesh), Model::new(Kind::Double));
+        let config = nn::Sgd { momentum: 0.5, ..Default::default() };
+        let train = |model: &Model, x: &Tensor, step: &mut dyn FnMut()| {
+            let pass = || model.loss(x, USAGES[4].1).backward();
+            let mut norms = Vec::new();
+            for _ in 0..2 {
+                pass();
+                norms.push(model.layers[1][1].grad().norm());
+                keep_gathered(pass);
+                step();
+                config.build(&model.vs, 0.1).unwrap().step();
+                pass();
+            }
+            Tensor::stack(&norms, 0)
+        };
+        let mut sgd = tch_dtensor::optim::Sgd::new(&ours.vs, config, 0.1).unwrap();
+        let x = mesh.shard_batch(&input(Kind::Double), "a").unwrap();
+        let norms = keep_gathered(|| train(&ours, &x, &mut || sgd.step().unwrap()));
+        let mut sgd = config.build(&plain.vs, 0.1).unwrap();
+        assert_same(&norms, &train(&plain, &input(Kind::Double), &mut || sgd.step()), "the norms");
+        assert_gradients(&ours.vs, &plain.vs, "after the scope");
+    });
+}
+
+#[test]
+fn a_pipeline_and_generation_gather_kept_units_once() {
+    on_mesh(&[2, 2], |mesh| {
+        let (mut ours, plain) = (Model::new(Kind::Double), Model::new(Kind::Double));
+        Plan::new("a").fully_shard("*").apply(&mut ours.vs, mesh).unwrap();
+        Plan::new("b").stages(&["layers.0", "layers.{1,2}"]).apply(&mut ours.vs, mesh).unwrap();
+        let (x, usage) = (mesh.shard_batch(&input(Kind::Double), "a").unwrap(), USAGES[0].1);
+        let own: usize = variables(&ours.vs).iter().map(|(_, it)| 2 * 8 * it.to_local().unwrap().numel()).sum();
+        let along_a = |record: &Trace, kind| -> usize {
+            record.collectives().iter().filter(|it| it.kind == kind && it.axis == "a").map(|it| it.bytes).sum()
+        };
+        let loss = |index: usize| ours.loss(&(&x * index as i64), usage);
+        let (_, record) = trace(|| keep_gathered(|| mesh.pipeline("b", 4, loss).unwrap()));
+        assert_eq!([AllGather, ReduceScatter].map(|kind| along_a(&record, kind)), [own; 2], "{record}");
+        (0..4).for_each(|index| plain.loss(&(input(Kind::Double) * index), usage).backward());
+        assert_gradients(&ours.vs, &plain.vs, "a pipeline");
+        let (losses, record) = trace(|| tch::no_grad(|| keep_gathered(|| [1, 2, 3].map(loss))));
+        assert_eq!(along_a(&record, AllGather), own, "{record}");
+        assert_same(&losses[2], &plain.loss(&(input(Kind::Double) * 3), usage), "without gradients");
     });
 }
 
@@ -290,6 +363,33 @@ fn a_recurrent_layer_takes_three_collectives() {
         let stale = loss(&ours, &rows);
         let _ = tch::no_grad(|| variables(&vs)[0].1.shallow_clone().neg_());
         assert_fails(stale.f_backward(), &["modified by an inplace operation"]);
+    });
+}
+
+#[test]
+fn an_lstm_keeps_nothing_as_large_as_a_weight() {
+    for (has_biases, kind) in [(true, Kind::Float), (false, Kind::Float), (true, Kind::BFloat16)] {
+        let config = nn::RNNConfig { has_biases, ..Default::default() };
+        let workload = Workload::new(&[(&[2, 1, WIDTH], Kind::Float)], |root| {
+            let layers = Vec::from_iter((0..LAYERS).map(|index| nn::lstm(root / index, WIDTH, WIDTH, config)));
+            let layer = move |x: Tensor, lstm: &nn::LSTM| autocast(kind, || lstm.seq(&x).0).to_kind(Kind::Float);
+            move |batch: &[Tensor]| layers.iter().fold(batch[0].shallow_clone(), layer).sum(None)
+        });
+        let estimate = workload.estimate(&Setup::new(&[("dp", 2)], [Plan::new("dp").fully_shard("*")])).unwrap();
+        assert!(estimate.activations < (4 * WIDTH * WIDTH) as usize * size_of::<f32>(), "{estimate}");
+    }
+    on_mesh(&[2], |mesh| {
+        let config = nn::RNNConfig { has_biases: false, num_layers: 2, bidirectional: true, ..Default::default() };
+        let [mut vs, plain_vs] = [(); 2].map(|()| nn::VarStore::new(Device::Cpu));
+        let [ours, plain] = [&vs, &plain_vs].map(|vs| nn::lstm(vs.root(), 4, 6, config));
+        Plan::new("a").fully_shard("*").apply(&mut vs, mesh).unwrap();
+        for ((_, ours), (_, mut plain)) in variables(&vs).into_iter().zip(variables(&plain_vs)) {
+            tch::no_grad(|| plain.copy_(&ours.full_tensor().unwrap()));
+        }
+        let x = values(&[3, 5, 4], 1).to_kind(Kind::Float);
+        ours.seq(&mesh.shard_batch(&x, "a").unwrap()).0.square().sum(None).backward();
+        plain.seq(&x).0.square().sum(None).backward();
+        assert_gradients(&vs, &plain_vs, "an LSTM without biases");
     });
 }
 

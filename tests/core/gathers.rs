@@ -182,3 +182,59 @@ fn join_batch_pads_each_ranks_rows_to_the_longest() {
         assert_fails(mesh.join_batch(&flat, "a", 0.0), &["join_batch", "3"]);
     });
 }
+
+#[test]
+fn a_data_parallel_backward_through_an_index_does_not_communicate() {
+    type Read = fn(&Tensor, &Tensor) -> Tensor;
+    let reads: [(&str, Read); 4] = [
+        ("index", |w, rows| w.index(&[Some(rows)])),
+        ("index of columns", |w, rows| w.index(&[None, Some(rows)]).tr()),
+        ("index_select", |w, rows| w.index_select(0, rows)),
+        ("gather", |w, rows| w.gather(0, &rows.view([4, 1]).expand([4, 5], false), false)),
+    ];
+    on_mesh(&[3], |mesh| {
+        let (rows, batch) = (Tensor::from_slice(&[1i64, 3, 3, 0]), values(&[6, 1, 1], 1));
+        let [own_rows, own_batch] = [&rows, &batch].map(|it| mesh.shard_batch(it, "a").unwrap());
+        for (name, read) in reads {
+            let (mut vs, plain) = (nn::VarStore::new(Device::Cpu), values(&[5, 5], 2).set_requires_grad(true));
+            let ours = vs.root().add("w", plain.detach().copy(), true);
+            Plan::new("a").apply(&mut vs, mesh).unwrap();
+            // As for tokens, whose indices are the batch, and as for positions, which all of the batch shares.
+            let losses = |w: &Tensor, own_rows: &Tensor, batch: &Tensor| {
+                [read(w, own_rows), read(w, &rows) * batch, read(w, own_rows) * 2].map(|it| it.sin().sum(None))
+            };
+            let our_losses = losses(&ours, &own_rows, &own_batch);
+            let ((), record) = trace(|| our_losses.iter().for_each(Tensor::backward));
+            assert!(record.collectives().is_empty(), "{name}:\n{record}");
+            losses(&plain, &rows, &batch).iter().for_each(Tensor::backward);
+            assert_same(&ours.grad(), &plain.grad(), name);
+        }
+    });
+}
+
+#[test]
+fn a_plan_for_one_key_head_gathers_nothing() {
+    let model = || {
+        let vs = nn::VarStore::new(Device::Cpu);
+        let shapes = [("q", [16, 16]), ("k", [4, 16]), ("v", [4, 16]), ("o", [16, 16])];
+        (shapes.map(|(name, shape)| (vs.root() / name).add("weight", values(&shape, 3) / 4, true)), vs)
+    };
+    let loss = |[q, k, v, o]: &[Tensor; 4], is_fused: bool| {
+        let [q, k, v] = [q, k, v].map(|it| values(&[2, 5, 16], 1).matmul(&it.tr()).view([2, 5, -1, 4]).transpose(1, 2));
+        let mixed = match is_fused {
+            true => Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, None, true),
+            false => q.matmul(&k.transpose(2, 3)).softmax(-1, None).matmul(&v),
+        };
+        mixed.transpose(1, 2).reshape([2, 5, -1]).matmul(&o.tr()).sin().sum(None)
+    };
+    on_mesh(&[2], |mesh| {
+        for (query_heads, is_fused) in [(1, true), (1, false), (4, true)] {
+            let ((ours, mut vs), (plain, _)) = (model(), model());
+            let plan = Plan::new("a").colwise("q").heads(query_heads).rowwise("o").heads(query_heads);
+            plan.colwise("{k,v}").heads(1).apply(&mut vs, mesh).unwrap();
+            no_gather(|| loss(&ours, is_fused).backward());
+            loss(&plain, is_fused).backward();
+            ours.iter().zip(&plain).for_each(|(ours, plain)| assert_same(&ours.grad(), &plain.grad(), "a gradient"));
+        }
+    });
+}
