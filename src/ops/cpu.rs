@@ -4,6 +4,7 @@
 use once_cell::sync::Lazy;
 use pulp::Arch;
 
+use super::gemm;
 use crate::ffi::Op;
 use crate::ffi::devices::cpu_is_amd;
 use crate::{Error, Result};
@@ -19,6 +20,8 @@ pub(super) enum OneDnn {
 pub(super) struct Cpu {
     pub is_amd: bool,
     pub onednn: OneDnn,
+    /// Whether large products that oneDNN does not get go to the crate's own kernel.
+    pub own_gemm: bool,
     /// Whether oneDNN uses AVX-512 or better. oneDNN's variable `ONEDNN_MAX_CPU_ISA` can forbid that on a CPU that has
     /// it.
     pub wide_vectors: bool,
@@ -47,6 +50,7 @@ impl Cpu {
         let mut cpu = Self {
             is_amd: cpu_is_amd(),
             onednn: OneDnn::None,
+            own_gemm: false,
             wide_vectors,
             has_bf16: wide_vectors && bf16,
             has_f16: says("mkldnn::_is_mkldnn_fp16_supported"),
@@ -70,6 +74,7 @@ impl Cpu {
             "1" => cpu.onednn = OneDnn::All,
             other => cpu.refuse("TCH_DTENSOR_ONEDNN", other, "0 or 1"),
         }
+        cpu.own_gemm = cpu.is_amd && !matches!(cpu.simd, Arch::Scalar) && gemm::is_available();
         cpu
     }
 

@@ -1,7 +1,7 @@
 //! Products on the CPU, where libtorch's own choice of kernel can be slow.
 //!
 //! - libtorch gives f32 to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, which libtorch also contains, uses
-//!   it.
+//!   it. Without AVX-512, the crate's [own kernel](super::gemm) is the fastest.
 //! - On a CPU with no instructions for bf16 or f16, libtorch is many times slower in those dtypes than in f32.
 //!
 //! The choice follows from the CPU and the shapes, and never from a timing, so replicas get the same bits.
@@ -10,14 +10,15 @@ use tch::{Device, Kind, Tensor};
 
 use super::cpu::{CPU, OneDnn};
 use super::entry::one;
+use super::gemm;
 use crate::ffi::devices::{is_narrow, onednn_linear, onednn_product};
 use crate::ffi::{Info, Op, Parameter, Value, Values, is_fake_mode, on_local_tensors};
 use crate::{Error, Result};
 
 /// With fewer elements in all operands together, inspecting a product costs more than a faster kernel could save.
 const FEWEST_ELEMENTS: i64 = 2048;
-/// oneDNN compiles a kernel for each shape, and takes some microseconds to find it again. That pays from this many
-/// multiplications on, if no side of the product is shorter than [`SHORTEST_SIDE`].
+/// Another kernel takes some microseconds to set up. That pays from this many multiplications on, if no side of the
+/// product is shorter than [`SHORTEST_SIDE`].
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 22;
 const SHORTEST_SIDE: i64 = 16;
 
@@ -32,67 +33,82 @@ pub(super) fn lacks_instructions(kind: Kind, device: Device) -> bool {
     device == Device::Cpu && is_narrow(kind) && !if kind == Kind::Half { CPU.has_f16 } else { CPU.has_bf16 }
 }
 
-/// Whether oneDNN is to multiply `[m, k]` by `[k, n]`.
-pub(super) fn prefers_onednn(kind: Kind, device: Device, sides: [i64; 3]) -> bool {
-    let reach = |shortest: i64| kind == Kind::Float && device == Device::Cpu && sides.iter().all(|&it| it >= shortest);
-    match CPU.onednn {
-        _ if is_fake_mode() => false,
-        OneDnn::Large => {
-            reach(SHORTEST_SIDE) && sides.into_iter().fold(1, i64::saturating_mul) >= FEWEST_MULTIPLICATIONS
+/// What multiplies in place of libtorch's choice. Each kernel gives f32.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kernel {
+    OneDnn,
+    Own,
+}
+
+impl Kernel {
+    /// The kernel for `[m, k]` times `[k, n]` in this dtype, if libtorch's own is slower.
+    pub(super) fn of(kind: Kind, device: Device, sides: [i64; 3]) -> Option<Self> {
+        if device != Device::Cpu || sides.contains(&0) || is_fake_mode() {
+            return None;
         }
-        OneDnn::All => reach(1),
-        OneDnn::None => false,
+        let is_large = sides.iter().all(|&side| side >= SHORTEST_SIDE)
+            && sides.into_iter().fold(1, i64::saturating_mul) >= FEWEST_MULTIPLICATIONS;
+        let widens = kind == Kind::BFloat16 && lacks_instructions(kind, device);
+        match CPU.onednn {
+            OneDnn::All => (kind == Kind::Float).then_some(Self::OneDnn),
+            OneDnn::Large => (kind == Kind::Float && is_large).then_some(Self::OneDnn),
+            OneDnn::None => (CPU.own_gemm && is_large && (kind == Kind::Float || widens)).then_some(Self::Own),
+        }
+    }
+
+    /// Writes or adds the product of two plain matrices, or batches of them, to a contiguous `out`.
+    fn run(self, out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
+        if self == Self::OneDnn && CPU.wide_vectors {
+            return onednn_product(a, b, out, add);
+        }
+        if out.dim() == 3 {
+            for batch in 0..out.size()[0] {
+                self.run(&out.f_get(batch)?, &a.f_get(batch)?, &b.f_get(batch)?, add)?;
+            }
+            return Ok(());
+        }
+        if self == Self::Own {
+            return gemm::multiply(out, a, b, add);
+        }
+        // Only `TCH_DTENSOR_ONEDNN=1` leads here. Without AVX-512, libtorch reaches oneDNN's f32 product only as a linear
+        // layer.
+        let product = onednn_linear(a, &b.f_tr()?.f_contiguous()?)?;
+        let mut out = out.shallow_clone();
+        Ok(if add { out.f_add_(&product).map(drop) } else { out.f_copy_(&product) }?)
     }
 }
 
 /// Writes or adds the product of two plain matrices to `out`, on any device.
 pub(super) fn multiply_into(out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
-    let ((m, k), (_, n)) = (a.size2()?, b.size2()?);
-    if out.is_contiguous() && prefers_onednn(out.f_kind()?, out.device(), [m, k, n]) {
-        return by_onednn(out, a, b, add);
+    let ((m, k), (_, n), kind) = (a.size2()?, b.size2()?, out.f_kind()?);
+    match Kernel::of(kind, out.device(), [m, k, n]).filter(|_| kind == Kind::Float && out.is_contiguous()) {
+        Some(kernel) => kernel.run(out, a, b, add),
+        None => Ok(if add { out.shallow_clone().f_addmm_(a, b) } else { a.f_mm_out(out, b) }.map(drop)?),
     }
-    Ok(if add { out.shallow_clone().f_addmm_(a, b) } else { a.f_mm_out(out, b) }.map(drop)?)
-}
-
-fn by_onednn(out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
-    if CPU.wide_vectors {
-        return onednn_product(a, b, out, add);
-    }
-    // Only `TCH_DTENSOR_ONEDNN=1` leads here. Without AVX-512, libtorch reaches oneDNN's f32 product only as a linear
-    // layer.
-    if out.dim() == 3 {
-        for batch in 0..out.size()[0] {
-            by_onednn(&out.f_get(batch)?, &a.f_get(batch)?, &b.f_get(batch)?, add)?;
-        }
-        return Ok(());
-    }
-    let product = onednn_linear(a, &b.f_tr()?.f_contiguous()?)?;
-    let mut out = out.shallow_clone();
-    Ok(if add { out.f_add_(&product).map(drop) } else { out.f_copy_(&product) }?)
 }
 
 /// For `mm`, `bmm` and `addmm`. An invalid call is left to libtorch, which raises its own error.
 pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let operands: Vec<Tensor> = arguments.iter().filter_map(Value::to_tensor).collect();
-    let ([addends @ .., a, b], Some(Kind::Float)) = (&operands[..], common_kind(&operands)) else {
-        return in_f32(op, arguments);
-    };
+    let ([addends @ .., a, b], Some(kind)) = (&operands[..], common_kind(&operands)) else { return Ok(None) };
     let (left, right, dims) = (a.size(), b.size(), if op.name == "bmm" { 3 } else { 2 });
     let ([batch @ .., m, k], [same_batch @ .., same_k, n]) = (&left[..], &right[..]) else { return Ok(None) };
     let shape = [batch, &[*m, *n]].concat();
     let fits = left.len() == dims && (batch, k) == (same_batch, same_k) && !shape.contains(&0);
     let unscaled = arguments[operands.len()..].iter().all(|factor| factor.float() == Some(1.0));
-    if !(on_local_tensors() && fits && unscaled && prefers_onednn(Kind::Float, Device::Cpu, [*m, *k, *n])) {
-        return Ok(None);
-    }
+    // A program's plain f32 tensors keep libtorch's results.
+    let is_ours = on_local_tensors() || kind != Kind::Float;
+    let Some(kernel) = Kernel::of(kind, Device::Cpu, [*m, *k, *n]).filter(|_| fits && unscaled && is_ours) else {
+        return in_f32(op, arguments);
+    };
     let mut out = Tensor::f_empty(&shape, (Kind::Float, Device::Cpu))?;
     for addend in addends {
         if out.f_copy_(addend).is_err() {
             return Ok(None);
         }
     }
-    by_onednn(&out, a, b, !addends.is_empty())?;
-    one(out)
+    kernel.run(&out, a, b, !addends.is_empty())?;
+    one(out.f_to_kind(kind)?)
 }
 
 /// The dtype of the operands, if all have the same dtype and are strided CPU tensors.

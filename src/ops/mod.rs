@@ -45,6 +45,7 @@ mod elementwise;
 mod embedding;
 mod entry;
 mod faster;
+mod gemm;
 mod indexing;
 mod locate;
 mod loss;

@@ -17,7 +17,7 @@ use crate::fingerprint::hash;
 use crate::graph::trace_function;
 use crate::layout::{Axes, Cut, Layout, Part};
 use crate::ops::cpu::CPU;
-use crate::ops::faster::{lacks_instructions, multiply_into, prefers_onednn};
+use crate::ops::faster::{Kernel, lacks_instructions, multiply_into};
 use crate::parallel::call_function;
 use crate::scopes::Move;
 use crate::tensor::{Sharded, attach};
@@ -25,12 +25,12 @@ use crate::trace::Label;
 use crate::{Error, Reduce, Result};
 
 const OP: &str = "linear_cross_entropy";
-/// On the CPU a chunk of logits takes about this fraction of the weight's memory.
-const CHUNK_DIVISOR: i64 = 9;
 /// On a GPU, where each chunk costs dozens of small kernels, a chunk in f32 takes this fraction of the device's memory.
 const GPU_CHUNK_DIVISOR: usize = 64;
 /// Fewer rows would not pay for reading the weight.
 const FEWEST_ROWS: i64 = 64;
+/// More rows would make the products no faster.
+const MOST_ROWS: i64 = 1024;
 /// Matrix kernels are fastest on whole blocks of rows.
 const ROW_BLOCK: i64 = 16;
 /// Chunks of fewer logits would save too little memory to matter.
@@ -126,7 +126,9 @@ fn head_and_loss(label: &Label, head: &[&Tensor], target: &Tensor, options: &Los
                 // With every target ignored a mean's factor is not finite, and the gradient is still zero.
                 let factor = upstream
                     .f_masked_fill(&divisor.f_eq(0)?.f_logical_and(&upstream.f_isfinite()?.f_logical_not()?)?, 0)?;
-                for grad in grads.iter().flatten() {
+                // The usual factor is 1, and the weight's gradient is large.
+                let is_one = factor.device() == Device::Cpu && f64::try_from(&factor)? == 1.0;
+                for grad in grads.iter().flatten().filter(|_| !is_one) {
                     let _ = grad.shallow_clone().f_mul_(&factor)?;
                 }
                 grads
@@ -218,7 +220,7 @@ impl Pass {
         let (hidden, targets) = (flat(&head[0], 1)?, targets.of_rows(flat)?);
         let upstream = flat(&upstream.f_expand(&shape[..], false)?, 0)?;
 
-        let step = rows_per_chunk(&targets.ctx, features, device, wanted[1]);
+        let step = rows_per_chunk(&targets.ctx, features, device);
         // A single chunk writes the weight's gradient. Several chunks accumulate it, in a dtype wide enough for sums.
         let sum_kind = if rows > step { wide(kind) } else { kind };
         let empty = |shape: &[i64], kind| Tensor::f_empty(shape, (kind, device));
@@ -229,8 +231,9 @@ impl Pass {
         let of_weight = wanted[1].then(|| accumulator(&[classes, features])).transpose()?;
         let mut of_bias = wanted[2].then(|| zeros(&[classes], wide(kind))).transpose()?;
         let chunk = empty(&[step.min(rows), classes], kind)?;
-        let tiled =
-            device == Device::Cpu && CPU.is_amd && !prefers_onednn(kind, device, [step.min(rows), features, classes]);
+        let tiled = device == Device::Cpu
+            && CPU.is_amd
+            && Kernel::of(kind, device, [step.min(rows), features, classes]).is_none();
         let tile = if tiled { TILE } else { classes.max(1) };
 
         for (start, count) in pieces(rows, step) {
@@ -280,16 +283,15 @@ fn as_multiplied(operand: Tensor) -> Result<Tensor> {
 }
 
 /// Ranks that share rows must agree on the chunks, so their size comes from global facts.
-fn rows_per_chunk(ctx: &LossContext, features: i64, device: Device, with_weight_gradient: bool) -> i64 {
-    // One chunk for all rows: their logits take no more memory than the weight's gradient, which each further chunk
-    // would read and write.
-    if with_weight_gradient && device == Device::Cpu && ctx.per_row().largest_shard() <= features {
-        return features.max(1);
-    }
+///
+/// With a row for each feature, a chunk is as large as the weight. Each chunk reads the weight twice and adds to all of
+/// its gradient, so smaller chunks are slower.
+fn rows_per_chunk(ctx: &LossContext, features: i64, device: Device) -> i64 {
     let memory = || ctx.mesh.as_ref().and_then(|mesh| mesh.world().gpu_memory()).unwrap_or_else(|| gpu_memory(device));
     let logits =
         if device.is_cuda() { (memory() / GPU_CHUNK_DIVISOR / size_of::<f32>()) as i64 } else { FEWEST_LOGITS };
-    (features / CHUNK_DIVISOR).max(FEWEST_ROWS).max(logits / ctx.per_class().largest_shard()) / ROW_BLOCK * ROW_BLOCK
+    let rows = features.clamp(FEWEST_ROWS, MOST_ROWS) + ROW_BLOCK - 1;
+    rows.max(logits / ctx.per_class().largest_shard()) / ROW_BLOCK * ROW_BLOCK
 }
 
 /// The start and length of each piece of `0..total`.
