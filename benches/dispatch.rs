@@ -3,8 +3,8 @@
 //! A cached op takes turns with the plain op. Two comparisons cannot, so their ratios are noisy: plain ops before and after the
 //! dispatcher is installed, and ranks as threads beside ranks as processes.
 //!
-//! The profile of a cached `cumsum` is flat. On an Intel Skylake, libtorch takes 55% of it, the C library 19%, c10 12% and this
-//! crate 8%.
+//! `dispatch/parts` times the crate's own work in a cached `mul`: the key, the cache, the fingerprint and the wrapper. The rest of
+//! the overhead is libtorch's second trip through its dispatcher.
 
 mod support;
 
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use criterion::Criterion;
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::{DTensor, Placement, World, simulate, trace};
+use tch_dtensor::{DTensor, Placement, World, simulate, time_part_of_call, trace};
 
 type Op = fn(&Tensor, &Tensor);
 
@@ -26,6 +26,10 @@ const OPS: [(&str, Op); 6] = [
     ("cumsum", |x, _| drop(x.cumsum(1, None))),
     ("max_dim", |x, _| drop(x.max_dim(1, false))),
 ];
+
+/// `maximum` has no kernel of its own, and shares one with the ops of its signature. A call of `cat` is boxed.
+const OTHER_OPS: [(&str, Op); 2] =
+    [("maximum", |x, y| drop(x.maximum(y))), ("cat", |x, y| drop(Tensor::cat(&[x, y], 1)))];
 
 fn matrix() -> Tensor {
     Tensor::randn([8, 8], (Kind::Float, Device::Cpu))
@@ -52,12 +56,13 @@ fn on_processes(world: &World, bench: &mut support::Bench) -> Result<()> {
             || op(&local, &weight),
         );
     }
-    // An op without a fast path, so that its call is boxed.
-    bench.time_beside::<101>(
-        "dispatch/maximum/cached",
-        || drop(sharded.maximum(&sharded)),
-        || drop(local.maximum(&local)),
-    );
+    for (name, op) in OTHER_OPS {
+        bench.time_beside::<101>(&format!("dispatch/{name}/cached"), || op(&sharded, &sharded), || op(&local, &local));
+    }
+    for part in ["key", "cache", "fingerprint", "wrapper"] {
+        let time = |count| time_part_of_call(part, &sharded, &sharded, count).unwrap();
+        bench.time_custom(&format!("dispatch/parts/{part}"), time);
+    }
     // Every end past the last column gives the same view, and each is new to the cache.
     let mut end = 8;
     bench.time("dispatch/slice/cached", || sharded.slice(1, 1, end, 1));

@@ -49,6 +49,8 @@ mod validator;
 mod variable;
 
 pub use api::{DTensor, autocast, deferred, keep_gathered, recompute};
+#[doc(hidden)]
+pub use dispatch::time_part_of_call;
 pub use error::{Error, Result};
 pub use ffi::release_memory;
 pub use launch::{Launcher, launch, simulate};

@@ -38,6 +38,11 @@ impl Bench {
         self.measure(id, None, |mesh, count| repeat(mesh, count, &mut routine));
     }
 
+    /// As [`time`](Self::time), for a routine that times this many repeats of itself.
+    pub fn time_custom(&mut self, id: &str, mut routine: impl FnMut(u64) -> Duration) {
+        self.measure(id, None, |mesh, count| Duration::from_nanos(greatest(mesh, routine(count).as_nanos() as u64)));
+    }
+
     /// As [`time`](Self::time), with ten samples, for routines that take a tenth of a second or more.
     pub fn time_slow<T>(&mut self, id: &str, mut routine: impl FnMut() -> T) {
         self.measure(id, Some(10), |mesh, count| repeat(mesh, count, &mut routine));

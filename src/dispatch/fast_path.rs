@@ -1,11 +1,13 @@
-//! The fast path of the commonest ops: a call that moves no data runs on its local tensors without being boxed.
+//! The fast path of most ops: a call that moves no data runs on its local tensors without being boxed.
 //!
 //! No scope refuses such a call and no trace shows it, so neither is asked. Any other call goes to [`Low`].
 //!
-//! To add an op, name it in `ffi/cpp/unboxed.cpp`. It must take at most eight arguments and no list of tensors, return only tensors,
-//! draw no random values, and write nothing but its first argument, without reshaping it. A test checks that list against the table.
+//! An op has it if the table allows that, and if `ffi/cpp/unboxed.cpp` names an op with the same signature. A signature there has at
+//! most eight arguments and no list of tensors, and returns only tensors.
 
 use std::mem::replace;
+
+use parking_lot::ReentrantMutexGuard;
 
 use super::decision::{FastPath, Route};
 use super::keys::Low;
@@ -13,7 +15,7 @@ use super::operands::Operands;
 use super::{cache, labels, local, mismatches, unsharded};
 use crate::divergence::Effect;
 use crate::ffi::{Handler, Op, Unboxed, UnboxedHandler, Value, deliver};
-use crate::ops::{OpSpec, Quirks};
+use crate::ops::Quirks;
 use crate::parallel::fsdp;
 use crate::parallel::recompute::{has_layers, is_recording};
 use crate::rules::{Algebra, Number};
@@ -24,19 +26,11 @@ use crate::{Result, World};
 pub(super) struct FastPaths;
 
 impl UnboxedHandler for FastPaths {
-    /// `None` if the table allows the op no fast path, as it may with another version of libtorch.
-    type Known = Option<Quirks>;
-
-    fn learn(op: &'static Op) -> Self::Known {
-        Some(OpSpec::of(op)).filter(OpSpec::allows_fast_path).map(|spec| spec.quirks)
-    }
+    type Known = Quirks;
 
     #[inline]
-    fn handle(known: &Self::Known, call: &mut Unboxed, results: &mut [Value]) -> Result<()> {
-        match known {
-            Some(quirks) if !is_recording() && run(quirks, call, results)? => Ok(()),
-            _ => boxed(call, results),
-        }
+    fn handle(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<()> {
+        if !is_recording() && run(quirks, call, results)? { Ok(()) } else { boxed(call, results) }
     }
 }
 
@@ -59,37 +53,54 @@ fn is_ordinary(shard: &Shard) -> bool {
         && !fsdp::applies_to(shard)
 }
 
-/// False if the call has no fast path.
-#[inline]
-fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
-    let (op, mut first, mut lock) = (call.op, None, None);
-    let in_place = op.arguments[0].written;
+/// The DTensors of a call, as far as the fast path needs them.
+pub(super) struct Wrappers<'a> {
+    pub first: &'a Shard,
+    /// The first argument's shard, if that is a DTensor.
+    pub own: Option<&'a Shard>,
+}
+
+/// Completes the call's key, and puts the local tensors in the wrappers' places. `None` if the call has no fast path.
+///
+/// It takes the `lock` if a reduction is pending, which another thread could otherwise do before the kernel runs.
+#[inline(always)]
+pub(super) fn write_key<'a>(
+    call: &mut Unboxed<'a>,
+    lock: &mut Option<ReentrantMutexGuard<'a, ()>>,
+) -> Option<Wrappers<'a>> {
+    let (op, mut first) = (call.op, None);
     for position in 0..op.arguments.len() {
         let Some(shard) = call.wrapper::<Shard>(position) else { continue };
-        let Some(shard) = shard.filter(|it| is_ordinary(it)) else {
-            return Ok(false);
-        };
+        let shard = shard.filter(|it| is_ordinary(it))?;
         let (at, first) = *first.get_or_insert((position, shard));
         let overlaps = position != at && op.arguments[at].written && shard.shares_buffer(first);
         let may_begin_region = has_layers() && shard.memory.name().is_variable();
         if shard.sharding.mesh != first.sharding.mesh || overlaps || may_begin_region {
-            return Ok(false);
+            return None;
         }
         if lock.is_none() && !shard.pending().is_empty() {
-            lock = Some(shard.sharding.mesh.world().lock());
+            *lock = Some(shard.sharding.mesh.world().lock());
         }
         call.replace_tensor(position, &shard.local);
         call.add_word(shard.sharding.id << 3 | position as i64);
         call.add_word(shard.pending().0 as i64);
     }
-    let Some((position, first)) = first else { return Ok(false) };
-    let (world, own) = (first.sharding.mesh.world(), Some(first).filter(|_| position == 0));
-    if world.checking() || in_place && own.is_some_and(Shard::is_view) {
-        return Ok(false);
-    }
     // The op comes last, so it can be read off any key, and it says how to read the rest.
     let numbers = call.numbers().iter().fold(0, |bits, &number| bits << 2 | Number::of(Some(number)) as usize);
     call.add_word((op.index << 32 | numbers) as i64);
+    let (position, first) = first?;
+    Some(Wrappers { first, own: Some(first).filter(|_| position == 0) })
+}
+
+/// False if the call has no fast path.
+#[inline]
+fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<bool> {
+    let (op, mut lock) = (call.op, None);
+    let Some(Wrappers { first, own }) = write_key(call, &mut lock) else { return Ok(false) };
+    let (world, in_place) = (first.sharding.mesh.world(), op.arguments[0].written);
+    if world.checking() || in_place && own.is_some_and(Shard::is_view) {
+        return Ok(false);
+    }
     let Some(key) = call.words() else { return Ok(false) };
     let Some(path) = cache::fast_path(key, || find(op, &call.boxed()))? else { return Ok(false) };
 
@@ -128,7 +139,13 @@ fn run(quirks: &Quirks, call: &mut Unboxed, results: &mut [Value]) -> Result<boo
 
 /// This must give what `CallLabel::of` gives, since another rank may take the other path. `own` is the first argument's shard.
 #[inline(always)]
-fn label(quirks: &Quirks, call: &Unboxed, world: &World, own: Option<&Shard>, options: u64) -> Result<(Label, Effect)> {
+pub(super) fn label(
+    quirks: &Quirks,
+    call: &Unboxed,
+    world: &World,
+    own: Option<&Shard>,
+    options: u64,
+) -> Result<(Label, Effect)> {
     let (op, algebra) = (call.op, quirks.algebra);
     let mut builder = LabelBuilder::new(world, &op.name);
     let unread = algebra == Algebra::Constant || op.arguments[0].written && (own.is_none() || algebra == Algebra::Same);
@@ -166,7 +183,7 @@ fn find(op: &'static Op, arguments: &[Value]) -> Result<Option<FastPath>> {
     }
     let sizes = match &run.sizes[..] {
         [] => None,
-        [(position, sizes)] if spec.size == Some(*position) => {
+        [(position, sizes)] if spec.size == Some(*position) && !op.arguments[*position].spelling.ends_with('?') => {
             Some((*position, sizes.items().iter().filter_map(Value::int).collect()))
         }
         _ => return Ok(None),

@@ -19,7 +19,7 @@ pub(crate) fn install() -> Result<()> {
         }
         install_faster_kernels()?;
         ffi::install::<Low, High, Top>(&ops::overridden())?;
-        ffi::install_unboxed::<FastPaths>()
+        ffi::install_unboxed::<FastPaths>(ops::with_fast_paths())
     };
     INSTALLED.get_or_try_init(install).copied()
 }

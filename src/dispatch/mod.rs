@@ -21,10 +21,12 @@ mod operands;
 mod recording;
 mod rule_check;
 mod shapes;
+mod timing;
 mod unsharded;
 
 pub(crate) use cache::forget;
 pub(crate) use install::{install, install_fake_mode, install_faster_kernels, install_recomputation};
+pub use timing::time_part_of_call;
 #[cfg(test)]
 pub(crate) use {
     cache::forget_decisions,

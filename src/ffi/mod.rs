@@ -46,7 +46,7 @@ pub(crate) use snapshot::Snapshot;
 pub(crate) use store::KeyValue;
 pub(crate) use sys::{AutogradEvent, Value};
 pub(crate) use threads::parallel_for;
-pub(crate) use unboxed::{Unboxed, UnboxedHandler, install_unboxed};
+pub(crate) use unboxed::{Unboxed, UnboxedHandler, describe_call, install_unboxed};
 pub(crate) use value::{TensorRef, Values, View, values};
 pub(crate) use wrapper::{
     Storage, Template, WeakStorage, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,

@@ -171,6 +171,14 @@ pub(super) struct Substitute {
     pub length: usize,
 }
 
+pub(super) type UnboxedHandler = extern "C" fn(*const c_void, &mut UnboxedCall, *mut Value) -> Outcome;
+
+#[repr(C)]
+pub(super) struct Candidate {
+    pub handle: OpPtr,
+    pub op: *const c_void,
+}
+
 /// The words and numbers are filled as far as their counts say.
 #[repr(C)]
 pub(super) struct UnboxedCall {
@@ -229,10 +237,8 @@ unsafe extern "C" {
     pub(super) fn dt_install_last(handler: Handler, ops: *const OpPtr, count: usize, fewest: i64) -> bool;
     pub(super) safe fn dt_on_local_tensors() -> bool;
     pub(super) fn dt_install_views(views: *const OpPtr, count: usize) -> bool;
-    pub(super) fn dt_install_unboxed(
-        handle: extern "C" fn(*const c_void, &mut UnboxedCall, *mut Value) -> Outcome,
-        intern: extern "C" fn(OpPtr, &mut *const c_void) -> Outcome,
-    ) -> bool;
+    pub(super) fn dt_install_unboxed(handle: UnboxedHandler, candidates: *const Candidate, count: usize) -> bool;
+    pub(super) fn dt_describe(look: UnboxedHandler, op: *const c_void, a: TensorPtr, b: TensorPtr) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
     pub(super) safe fn dt_set_tracing(on: bool) -> bool;
     pub(super) safe fn dt_is_tracing() -> bool;

@@ -1,12 +1,14 @@
-//! The fast path: calls of the commonest ops, whose arguments stay as libtorch passed them.
+//! The fast path: calls with the commonest signatures, whose arguments stay as libtorch passed them.
 
 use std::ffi::c_void;
 use std::ptr::null;
 
+use tch::Tensor;
+
 use super::errors::{answer, check, or_panic};
 use super::info::downcast;
 use super::op::Op;
-use super::sys::{self, ARGUMENTS, OpPtr, Outcome, Substitute, Value, WORDS, slice};
+use super::sys::{self, ARGUMENTS, Candidate, Outcome, Substitute, Value, WORDS, slice};
 use super::value::{TensorRef, Values};
 use crate::Result;
 
@@ -18,6 +20,11 @@ pub(crate) struct Unboxed<'a> {
 }
 
 impl<'a> Unboxed<'a> {
+    #[inline]
+    fn new(op: &'static Op, raw: &'a mut sys::UnboxedCall) -> Self {
+        Self { op, raw, substitutes: [Substitute { data: null(), length: 0 }; ARGUMENTS] }
+    }
+
     /// `Some` if the argument at `position` is a wrapper, with its payload if that is a `T`.
     ///
     /// A payload must not be kept across a change of its tensor's metadata.
@@ -65,7 +72,7 @@ impl<'a> Unboxed<'a> {
         self.substitutes[position] = Substitute { data: (&raw const *local).cast(), length: 0 };
     }
 
-    /// Runs the op on the replaced tensors, and with `sizes` for the `SymInt[]` at its position.
+    /// Runs the op on the replaced tensors, and with `sizes` for the list of integers at its position.
     ///
     /// An in-place op leaves `results` as they are.
     #[inline]
@@ -89,34 +96,45 @@ impl<'a> Unboxed<'a> {
 
 /// What runs at the low key for these ops.
 pub(crate) trait UnboxedHandler {
-    /// What the handler computes once per op, and gets with every call.
+    /// What the handler knows of an op, and gets with every call.
     type Known: Sync + 'static;
 
-    fn learn(op: &'static Op) -> Self::Known;
     fn handle(known: &Self::Known, call: &mut Unboxed, results: &mut [Value]) -> Result<()>;
 }
 
-/// Sends the commonest ops on a wrapper to `H` instead of the boxed handler.
-pub(crate) fn install_unboxed<H: UnboxedHandler>() -> Result<()> {
-    extern "C" fn intern<H: UnboxedHandler>(handle: OpPtr, out: &mut *const c_void) -> Outcome {
-        answer(|| {
-            // SAFETY: the shim passes the live handle of an op whose schema it found.
-            let op = unsafe { Op::intern(handle) };
-            *out = Box::into_raw(Box::new((op, H::learn(op)))).cast();
-            Ok(Outcome::Done)
-        })
-    }
+/// Sends these ops to `H` instead of the boxed handler, as far as the shim has kernels for their signatures.
+pub(crate) fn install_unboxed<H: UnboxedHandler>(ops: Vec<(&'static Op, H::Known)>) -> Result<()> {
     extern "C" fn handle<H: UnboxedHandler>(op: *const c_void, raw: &mut sys::UnboxedCall, out: *mut Value) -> Outcome {
         answer(|| {
-            // SAFETY: `op` is what `intern` made, and the shim passes as many values as the op has results.
+            // SAFETY: `op` is one of the leaked pairs, and the shim passes as many values as the op has results.
             let (&(op, ref known), results) = unsafe {
-                let interned = &*op.cast::<(&'static Op, H::Known)>();
-                (interned, std::slice::from_raw_parts_mut(out, interned.0.returns.len()))
+                let pair = &*op.cast::<(&'static Op, H::Known)>();
+                (pair, std::slice::from_raw_parts_mut(out, pair.0.returns.len()))
             };
-            let substitutes = [Substitute { data: null(), length: 0 }; ARGUMENTS];
-            H::handle(known, &mut Unboxed { op, raw, substitutes }, results).map(|()| Outcome::Done)
+            H::handle(known, &mut Unboxed::new(op, raw), results).map(|()| Outcome::Done)
         })
     }
-    // SAFETY: neither function unwinds.
-    check(unsafe { sys::dt_install_unboxed(handle::<H>, intern::<H>) })
+    let candidate = |pair: &(&Op, H::Known)| Candidate { handle: pair.0.handle(), op: (&raw const *pair).cast() };
+    let candidates = Vec::from_iter(ops.leak().iter().map(candidate));
+    // SAFETY: the function does not unwind, and ops live as long as the process.
+    check(unsafe { sys::dt_install_unboxed(handle::<H>, candidates.as_ptr(), candidates.len()) })
+}
+
+/// Shows `look` the call `op(a, b)` as a handler would get it, but that it can be neither run nor boxed.
+pub(crate) fn describe_call<F>(op: &'static Op, [a, b]: [&Tensor; 2], look: F) -> Result<()>
+where
+    F: FnMut(&mut Unboxed) -> Result<()>,
+{
+    extern "C" fn show<F>(state: *const c_void, raw: &mut sys::UnboxedCall, _: *mut Value) -> Outcome
+    where
+        F: FnMut(&mut Unboxed) -> Result<()>,
+    {
+        // SAFETY: the shim passes the pair below, during that call.
+        let (op, look) = unsafe { &mut *state.cast_mut().cast::<(&'static Op, F)>() };
+        answer(|| look(&mut Unboxed::new(op, raw)).map(|()| Outcome::Done))
+    }
+    assert_eq!(op.arguments.len(), 2, "{} takes two tensors", op.name);
+    let mut state = (op, look);
+    // SAFETY: live tensors, and a function that does not unwind.
+    check(unsafe { sys::dt_describe(show::<F>, (&raw mut state).cast_const().cast(), a.as_ptr(), b.as_ptr()) })
 }

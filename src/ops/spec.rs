@@ -108,11 +108,19 @@ impl OpSpec {
         self.op.call(arguments)
     }
 
-    /// Whether a call that moves no data is just the plain op on the local tensors, and writes at most its first
-    /// operand.
-    pub(crate) fn allows_fast_path(&self) -> bool {
+    /// Whether a call that moves no data is just the plain op on the local tensors, and writes at most the values of its
+    /// first operand.
+    fn allows_fast_path(&self) -> bool {
+        let Self { op, quirks, .. } = self;
         let by_rule = matches!(self.how, How::Rule(_)) && self.intercept.is_none() && self.rewrite.is_none();
-        by_rule && !self.op.random && self.tensors.iter().all(|&(position, written)| position == 0 || !written)
+        let is_special = op.random || op.composite || self.resizes || quirks.shaped_by_data;
+        let has_odd_operands = quirks.reaches_storage.is_some()
+            || quirks.arrange.is_some()
+            || !(quirks.uninitialized.is_empty()
+                && quirks.ignores_in_training.is_empty()
+                && quirks.also_writes.is_empty());
+        let writes_only_first = self.tensors.iter().all(|&(position, written)| position == 0 || !written);
+        op.is_builtin() && by_rule && !is_special && !has_odd_operands && writes_only_first
     }
 
     /// Whether the operands may be sent to one stage before the op runs. The op must only read the operands that it
@@ -196,6 +204,18 @@ pub(crate) fn overridden() -> Vec<Overridden> {
     let by_schema =
         Op::all().filter(|op| (loss::override_by_registry(op).is_some() || is_composite_out(op)) && has_none(op));
     table.entries().filter_map(named).chain(by_schema.map(|op| Overridden { op, backward_only: false })).collect()
+}
+
+/// The overloads whose calls may take the fast path.
+pub(crate) fn with_fast_paths() -> Vec<(&'static Op, Quirks)> {
+    let may_have_rule =
+        |op: &&Op| !op.composite && !op.has_outs() && op.arguments.first().is_some_and(|it| it.ty == Type::Tensor);
+    Op::all()
+        .filter(may_have_rule)
+        .map(OpSpec::of)
+        .filter(OpSpec::allows_fast_path)
+        .map(|it| (it.op, it.quirks))
+        .collect()
 }
 
 /// The overloads that must stop at the last dispatch key, just before the CPU's kernels.

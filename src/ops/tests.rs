@@ -1,6 +1,6 @@
 //! Checks the table against libtorch, and against the lists of ops in the C++ shim.
 
-use super::{OpSpec, builtin, overridden};
+use super::{OpSpec, builtin, overridden, with_fast_paths};
 use crate::ffi::Op;
 
 /// The ops among the template arguments that follow `start`, where `add__Tensor` is `add_.Tensor`.
@@ -18,9 +18,10 @@ fn listed(source: &str, start: &str) -> Vec<&'static Op> {
 #[test]
 fn the_table_allows_every_fast_path_of_the_shim() {
     let ops = listed(include_str!("../ffi/cpp/unboxed.cpp"), " install<");
-    assert!(ops.len() > 40);
+    let allowed = with_fast_paths();
+    assert!(ops.len() > 30);
     for op in ops {
-        assert!(OpSpec::of(op).allows_fast_path(), "{}.{}", op.name, op.overload);
+        assert!(allowed.iter().any(|(it, _)| it.index == op.index), "{}.{}", op.name, op.overload);
     }
 }
 

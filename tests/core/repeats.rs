@@ -45,6 +45,22 @@ fn calls_that_differ_in_one_fact_do_not_share_a_decision() {
 }
 
 #[test]
+fn small_results_of_every_size_keep_their_own_memory() {
+    on_mesh(&[2], |mesh| {
+        let sizes = [1, 8, 9, 16, 17, 1024, 2047, 2048, 2049];
+        let wholes = sizes.map(|size| values(&[2 * size], size as u64));
+        let mut kept = Vec::new();
+        for round in 0..40 {
+            kept.extend(wholes.iter().map(|whole| (place(whole, mesh, &[S(0)]) + round, whole + round)));
+            kept.retain(|(ours, _)| (ours.numel() as i64 + round) % 7 != 0);
+        }
+        for (ours, expected) in &kept {
+            assert_same(ours, expected, "a kept result");
+        }
+    });
+}
+
+#[test]
 fn a_call_with_too_many_facts_for_a_short_key_is_still_right() {
     on_mesh(&[2], |mesh| {
         for last in [2, 3] {

@@ -143,11 +143,12 @@ struct OwningHook final : torch::autograd::FunctionPreHook {
   std::shared_ptr<void> owned;
 };
 
-// Frees a thread's objects and spare wrappers when the thread exits.
+// Frees a thread's objects and spares when the thread exits.
 struct ThreadCleanup {
   ~ThreadCleanup() {
     this_thread.is_exiting = true;
     destroy_spare_wrappers();
+    free_spare_blocks();
     delete std::exchange(this_thread.objects, nullptr);
   }
 };

@@ -87,6 +87,15 @@ struct ThreadObjects {
   at::Generator generator;
 };
 
+// Small blocks have 64, 128, 256 or more bytes, up to 16 KiB.
+constexpr size_t kSmallestBlock = 64, kSmallSizes = 9;
+
+// Each block holds the address of the next.
+struct SpareBlocks {
+  void* first;
+  size_t count;
+};
+
 // All that the shim keeps per thread. It has no destructor, so an access needs no check for initialisation, and stays valid
 // while other thread-locals are destroyed: those may still drop tensors and call ops.
 struct ThreadState {
@@ -101,6 +110,8 @@ struct ThreadState {
   // A linked list of dropped wrappers that await reuse, and how many more it takes.
   c10::TensorImpl* spare_wrappers = nullptr;
   size_t room_for_spares = 0;
+  // Freed small blocks of local tensors, as a list for each size.
+  SpareBlocks spare_blocks[kSmallSizes] = {};
   // Null until `thread_objects` is first called.
   ThreadObjects* objects = nullptr;
 };
@@ -109,6 +120,7 @@ inline constinit thread_local ThreadState this_thread;
 // Creates this thread's objects and gives it room for spare wrappers. Both are freed when the thread exits.
 [[gnu::noinline]] void set_up_thread();
 void destroy_spare_wrappers();
+void free_spare_blocks();
 
 inline ThreadObjects& thread_objects() {
   if (!this_thread.objects) [[unlikely]] set_up_thread();

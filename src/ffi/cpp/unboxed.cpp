@@ -1,4 +1,4 @@
-// The fast path: kernels at the low key for the commonest ops, which hand Rust a call without boxing it. They decide nothing.
+// The fast path: kernels at the low key for the commonest signatures, which hand Rust a call without boxing it. They decide nothing.
 // `ffi/unboxed.rs` is the other side.
 
 #include "shim.h"
@@ -35,8 +35,13 @@ struct UnboxedCall {
 };
 
 using UnboxedHandler = Outcome (*)(const void* op, UnboxedCall*, IValue* results);
-using Intern = Outcome (*)(const OperatorHandle*, const void** op);
 UnboxedHandler handler;
+
+// An op that may take the fast path, and the value that the handler then gets as its first argument.
+struct Candidate {
+  const OperatorHandle* handle;
+  const void* op;
+};
 
 void give_up(UnboxedCall& call) { call.word_count = kWords + 1; }
 
@@ -110,15 +115,21 @@ c10::SymIntArrayRef substituted(c10::SymIntArrayRef argument, Substitute with) {
   return with.data ? c10::fromIntArrayRefSlow({static_cast<const int64_t*>(with.data), with.length}) : argument;
 }
 
+at::IntArrayRef substituted(at::IntArrayRef argument, Substitute with) {
+  return with.data ? at::IntArrayRef(static_cast<const int64_t*>(with.data), with.length) : argument;
+}
+
 Tensor taken(IValue& value) { return value.isTensor() ? std::move(value).toTensor() : Tensor(); }
 
-template <class Op, class Signature = typename Op::schema>
+template <class Signature>
 struct Kernel;
 
-template <class Op, class Result, class... Args>
-struct Kernel<Op, Result(Args...)> {
+template <class Result, class... Args>
+struct Kernel<Result(Args...)> {
   static_assert(sizeof...(Args) <= kArguments);
+  using Handle = c10::TypedOperatorHandle<Result(Args...)>;
   struct Arguments {
+    const Handle& handle;
     DispatchKeySet keys;
     std::tuple<Args&...> values;
   };
@@ -128,10 +139,15 @@ struct Kernel<Op, Result(Args...)> {
     if constexpr (requires { std::tuple_size<Result>::value; }) return std::tuple_size_v<Result>;
     else return size_t{1};
   }();
-  static inline const void* op;
 
-  static Result call(DispatchKeySet keys, Args... args) {
-    const Arguments arguments{keys, {args...}};
+  static torch::CppFunction of(Candidate candidate) {
+    return torch::CppFunction([handle = candidate.handle->typed<Result(Args...)>(), op = candidate.op](DispatchKeySet keys, Args... args) -> Result {
+      return call(handle, op, keys, args...);
+    });
+  }
+
+  static C10_ALWAYS_INLINE Result call(const Handle& handle, const void* op, DispatchKeySet keys, Args&... args) {
+    const Arguments arguments{handle, keys, {args...}};
     UnboxedCall call;
     call.arguments = &arguments;
     call.run = run;
@@ -150,7 +166,7 @@ struct Kernel<Op, Result(Args...)> {
       // The local tensors have the keys of their wrappers, except the keys that mark a wrapper.
       const auto keys = (given.keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kLow)).remove_backend(c10::BackendComponent::MetaBit);
       const auto call = [&]<size_t... I>(std::index_sequence<I...>) -> Result {
-        return Op::redispatch(keys, substituted(std::get<I>(given.values), with[I])...);
+        return given.handle.redispatch(keys, substituted(std::get<I>(given.values), with[I])...);
       };
       const auto all = std::index_sequence_for<Args...>();
       if constexpr (kInPlace) call(all);
@@ -166,29 +182,58 @@ struct Kernel<Op, Result(Args...)> {
   }
 };
 
-template <class... Ops>
-void install(Intern intern) {
+bool have_same_types(const std::vector<c10::Argument>& a, const std::vector<c10::Argument>& b) {
+  const auto is_written = [](const c10::Argument& it) { return it.alias_info() && it.alias_info()->isWrite(); };
+  return std::ranges::equal(a, b, [&](auto& a, auto& b) { return *a.real_type() == *b.real_type() && is_written(a) == is_written(b); });
+}
+
+// Gives a kernel to each candidate that has the signature of one of `Examples`.
+template <class... Examples>
+void install(c10::ArrayRef<Candidate> candidates) {
   auto* library = new torch::Library(torch::Library::IMPL, "aten", kLow, __FILE__, __LINE__);
-  const auto add = [&](const char* name, const char* overload, const void*& op, torch::CppFunction kernel) {
-    const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    checked(intern(&handle, &op));
-    library->impl(c10::toString(handle.operator_name()).c_str(), std::move(kernel));
-  };
-  (add(Ops::name, Ops::overload_name, Kernel<Ops>::op, torch::CppFunction(TORCH_FN(Kernel<Ops>::call))), ...);
+  const std::pair<OperatorHandle, torch::CppFunction (*)(Candidate)> kernels[] = {
+      {c10::Dispatcher::singleton().findSchemaOrThrow(Examples::name, Examples::overload_name), Kernel<typename Examples::schema>::of}...};
+  for (const Candidate candidate : candidates) {
+    const auto& schema = candidate.handle->schema();
+    const auto* found = std::ranges::find_if(kernels, [&](const auto& kernel) {
+      const auto& example = kernel.first.schema();
+      return have_same_types(schema.arguments(), example.arguments()) && have_same_types(schema.returns(), example.returns());
+    });
+    if (found != std::end(kernels)) library->impl(c10::toString(schema.operator_name()).c_str(), found->second(candidate));
+  }
+}
+
+bool refuse() noexcept {
+  return guarded([] { TORCH_CHECK(false, "the call is only a description"); });
 }
 
 }  // namespace
 
-// `intern` gives, for each op, the value that `handle` then gets as its first argument.
-extern "C" bool dt_install_unboxed(UnboxedHandler handle, Intern intern) noexcept {
+extern "C" {
+
+bool dt_install_unboxed(UnboxedHandler handle, const Candidate* candidates, size_t count) noexcept {
   using namespace at::_ops;
   handler = handle;
   return guarded([&] {
-    install<add_Tensor, add__Tensor, add_Scalar, add__Scalar, sub_Tensor, mul_Tensor, mul__Tensor, mul_Scalar, mul__Scalar,
-            div_Tensor, div__Tensor, div_Scalar, addcmul_, addcdiv_, neg, at::_ops::sqrt, rsqrt, pow_Tensor_Scalar,
-            at::_ops::exp, at::_ops::tanh, sigmoid, relu, threshold_backward, silu, silu_backward, gelu, gelu_backward,
-            copy_, at::_ops::clone, _to_copy, zero_, mm, addmm, bmm, sum_dim_IntList, mean_dim, _softmax,
-            _softmax_backward_data, cumsum, max_dim, min_dim, native_layer_norm, native_layer_norm_backward, view,
-            _unsafe_view, expand, t, transpose_int, permute, slice_Tensor, select_int, detach>(intern);
+    install<neg, mul_Tensor, mul_Scalar, add_Tensor, add_Scalar, where_self, at::_ops::clamp, gelu, gelu_backward, at::_ops::clone,
+            _to_copy, zero_, mul__Tensor, mul__Scalar, add__Tensor, add__Scalar, addcmul_, copy_, addmm, sum_dim_IntList, _softmax,
+            _softmax_backward_data, cumsum, max_dim, native_layer_norm, native_layer_norm_backward, view, expand, unsqueeze,
+            transpose_int, permute, slice_Tensor, select_int>({candidates, count});
   });
 }
+
+// Shows `look` the description of a call of `op` on two tensors. Such a call cannot be run or boxed.
+bool dt_describe(UnboxedHandler look, const void* op, const Tensor* a, const Tensor* b) noexcept {
+  return guarded([&] {
+    UnboxedCall call;
+    call.run = [](const void*, const Substitute*, IValue*) noexcept { return refuse(); };
+    call.box = [](const void*, IValue*) noexcept { return refuse(); };
+    for (const Tensor* tensor : {a, b}) {
+      write(call, *tensor);
+      ++call.position;
+    }
+    checked(look(op, &call, nullptr));
+  });
+}
+
+}  // extern "C"

@@ -20,27 +20,42 @@ using torch::autograd::ViewInfo;
 
 namespace {
 
-// Null unless autograd would redo the tensor op by op.
-ViewInfo* replay_of(const Tensor& tensor) {
-  const auto* meta = torch::autograd::impl::get_view_autograd_meta(tensor);
-  const bool replays = meta && meta->has_bw_view() && meta->get_backward_view().has_view_fn();
-  return replays ? const_cast<ViewInfo*>(&meta->get_backward_view()) : nullptr;
+// Null unless autograd takes the tensor for a view.
+ViewInfo* view_info_of(const Tensor& tensor) {
+  const auto* meta = tensor.defined() ? torch::autograd::impl::get_view_autograd_meta(tensor) : nullptr;
+  return meta && meta->has_bw_view() ? const_cast<ViewInfo*>(&meta->get_backward_view()) : nullptr;
 }
 
+// Null unless autograd would redo the tensor op by op.
+ViewInfo* replay_of(const Tensor& tensor) {
+  auto* info = view_info_of(tensor);
+  return info && info->has_view_fn() ? info : nullptr;
+}
+
+// The reverse function, from a view to its base, serves only Python's tracers, and would keep every view in between alive.
+Tensor not_reversed(const Tensor&) { TORCH_CHECK(false, "a view of a DTensor cannot be reversed"); }
+
 // The first op of a replay. It restores the base's old sizes and strides, which an in-place reshape such as t_ may have changed.
+template <class View>
 struct FromBase final : ViewFunc {
-  FromBase(std::unique_ptr<ViewFunc> view, at::IntArrayRef sizes, at::IntArrayRef strides) : view(std::move(view)), sizes(sizes), strides(strides) {}
+  FromBase(View view, at::IntArrayRef sizes, at::IntArrayRef strides) : view(std::move(view)), sizes(sizes), strides(strides) {}
 
   Tensor operator()(const Tensor& base) const override {
-    return (*view)(base.sizes().equals(sizes) && base.strides().equals(strides) ? base : base.as_strided(sizes, strides));
+    return view(base.sizes().equals(sizes) && base.strides().equals(strides) ? base : base.as_strided(sizes, strides));
   }
   std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<c10::SymInt>>, std::optional<std::vector<Tensor>>) const override {
-    return std::make_unique<FromBase>(view->clone_and_set(), sizes, strides);
+    return std::make_unique<FromBase>(view, sizes, strides);
   }
 
-  std::unique_ptr<ViewFunc> view;
+  View view;
   at::DimVector sizes, strides;
 };
+
+template <class View>
+void replay_from_base(ViewInfo& info, View view) {
+  info.view_fn_ = std::make_unique<FromBase<View>>(std::move(view), info.base_.sizes(), info.base_.strides());
+  info.rev_view_fn_ = not_reversed;
+}
 
 // The ops that lead from a base to a view. A view of that view shares them, where libtorch would copy them all.
 struct Shared final : ViewFunc {
@@ -74,14 +89,13 @@ Tensor replayed(const Tensor& self, Make make) {
     const bool before = state.get_view_replay_enabled();
   } guard;
   Tensor view = make();
-  auto* replay = view.defined() ? replay_of(view) : nullptr;
+  auto* replay = replay_of(view);
   if (!replay) return view;
   if (replay->base_.is_same(self)) {
-    replay->view_fn_ = std::make_unique<FromBase>(std::move(replay->view_fn_), self.sizes(), self.strides());
+    replay_from_base(*replay, [view = std::shared_ptr<const ViewFunc>(std::move(replay->view_fn_))](const Tensor& base) { return (*view)(base); });
   } else if (const size_t depth = depth_of(self) + 1; depth <= Shared::kDeepest) {
     replay->view_fn_ = std::make_unique<Shared>(std::move(replay->view_fn_), depth);
-    // The reverse function, from a view to its base, serves only Python's tracers, and would keep every view in between alive.
-    replay->rev_view_fn_ = [](const Tensor&) -> Tensor { TORCH_CHECK(false, "a view of a DTensor cannot be reversed"); };
+    replay->rev_view_fn_ = not_reversed;
   } else {
     replay->view_fn_ = nullptr;
     replay->rev_view_fn_ = nullptr;
@@ -98,13 +112,27 @@ void boxed(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* sta
   });
 }
 
+// An argument that outlives its call.
+template <class T>
+T owned(T argument) { return argument; }
+
+template <class T>
+c10::SmallVector<T, 5> owned(c10::ArrayRef<T> list) { return {list.begin(), list.end()}; }
+
 template <class Op, class Signature = typename Op::schema>
 struct Unboxed;
 
 template <class Op, class... Rest>
 struct Unboxed<Op, Tensor(const Tensor&, Rest...)> {
   static Tensor call(DispatchKeySet keys, const Tensor& self, Rest... rest) {
-    return replayed(self, [&] { return Op::redispatch(keys & kBelowHigh, self, rest...); });
+    const auto make = [&] { return Op::redispatch(keys & kBelowHigh, self, rest...); };
+    if (view_info_of(self)) return replayed(self, make);
+    // A base's own view is the commonest. libtorch's record of it would take five allocations, and this takes one.
+    Tensor view = make();
+    if (auto* info = view_info_of(view)) {
+      replay_from_base(*info, [... arguments = owned(rest)](const Tensor& base) { return Op::call(base, arguments...); });
+    }
+    return view;
   }
 };
 
