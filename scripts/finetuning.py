@@ -1,7 +1,7 @@
 """Times a fine-tuning step of SmolLM2-135M in the example and in transformers.
 
 A machine's speed can drift by a factor of two within a minute. So the jobs that are compared take turns, step by step,
-and each is stopped while another runs. The jobs of one group need about 20 GB of memory together.
+and each is stopped while another runs. The jobs that take turns need about 20 GB of memory together.
 """
 
 import json
@@ -35,10 +35,12 @@ def ours(example: Path, precision: str, mode: str, sizes: Sequence[str] = SIZES)
 
 
 def theirs(precision: str, mode: str, sizes: Sequence[str] = SIZES) -> Command:
+    """`mode` is one of the script's, or such a mode followed by `_compiled`."""
     python, env = environment.peer("transformers")
+    how = [mode.removesuffix("_compiled"), "--compile"] if mode.endswith("_compiled") else [mode]
     variables = [f"{name}={value}" for name, value in env.items()]
     script = environment.ROOT / "scripts/finetune_peer.py"
-    return ["env", *variables, python, script, mode, *MODEL, *sizes, "--precision", precision]
+    return ["env", *variables, python, script, *how, *MODEL, *sizes, "--precision", precision]
 
 
 def send(processes: Sequence[subprocess.Popen[bytes]], number: signal.Signals) -> None:

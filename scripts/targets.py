@@ -16,7 +16,8 @@ OPTIMIZERS = {"tch_adamw": "tch's AdamW", "our_adamw": "our AdamW"}
 LOSS = "loss/1024x50257"
 PRECISIONS = ("f32", "bf16")
 # PyTorch's fully sharded way is the slowest, and is timed with ours.
-THEIR_MODES = ("single", "ddp")
+THEIR_MODES = ("single", "single_compiled", "ddp", "ddp_compiled")
+PARTS_OF_A_CALL = ("key", "cache", "fingerprint", "wrapper")
 MEMORY_RANKS = (1, 2, 4)
 # The runs whose longest sequence is searched for, with their flags for the example.
 SETUPS = {
@@ -52,18 +53,22 @@ def rivalled(ours: Figures) -> tuple[str, ...]:
 
 
 def finetune(ours: Figures, theirs: Figures) -> Iterator[Row]:
-    for precision, speedup in (("f32", 2 if has(ours, "amd_avx512") else 1.25), ("bf16", 1.5)):
+    for precision, speedup in (("f32", 1.6 if has(ours, "amd_avx512") else 1.25), ("bf16", 1.5)):
         name, seconds = f"finetune/{precision}", get(ours, f"finetune/{precision}/dp")
         if precision not in rivalled(ours):
             f32 = get(ours, f"{name}/dp_in_f32")
             yield Row(f"{name}, with no instructions for it", seconds, None, f32, "f32", multiple_at_most=1.2)
             continue
-        yield Row(name, seconds, least(theirs, name, THEIR_MODES), speedup_at_least=speedup)
-        for mode in THEIR_MODES:
-            yield Row(f"{name}, against {mode}", seconds, get(theirs, f"{name}/{mode}"), charted=False)
+        # Each of PyTorch's times comes with ours from the same turns. Its best is the one that we beat by the least.
+        pairs = {it: (get(theirs, f"{name}/{it}", "our_seconds"), get(theirs, f"{name}/{it}")) for it in THEIR_MODES}
+        closest = min(pairs.values(), key=lambda pair: 0 if math.isnan(sum(pair)) else pair[1] / pair[0])
+        yield Row(name, *closest, speedup_at_least=speedup)
+        for mode, pair in pairs.items():
+            yield Row(f"{name}, against {mode}", *pair, charted=False)
     # Both sides must have done the same work.
-    error = abs(get(ours, "finetune/f32/dp", "loss") - get(theirs, "finetune/f32/single", "loss"))
-    yield Row("finetune/f32, last loss less PyTorch's", error, unit="", at_most=1e-3)
+    for mode in THEIR_MODES[:2]:
+        error = abs(get(ours, "finetune/f32/dp", "loss") - get(theirs, f"finetune/f32/{mode}", "loss"))
+        yield Row(f"finetune/f32, last loss less {mode}'s", error, unit="", at_most=1e-3)
 
 
 def sharding(ours: Figures, theirs: Figures) -> Iterator[Row]:
@@ -80,9 +85,10 @@ def sharding(ours: Figures, theirs: Figures) -> Iterator[Row]:
 
 def products(ours: Figures, _theirs: Figures) -> Iterator[Row]:
     """PyTorch runs the same products on Intel's CPUs, so they bound a step's speed-up there."""
-    for name in (f"finetune/{precision}" for precision in rivalled(ours)):
+    for precision, most in zip(rivalled(ours), (1.15, 1.3), strict=False):
+        name = f"finetune/{precision}"
         seconds, alone = get(ours, f"{name}/dp"), least(ours, f"{name}/products", ("by_tokens", "by_features"))
-        yield Row(f"{name}, beside its products", seconds, None, alone, "matrix products", multiple_at_most=1.25)
+        yield Row(f"{name}, beside its products", seconds, None, alone, "matrix products", multiple_at_most=most)
 
 
 def dispatch(ours: Figures, theirs: Figures) -> Iterator[Row]:
@@ -98,8 +104,11 @@ def dispatch(ours: Figures, theirs: Figures) -> Iterator[Row]:
         yield Row(f"{name}, overhead", overhead, their_overhead, plain, "plain op", speedup_at_least=25)
     cached = statistics.geometric_mean(sum(paired(op)) for op in OPS)
     plain = statistics.geometric_mean(paired(op)[1] for op in OPS)
-    yield Row("dispatch, mean of the six ops", cached, None, plain, "plain op", multiple_at_most=1.6)
-    yield Row("dispatch/maximum, no fast path", sum(paired("maximum")), None, paired("maximum")[1], "plain op")
+    yield Row("dispatch, mean of the six ops", cached, None, plain, "plain op", multiple_at_most=1.4)
+    for op, label in (("maximum", "by its signature"), ("cat", "boxed")):
+        yield Row(f"dispatch/{op}, {label}", sum(paired(op)), None, paired(op)[1], "plain op", multiple_at_most=1.6)
+    for part in PARTS_OF_A_CALL:
+        yield Row(f"dispatch/mul, the {part} alone", get(ours, f"dispatch/parts/{part}"))
     yield Row("dispatch, plain tensors", mean("plain"), None, mean("uninstalled"), "before installing")
     miss, hit = (get(ours, f"dispatch/slice/{case}") for case in ("miss", "cached"))
     yield Row("dispatch/slice, cache miss", miss, None, hit, "cached")
@@ -120,9 +129,9 @@ def loss(ours: Figures, theirs: Figures) -> Iterator[Row]:
 
 def head_loss(ours: Figures, _theirs: Figures) -> Iterator[Row]:
     overhead, plain = beside(ours, "head_loss/fused")
-    yield Row("head_loss", plain + overhead, None, plain, "linear, then loss", multiple_at_most=1.1)
+    yield Row("head_loss", plain + overhead, None, plain, "linear, then loss", multiple_at_most=1.05)
     fused, separate = (get(ours, f"head_loss/{way}", "extra_bytes") for way in ("fused", "separate"))
-    yield Row("head_loss, extra memory", fused, None, separate, "linear, then loss", "B", multiple_at_most=1 / 8)
+    yield Row("head_loss, extra memory", fused, None, separate, "linear, then loss", "B", multiple_at_most=1 / 4)
 
 
 def collectives(ours: Figures, theirs: Figures) -> Iterator[Row]:

@@ -96,7 +96,8 @@ def fine_tune(example: Path, our_modes: tuple[str, ...], their_modes: tuple[str,
         jobs |= {f"PyTorch's {mode}": [finetuning.theirs(precision, mode)] for mode in their_modes}
         figures = finetuning.in_turns(jobs)
         ours |= {f"finetune/{precision}/{mode}": figures[mode] for mode in our_modes}
-        theirs |= {f"finetune/{precision}/{mode}": figures[f"PyTorch's {mode}"] for mode in their_modes}
+        beside = {"our_seconds": figures["dp"]["seconds"]}
+        theirs |= {f"finetune/{precision}/{mode}": figures[f"PyTorch's {mode}"] | beside for mode in their_modes}
     return ours, theirs
 
 
@@ -178,7 +179,9 @@ def both_sides(group: str, programs: dict[str, Path], settings: Settings) -> tup
     """Our figures and PyTorch's."""
     print(f"Measuring {group}", file=sys.stderr)
     if group == "finetune":
-        ours, theirs = fine_tune(programs["finetune"], ("dp",), targets.THEIR_MODES)
+        # All of PyTorch's jobs would not fit into memory at once, so ours takes turns with two at a time.
+        ours, theirs = fine_tune(programs["finetune"], ("dp",), targets.THEIR_MODES[:2])
+        theirs |= fine_tune(programs["finetune"], ("dp",), targets.THEIR_MODES[2:])[1]
         ours |= unaided_bf16(programs["finetune"])
     elif group == "sharding":
         ours, theirs = fine_tune(programs["finetune"], ("tp", "dp", "fsdp"), ("fsdp",))

@@ -15,10 +15,12 @@ import targets
 import workloads
 
 LOSS = targets.LOSS
+MODES = (*targets.THEIR_MODES, "fsdp")
 SECONDS = {
     **{f"dispatch/{op}/{case}": 1e-6 for op in targets.OPS for case in ("plain", "uninstalled")},
     **{f"dispatch/{name}": 1.5e-6 for name in ("slice/cached", "add/threads")},
     "dispatch/slice/miss": 2e-5,
+    **{f"dispatch/parts/{part}": 5e-8 for part in targets.PARTS_OF_A_CALL},
     f"{LOSS}/bf16": 0.03,
     "loss/10240x50257": 0.5,
     "all_reduce/16B": 1e-6,
@@ -27,14 +29,14 @@ SECONDS = {
     **{f"step/small/{case}": 0.02 for case in (*targets.OPTIMIZERS, "plain", "products")},
     **{f"step/medium/{case}": 0.8 for case in (*targets.OPTIMIZERS, "products")},
     "step/medium/plain": 0.9,
-    **{f"finetune/f32/products/{split}": 1.7 for split in ("by_tokens", "by_features")},
+    **{f"finetune/f32/products/{split}": 1.8 for split in ("by_tokens", "by_features")},
     **{f"finetune/bf16/products/{split}": 0.9 for split in ("by_tokens", "by_features")},
     **{f"finetune/bf16/{mode}": 1.0 for mode in ("tp", "dp", "fsdp")},
 }
 OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{
-        f"dispatch/{op}/cached": {"seconds": 1.5e-6, "plain_seconds": 1e-6, "overhead_seconds": 0.5e-6}
-        for op in (*targets.OPS, "maximum")
+        f"dispatch/{op}/cached": {"seconds": 1.25e-6, "plain_seconds": 1e-6, "overhead_seconds": 0.25e-6}
+        for op in (*targets.OPS, "maximum", "cat")
     },
     "cpu": {"amd_avx512": False, "bf16": True},
     **{f"finetune/f32/{mode}": {"seconds": 2.0, "loss": 3.0} for mode in ("tp", "dp", "fsdp")},
@@ -63,8 +65,8 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{f"leak/{name}": {"bytes": 1e8, "growth": 0} for name in targets.OPTIMIZERS},
 }
 THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in targets.OPS} | {
-    **{f"finetune/f32/{mode}": {"seconds": 3.0, "loss": 3.0} for mode in (*targets.THEIR_MODES, "fsdp")},
-    **{f"finetune/bf16/{mode}": {"seconds": 2.0} for mode in (*targets.THEIR_MODES, "fsdp")},
+    **{f"finetune/f32/{mode}": {"seconds": 3.0, "our_seconds": 2.0, "loss": 3.0} for mode in MODES},
+    **{f"finetune/bf16/{mode}": {"seconds": 2.0, "our_seconds": 1.0} for mode in MODES},
     LOSS: {"seconds": 0.24, "extra_shards": 4.0},
     "all_reduce/16B": {"seconds": 1e-3},
     "all_reduce/256KiB": {"seconds": 2e-3},
@@ -112,9 +114,10 @@ class Targets(unittest.TestCase):
             ("finetune/f32/fsdp", "seconds", 2.11, "finetune/f32, fully sharded"),
             ("finetune/f32/tp", "loss", 3.01, "finetune/f32, last loss of tp less dp's"),
             ("finetune/f32/fsdp", "loss", 3.01, "finetune/f32, last loss of fsdp less dp's"),
-            ("finetune/bf16/products/by_tokens", "seconds", 0.79, "finetune/bf16, beside its products"),
+            ("finetune/bf16/products/by_tokens", "seconds", 0.76, "finetune/bf16, beside its products"),
             ("step/small/our_adamw", "seconds", 0.023, "step/small, our AdamW"),
             ("dispatch/mm/cached", "overhead_seconds", 0.81e-6, "dispatch/mm, overhead"),
+            ("dispatch/maximum/cached", "overhead_seconds", 0.61e-6, "dispatch/maximum, by its signature"),
             (LOSS, "seconds", 0.049, LOSS),
             (LOSS, "collectives", 2, f"{LOSS}, collectives"),
             (LOSS, "extra_shards", 1.11, f"{LOSS}, extra memory"),
@@ -124,8 +127,8 @@ class Targets(unittest.TestCase):
             ("all_reduce/16MiB", "seconds", 5.1e-3, "all_reduce/16MiB"),
             ("step/small/tch_adamw", "seconds", 0.031, "step/small, tch's AdamW"),
             ("step/medium/our_adamw", "seconds", 0.91, "step/medium, our AdamW"),
-            ("head_loss/fused", "overhead_seconds", 0.11, "head_loss"),
-            ("head_loss/fused", "extra_bytes", 1.26e8, "head_loss, extra memory"),
+            ("head_loss/fused", "overhead_seconds", 0.06, "head_loss"),
+            ("head_loss/fused", "extra_bytes", 2.51e8, "head_loss, extra memory"),
             ("pipeline/step", "overhead_seconds", 0.51, "pipeline"),
             ("pipeline/8", "extra_bytes", 2.21e8, "pipeline, extra memory of 8 micro-batches"),
             ("experts/pass", "overhead_seconds", -0.74, "experts on 2 ranks"),
@@ -147,12 +150,14 @@ class Targets(unittest.TestCase):
                 self.assertEqual(results.misses(rows(changed(name, quantity, value))), [missed])
 
     def test_fine_tuning_must_beat_pytorchs_fastest_way(self):
-        theirs = THEIRS | {"finetune/bf16/ddp": {"seconds": 1.49}}
-        self.assertEqual(results.misses(rows(OURS, theirs)), ["finetune/bf16"])
+        # The machine was slow in the second case, for both sides.
+        for mode, seconds, our_seconds in (("single_compiled", 1.49, 1.0), ("ddp", 2.98, 2.0)):
+            theirs = THEIRS | {f"finetune/bf16/{mode}": {"seconds": seconds, "our_seconds": our_seconds}}
+            self.assertEqual(results.misses(rows(OURS, theirs)), ["finetune/bf16"])
 
     def test_fine_tuning_must_get_pytorchs_loss(self):
-        theirs = THEIRS | {"finetune/f32/single": {"seconds": 3.0, "loss": 3.01}}
-        self.assertEqual(results.misses(rows(OURS, theirs)), ["finetune/f32, last loss less PyTorch's"])
+        theirs = THEIRS | {"finetune/f32/single": {"seconds": 3.0, "our_seconds": 2.0, "loss": 3.01}}
+        self.assertEqual(results.misses(rows(OURS, theirs)), ["finetune/f32, last loss less single's"])
 
     def test_targets_follow_the_cpu(self):
         missed = results.misses(rows(changed("cpu", "amd_avx512", True)))
@@ -161,12 +166,13 @@ class Targets(unittest.TestCase):
         self.assertEqual(results.misses(rows(crawling)), ["finetune/bf16, with no instructions for it"])
 
     def test_ops_that_each_beat_pytorch_can_miss_the_mean(self):
-        slow = {"plain_seconds": 1e-6, "overhead_seconds": 0.7e-6}
+        slow = {"plain_seconds": 1e-6, "overhead_seconds": 0.41e-6}
         ours = OURS | {f"dispatch/{op}/cached": slow for op in targets.OPS}
         self.assertEqual(results.misses(rows(ours)), ["dispatch, mean of the six ops"])
 
     def test_a_figure_that_was_not_measured_meets_no_target(self):
-        self.assertFalse(any(row.met for row in rows({})))
+        self.assertFalse(any(row.met for row in rows({}, {})))
+        self.assertEqual([row.name for row in rows({}) if row.met], ["finetune/f32"])
         self.assertFalse(any(row.met for row in rows(OURS, {}) if row.speedup_at_least))
         self.assertIn("missing", results.table(rows({})))
 
