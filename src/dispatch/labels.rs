@@ -90,6 +90,10 @@ impl CallLabel {
             }
             if operand.written && algebra == Algebra::Same || index == 0 && algebra == Algebra::Constant {
                 if let Some(shard) = operand.shard {
+                    // A write to a retired memory would never reach the tensor that has replaced it.
+                    if operand.written {
+                        shard.check_not_retired()?;
+                    }
                     builder.add_target(shard);
                 }
                 continue;

@@ -160,6 +160,9 @@ fn write_weights(op: &'static str, parameters: &[&Parameter], updates: &[Update]
     for (Parameter { variable, .. }, update) in parameters.iter().zip(updates) {
         if let Some((whole, part)) = Sharded::of(&variable.tensor)?.zip(Sharded::of(&update.weight)?) {
             moves.push(Redistribution::new(op, &part, &whole.layout())?.into_memory(whole.local(op)?));
+        } else if !variable.tensor.f_is_set_to(&update.weight)? {
+            // The update has called `set_data`.
+            variable.tensor.shallow_clone().f_copy_(&update.weight)?;
         }
     }
     redistribute_all(&mut moves)?;

@@ -47,19 +47,25 @@ pub(crate) fn redistribute_gradients(op: &'static str, gradients: &[(&Tensor, Op
 pub(crate) struct OldGradient {
     memory: Weak<Memory>,
     writes: u64,
+    /// The views of the memories that the gradient had left before.
+    earlier: Vec<Arc<dyn OldAliases>>,
 }
 
 const REMEDY: &str = "call grad() again, or take a copy()";
 
 impl OldGradient {
     pub(crate) fn of(memory: &Arc<Memory>) -> Self {
-        Self { memory: Arc::downgrade(memory), writes: memory.writes() }
+        Self { memory: Arc::downgrade(memory), writes: memory.writes(), earlier: memory.old_aliases() }
     }
 
     /// Makes it an error to read the old views or the `new` gradient once the other side has been written.
-    pub(crate) fn guard(self, new: &Tensor) -> Result<()> {
+    pub(crate) fn guard(mut self, new: &Tensor) -> Result<()> {
+        let new = required(new, "grad")?;
+        for aliases in self.earlier.drain(..) {
+            new.shard.memory.add_old_aliases(aliases);
+        }
         if self.memory.strong_count() > 0 {
-            required(new, "grad")?.shard.memory.add_old_aliases(Arc::new(self));
+            new.shard.memory.add_old_aliases(Arc::new(self));
         }
         Ok(())
     }

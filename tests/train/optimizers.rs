@@ -7,7 +7,7 @@ use tch_dtensor::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use tch_dtensor::Placement::{Blocks, Replicate, Shard};
 use tch_dtensor::checkpoint::{load, save};
 use tch_dtensor::optim::{AdamW, Muon, MuonConfig, Optimizer, Sgd, State, Update};
-use tch_dtensor::{DTensor, Mesh, Plan, simulate, trace, variables};
+use tch_dtensor::{DTensor, Mesh, Plan, keep_gathered, simulate, trace, variables};
 use tempfile::tempdir;
 
 use crate::checkpoints::{filled, flat, lay_out};
@@ -272,6 +272,68 @@ fn a_handle_of_a_gradient_follows_the_step_and_a_view_that_misses_its_clipping_i
     };
     job(1e9)?;
     assert_names(job(1.0), &["view of a gradient", "grad() again"]);
+    Ok(())
+}
+
+#[test]
+fn a_write_to_an_old_view_of_a_gradient_is_never_lost() {
+    // The gradient is scattered along `tp` when the scope ends, and along `dp` in the step.
+    let job = |sizes: [usize; 2], write: fn(&mut Tensor)| {
+        simulate(sizes[0] * sizes[1], move |world| {
+            let (mut vs, mesh) = (VarStore::new(device()), mesh(&world, sizes)?);
+            let weight = vs.root().var_copy("w", &values("w", &[4, 4]));
+            Plan::new("tp").fully_shard("w").apply(&mut vs, &mesh)?;
+            let batch = mesh.shard_batch(&mesh.shard_batch(&values("batch", &[8, 4]), "dp")?, "tp")?;
+            let mut view = keep_gathered(|| {
+                batch.matmul(&weight).sin().sum(None).backward();
+                weight.grad().tr()
+            });
+            named("Sgd", &vs)?.clip_grad_norm(1e-3)?;
+            write(&mut view);
+            Ok(())
+        })
+    };
+    for sizes in [[2, 1], [1, 2], [2, 2]] {
+        assert_names(job(sizes, |view| drop(view.zero_())), &["view of a gradient"]);
+        assert_names(job(sizes, |view| view.copy_(&Tensor::from(1.0))), &["view of a gradient"]);
+    }
+}
+
+struct Halving(State);
+
+impl Optimizer for Halving {
+    fn state(&self) -> &State {
+        &self.0
+    }
+
+    fn state_mut(&mut self) -> &mut State {
+        &mut self.0
+    }
+
+    fn buffers(&self, _: &str, _: &Tensor) -> &[&str] {
+        &[]
+    }
+
+    fn update(&self, update: &mut Update) -> tch_dtensor::Result<()> {
+        Ok(update.weight.f_set_data(&(&update.weight * 0.5))?)
+    }
+}
+
+#[test]
+fn an_update_may_replace_the_weights_data() -> Result<()> {
+    let expected = Vec::from_iter(flat(&filled()).into_iter().map(|it| it / 2.0));
+    let halved = |vs: &VarStore, mesh: Option<&Mesh>| {
+        train(&mut Halving(State::new("Halving", vs, 0.1, 0.0)?), vs, mesh, 1).map(|()| flat(vs))
+    };
+    assert_close(&halved(&filled(), None)?, &expected);
+    for layout in LAYOUTS {
+        simulate(ranks(layout), |world| {
+            let mut vs = filled();
+            let mesh = lay_out(&mut vs, &world, layout)?;
+            assert_close(&halved(&vs, Some(&mesh))?, &expected);
+            Ok(())
+        })?;
+    }
     Ok(())
 }
 
