@@ -22,6 +22,8 @@ pub(super) struct Cpu {
     pub onednn: OneDnn,
     /// Whether large products that oneDNN does not get go to the crate's own kernel.
     pub own_gemm: bool,
+    /// Whether attention does.
+    pub own_attention: bool,
     /// Whether oneDNN uses AVX-512 or better. oneDNN's variable `ONEDNN_MAX_CPU_ISA` can forbid that on a CPU that has
     /// it.
     pub wide_vectors: bool,
@@ -30,7 +32,7 @@ pub(super) struct Cpu {
     /// Whether an LSTM may stay in bf16. `TCH_DTENSOR_CPU` cannot turn this on, because oneDNN refuses a bf16 LSTM on a
     /// CPU without the instructions.
     pub has_bf16_lstm: bool,
-    /// The instruction set of the loss's kernels.
+    /// The instruction set of the kernels for the loss and for attention.
     pub simd: Arch,
     /// The error message, if an environment variable has a bad value.
     bad_variable: Option<String>,
@@ -51,6 +53,7 @@ impl Cpu {
             is_amd: cpu_is_amd(),
             onednn: OneDnn::None,
             own_gemm: false,
+            own_attention: false,
             wide_vectors,
             has_bf16: wide_vectors && bf16,
             has_f16: says("mkldnn::_is_mkldnn_fp16_supported"),
@@ -74,7 +77,8 @@ impl Cpu {
             "1" => cpu.onednn = OneDnn::All,
             other => cpu.refuse("TCH_DTENSOR_ONEDNN", other, "0 or 1"),
         }
-        cpu.own_gemm = cpu.is_amd && !matches!(cpu.simd, Arch::Scalar) && gemm::is_available();
+        cpu.own_attention = cpu.is_amd && !matches!(cpu.simd, Arch::Scalar) && !cfg!(unoptimized);
+        cpu.own_gemm = cpu.own_attention && gemm::is_available();
         cpu
     }
 

@@ -112,7 +112,7 @@ pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Opt
 }
 
 /// The dtype of the operands, if all have the same dtype and are strided CPU tensors.
-fn common_kind(operands: &[Tensor]) -> Option<Kind> {
+pub(super) fn common_kind(operands: &[Tensor]) -> Option<Kind> {
     let kind = operands.first()?.f_kind().ok()?;
     operands
         .iter()
@@ -123,13 +123,6 @@ fn common_kind(operands: &[Tensor]) -> Option<Kind> {
 /// Computes in f32 if the CPU has no instructions for the operands' dtype, and rounds the results once.
 pub(super) fn in_f32(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     by_way_of_f32(op, arguments, |kind| lacks_instructions(kind, Device::Cpu))
-}
-
-/// As [`in_f32`], and always for local tensors on AMD's CPUs. Attention multiplies small blocks. On those CPUs MKL
-/// emulates such products in bf16 and f16, and oneDNN takes longer to set one up than to compute it.
-pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let is_slow = |kind| lacks_instructions(kind, Device::Cpu) || is_narrow(kind) && CPU.is_amd && on_local_tensors();
-    by_way_of_f32(op, arguments, is_slow)
 }
 
 /// As [`in_f32`], and always for f16. Autocast casts an LSTM's operands down on any CPU, and oneDNN may have no f16

@@ -58,6 +58,7 @@ mod recurrent;
 mod reductions;
 mod scan;
 mod selection;
+mod simd;
 mod site;
 mod sizes;
 mod softmax;

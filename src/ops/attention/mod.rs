@@ -4,6 +4,8 @@
 //! rules allow cuts of the batch, and cuts of the heads that keep each group on one rank. Any other call is
 //! redistributed to that form above autograd, or else runs on local tensors.
 
+mod blocks;
+mod cpu;
 mod dropout;
 mod heads;
 mod operands;
@@ -13,7 +15,6 @@ use tch::Tensor;
 
 use self::operands::{Attention, MASK};
 use super::entry::{Quirks, Table, elements, one};
-use super::faster;
 use super::site::accumulator;
 use crate::ffi::devices::{autocast_operand, without_autocast};
 use crate::ffi::{Op, Value, Values, values};
@@ -35,7 +36,7 @@ pub(super) fn register(table: &mut Table) {
     table
         .ops("_scaled_dot_product_flash_attention_for_cpu")
         .rule(forward)
-        .faster(faster::attention)
+        .faster(cpu::attention)
         .fake(fake_results)
         .multiplications(|shapes| 2.0 * product(shapes[0], shapes[1]));
     table
@@ -46,7 +47,7 @@ pub(super) fn register(table: &mut Table) {
     table
         .ops("_scaled_dot_product_flash_attention_for_cpu_backward")
         .rule(backward("b h ~, b h ~, b h ~, b h ~, b h ~, b h ~, b h _ _ -> b h ~"))
-        .faster(faster::attention)
+        .faster(cpu::attention)
         .fake(|_, arguments| Ok(Some(values(like_each(&arguments[1..4])?))))
         .multiplications(|shapes| 5.0 * product(shapes[1], shapes[2]));
     table

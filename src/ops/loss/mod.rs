@@ -17,7 +17,6 @@ mod nll;
 mod pointwise;
 mod row_losses;
 mod rows;
-mod simd;
 mod targets;
 
 pub(super) use entries::{fuse_log_softmax_backward, override_by_registry, postpone_log_softmax, register};

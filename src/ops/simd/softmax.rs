@@ -1,4 +1,4 @@
-//! The loss's inner loops, written once for every instruction set and for both float widths.
+//! The inner loops of a softmax, written once for every instruction set and for both float widths.
 //!
 //! Everything here is `inline(always)`: code gets an instruction set only by being inlined into pulp's dispatch.
 
@@ -8,7 +8,7 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use pulp::Simd;
 
 /// A float that sums are kept in, with the vector operations that the loops need.
-pub(super) trait Real: Pod + PartialOrd + Into<f64> + Send + Sync {
+pub(in crate::ops) trait Real: Pod + PartialOrd + Into<f64> + Send + Sync {
     type Vector<S: Simd>: Pod;
 
     const ZERO: Self;
@@ -199,19 +199,19 @@ fn padded<R: Real, S: Simd>(simd: S, values: &[R], padding: R) -> [Bundle<R, S>;
 }
 
 /// The statistics of one pass over some logits `x`, relative to a reference maximum `m`.
-pub(super) struct Scan<R> {
+pub(in crate::ops) struct Scan<R> {
     /// `max(m, x)`. If this is above `m`, the sums are meaningless.
-    pub(super) max: R,
+    pub(in crate::ops) max: R,
     /// `sum(exp(x - m))`.
-    pub(super) sum: f64,
+    pub(in crate::ops) sum: f64,
     /// `sum(q * (m - x))`.
-    pub(super) gap: f64,
+    pub(in crate::ops) gap: f64,
 }
 
 impl<R: Real> Scan<R> {
     /// `q` is as long as `x`, or empty for zeros.
     #[inline(always)]
-    pub(super) fn of<S: Simd>(simd: S, x: &[R], q: &[R], reference: R) -> Self {
+    pub(in crate::ops) fn of<S: Simd>(simd: S, x: &[R], q: &[R], reference: R) -> Self {
         // pulp's vectors are aligned as their elements are, so the casts hold anywhere.
         let (head, tail) = x.split_at(whole::<R, S>(x.len()));
         let (m, zero) = (R::splat(simd, reference), R::splat(simd, R::ZERO));
@@ -249,16 +249,16 @@ fn add_up<R: Real, S: Simd>(simd: S, [a, b, c, d]: Bundle<R, S>) -> R::Vector<S>
 
 /// A row's gradient is `scale * exp(x - max) - upstream * q`.
 #[derive(Clone, Copy)]
-pub(super) struct RowGradient {
-    pub(super) max: f64,
-    pub(super) scale: f64,
-    pub(super) upstream: f64,
+pub(in crate::ops) struct RowGradient {
+    pub(in crate::ops) max: f64,
+    pub(in crate::ops) scale: f64,
+    pub(in crate::ops) upstream: f64,
 }
 
 impl RowGradient {
     /// `q` is as long as `x`, or empty for zeros.
     #[inline(always)]
-    pub(super) fn write<R: Real, S: Simd>(self, simd: S, x: &[R], q: &[R], out: &mut [R]) {
+    pub(in crate::ops) fn write<R: Real, S: Simd>(self, simd: S, x: &[R], q: &[R], out: &mut [R]) {
         let (head, tail) = x.split_at(whole::<R, S>(x.len()));
         let (q_head, q_tail) = q.split_at(head.len().min(q.len()));
         let (out_head, out_tail) = out.split_at_mut(head.len());
