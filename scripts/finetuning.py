@@ -75,10 +75,10 @@ def in_turns(jobs: Mapping[str, Job], steps: int = STEPS) -> results.Figures:
     return {name: {"seconds": statistics.median(seconds[name][1:]), "loss": losses[name]} for name in jobs}
 
 
-def on_slow_link(example: Command, megabits: int) -> results.Figures:
-    """Times an FSDP job on two hosts of one rank each, with and without overlap, and on shared memory.
+def on_slow_link(name: str, example: Command, megabits: int) -> results.Figures:
+    """Times a job on two hosts of one rank each, with and without overlap, and on shared memory.
 
-    Overlap is the prefetch of FSDP units and the reduction of their gradients during computation. The hosts are network
+    Overlap is the prefetch of FSDP units and the reduction of gradients during computation. The hosts are network
     namespaces, so the two cores that train also run the network.
     """
     with namespaces.hosts(megabits) as hosts:
@@ -88,7 +88,7 @@ def on_slow_link(example: Command, megabits: int) -> results.Figures:
             return [[*host, *namespaces.as_rank(rank, 2, port), switch, *example] for rank, host in enumerate(hosts)]
 
         # The first job also downloads the model, which the hosts could not.
-        figures = in_turns({"overlap/shared_memory": [example], "overlap/off": job(0), "overlap/on": job(1)})
-    if figures["overlap/on"]["loss"] != figures["overlap/off"]["loss"]:
+        figures = in_turns({f"{name}/shared_memory": [example], f"{name}/off": job(0), f"{name}/on": job(1)})
+    if figures[f"{name}/on"]["loss"] != figures[f"{name}/off"]["loss"]:
         sys.exit(f"error: overlap changed the last loss: {figures}")
     return figures

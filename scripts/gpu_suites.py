@@ -36,7 +36,8 @@ class Suite:
 
 SUITES = (
     Suite("attention, random values, autocast", "gpu", ("--skip=journal::", "--skip=nccl::"), quick=True),
-    Suite("training and failures on NCCL", "gpu", ("nccl::",), gpus=2),
+    Suite("training and failures on NCCL", "gpu", ("nccl::", "--skip=emulated::"), gpus=2),
+    Suite("faults of NCCL, and SLURM's bindings", "gpu", ("nccl::emulated::",), needs_emulator=True),
     Suite("kernels, copies and waits", "gpu", ("journal::",), needs_emulator=True, quick=True),
     Suite("collectives", "tch_dtensor", ("processes_conform_on_this_machines_devices",), quick=True),
     Suite("rules", "tch_dtensor", ("validator::",)),
@@ -71,7 +72,7 @@ def run(
 
     def outcome(suite: Suite) -> Outcome:
         if suite.needs_emulator and not emulated:
-            return Outcome(suite.name, None, "only the emulator records them")
+            return Outcome(suite.name, None, "it needs the emulator")
         if suite.gpus > gpus:
             return Outcome(suite.name, None, f"it needs {suite.gpus} GPUs")
         # The tests of `gpu` share their process's GPU as ranks 0, and NCCL's kernels must not queue behind another job's.

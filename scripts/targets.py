@@ -179,9 +179,10 @@ def experts(ours: Figures, _theirs: Figures) -> Iterator[Row]:
 
 
 def overlap(ours: Figures, _theirs: Figures) -> Iterator[Row]:
-    prefetch, without, shared = (get(ours, f"overlap/{way}") for way in ("on", "off", "shared_memory"))
-    yield Row("FSDP on a slow link", prefetch, None, without, "no overlap")
-    yield Row("FSDP on a slow link", prefetch, None, shared, "shared memory")
+    for way, title in (("dp", "data-parallel"), ("fsdp", "FSDP")):
+        overlapped, without, shared = (get(ours, f"overlap/{way}/{it}") for it in ("on", "off", "shared_memory"))
+        yield Row(f"{title} on a slow link", overlapped, None, without, "no overlap")
+        yield Row(f"{title} on a slow link", overlapped, None, shared, "shared memory")
 
 
 def memory(ours: Figures, _theirs: Figures) -> Iterator[Row]:

@@ -147,8 +147,11 @@ def our_side(group: str, programs: dict[str, Path], settings: Settings) -> Figur
             alone = criterion(programs["products"], f"^finetune/({'|'.join(rivalled())})/")
             return by_name(alone) | finetuning.in_turns(steps)
         case "overlap":
-            example = [*finetuning.ours(programs["finetune"], "f32", "fsdp"), *settings.example_flags]
-            return finetuning.on_slow_link(example, settings.megabits)
+            on_link: Figures = {}
+            for way in ("dp", "fsdp"):
+                example = [*finetuning.ours(programs["finetune"], "f32", way), *settings.example_flags]
+                on_link |= finetuning.on_slow_link(f"overlap/{way}", example, settings.megabits)
+            return on_link
         case "loss" | "head_loss":
             head = ("head_loss/fused", "head_loss/separate")
             names = {"loss": (targets.LOSS, f"{targets.LOSS}/for_logits"), "head_loss": head}[group]

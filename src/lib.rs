@@ -9,7 +9,7 @@
 //! | take a loss without holding all its logits | [`linear_cross_entropy`] |
 //! | train on long sequences | [`recompute`], [`Plan::recompute`], [`Mesh::shard`] |
 //! | put layers on different ranks | [`Plan::stages`], [`Mesh::pipeline`] |
-//! | send tokens to their experts | [`mixture_of_experts`] |
+//! | send tokens to their experts | [`mixture_of_experts`], [`mixture_of_linear_experts`] |
 //! | compute in bf16 | [`autocast`] |
 //! | find a plan, its cost or a mesh | [`Plan::auto`], [`Workload`] |
 //! | update the variables | [`optim::AdamW`], [`optim::Sgd`], [`optim::Muon`], or your own [`optim::Optimizer`] |
@@ -57,7 +57,7 @@ pub use launch::{Launcher, launch, simulate};
 pub use layout::{Placement, Reduce};
 pub use mesh::{Mesh, World};
 pub use ops::{LossOptions, linear_cross_entropy, ops_with_rules, register_rule};
-pub use parallel::experts::mixture_of_experts;
+pub use parallel::experts::{mixture_of_experts, mixture_of_linear_experts};
 pub use plan::{Estimate, Plan, Setup, Traffic, Workload};
 pub use rules::Rule;
 pub use scopes::{is_loss_parallel_active, loss_parallel, no_fallback, no_gather, registry, strict};

@@ -184,7 +184,8 @@ impl<'a> Load<'a> {
             // Free the old state first, so that a rank never holds both the old and the new one.
             optimizer.state_mut().by_variable.remove(own_name);
             if let Some(StateSource { updates, place, roles, buffers }) = state {
-                let state = VariableState::new(variable, place.as_ref(), roles.clone(), *updates)?;
+                let device = optimizer.state().device_for(variable);
+                let state = VariableState::new(variable, place.as_ref(), device, roles.clone(), *updates)?;
                 for (slices, buffer) in buffers.iter().zip(&state.buffers) {
                     slices.read_into(&variable::local(buffer)?)?;
                 }

@@ -66,7 +66,7 @@ pub(crate) trait Backend: Send + Sync {
     fn broadcast(&self, call: &CollectiveCall, t: &Tensor, root: usize) -> Result<()>;
     fn barrier(&self, call: &CollectiveCall) -> Result<()>;
     /// Sends `t` with the call's digest and some bytes of `report`. On an [`open`](Self::open) channel this does not wait for the
-    /// receiver. `t` may be written once this returns. The call's members are the channel's two ranks.
+    /// receiver. `t` may be written once this returns. The call's members are the channel's two ranks. NCCL carries only `t`.
     fn send(&self, call: &CollectiveCall, channel: Channel, report: &[u8], t: &Tensor) -> Result<()>;
     /// Fills `out` with the channel's next message, unless that belongs to another call.
     fn receive(&self, call: &CollectiveCall, channel: Channel, out: &Tensor) -> Result<Envelope>;

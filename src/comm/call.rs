@@ -7,10 +7,13 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHasher;
 use tch::Kind;
 
-use crate::divergence::Cursor;
+use crate::divergence::Mark;
 use crate::fingerprint::Fingerprint;
 use crate::trace::{CollectiveKind, Label};
 use crate::{Error, Reduce};
+
+/// The label of the crate's own control messages, which no trace shows.
+pub(super) const INTERNAL: &Label = &Label::unchecked("");
 
 /// A collective as one rank enters it.
 pub(crate) struct CollectiveCall<'a> {
@@ -23,9 +26,9 @@ pub(crate) struct CollectiveCall<'a> {
     /// The label's fingerprint, combined with the rank's count of faults. Unlike the fields above, it may differ
     /// between members without keeping the collective from running.
     pub fingerprint: Fingerprint,
-    /// What the members compare: the fingerprint's bits, with a hash of the inputs up to `inputs_end` that they have not compared yet.
-    pub words: [u64; 2],
-    pub inputs_end: Cursor,
+    /// What the members compare: the fingerprint's bits, with a hash of the inputs before `mark` that they have not compared yet.
+    pub words: Cell<[u64; 2]>,
+    pub mark: Mark,
     /// The back end sets this, on all members, if their words are not all equal.
     pub diverged: Cell<bool>,
 }
@@ -48,12 +51,56 @@ pub(crate) enum Detail<'a> {
     Coalesced(usize, u64),
     /// The name of the question on which each member gives its answer.
     Vote(&'a str),
+    /// The digest and the text of a [`QueuedCall`].
+    Queued(u64, &'a str),
+}
+
+/// A call that another thread is to compare. It borrows nothing.
+pub(super) struct QueuedCall {
+    kind: CollectiveKind,
+    members: Vec<usize>,
+    digest: u64,
+    text: String,
+    fingerprint: Fingerprint,
+    mark: Mark,
+}
+
+impl QueuedCall {
+    pub fn of(call: &CollectiveCall) -> Self {
+        let &CollectiveCall { kind, members, fingerprint, ref mark, .. } = call;
+        let (digest, text) = (call.digest(), call.to_string());
+        Self { kind, members: members.into(), digest, text, fingerprint, mark: mark.clone() }
+    }
+
+    pub fn call(&self) -> CollectiveCall<'_> {
+        CollectiveCall {
+            kind: self.kind,
+            axis: "",
+            members: &self.members,
+            dtype: None,
+            detail: Detail::Queued(self.digest, &self.text),
+            label: INTERNAL,
+            fingerprint: self.fingerprint,
+            words: self.fingerprint.bits().into(),
+            mark: self.mark.clone(),
+            diverged: false.into(),
+        }
+    }
 }
 
 impl CollectiveCall<'_> {
+    /// Has the members compare this hash too.
+    pub(super) fn add_to_data(&self, hash: u64) {
+        let [calls, data] = self.words.get();
+        self.words.set([calls, data.wrapping_add(hash)]);
+    }
+
     /// A hash that is equal on ranks that make the same call. Comparing digests spares the fast path from formatting
     /// it.
     pub fn digest(&self) -> u64 {
+        if let Detail::Queued(digest, _) = self.detail {
+            return digest;
+        }
         let mut hasher = FxHasher::default();
         (self.kind, self.axis, self.members, self.dtype, self.detail).hash(&mut hasher);
         // Hash the variable's name too. Ranks that move different variables then get an error rather than each other's
@@ -75,6 +122,9 @@ impl CollectiveCall<'_> {
 
 impl fmt::Display for CollectiveCall<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Detail::Queued(_, text) = self.detail {
+            return f.write_str(text);
+        }
         write!(f, "{}", self.kind)?;
         if let Detail::Reduce(_, op) | Detail::ReduceCounts(_, op) = self.detail {
             write!(f, "({op:?})")?;
@@ -83,7 +133,7 @@ impl fmt::Display for CollectiveCall<'_> {
             write!(f, " of {dtype:?}")?;
         }
         match self.detail {
-            Detail::None => {}
+            Detail::None | Detail::Queued(..) => {}
             Detail::Reduce(shape, _) | Detail::Shape(shape) => write!(f, "{shape:?}")?,
             Detail::From(shape, root) => write!(f, "{shape:?} from rank {root}")?,
             Detail::Counts(counts) | Detail::ReduceCounts(counts, _) => write!(f, " in parts of {counts:?}")?,

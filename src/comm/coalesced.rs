@@ -39,7 +39,7 @@ impl Group {
         let sizes = tensors.iter().map(Tensor::numel);
         let detail = Detail::Coalesced(tensors.len(), hash(Vec::from_iter(sizes.clone())));
         let call = self.call(label, AllReduce, Some(dtype), detail);
-        self.traced(&call, sizes.sum(), || {
+        self.traced(&call, backend.device(), sizes.sum(), || {
             let dtype = reducible(dtype, Reduce::Sum)?;
             let sums = tensors.iter().map(|t| dense(t, dtype, backend.device())).collect::<Result<Vec<_>>>()?;
             backend.sum_coalesced(&call, &sums)?;
@@ -130,7 +130,7 @@ impl Group {
         if is_absent {
             return Ok(Work { label: label.clone(), kind, items, forms, completion: None, event: None });
         }
-        let mut completion = self.compared(&call, || backend.clone().start(&call, &items))?;
+        let mut completion = self.compared(&call, backend.device(), || backend.clone().start(&call, &items))?;
         for item in &mut items {
             item.input = Tensor::new();
         }

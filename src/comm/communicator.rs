@@ -6,10 +6,11 @@ use std::sync::Arc;
 use tch::Device;
 
 use super::backend::{Backend, Connector, PostedFingerprint};
+use super::check_queue::CheckQueue;
 use super::group::{Group, GroupContext};
 use super::settings::Settings;
 use super::shared::{Endpoint, Shared};
-use crate::divergence::{Comparison, InputLog, Report, Verdict};
+use crate::divergence::{Comparison, InputLog, Mark, Report, Verdict};
 use crate::fingerprint::Fingerprint;
 use crate::trace::Recorder;
 use crate::{Error, Result};
@@ -27,22 +28,31 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    /// The group of these ranks, which include this rank. Making a group does not communicate.
-    pub(crate) fn group(&self, axis: &str, members: Vec<usize>, inputs: &Arc<InputLog>) -> Group {
+    /// The group of all ranks. Making a group does not communicate.
+    pub(crate) fn world_group(&self, inputs: Arc<InputLog>) -> Arc<Group> {
+        let (rank, settings, endpoint) = (self.rank, self.settings, self.endpoint.clone());
+        let checks = self.uses_nccl().then(|| Arc::new(CheckQueue::new(rank, endpoint.clone())));
+        let context = GroupContext { rank, settings, endpoint, recorder: self.recorder.clone(), inputs, checks };
+        self.group("world", (0..self.size).collect(), context, false)
+    }
+
+    /// The group of these ranks of `world`, which include this rank.
+    pub(crate) fn axis_group(&self, axis: &str, members: Vec<usize>, world: &Group) -> Arc<Group> {
+        self.group(axis, members, world.context.clone(), true)
+    }
+
+    pub(crate) fn uses_nccl(&self) -> bool {
+        self.network.is_some() && self.settings.uses_nccl() && self.size > 1
+    }
+
+    fn group(&self, axis: &str, members: Vec<usize>, context: GroupContext, compares_inputs: bool) -> Arc<Group> {
         let (network, device) = (self.network.as_ref(), self.settings.device);
         let cpu: Arc<dyn Backend> = match Shared::new(&self.endpoint, &members) {
             Some(shared) if network.is_none() || !self.settings.force_c10d => Arc::new(shared),
             _ => network.expect("ranks on other machines come with a network").backend(&members, Device::Cpu),
         };
-        let gpu = network.filter(|_| self.settings.uses_nccl()).map(|network| network.backend(&members, device));
-        let (endpoint, recorder, inputs) = (self.endpoint.clone(), self.recorder.clone(), inputs.clone());
-        Group::new(
-            axis,
-            members,
-            cpu,
-            gpu,
-            GroupContext { rank: self.rank, settings: self.settings, endpoint, recorder, inputs },
-        )
+        let gpu = network.filter(|_| self.uses_nccl()).map(|network| network.backend(&members, device));
+        Group::new(axis, members, cpu, gpu, context, compares_inputs)
     }
 
     /// Ends the job if another rank has posted different fingerprints for these variables under this topic. No rank
@@ -54,10 +64,10 @@ impl Communicator {
         action: &str,
         variables: BTreeMap<String, Fingerprint>,
         on_gpu: u64,
-        inputs: &InputLog,
+        (inputs, mark): (&InputLog, &Mark),
     ) -> Result<()> {
         let fingerprint = Report::total(&variables);
-        let mine = Report::new(self.rank, action.into(), fingerprint, inputs, None).about(variables);
+        let mine = Report::new(self.rank, action.into(), fingerprint, inputs, mark, None).about(variables);
         let report = serde_json::to_string(&mine).expect("plain data serializes");
         let words = [fingerprint.calls, fingerprint.data.wrapping_add(on_gpu)];
         let Some(first) = self.post(topic, words, report)? else { return Ok(()) };

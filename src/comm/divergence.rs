@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use parking_lot::{MappedMutexGuard, MutexGuard};
 use tch::{Device, Tensor};
 
+use super::backend::Channel;
 use super::buffers::{bytes, dense, is_exact, is_near};
 use super::call::{CollectiveCall, Detail};
 use super::group::{Group, GroupContext};
@@ -14,21 +16,18 @@ use crate::trace::{Label, Name};
 use crate::{Error, Result, ffi};
 
 impl Group {
-    /// This group as that of a mesh axis, whose members compare their inputs from now on.
-    #[must_use]
-    pub(crate) fn comparing_inputs(mut self) -> Self {
-        self.created = self.context.inputs.end(self.id);
-        if self.context.inputs.enabled && self.size() > 1 {
-            self.comparison = Some(Comparison::starting_at(self.created).into());
-        }
-        self
+    /// How far the members have compared their inputs, in collectives or on a channel. `None` if they compare none.
+    pub(super) fn comparison(&self, channel: Option<Channel>) -> Option<MappedMutexGuard<'_, Comparison>> {
+        let created = self.created.as_ref()?;
+        let new = || Comparison::starting_at(created.end());
+        Some(MutexGuard::map(self.comparisons.lock(), |all| all.entry(channel).or_insert_with(new)))
     }
 
-    /// The end of the log, and a hash of the inputs in it that the members have not compared.
-    pub(super) fn new_inputs(&self) -> (Cursor, u64) {
-        let Some(comparison) = &self.comparison else { return (Cursor::default(), 0) };
-        let end = self.context.inputs.end(self.id);
-        (end, end.total.wrapping_sub(comparison.lock().cursor.total))
+    /// Adds a hash of the inputs that the members have not compared to the call's words.
+    pub(super) fn add_new_inputs(&self, call: &CollectiveCall) {
+        if let Some(comparison) = self.comparison(None) {
+            call.add_to_data(call.mark.end().total.wrapping_sub(comparison.cursor.total));
+        }
     }
 
     /// Has the members compare this plain tensor when they next communicate. It ends the job then if theirs differ by more than
@@ -39,7 +38,7 @@ impl Group {
 
     /// Notes that `to_local()` has done a pending sum of so many elements along this axis.
     pub(crate) fn note_sum_taken(&self, elements: usize) {
-        *self.sum_taken.lock() = Some(elements).filter(|_| self.comparison.is_some());
+        *self.sum_taken.lock() = Some(elements).filter(|_| self.created.is_some());
     }
 
     /// Fails if the program is about to sum again what `to_local()` has summed, as if that had given it terms. Equal terms on all
@@ -69,12 +68,12 @@ impl Group {
 
     /// Compares the members' inputs now. The call is not traced.
     pub(crate) fn compare_inputs(&self, op: &'static str) -> Result<()> {
-        if self.comparison.is_none() {
+        if self.created.is_none() {
             return Ok(());
         }
         let label = &Label::unchecked(op);
         let call = self.call(label, Barrier, None, Detail::None);
-        self.compared(&call, || self.cpu.barrier(&call))
+        self.compared(&call, Device::Cpu, || self.cpu.barrier(&call))
     }
 
     /// Fails on every member, naming `what`, unless all hold the same shape, dtype and bits. Floats on a GPU need only
@@ -110,24 +109,24 @@ impl Group {
         if self.size() == 1 || !self.context.inputs.enabled {
             return Ok(());
         }
-        let on_gpu = self.context.inputs.wait_for_gpu(|| self.context.endpoint.check())?;
         let label = &Label::new("", Name::NONE, Report::total(&variables));
-        let mut call = self.call(label, Barrier, None, Detail::None);
-        call.words[1] = call.words[1].wrapping_add(on_gpu);
+        let call = self.call(label, Barrier, None, Detail::None);
+        self.catch_up_to(&call.mark)?;
+        call.add_to_data(self.context.inputs.gpu_total());
         ffi::eagerly(|| self.cpu.barrier(&call))?;
         if !call.diverged.get() {
             return Ok(());
         }
-        self.fail_on_mismatch(self.exchange_reports(action.into(), call.fingerprint, variables)?)
+        self.fail_on_mismatch(self.exchange_reports(action.into(), &call, variables)?)
     }
 
     /// After `call` has run: the mismatch of the members' fingerprints, if they differ by more than rounding.
     pub(super) fn compare(&self, call: &CollectiveCall) -> Result<Option<PendingMismatch>> {
         if call.diverged.get() {
-            return self.exchange_reports(format!("entered {call}"), call.fingerprint, BTreeMap::new());
+            return self.exchange_reports(format!("entered {call}"), call, BTreeMap::new());
         }
-        if let Some(comparison) = &self.comparison {
-            comparison.lock().cursor = call.inputs_end;
+        if let Some(mut comparison) = self.comparison(None) {
+            comparison.cursor = call.mark.end();
         }
         Ok(None)
     }
@@ -145,20 +144,18 @@ impl Group {
     fn exchange_reports(
         &self,
         action: String,
-        fingerprint: Fingerprint,
+        call: &CollectiveCall,
         variables: BTreeMap<String, Fingerprint>,
     ) -> Result<Option<PendingMismatch>> {
         let GroupContext { rank, inputs, .. } = &self.context;
         let report = |cursor: Option<(u64, &mut Cursor)>| {
-            Report::new(*rank, action, fingerprint, inputs, cursor).about(variables)
+            Report::new(*rank, action, call.fingerprint, inputs, &call.mark, cursor).about(variables)
         };
-        let verdict = match &self.comparison {
-            Some(comparison) => {
-                let mine = report(Some((self.id, &mut comparison.lock().cursor)));
-                let reports = self.exchange(mine)?;
-                comparison.lock().judge_in_step(&reports, inputs)
-            }
-            None => Comparison::judge_once(&self.exchange(report(None))?, inputs),
+        let mine = report(self.comparison(None).as_deref_mut().map(|it| (self.id, &mut it.cursor)));
+        let reports = self.exchange(mine)?;
+        let verdict = match self.comparison(None) {
+            Some(mut comparison) => comparison.judge_in_step(&reports, inputs),
+            None => Comparison::judge_once(&reports, inputs),
         };
         match verdict {
             Verdict::Equal => Ok(None),

@@ -1,6 +1,6 @@
 //! Collectives on tensors of any dtype and strides, the same on every back end.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -11,14 +11,15 @@ use tch::{Device, Kind, Tensor};
 
 use super::backend::{Backend, Channel};
 use super::buffers::{dense, in_place, reducible};
-use super::call::{CollectiveCall, Detail, mismatch};
+use super::call::{CollectiveCall, Detail, INTERNAL, mismatch};
+use super::check_queue::CheckQueue;
 use super::settings::Settings;
 use super::shared::Endpoint;
 use super::waits;
-use crate::divergence::{Comparison, Cursor, InputLog, PendingMismatch};
+use crate::divergence::{Comparison, InputLog, Mark, PendingMismatch};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::trace::CollectiveKind::{self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, ReduceScatter};
-use crate::trace::{Label, Recorder};
+use crate::trace::{Label, Name, Recorder};
 use crate::{Error, Reduce, Result, ffi};
 
 /// The ranks along one mesh axis that this rank belongs to, or all ranks of the job.
@@ -30,30 +31,32 @@ pub(crate) struct Group {
     /// This rank's index in `members`, which c10d calls its group rank.
     pub(super) index: usize,
     pub(super) cpu: Arc<dyn Backend>,
-    gpu: Option<Arc<dyn Backend>>,
+    pub(super) gpu: Option<Arc<dyn Backend>>,
     pub(super) context: GroupContext,
+    pub(super) this: Weak<Self>,
     /// Equal on all members.
     pub(crate) id: u64,
-    /// How far the members have compared their inputs. The group of all ranks compares none, since ops move data along axes only.
-    pub(super) comparison: Option<Mutex<Comparison>>,
-    /// Where the log of inputs ended when the group was made.
-    pub(super) created: Cursor,
-    /// As `comparison`, for the messages on each of this rank's channels.
-    pub(super) channels: Mutex<FxHashMap<Channel, Comparison>>,
+    /// The moment from which the members compare their inputs. The group of all ranks compares none, since ops move data along
+    /// axes only.
+    pub(super) created: Option<Mark>,
+    /// How far they have compared them: in collectives, and in the messages on each of this rank's channels.
+    pub(super) comparisons: Mutex<FxHashMap<Option<Channel>, Comparison>>,
+    /// By op and variable, how often the members have had the same term in `all_reduce_term`; `None` once they have not.
+    pub(super) equal_terms: Mutex<FxHashMap<(&'static str, Name), Option<u32>>>,
     /// The size of the last sum that `to_local()` has reduced here, until the members are seen not to sum it again.
     pub(super) sum_taken: Mutex<Option<usize>>,
 }
 
-/// The label of the crate's own control messages, which no trace shows.
-pub(super) const INTERNAL: &Label = &Label::unchecked("");
-
 /// What all groups of one rank share.
+#[derive(Clone)]
 pub(super) struct GroupContext {
     pub rank: usize,
     pub settings: Settings,
     pub endpoint: Arc<Endpoint>,
     pub recorder: Arc<Recorder>,
     pub inputs: Arc<InputLog>,
+    /// Present if ranks communicate through NCCL.
+    pub checks: Option<Arc<CheckQueue>>,
 }
 
 impl Group {
@@ -63,22 +66,26 @@ impl Group {
         cpu: Arc<dyn Backend>,
         gpu: Option<Arc<dyn Backend>>,
         context: GroupContext,
-    ) -> Self {
+        compares_inputs: bool,
+    ) -> Arc<Self> {
         let index = members.iter().position(|&member| member == context.rank).expect("a rank belongs to its groups");
-        let (id, (channels, sum_taken)) = (hash(&members), Default::default());
-        Self {
+        let id = hash(&members);
+        let created = (compares_inputs && context.inputs.enabled && members.len() > 1).then(|| context.inputs.mark(id));
+        let (comparisons, equal_terms, sum_taken) = Default::default();
+        Arc::new_cyclic(|this| Self {
             axis: axis.into(),
             members,
             index,
             cpu,
             gpu,
             context,
+            this: this.clone(),
             id,
-            comparison: None,
-            created: Cursor::default(),
-            channels,
+            created,
+            comparisons,
+            equal_terms,
             sum_taken,
-        }
+        })
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -88,22 +95,30 @@ impl Group {
     /// Reduces in place, to the same bits on every member. Max and min keep NaN, a sum of bools is `or`, and floats
     /// narrower than f32 are summed in f32, except by NCCL.
     pub(crate) fn all_reduce(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<()> {
-        self.fail_on_mismatch(self.all_reduce_term(label, t, op)?)
+        self.reduce_in_place(label, t, op, false).map(drop)
     }
 
     /// As [`all_reduce`](Self::all_reduce), but a mismatch of the members' fingerprints is returned and does not end
     /// the job. The result may be only one term of a larger sum, which can still be right.
     pub(crate) fn all_reduce_term(&self, label: &Label, t: &Tensor, op: Reduce) -> Result<Option<PendingMismatch>> {
+        let mismatch = self.reduce_in_place(label, t, op, true)?;
+        Ok(mismatch.map(|it| PendingMismatch { reduce: Some(op), ..it }))
+    }
+
+    fn reduce_in_place(&self, label: &Label, t: &Tensor, op: Reduce, is_term: bool) -> Result<Option<PendingMismatch>> {
         if self.size() == 1 {
             return Ok(None);
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
         let call = self.call(label, AllReduce, Some(dtype), Detail::Reduce(&shape, op));
         let began = self.start_timer();
-        self.run(&call, || in_place(t, reducible(dtype, op)?, backend.device(), |t| backend.all_reduce(&call, t, op)))?;
-        let mismatch = self.compare(&call)?;
-        self.record(&call, shape.iter().product::<i64>() as usize, began);
-        Ok(mismatch.map(|it| PendingMismatch { reduce: Some(op), ..it }))
+        let reduce = || in_place(t, reducible(dtype, op)?, backend.device(), |t| backend.all_reduce(&call, t, op));
+        let mismatch = match is_term {
+            true => self.compared_term(&call, backend.device(), reduce)?,
+            false => self.compared(&call, backend.device(), reduce).map(|()| None)?,
+        };
+        self.record(&call, t.numel(), began);
+        Ok(mismatch)
     }
 
     /// The flat concatenation of all members' tensors, where member `i` gives `counts[i]` elements.
@@ -147,7 +162,7 @@ impl Group {
         }
         let (shape, dtype, backend) = (t.size(), t.f_kind()?, self.backend(t));
         let call = self.call(label, Broadcast, Some(dtype), Detail::From(&shape, rank));
-        self.traced(&call, t.numel(), || {
+        self.traced(&call, backend.device(), t.numel(), || {
             if root == self.index {
                 backend.broadcast(&call, &dense(t, dtype, backend.device())?, root)
             } else {
@@ -161,7 +176,7 @@ impl Group {
             return Ok(());
         }
         let call = self.call(label, Barrier, None, Detail::None);
-        self.traced(&call, 0, || self.cpu.barrier(&call))
+        self.traced(&call, Device::Cpu, 0, || self.cpu.barrier(&call))
     }
 
     /// All-gathers a value, like c10d's `all_gather_object`. The call is not traced, and compares no fingerprints.
@@ -214,23 +229,13 @@ impl Group {
         dtype: Option<Kind>,
         detail: Detail<'a>,
     ) -> CollectiveCall<'a> {
-        let inputs = &self.context.inputs;
-        let fingerprint =
-            if inputs.enabled { label.fingerprint + Fingerprint::of(inputs.faults()) } else { Fingerprint::NONE };
-        let (inputs_end, new_inputs) = self.new_inputs();
-        let (words, diverged) = ([fingerprint.calls, fingerprint.data.wrapping_add(new_inputs)], false.into());
-        CollectiveCall {
-            kind,
-            axis: &self.axis,
-            members,
-            dtype,
-            detail,
-            label,
-            fingerprint,
-            words,
-            inputs_end,
-            diverged,
-        }
+        let mark = self.context.inputs.mark(self.id);
+        let fingerprint = match self.context.inputs.enabled {
+            true => label.fingerprint + Fingerprint::of(mark.faults),
+            false => Fingerprint::NONE,
+        };
+        let (words, diverged) = (fingerprint.bits().into(), false.into());
+        CollectiveCall { kind, axis: &self.axis, members, dtype, detail, label, fingerprint, words, mark, diverged }
     }
 
     /// Records that member `waiter` waits for member `other`, even if this rank is neither of them.
@@ -258,9 +263,15 @@ impl Group {
     }
 
     /// As [`compared`](Self::compared), and adds the collective to an open trace.
-    pub(super) fn traced<T>(&self, call: &CollectiveCall, elements: usize, f: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn traced<T>(
+        &self,
+        call: &CollectiveCall,
+        device: Device,
+        elements: usize,
+        f: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let began = self.start_timer();
-        let value = self.compared(call, f)?;
+        let value = self.compared(call, device, f)?;
         self.record(call, elements, began);
         Ok(value)
     }
@@ -278,21 +289,6 @@ impl Group {
         }
     }
 
-    /// Runs `f`, which enters `call`, and ends the job if the members' fingerprints differ by more than rounding.
-    pub(super) fn compared<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        let value = self.run(call, f)?;
-        self.fail_on_mismatch(self.compare(call)?)?;
-        Ok(value)
-    }
-
-    fn run<T>(&self, call: &CollectiveCall, f: impl FnOnce() -> Result<T>) -> Result<T> {
-        // The members of a GPU group compare their calls in a barrier on the CPU, so that no host waits for its GPU.
-        if self.gpu.is_some() && call.kind != Barrier && self.context.settings.compares_calls() {
-            ffi::eagerly(|| self.cpu.barrier(call))?;
-        }
-        ffi::eagerly(f)
-    }
-
     /// Runs a collective that fills a new flat tensor, working in `dtype`.
     fn produce(
         &self,
@@ -305,8 +301,8 @@ impl Group {
         if self.size() == 1 {
             return Ok(dense(&t.f_data()?, t.f_kind()?, t.device())?.f_view([-1])?);
         }
-        self.traced(call, elements.max(t.numel()), || {
-            let backend = self.backend(t);
+        let backend = self.backend(t);
+        self.traced(call, backend.device(), elements.max(t.numel()), || {
             let out = Tensor::f_empty([elements as i64], (dtype, backend.device()))?;
             f(&**backend, &dense(t, dtype, backend.device())?, &out)?;
             dense(&out, t.f_kind()?, t.device())
@@ -314,6 +310,7 @@ impl Group {
     }
 
     pub(super) fn gather_numbers(&self, call: &CollectiveCall, numbers: &[i64]) -> Result<Vec<i64>> {
+        self.wait_for_checks()?;
         ffi::eagerly(|| {
             let out = Tensor::f_empty([(numbers.len() * self.size()) as i64], (Kind::Int64, Device::Cpu))?;
             self.cpu.all_gather(call, &Tensor::f_from_slice(numbers)?, &vec![numbers.len(); self.size()], &out)?;

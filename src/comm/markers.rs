@@ -3,26 +3,29 @@
 //! A stage that is elsewhere may wait for a tensor, and so enters no collective that would show the mismatch. A marker is an empty
 //! message where that tensor would come. No trace shows it. A `point` follows a rank's number in the error.
 
-use tch::Tensor;
-
 use super::backend::Channel;
 use super::call::{CollectiveCall, Detail};
 use super::group::Group;
+use super::point_to_point::empty;
 use super::waits::STAGES_IN_STEP;
+use crate::divergence::Mark;
 use crate::{Error, Result};
 
 impl Group {
     /// Ends the job unless the previous member is at the same point of its forward passes. The channels must be open.
-    pub(crate) fn check_in_step(&self, point: &str) -> Result<()> {
-        let channels = || self.neighbour_channels().filter(|it| !it.backward);
-        for channel in channels().filter(|it| it.from == self.index) {
-            self.send_marker(point, channel)?;
-        }
-        channels().filter(|it| it.to == self.index).try_for_each(|channel| self.receive_marker(point, channel))
+    pub(crate) fn check_in_step(&self, point: &'static str) -> Result<()> {
+        self.in_order(Mark::default(), move |group, _| {
+            let channels = || group.neighbour_channels().filter(|it| !it.backward);
+            for channel in channels().filter(|it| it.from == group.index) {
+                group.send_marker(point, channel)?;
+            }
+            channels().filter(|it| it.to == group.index).try_for_each(|channel| group.receive_marker(point, channel))
+        })
     }
 
     /// Ends the job unless all members are about to make this read, whatever else one of them waits for.
     pub(crate) fn meet(&self, point: &str) -> Result<()> {
+        self.wait_for_checks()?;
         for channel in self.neighbour_channels() {
             self.on_channel(channel, Detail::None, |call| self.cpu.open(call, channel))?;
             if channel.from == self.index {
@@ -54,8 +57,4 @@ impl Group {
         let cause = format!("{point}, but rank {} is at another call. {STAGES_IN_STEP}", self.members[channel.from]);
         Err(self.context.endpoint.fail(Error::Rank { rank: self.context.rank, cause }))
     }
-}
-
-fn empty() -> Result<Tensor> {
-    Ok(Tensor::f_from_slice::<u8>(&[])?)
 }

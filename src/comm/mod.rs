@@ -6,6 +6,7 @@
 pub(crate) mod backend;
 mod buffers;
 pub(crate) mod call;
+mod check_queue;
 mod coalesced;
 mod communicated;
 mod communicator;
@@ -14,6 +15,7 @@ mod group;
 mod markers;
 mod network;
 mod point_to_point;
+mod scheduling;
 mod settings;
 mod shared;
 mod signals;

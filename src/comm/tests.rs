@@ -6,7 +6,8 @@ use anyhow::ensure;
 use tch::Kind::{self, *};
 use tch::{Cuda, Device, Tensor};
 
-use super::group::{Group, INTERNAL};
+use super::call::INTERNAL;
+use super::group::Group;
 use crate::CollectiveKind::{AllGather, ReduceScatter};
 use crate::trace::{Label, Name};
 use crate::{Launcher, Reduce, World, launch, simulate};

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::labels::CallLabel;
 use super::operands::{Operand, Operands, realize_all};
-use super::{cache, call, forms, recording};
+use super::{cache, call, forms, reads, recording};
 use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::{self, Handler, Op, TopHandler, Type, Value, deliver, eagerly};
 use crate::ops::{OpSpec, Override};
@@ -149,7 +149,11 @@ pub(super) struct Last;
 
 impl Handler for Last {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        let Some(faster) = cache::spec(op).faster.filter(|_| !ffi::is_fake_mode()) else { return Ok(false) };
+        let spec = cache::spec(op);
+        if spec.quirks.reads_to_host {
+            reads::before_read(op, arguments)?;
+        }
+        let Some(faster) = spec.faster.filter(|_| !ffi::is_fake_mode()) else { return Ok(false) };
         Ok(deliver(faster(op, arguments)?, returns))
     }
 }

@@ -18,6 +18,7 @@ mod labels;
 mod local;
 mod mismatches;
 mod operands;
+mod reads;
 mod recording;
 mod rule_check;
 mod shapes;
@@ -26,6 +27,7 @@ mod unsharded;
 
 pub(crate) use cache::forget;
 pub(crate) use install::{install, install_fake_mode, install_faster_kernels, install_recomputation};
+pub(crate) use reads::guarding_reads;
 pub use timing::time_part_of_call;
 #[cfg(test)]
 pub(crate) use {

@@ -117,7 +117,7 @@ impl Comparison {
     /// then one that the others have not written.
     pub(crate) fn judge_in_step(&mut self, reports: &[Report], log: &InputLog) -> Verdict {
         let verdict = self.judge(reports, log);
-        if !matches!(verdict, Verdict::Equal) || reports.iter().any(|it| it.inputs.is_behind || it.inputs.has_gap) {
+        if !matches!(verdict, Verdict::Equal) || reports.iter().any(|it| it.inputs.has_gap) {
             return verdict;
         }
         for report in reports {

@@ -6,12 +6,11 @@
 //! something that was computed from it meets a sharded DTensor.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 use tch::Tensor;
 
-use super::log::{Entry, Input, Log, Scope, Site};
+use super::log::{Later, Log, Scope, Site};
 use super::recent::Recent;
 use crate::Result;
 use crate::ffi::devices::{Event, download};
@@ -26,8 +25,7 @@ struct Node {
     parents: SmallVec<[Unshared; 2]>,
 }
 
-/// It is set when the tensor has arrived.
-type Checksum = Arc<OnceLock<u64>>;
+type Checksum = Later<u64>;
 
 struct Download {
     /// Held so that no other tensor gets its address.
@@ -44,8 +42,6 @@ type Identity = (usize, i8, Geometry, i64);
 #[derive(Default)]
 pub(super) struct GpuInputs {
     downloads: VecDeque<Download>,
-    /// The entries that wait for their checksums, in the order in which they are to be logged.
-    waiting: VecDeque<(u64, &'static str, Scope, Checksum)>,
     nodes: Recent<Node, MOST_NODES>,
     last_node: u64,
 }
@@ -65,7 +61,7 @@ impl GpuInputs {
 
     pub fn add_entry(&mut self, log: &mut Log, id: u64, op: &'static str, scope: Scope, tensor: &Tensor) -> Result<()> {
         let checksum = self.download(log, tensor)?;
-        self.waiting.push_back((id, op, scope, checksum));
+        log.push_later(id, op, scope, checksum);
         Ok(())
     }
 
@@ -83,20 +79,14 @@ impl GpuInputs {
         Ok(checksum)
     }
 
-    /// Logs what has arrived. True if that is everything.
-    pub fn poll(&mut self, log: &mut Log) -> bool {
+    /// Logs what has arrived.
+    pub fn poll(&mut self, log: &mut Log) {
         // A GPU that has failed reports that to the next kernel.
         while let Some(download) = self.downloads.front().filter(|it| it.done.has_passed().unwrap_or(true)) {
             download.checksum.get_or_init(|| log.read(&download.copy));
             self.downloads.pop_front();
         }
-        while let Some((id, op, scope, checksum)) = self.waiting.front()
-            && let Some(&checksum) = checksum.get()
-        {
-            log.push(Entry { id: *id, op: (*op).into(), input: Input::Tensor(checksum), scope: *scope });
-            self.waiting.pop_front();
-        }
-        self.waiting.is_empty()
+        log.append_arrived();
     }
 
     pub fn join(&mut self, a: Unshared, b: Unshared) -> Unshared {
@@ -122,7 +112,7 @@ impl GpuInputs {
             unvisited.extend(parents);
             if let Some((site, checksum)) = input {
                 let id = log.next_id(Site { may_be_alone: false, ..site });
-                self.waiting.push_back((id, site.op, Scope::World, checksum));
+                log.push_later(id, site.op, Scope::World, checksum);
             }
         }
     }

@@ -3,14 +3,32 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tch::Tensor;
 
 use super::gpu::GpuInputs;
-use super::log::{Cursor, Entry, Excerpt, Input, Log, Scope, Site, are_near};
+use super::log::{Cursor, Entry, Excerpt, Input, Later, Log, Scope, Site, are_near};
 use super::sources::Sources;
 use crate::fingerprint::{Fingerprint, Unshared, mix};
 use crate::{Result, ffi};
+
+/// A moment in a rank's program, at which ranks compare their inputs. The comparison itself may come later.
+#[derive(Clone, Default)]
+pub(crate) struct Mark {
+    /// The end of the log as one group sees it, if no input was on its way from a GPU.
+    end: Cursor,
+    /// Otherwise, that end once they have arrived.
+    end_later: Option<Later<Cursor>>,
+    /// How many ops had failed on values that only some ranks hold.
+    pub faults: u64,
+}
+
+impl Mark {
+    /// The end of the log at that moment, which [`InputLog::wait_for`] must have reached.
+    pub(crate) fn end(&self) -> Cursor {
+        self.end_later.as_ref().map_or(self.end, |later| *later.get().expect("the inputs have arrived"))
+    }
+}
 
 pub(crate) struct InputLog {
     /// False if the user has turned the comparison off.
@@ -29,11 +47,22 @@ impl InputLog {
         Self { enabled, state, sources, has_rounded, faults, last_fault }
     }
 
+    /// Locks the log, after taking in what has arrived from the GPU.
+    #[inline]
+    fn state(&self) -> MutexGuard<'_, (Log, GpuInputs)> {
+        let mut state = self.state.lock();
+        let (log, gpu) = &mut *state;
+        if log.is_waiting() {
+            gpu.poll(log);
+        }
+        state
+    }
+
     /// Logs a number, and returns what it adds to a fingerprint.
     pub(super) fn add_number(&self, site: Site, number: f64) -> Fingerprint {
         let bits = number.to_bits();
         let repeats = |earlier: u64| earlier == bits || are_near(earlier, bits);
-        let (id, logged) = self.state.lock().0.add_once(site, Input::Number(bits), repeats);
+        let (id, logged) = self.state().0.add_once(site, Input::Number(bits), repeats);
         if logged != bits {
             self.note_rounding();
         }
@@ -57,7 +86,7 @@ impl InputLog {
         let site = Site { op: "", key: !call.calls, may_be_alone: false };
         // A draw in backward is a replay, which stages make at different times.
         if !ffi::autograd::in_backward() {
-            self.state.lock().0.add_once(site, Input::Draw(key), |_| false);
+            self.state().0.add_once(site, Input::Draw(key), |_| false);
         }
         Fingerprint { calls: call.calls, ..call.with(key) }
     }
@@ -108,33 +137,40 @@ impl InputLog {
         }
     }
 
-    /// Logs the inputs that have arrived from the GPU, and returns the end of the log as `group` sees it. It does not wait.
-    pub(crate) fn end(&self, group: u64) -> Cursor {
-        let (log, gpu) = &mut *self.state.lock();
-        gpu.poll(log);
-        log.end(group)
+    /// The present moment, for `group`. It does not wait.
+    pub(crate) fn mark(&self, group: u64) -> Mark {
+        if !self.enabled {
+            return Mark::default();
+        }
+        let log = &mut self.state().0;
+        let end_later = log.is_waiting().then(|| log.end_later(group));
+        Mark { end: log.end(group), end_later, faults: self.faults() }
     }
 
-    /// Waits for the inputs that are on their way from the GPU, for as long as `check` passes. Returns a hash of all GPU inputs so far.
-    pub(crate) fn wait_for_gpu(&self, check: impl Fn() -> Result<()>) -> Result<u64> {
+    /// Waits until the inputs before `mark` have arrived from the GPU, for as long as `check` passes.
+    pub(crate) fn wait_for(&self, mark: &Mark, check: impl Fn() -> Result<()>) -> Result<()> {
+        let Some(end) = &mark.end_later else { return Ok(()) };
         loop {
-            let (log, gpu) = &mut *self.state.lock();
-            if gpu.poll(log) {
-                return Ok(log.world_total);
+            drop(self.state());
+            if end.get().is_some() {
+                return Ok(());
             }
             check()?;
             std::thread::sleep(std::time::Duration::from_micros(200));
         }
     }
 
-    pub(super) fn since(&self, cursor: &mut Cursor, group: u64) -> Excerpt {
-        let (log, gpu) = &mut *self.state.lock();
-        let is_behind = !gpu.poll(log);
-        Excerpt { is_behind, ..log.since(cursor, group) }
+    /// A hash of all GPU inputs that have arrived.
+    pub(crate) fn gpu_total(&self) -> u64 {
+        self.state().0.world_total
     }
 
-    pub(super) fn tail(&self) -> Excerpt {
-        self.state.lock().0.tail()
+    pub(super) fn between(&self, from: Cursor, to: Cursor, group: u64) -> Excerpt {
+        self.state().0.between(from, to, group)
+    }
+
+    pub(super) fn tail(&self, end: Cursor) -> Excerpt {
+        self.state().0.tail(end)
     }
 
     /// Whether floats have been seen to differ by rounding.
@@ -153,7 +189,7 @@ impl InputLog {
     }
 
     #[inline]
-    pub(crate) fn faults(&self) -> u64 {
+    fn faults(&self) -> u64 {
         self.faults.load(Relaxed)
     }
 

@@ -7,6 +7,8 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -82,8 +84,6 @@ pub(super) struct Excerpt {
     pub digests: BTreeMap<u64, Digest>,
     /// Whether the log has dropped entries that belong in it.
     pub has_gap: bool,
-    /// Whether more entries are on their way from a GPU.
-    pub is_behind: bool,
 }
 
 impl Excerpt {
@@ -98,6 +98,19 @@ pub(crate) struct Cursor {
     count: usize,
     /// The sum of the hashes of the earlier entries that one group compares.
     pub total: u64,
+}
+
+/// A value that is set once a GPU's tensors have reached the host.
+pub(super) type Later<T> = Arc<OnceLock<T>>;
+
+/// What waits for a GPU's tensor to reach the host. The log keeps the program's order, which all ranks share.
+enum Waiting {
+    /// An entry's id, op and scope, and the tensor's checksum.
+    Tensor(u64, &'static str, Scope, Later<u64>),
+    /// An entry that comes after such a tensor.
+    Entry(Entry),
+    /// The end of the log as this group sees it.
+    End(u64, Later<Cursor>),
 }
 
 /// The serials of one call's inputs.
@@ -121,6 +134,7 @@ pub(super) struct Site {
 #[derive(Default)]
 pub(super) struct Log {
     entries: VecDeque<Entry>,
+    waiting: VecDeque<Waiting>,
     /// How many entries there have been.
     count: usize,
     /// The sums of the entries' hashes: of those with the scopes `Fingerprint` and `World`, and by group.
@@ -167,6 +181,41 @@ impl Log {
     }
 
     pub fn push(&mut self, entry: Entry) {
+        if self.is_waiting() { self.waiting.push_back(Waiting::Entry(entry)) } else { self.append(entry) }
+    }
+
+    /// Logs a tensor that is on its way from a GPU.
+    pub fn push_later(&mut self, id: u64, op: &'static str, scope: Scope, checksum: Later<u64>) {
+        self.waiting.push_back(Waiting::Tensor(id, op, scope, checksum));
+    }
+
+    /// What [`end`](Self::end) would be if all that is waiting had arrived.
+    pub fn end_later(&mut self, group: u64) -> Later<Cursor> {
+        let end = Later::default();
+        self.waiting.push_back(Waiting::End(group, Arc::clone(&end)));
+        end
+    }
+
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Appends what is waiting, up to the first tensor that has not arrived.
+    pub fn append_arrived(&mut self) {
+        while let Some(first) = self.waiting.pop_front() {
+            match first {
+                Waiting::Tensor(id, op, scope, ref checksum) => match checksum.get() {
+                    Some(&checksum) => self.append(Entry { id, op: op.into(), input: Input::Tensor(checksum), scope }),
+                    None => return self.waiting.push_front(first),
+                },
+                Waiting::Entry(entry) => self.append(entry),
+                Waiting::End(group, end) => _ = end.set(self.end(group)),
+            }
+        }
+    }
+
+    fn append(&mut self, entry: Entry) {
         let total = match entry.scope {
             Scope::Fingerprint => &mut self.total,
             Scope::World => &mut self.world_total,
@@ -192,23 +241,23 @@ impl Log {
         Cursor { count: self.count, total: self.total.wrapping_add(self.world_total).wrapping_add(of_group) }
     }
 
-    /// What `group` has to compare after `cursor`, which moves to the end.
-    pub fn since(&self, cursor: &mut Cursor, group: u64) -> Excerpt {
-        let from = std::mem::replace(cursor, self.end(group));
-        self.excerpt(self.count - from.count, Some(group), usize::MAX)
+    /// What `group` has to compare between two places.
+    pub fn between(&self, from: Cursor, to: Cursor, group: u64) -> Excerpt {
+        self.excerpt(from.count.min(to.count)..to.count, Some(group), usize::MAX)
     }
 
-    /// The latest entries.
-    pub fn tail(&self) -> Excerpt {
-        self.excerpt(self.count.min(TAIL_ENTRIES), None, TAIL_BYTES)
+    /// The latest entries before `end`.
+    pub fn tail(&self, end: Cursor) -> Excerpt {
+        self.excerpt(end.count.saturating_sub(TAIL_ENTRIES)..end.count, None, TAIL_BYTES)
     }
 
-    /// Of the last `count` entries, those that `group` compares, with the newest digests up to so many `bytes`.
-    fn excerpt(&self, count: usize, group: Option<u64>, mut bytes: usize) -> Excerpt {
-        let last = self.entries.range(self.entries.len().saturating_sub(count)..);
-        let entries = last.filter(|entry| !matches!(entry.scope, Scope::Group(other) if Some(other) != group));
+    /// Of the entries with these numbers, those that `group` compares, with the newest digests up to so many `bytes`.
+    fn excerpt(&self, numbers: Range<usize>, group: Option<u64>, mut bytes: usize) -> Excerpt {
+        let dropped = self.count - self.entries.len();
+        let kept = self.entries.range(numbers.start.saturating_sub(dropped)..numbers.end.saturating_sub(dropped));
+        let entries = kept.filter(|entry| !matches!(entry.scope, Scope::Group(other) if Some(other) != group));
         let mut excerpt = Excerpt { entries: entries.cloned().collect(), ..Excerpt::default() };
-        excerpt.has_gap = count > self.entries.len();
+        excerpt.has_gap = numbers.start < dropped;
         for entry in excerpt.entries.iter().rev() {
             if let Input::Tensor(checksum) = entry.input
                 && !excerpt.digests.contains_key(&checksum)

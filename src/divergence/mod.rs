@@ -21,7 +21,7 @@ mod sources;
 pub(crate) use call::{CallHasher, Effect};
 pub(crate) use comparison::{Comparison, Verdict};
 pub(crate) use history::{History, Notes, PendingMismatch, Stacked};
-pub(crate) use inputs::InputLog;
+pub(crate) use inputs::{InputLog, Mark};
 pub(crate) use log::Cursor;
 pub(crate) use replicas::{Replica, Replicas};
 pub(crate) use report::Report;

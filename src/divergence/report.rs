@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::inputs::InputLog;
+use super::inputs::{InputLog, Mark};
 use super::log::{Cursor, Excerpt};
 use crate::fingerprint::{Fingerprint, hash};
 
@@ -23,20 +23,21 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    /// With the inputs that the members of a group have not compared yet. `cursor` is that group's id with its place in the log, which
-    /// moves on. Without one, the report has the latest inputs.
+    /// With the inputs that the members of a group have not compared before `mark`. `cursor` is that group's id with its place in the
+    /// log, which moves on to the mark. Without one, the report has the latest inputs before the mark.
     pub(crate) fn new(
         rank: usize,
         action: String,
         fingerprint: Fingerprint,
         log: &InputLog,
+        mark: &Mark,
         cursor: Option<(u64, &mut Cursor)>,
     ) -> Self {
         let inputs = match cursor {
-            Some((group, cursor)) => log.since(cursor, group),
-            None => log.tail(),
+            Some((group, cursor)) => log.between(std::mem::replace(cursor, mark.end()), mark.end(), group),
+            None => log.tail(mark.end()),
         };
-        let (has_rounded, faults) = (log.has_rounded(), (log.faults(), log.last_fault()));
+        let (has_rounded, faults) = (log.has_rounded(), (mark.faults, log.last_fault()));
         Self { rank, fingerprint, action, variables: BTreeMap::new(), has_rounded, faults, inputs }
     }
 

@@ -40,6 +40,8 @@ unsafe extern "C" {
         receive: *const i64, out: *mut Handle,
     ) -> Status;
     fn dtensor_work_wait(work: Handle, limit: i64, done: *mut bool) -> Status;
+    fn dtensor_work_is_completed(work: Handle) -> bool;
+    fn dtensor_backend_check(backend: Handle) -> Status;
     fn dtensor_store_free(store: Handle);
     fn dtensor_backend_abort(backend: Handle) -> Status;
     fn dtensor_backend_free(backend: Handle);
@@ -81,6 +83,8 @@ handle!(
 
 // SAFETY: each kind of store locks itself during each call.
 unsafe impl Sync for Store {}
+// SAFETY: its owner starts one collective at a time. `check` and `abort` are meant for a watchdog's thread.
+unsafe impl Sync for ProcessGroup {}
 
 /// # Safety
 /// `text` must be null or a C string from `malloc` that nothing else frees.
@@ -196,11 +200,16 @@ impl ProcessGroup {
         handle.map(Self)
     }
 
-    /// Ends the group's work at once. The group is leaked, since freeing it could wait for the members that are gone.
-    pub(crate) fn abort(self) {
+    /// Ends the group's work at once.
+    pub(crate) fn abort(&self) {
         // SAFETY: the handle outlives the call.
         let _ = call((), |_| unsafe { dtensor_backend_abort(self.0) });
-        std::mem::forget(self);
+    }
+
+    /// Fails if NCCL has met an error after it had taken a collective.
+    pub(crate) fn check(&self) -> Result<()> {
+        // SAFETY: the handle outlives the call.
+        call((), |_| unsafe { dtensor_backend_check(self.0) })
     }
 
     pub(crate) fn all_reduce(&self, t: &Tensor, op: Reduce) -> Result<Work> {
@@ -245,6 +254,12 @@ impl ProcessGroup {
 }
 
 impl Work {
+    /// Does not wait. False if the GPU has failed.
+    pub(crate) fn is_completed(&self) -> bool {
+        // SAFETY: the handle outlives the call.
+        unsafe { dtensor_work_is_completed(self.0) }
+    }
+
     /// Whether the work completed within the limit. With no limit, NCCL's work only makes the current stream wait.
     pub(crate) fn wait(&self, limit: Option<Duration>) -> Result<bool> {
         // SAFETY: the handle outlives the call.

@@ -181,11 +181,21 @@ pub(crate) fn upload(tensor: &Tensor, device: Device) -> Result<Tensor> {
     Ok(pinned.f_to_device_(device, tensor.f_kind()?, true, false)?)
 }
 
+/// The mode of a thread that is in [`download`].
+struct Downloading;
+
+impl Mode for Downloading {}
+
+pub(crate) fn is_downloading() -> bool {
+    context::current::<Downloading>().is_some()
+}
+
 /// Starts to copy a GPU's tensor to the host, with each broadcast dim once. The copy may be read once the event has passed.
 pub(crate) fn download(tensor: &Tensor) -> Result<(Tensor, Event)> {
     let (shape, strides) = (tensor.size(), tensor.stride());
     let once =
         Vec::from_iter(shape.iter().zip(&strides).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }));
+    let _mode = context::enter(Downloading);
     super::eagerly(|| {
         // tch's own call would need a name for the dtype. libtorch gives a copy that does not block pinned memory.
         let (source, none) = (tensor.f_as_strided(once, &strides, None)?, Value::none);

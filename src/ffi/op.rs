@@ -53,7 +53,8 @@ pub(crate) struct Op {
     pub pointwise: bool,
     pub random: bool,
     pub reshapes_in_place: bool,
-    /// True if libtorch decomposes the op above autograd (`CompositeImplicitAutograd`).
+    /// True if libtorch decomposes the op above autograd (`CompositeImplicitAutograd`), unless it has a fused kernel just
+    /// for CUDA.
     pub composite: bool,
     /// True if the op has a meta kernel of its own, and not one made of other ops.
     pub meta_kernel: bool,

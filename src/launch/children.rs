@@ -109,7 +109,7 @@ fn input_pipe() -> io::Result<Option<PipeReader>> {
 }
 
 /// The command that runs this program again: with the same arguments, or with those that choose this thread's test.
-fn this_program() -> io::Result<Command> {
+pub(super) fn this_program() -> io::Result<Command> {
     let program = env::current_exe()?;
     let removed = path_before_removal(&program);
     let mut command = Command::new(if removed.is_some() { Path::new("/proc/self/exe") } else { &program });

@@ -1,5 +1,6 @@
 //! Joins a job that another program has started.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
@@ -11,8 +12,11 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
 
 use super::attempt::Attempt;
+use super::gpus::{self, VisibleGpus};
+use super::kubeflow;
 use super::options::{Options, variable};
 use super::rank::{GRACE, Scope};
 use super::rendezvous::Rendezvous;
@@ -20,8 +24,8 @@ use super::store::{self, Client, Member};
 use super::watchdog::{self, LocalRanks};
 use crate::comm::{Communicator, Endpoint, JobKind, JobStore, MARGIN, Monitor, Segment, Settings, Stopwatch, TICK};
 use crate::ffi::c10d::{Store, Transport};
-use crate::trace::Recorder;
-use crate::{Error, Result, World};
+use crate::trace::{Label, Recorder};
+use crate::{Error, Reduce, Result, World};
 
 const HANG_UPS: [ErrorKind; 3] = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
 
@@ -33,6 +37,8 @@ struct RankInfo {
     pid: u32,
     address: IpAddr,
     seed: u64,
+    /// None, unless the job runs on GPUs.
+    gpus: VisibleGpus,
     /// The settings that all ranks must agree on, as text.
     terms: String,
 }
@@ -45,10 +51,12 @@ impl Rendezvous {
         let busy = || Error::invalid("launch", "a process that joins a job runs one rank at a time");
         let mut jobs = JOBS.try_lock().ok_or_else(busy)?;
         *jobs += 1;
-        // The other ranks must learn that this rank lacks its GPU, so that error is held back until the store is
-        // reached.
         let timeout = options.timeout()?;
-        let settings = options.process_settings(JobKind::Joined, self.local_rank.unwrap_or(0), self.size);
+        if self.ranks_to_start > 0 {
+            kubeflow::start_other_ranks(self);
+        }
+        // The other ranks must learn that this rank has no GPU, so that error is held back until the store is reached.
+        let settings = options.process_settings(JobKind::Joined, 0, self.size);
         let connect_and_agree = || {
             let (store, address) = self.connect(timeout)?;
             // A store that a rank serves ends with its attempt, so it has no stale keys.
@@ -72,9 +80,22 @@ impl Rendezvous {
             Some(rank) => Err(self.missing(rank, timeout)),
             None => settings,
         };
-        let all = settings.and_then(|settings| self.exchange_rank_info(&job_store, &settings, *address, seed));
-        let result = all.and_then(|all| self.run(options, &job_store, &all, f));
-        self.leave(&job_store, result)
+        let exchange = |settings| Ok((settings, self.exchange_rank_info(&job_store, &settings, *address, seed)?));
+        let (settings, all) = match settings.and_then(exchange) {
+            Ok(exchanged) => exchanged,
+            Err(error) => return self.leave(&job_store, Err(error)),
+        };
+        // NCCL connects at its first use. If GPUs are bound so that it may not, find that out before the program runs.
+        let mut is_nccl_in_doubt = settings.uses_nccl() && hides_gpus(&all);
+        let result = self.run(settings, &job_store, &all, |world| {
+            if is_nccl_in_doubt {
+                sum_on_gpus(&world)?;
+                is_nccl_in_doubt = false;
+            }
+            f(world)
+        });
+        let with_remedy = |error| Error::Job(format!("{error}. {}", gpus::UNBIND));
+        self.leave(&job_store, result).map_err(|error| if is_nccl_in_doubt { with_remedy(error) } else { error })
     }
 
     /// Connects to the store. Also returns the local address of that connection.
@@ -144,7 +165,12 @@ impl Rendezvous {
             self.size,
             device.is_cuda()
         );
-        let own_info = RankInfo { machine: machine()?, pid: std::process::id(), address, seed, terms };
+        let machine = machine()?;
+        let gpus = match device.is_cuda() {
+            true => VisibleGpus::of_this_process(&machine, self.local_rank),
+            false => VisibleGpus::default(),
+        };
+        let own_info = RankInfo { machine, pid: std::process::id(), address, seed, gpus, terms };
         job_store.set(&format!("hello/{}", self.rank), &own_info)?;
         let began = Stopwatch::start();
         let read_info = |rank| {
@@ -162,18 +188,17 @@ impl Rendezvous {
 
     fn run(
         &self,
-        options: &Options,
+        mut settings: Settings,
         job_store: &Arc<JobStore>,
         all: &[RankInfo],
         f: impl FnOnce(World) -> anyhow::Result<()>,
     ) -> Result<()> {
         let (rank, size) = (self.rank, self.size);
         let local: Vec<usize> = (0..size).filter(|&other| all[other].machine == all[rank].machine).collect();
-        let settings = options.process_settings(
-            JobKind::Joined,
-            self.local_rank.unwrap_or(local.partition_point(|&other| other < rank)),
-            size,
-        )?;
+        if settings.device.is_cuda() {
+            let indices = gpus::assign(&Vec::from_iter(all.iter().map(|it| &it.gpus)), settings.share_gpu)?;
+            settings.device = Device::Cuda(indices[rank]);
+        }
         let segment = if rank == local[0] {
             let segment = Segment::create(local.len())?;
             job_store.set(&format!("segment/{rank}"), &segment.path())?;
@@ -236,6 +261,18 @@ impl Rendezvous {
             thread::sleep((began.elapsed() / 4).min(TICK));
         }
     }
+}
+
+/// True if two ranks of one machine see different GPUs.
+fn hides_gpus(all: &[RankInfo]) -> bool {
+    let mut by_machine = HashMap::new();
+    all.iter().any(|it| **by_machine.entry(&it.machine).or_insert(&it.gpus.identities) != it.gpus.identities)
+}
+
+fn sum_on_gpus(world: &World) -> Result<()> {
+    let one = Tensor::f_ones([1], (Kind::Float, world.device()))?;
+    world.group().all_reduce(&Label::unchecked("launch"), &one, Reduce::Sum)?;
+    Ok(one.f_double_value(&[0]).map(drop)?)
 }
 
 /// A name that is equal for ranks that can share memory. Containers and network namespaces count as machines of their

@@ -17,7 +17,7 @@ use crate::{Error, Result, World};
 /// It may be called several times, from any thread and inside a `#[test]`. A later job wakes the same copies, which run the
 /// code between the two calls; so it can have no more ranks than the first.
 ///
-/// Under torchrun, as one of several tasks of `srun` or `mpirun`, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
+/// Under torchrun or Kubeflow, as one of several tasks of `srun` or `mpirun`, or when `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
 /// `MASTER_PORT` are set, this process joins that job as one rank and `n` is ignored. [`Launcher`] has the options.
 ///
 /// ```no_run

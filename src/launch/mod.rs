@@ -3,7 +3,9 @@
 mod attempt;
 mod child;
 mod children;
+mod gpus;
 mod join;
+mod kubeflow;
 mod launched;
 mod launcher;
 mod options;

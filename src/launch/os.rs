@@ -54,9 +54,13 @@ pub(super) fn exit_now(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-pub(super) fn at_exit(function: extern "C" fn()) {
+/// Has the program's exit call `function` with its status.
+pub(super) fn at_exit(function: extern "C" fn(c_int, *mut c_void)) {
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
     // SAFETY: the function lives as long as the process, and a panic in it aborts.
-    unsafe { libc::atexit(function) };
+    unsafe { on_exit(function, std::ptr::null_mut()) };
 }
 
 /// Flushes what libtorch has printed into the C library's buffers.
@@ -67,14 +71,24 @@ pub(super) fn flush_c_streams() {
 
 /// Makes the program's exit an [`exit_now`], with the status that it gives.
 pub(super) fn skip_destructors_at_exit() {
-    unsafe extern "C" {
-        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
     extern "C" fn leave(status: c_int, _: *mut c_void) {
         crate::ffi::commit_open_files();
         flush_c_streams();
         exit_now(status);
     }
-    // SAFETY: the function lives as long as the process, and ignores its argument.
-    unsafe { on_exit(leave, std::ptr::null_mut()) };
+    at_exit(leave);
+}
+
+/// The UUID of this process's GPU with this index, if CUDA's driver gives one. libtorch must have counted the GPUs.
+pub(super) fn gpu_uuid(index: usize) -> Option<[u8; 16]> {
+    type GetUuid = unsafe extern "C" fn(&mut [u8; 16], c_int) -> c_int;
+    let mut uuid = [0; 16];
+    // SAFETY: the names are C strings, and the driver declares the function so. Without the library the handle is null, which
+    // stands for the libraries that are loaded.
+    unsafe {
+        let address =
+            libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY), c"cuDeviceGetUuid_v2".as_ptr());
+        let get = std::mem::transmute::<*mut c_void, Option<GetUuid>>(address)?;
+        (get(&mut uuid, index as c_int) == 0).then_some(uuid)
+    }
 }

@@ -44,7 +44,7 @@ pub(super) fn launch(
         return OF_TEST.with_borrow_mut(|parent| call(parent, Scope::Thread));
     }
     // The kernel would kill the children too, but only after this process has gone.
-    extern "C" fn kill_children() {
+    extern "C" fn kill_children(_: i32, _: *mut std::ffi::c_void) {
         drop(OF_PROGRAM.try_lock().and_then(|mut parent| parent.take()?.children));
     }
     static AT_EXIT: Once = Once::new();

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::kubeflow;
 use super::options::{number, variable};
-use super::slurm_mpi::Task;
+use super::slurm_mpi::{Task, refuse_other_launchers};
 use crate::{Error, Result};
 
 pub(super) struct Rendezvous {
@@ -19,22 +20,31 @@ pub(super) struct Rendezvous {
     /// The job's name, which keeps its keys apart from those of another job on the same port.
     pub job: String,
     /// The program whose variables made these processes one job, unless that is torchrun or the user.
-    started_by: Option<&'static str>,
+    pub started_by: Option<&'static str>,
+    /// How many of the following ranks this process must start itself.
+    pub ranks_to_start: usize,
 }
 
 impl Rendezvous {
     /// torchrun's variables take precedence, since srun may have started torchrun. A [`Task`] supplies those that are
     /// not set.
     pub fn of_this_process() -> Result<Option<Self>> {
+        let may_join = variable("TCH_DTENSOR_JOIN", "0 or 1", |text| text.parse::<u8>().ok().filter(|&it| it < 2))?;
+        let may_join = may_join != Some(0);
+        if may_join && let Some(of_pod) = kubeflow::rendezvous()? {
+            return Ok(Some(of_pod));
+        }
         let mut rank = number("RANK")?;
         let positive = |text: &str| text.parse::<i32>().ok().filter(|&n| n > 0).map(|n| n as usize);
         let mut size = variable("WORLD_SIZE", "a positive whole number", positive)?;
-        let mut address = variable("MASTER_ADDR", "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))?;
-        let mut port =
-            variable("MASTER_PORT", "a port from 1 to 65535", |text| text.parse().ok().filter(|&n: &u16| n > 0))?;
-        let (mut local_rank, mut job, mut started_by) = (None, String::new(), None);
+        let (mut address, mut port) = (address_in("MASTER_ADDR")?, port_in("MASTER_PORT")?);
+        let (mut job, mut started_by) = (String::new(), None);
         let is_complete = rank.is_some() && size.is_some() && address.is_some() && port.is_some();
-        if !is_complete && let Some(task) = Task::of_this_process()? {
+        let task = if may_join && !is_complete { Task::of_this_process()? } else { None };
+        if may_join && !is_complete && task.is_none() {
+            refuse_other_launchers()?;
+        }
+        if let Some(task) = task.filter(|task| task.size > 1) {
             let Task { started_by: program, size: tasks, .. } = task;
             if let Some(size) = size.filter(|&size| size != tasks) {
                 let remedy = "start one for each rank, or unset it";
@@ -50,7 +60,7 @@ impl Rendezvous {
             port = Some(port.or(task.port()).ok_or_else(|| unknown("which job they are", "MASTER_PORT"))?);
             address = Some(address.or(task.address).ok_or_else(|| unknown("which host has rank 0", "MASTER_ADDR"))?);
             (rank, size) = (rank.or(Some(task.rank)), Some(tasks));
-            (local_rank, job, started_by) = (task.local_rank, task.job.unwrap_or_default(), Some(program));
+            (job, started_by) = (task.job.unwrap_or_default(), Some(program));
         }
         let given = [rank.is_some(), size.is_some(), address.is_some(), port.is_some()];
         let (Some(rank), Some(size), Some(address), Some(port)) = (rank, size, address, port) else {
@@ -65,10 +75,10 @@ impl Rendezvous {
             return Err(Error::Job(format!("RANK is {rank}, but must be less than WORLD_SIZE, which is {size}")));
         }
         let agent = variable("TORCHELASTIC_USE_AGENT_STORE", "True or False", |text| Some(text == "True"))?;
-        let local_rank = number("LOCAL_RANK")?.or(local_rank);
+        let local_rank = number("LOCAL_RANK")?;
         let server = (agent != Some(true)).then_some(0);
         let local_size = number("LOCAL_WORLD_SIZE")?;
-        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, started_by }))
+        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, started_by, ranks_to_start: 0 }))
     }
 
     /// The error for a rank that has not joined. Tasks that were meant to run separate programs get this error too, so
@@ -78,4 +88,12 @@ impl Rendezvous {
         let hint = |started_by| format!("{started_by} started {} processes as one job, and {remedy}", self.size);
         Error::did_not_join(rank, limit, self.started_by.map(hint))
     }
+}
+
+pub(super) fn address_in(name: &str) -> Result<Option<String>> {
+    variable(name, "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))
+}
+
+pub(super) fn port_in(name: &str) -> Result<Option<u16>> {
+    variable(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
 }

@@ -2,19 +2,30 @@
 
 use std::io::{self, IsTerminal};
 
-use super::options::{number, text, variable};
-use crate::Result;
+use super::options::{number, text};
 use crate::fingerprint::hash;
+use crate::{Error, Result};
 
 const LOOPBACK: &str = "127.0.0.1";
+/// Variables by which other launchers say how many processes or hosts they have started.
+const OTHER_SIZES: [&str; 9] = [
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "FLUX_JOB_SIZE",
+    "JSM_NAMESPACE_SIZE",
+    "SM_HOST_COUNT",
+    "AWS_BATCH_JOB_NUM_NODES",
+    "SKYPILOT_NUM_NODES",
+    "LWS_GROUP_SIZE",
+];
 
-/// One of several processes that a program other than torchrun has started together.
+/// One of the processes that `srun` or `mpirun` has started together.
 pub(super) struct Task {
     /// The program that started them, for messages.
     pub started_by: &'static str,
     pub rank: usize,
     pub size: usize,
-    pub local_rank: Option<usize>,
     /// The host of rank 0, if the variables say which that is.
     pub address: Option<String>,
     /// A name that tells this job from others on the same hosts, if the variables give one.
@@ -22,18 +33,14 @@ pub(super) struct Task {
 }
 
 impl Task {
-    /// `None` if this process was started alone, or with `TCH_DTENSOR_JOIN=0`. Such a process starts its own ranks.
+    /// `None` if neither program has started this process.
     pub fn of_this_process() -> Result<Option<Self>> {
-        if variable("TCH_DTENSOR_JOIN", "0 or 1", |text| text.parse::<u8>().ok().filter(|&it| it < 2))? == Some(0) {
-            return Ok(None);
-        }
         // Check mpirun first. In a Slurm allocation it starts its daemons with srun, so its tasks inherit srun's
         // variables.
-        let task = match mpirun()? {
-            Some(task) => Some(task),
-            None => srun()?,
-        };
-        Ok(task.filter(|task| task.size > 1))
+        match mpirun()? {
+            Some(task) => Ok(Some(task)),
+            None => srun(),
+        }
     }
 
     /// A port for the store, derived from the job's name. It is below Linux's range of ephemeral ports.
@@ -42,18 +49,29 @@ impl Task {
     }
 }
 
+/// Fails if a launcher whose jobs this crate cannot join has started several processes, each of which would train alone.
+pub(super) fn refuse_other_launchers() -> Result<()> {
+    for name in OTHER_SIZES {
+        if let Some(size) = number(name)?.filter(|&size| size > 1) {
+            return Err(Error::Job(format!(
+                "{name} is {size}, so this process is one of several; set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT to \
+                 make them one job, or TCH_DTENSOR_JOIN=0 to have each start its own"
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn mpirun() -> Result<Option<Task>> {
-    // The variables of Open MPI and of MPICH for the rank, the world size, the local rank and the local world size.
-    const NAMES: [[&str; 4]; 2] = [
-        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-        ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    // The variables of Open MPI and of MPICH for the rank, the world size and the local world size.
+    const NAMES: [[&str; 3]; 2] = [
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+        ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
     ];
-    for [rank, size, local_rank, local_size] in NAMES {
+    for [rank, size, local_size] in NAMES {
         if let (Some(rank), Some(size), Some(local_size)) = (number(rank)?, number(size)?, number(local_size)?) {
             let address = (local_size == size).then(|| LOOPBACK.into());
-            let job = text("PMIX_NAMESPACE")?;
-            let local_rank = number(local_rank)?;
-            return Ok(Some(Task { started_by: "mpirun", rank, size, local_rank, address, job }));
+            return Ok(Some(Task { started_by: "mpirun", rank, size, address, job: text("PMIX_NAMESPACE")? }));
         }
     }
     Ok(None)
@@ -66,20 +84,13 @@ fn srun() -> Result<Option<Task>> {
     // tasks. The tasks of another srun in that shell inherit `SLURM_PTY_PORT`, but not the terminal.
     let is_the_task = number("SLURM_TASK_PID")? == Some(std::process::id() as usize);
     let has_terminal = io::stdin().is_terminal() || io::stderr().is_terminal();
-    if rank == 0 && text("SLURM_PTY_PORT")?.is_some() && has_terminal && !is_the_task {
-        return Ok(None);
-    }
+    let is_alone = rank == 0 && text("SLURM_PTY_PORT")?.is_some() && has_terminal && !is_the_task;
     let address = match number("SLURM_STEP_NUM_NODES")? {
         Some(1) => Some(LOOPBACK.into()),
         _ => text("SLURM_STEP_NODELIST")?.as_deref().map(first_host),
     };
-    let mut local_rank = number("SLURM_LOCALID")?;
-    // With --gpus-per-task a task sees only its own GPUs.
-    if text("SLURM_GPUS_PER_TASK")?.is_some() {
-        local_rank = local_rank.map(|local_rank| local_rank % tch::Cuda::device_count().max(1) as usize);
-    }
     let job = text("SLURM_JOB_ID")?.zip(text("SLURM_STEP_ID")?).map(|(job, step)| format!("{job}.{step}"));
-    Ok(Some(Task { started_by: "srun", rank, size, local_rank, address, job }))
+    Ok(Some(Task { started_by: "srun", rank, size: if is_alone { 1 } else { size }, address, job }))
 }
 
 /// `rack1-gpu07` for `rack[1-2]-gpu[07-09,12],cpu3`.

@@ -8,7 +8,7 @@ use super::os;
 use super::rank::{self, GRACE, Scope};
 use crate::comm::{Communicator, Endpoint, Monitor, Network, TICK};
 use crate::ffi::c10d::Transport;
-use crate::{Error, Result, World};
+use crate::{Error, Result, World, dispatch};
 
 /// The ranks on this machine and their process ids.
 pub(super) type LocalRanks = Vec<(usize, u32)>;
@@ -54,7 +54,11 @@ pub(super) fn run(
     thread::spawn(watch);
     let communicator = Communicator { network: Some(network.clone()), ..communicator };
     let result = rank::run_process(communicator, ranks_on_cores, seed, scope, |world| {
-        f(world.clone())?;
+        if uses_nccl && world.size() > 1 {
+            dispatch::guarding_reads(&world, matches!(scope, Scope::Process), || f(world.clone()))??;
+        } else {
+            f(world.clone())?;
+        }
         world.compare_at_return()?;
         endpoint.check()?;
         endpoint.finish();

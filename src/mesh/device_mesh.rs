@@ -43,7 +43,7 @@ impl World {
         let mut meshes = self.0.meshes.lock();
         let known = meshes.iter().find(|grid| grid.names == names && grid.sizes == sizes).cloned();
         let grid = known.unwrap_or_else(|| {
-            let grid = Arc::new(Grid::new(&self.0.communicator, &self.0.inputs, names, sizes));
+            let grid = Arc::new(Grid::new(&self.0.communicator, self.group(), names, sizes));
             meshes.push(grid.clone());
             grid
         });

@@ -22,20 +22,25 @@ impl World {
         let topic = self.0.replicas.lock().topic_if_due(&variable).filter(|_| self.compares());
         let Some((topic, name)) = topic.zip(variable.variable_name()) else { return Ok(()) };
         let variables = [(name.to_owned(), variable.history().fingerprint())].into();
-        self.0.communicator.post_variables(topic, "began a backward pass", variables, 0, self.inputs())
+        let world = self.clone();
+        self.group().in_order(self.inputs().mark(self.group().id), move |_, mark| {
+            world.0.communicator.post_variables(topic, "began a backward pass", variables, 0, (world.inputs(), mark))
+        })
     }
 
     /// Compares this rank's changes to the variables with those of the ranks that have already returned.
     pub(crate) fn compare_at_return(&self) -> Result<()> {
         let changes = self.0.replicas.lock().close();
-        let on_gpu = self.inputs().wait_for_gpu(|| self.0.communicator.endpoint.check())?;
+        let mark = self.inputs().mark(self.group().id);
+        self.group().catch_up_to(&mark)?;
+        let on_gpu = self.inputs().gpu_total();
         let Some(changes) = changes.or((on_gpu != 0).then(BTreeMap::new)).filter(|_| self.compares()) else {
             return Ok(());
         };
         // Ranks that made different calls get different topics and are not compared. One rank may go on alone after
         // training, and load other weights.
         let topic = hash(("returned", Report::total(&changes).calls));
-        self.0.communicator.post_variables(topic, "returned", changes, on_gpu, self.inputs())
+        self.0.communicator.post_variables(topic, "returned", changes, on_gpu, (self.inputs(), &mark))
     }
 
     /// Makes this rank's `n`th post under `topic`. Returns another rank's `n`th post if its words differ.

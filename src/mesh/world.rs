@@ -22,7 +22,7 @@ pub struct World(pub(super) Arc<RankState>);
 
 pub(super) struct RankState {
     pub communicator: Communicator,
-    group: Group,
+    group: Arc<Group>,
     stream: Mutex<Stream>,
     pub meshes: Mutex<Vec<Arc<Grid>>>,
     pub inputs: Arc<InputLog>,
@@ -49,7 +49,7 @@ extern "C" fn on_seed(seed: u64) {
 impl World {
     pub(crate) fn new(communicator: Communicator, seed: u64) -> Self {
         let inputs = Arc::new(InputLog::new(communicator.settings.compare));
-        let group = communicator.group("world", (0..communicator.size).collect(), &inputs);
+        let group = communicator.world_group(inputs.clone());
         // A seed from before the job has already gone into `seed`.
         random::take_seed();
         devices::observe_seeds(on_seed);
@@ -131,10 +131,14 @@ impl World {
     /// Agrees on the least GPU memory that any rank has. All ranks call this as they start.
     pub(crate) fn agree_on_gpu_memory(&self) -> Result<()> {
         if self.device().is_cuda() {
-            let Communicator { settings, endpoint, network, .. } = &self.0.communicator;
-            // The threads of `simulate` all use the first GPU.
-            let gpus = if network.is_none() && !settings.share_gpu { 1 } else { tch::Cuda::device_count() as usize };
-            let own = devices::gpu_memory(self.device()) / endpoint.local_world_size().div_ceil(gpus);
+            let Communicator { settings, endpoint, .. } = &self.0.communicator;
+            let sharing = match (settings.kind, settings.share_gpu) {
+                // The threads of `simulate` all use the first GPU.
+                (JobKind::Simulated, _) => self.size(),
+                (_, true) => endpoint.local_world_size().div_ceil(tch::Cuda::device_count() as usize),
+                (_, false) => 1,
+            };
+            let own = devices::gpu_memory(self.device()) / sharing;
             let _ = self.0.gpu_memory.set(self.group().exchange(own)?.into_iter().fold(own, usize::min));
         }
         Ok(())

@@ -34,7 +34,11 @@ pub(super) fn register(table: &mut Table) {
     table.ops("rsub.Tensor").rule(sum);
     table.ops("maximum").algebra(Algebra::Terms(Reduce::Max));
     table.ops("minimum").algebra(Algebra::Terms(Reduce::Min));
-    table.ops("copy_").rule(sum).algebra(Algebra::Same).quirk(|it| (it.assigns, it.prints) = (true, true));
+    table
+        .ops("copy_")
+        .rule(sum)
+        .algebra(Algebra::Same)
+        .quirk(|it| (it.assigns, it.prints, it.reads_to_host) = (true, true, true));
     table.ops("mul").rule(|call| scaling(call, &[Number::Finite, Number::Zero])).algebra(Algebra::Multiple);
     table.ops("div.Tensor div.Scalar").rule(|call| scaling(call, &[Number::Finite])).algebra(Algebra::Multiple);
 

@@ -11,7 +11,7 @@ use crate::ffi::{Op, Value, Values};
 use crate::tensor::{Sharded, label_of};
 
 pub(super) fn register(table: &mut Table) {
-    table.ops("nonzero").rewrite(nonzero);
+    table.ops("nonzero").rewrite(nonzero).quirk(|it| it.reads_to_host = true);
     // libtorch 2.11 lacks this tag.
     table.ops("_unique").quirk(|it| it.shaped_by_data = true);
     table.ops("repeat_interleave").rewrite(repeated_positions);

@@ -74,7 +74,7 @@ pub(crate) use faster::fewest_elements;
 pub use loss::{LossOptions, linear_cross_entropy};
 pub(crate) use site::{KernelCall, accumulator, identity, widened};
 pub use spec::ops_with_rules;
-pub(crate) use spec::{How, OpSpec, overridden, rule_of, with_fast_paths, with_faster_kernels};
+pub(crate) use spec::{How, OpSpec, overridden, reading_to_host, rule_of, with_fast_paths, with_faster_kernels};
 pub(crate) use table::generation;
 pub use table::register_rule;
 #[cfg(test)]

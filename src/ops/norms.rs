@@ -1,12 +1,13 @@
-//! Weight, layer, group and batch norm. Across a split batch, ranks exchange a few statistics per channel.
+//! Weight, layer, RMS, group and batch norm. Across a split batch, ranks exchange a few statistics per channel.
 
 use tch::{Kind, Tensor};
 
-use super::entry::Table;
+use super::entry::{Table, tensors};
 use super::site::{KernelCall, widened};
 use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{along, dims};
 use crate::rules::{Call, KernelKind, Rule, Size, Token, letter, sig};
+use crate::tensor::Sharded;
 use crate::{Reduce, Result};
 
 const STATISTICS: &[&str] = &["running_mean", "running_var"];
@@ -15,6 +16,8 @@ pub(super) fn register(table: &mut Table) {
     table.ops("_weight_norm_interface _weight_norm_interface_backward").rule(weight_norm);
     table.ops("native_layer_norm").rule(|call| trailing_norm(call, 1, 3));
     table.ops("native_layer_norm_backward").rule(|call| trailing_norm(call, 4, 1));
+    table.ops("_fused_rms_norm").rule(|call| trailing_norm(call, 1, 2)).redirect(unfused);
+    table.ops("_fused_rms_norm_backward").rule(|call| trailing_norm(call, 3, 1));
     table.ops("native_group_norm").rule(|call| group_norm(call, "n ~, ~ -> n ~"));
     table.ops("native_group_norm_backward").rule(|call| group_norm(call, "n ~, n ~, n ~, n ~, ~ -> n ~, ~"));
     table
@@ -45,6 +48,15 @@ fn trailing_norm(call: &Call, rows: usize, row_results: usize) -> Option<Rule> {
     let row = [dims(leading, &[]), vec![Token::UnsplitRun]].concat();
     let patterns = |count| [vec![row.clone(); count], vec![vec![Token::UnsplitRun]]].concat();
     Some(Rule::of(patterns(rows), patterns(row_results)))
+}
+
+/// Only CUDA has the fused kernel. It would also gather a normalized dim that is split, where libtorch's pieces reduce one number
+/// per row.
+fn unfused(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let [input] = tensors(arguments);
+    let leading = input.dim().saturating_sub(arguments[1].items().len());
+    let is_split = Sharded::of(&input)?.is_some_and(|it| it.layout().cuts().any(|(_, cut)| cut.dim >= leading));
+    if !op.composite && (is_split || !input.device().is_cuda()) { op.decompose(arguments).map(Some) } else { Ok(None) }
 }
 
 fn group_norm(call: &Call, signature: &str) -> Option<Rule> {

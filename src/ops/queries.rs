@@ -7,11 +7,11 @@ use crate::rules::sig;
 use crate::tensor::Sharded;
 
 pub(super) fn register(table: &mut Table) {
-    table.ops("equal").rewrite(equal).quirk(|it| it.not_pointwise = true);
+    table.ops("equal").rewrite(equal).quirk(|it| (it.not_pointwise, it.reads_to_host) = (true, true));
     table.ops("allclose").rewrite(allclose);
     table.ops("is_pinned sparse_dim dense_dim").rewrite(ask_local);
     table.ops("is_set_to").rewrite(is_set_to);
-    table.ops("_local_scalar_dense").rule(|_| sig("~ -> ~")).quirk(|it| it.prints = true);
+    table.ops("_local_scalar_dense").rule(|_| sig("~ -> ~")).quirk(|it| (it.prints, it.reads_to_host) = (true, true));
     table.ops("is_same_size _is_all_true _is_any_true _assert_tensor_metadata").decompose();
 }
 

@@ -4,7 +4,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::cpu::CPU;
-use super::entry::Table;
+use super::entry::{Table, one};
 use super::faster::lstm_layer;
 use crate::ffi::devices::{autocast_kind, autocast_operand};
 use crate::ffi::{Op, Value, Values, View};
@@ -29,9 +29,15 @@ const BATCH_FIRST: usize = 8;
 pub(super) fn register(table: &mut Table) {
     table.ops("lstm.input gru.input").above_autograd(on_local_rows);
     table.ops("mkldnn_rnn_layer mkldnn_rnn_layer_backward").faster(lstm_layer);
+    table.ops("_cudnn_rnn_flatten_weight").redirect(leave_apart);
     // On CUDA a single time step uses these ops. Their workspaces do have a row for each row of the batch.
     table.ops("_thnn_fused_lstm_cell _thnn_fused_gru_cell").rule(|_| sig("b _ -> b _"));
     table.ops("_thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward").rule(|_| sig("b _ -> b _"));
+}
+
+/// tch moves a new layer's weights into one buffer, to spare cuDNN a copy. That would make deferred weights whole on every rank.
+fn leave_apart(_: &'static Op, _: &[Value]) -> Result<Option<Values>> {
+    one(Tensor::f_empty([0], (Kind::Float, Device::Cpu))?)
 }
 
 /// `None` leaves the call to libtorch's decomposition. libtorch then raises its error for an invalid call, and a scope

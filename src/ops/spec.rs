@@ -223,6 +223,12 @@ pub(crate) fn with_faster_kernels() -> Vec<&'static Op> {
     TABLE.read().entries().filter(|(_, entry)| entry.faster.is_some()).filter_map(|(name, _)| Op::find(name)).collect()
 }
 
+/// The overloads that must stop there in a job on NCCL.
+pub(crate) fn reading_to_host() -> Vec<&'static Op> {
+    let table = TABLE.read();
+    Op::all().filter(|op| op.is_builtin() && table.get(op).is_some_and(|it| it.quirks.reads_to_host)).collect()
+}
+
 /// The names of the ops that have a sharding rule, sorted. In-place, `out=` and `_foreach_` forms follow from them.
 pub fn ops_with_rules() -> Vec<String> {
     let covered = |op: &&'static Op| op.arguments.iter().any(|it| it.ty == Type::Tensor) && OpSpec::of(op).is_covered();

@@ -29,7 +29,7 @@ pub struct Update {
     pub lr: f64,
     /// The weight decay of the variable's group. The optimizer applies it.
     pub weight_decay: f64,
-    /// The number of this update of the variable, from 1. It is one plain f64 on the variable's device, because only a GPU
+    /// The number of this update of the variable, from 1. It is one plain f64 on the weight's device, because only a GPU
     /// knows which steps it has skipped.
     pub step: Tensor,
 }

@@ -99,6 +99,14 @@ pub trait Optimizer {
         self.state_mut().rates_mut(group).weight_decay = weight_decay;
     }
 
+    /// Keeps the state in the host's memory and updates there, so that a GPU holds only the weights and their gradients.
+    ///
+    /// Each step then copies both to the host and the weights back, and waits for that. Call it before a checkpoint is loaded,
+    /// or the state stays on the GPU until the next step.
+    fn offload(&mut self) {
+        self.state_mut().is_offloaded = true;
+    }
+
     /// Drops the gradients, which frees their memory.
     fn zero_grad(&mut self) {
         for (variable, _) in self.state().trainable() {
@@ -113,7 +121,7 @@ pub trait Optimizer {
         let (_guard, state) = (tch::no_grad_guard(), self.state());
         Clipping::check(state.name, max)?;
         let mut parameters = Parameter::all(state)?;
-        Parameter::reduce_all(state.name, &mut parameters)?;
+        Parameter::reduce_all(state, &mut parameters)?;
         Clipping::of(&parameters, max)?.apply(&parameters)
     }
 
@@ -132,7 +140,7 @@ pub trait Optimizer {
         let _guard = tch::no_grad_guard();
         Clipping::check(self.state().name, max)?;
         let mut step = begin(self)?;
-        let norm = step.clip(max)?;
+        let norm = step.clip(self.state(), max)?;
         finish(self, &step).map(|()| norm)
     }
 
@@ -177,6 +185,7 @@ macro_rules! inherent_methods {
                 set_lr_group(self: &mut Self, group: usize, lr: f64);
                 set_weight_decay(self: &mut Self, weight_decay: f64);
                 set_weight_decay_group(self: &mut Self, group: usize, weight_decay: f64);
+                offload(self: &mut Self);
                 zero_grad(self: &mut Self);
                 clip_grad_norm(self: &Self, max: f64) -> Result<f64>;
                 step(self: &mut Self) -> Result<()>;

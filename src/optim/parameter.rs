@@ -8,8 +8,9 @@ use crate::ffi::Info;
 use crate::ffi::autograd::set_grad;
 use crate::layout::Layout;
 use crate::parallel::gradients::placed_like;
+use crate::parallel::overlap::Reduced;
 use crate::tensor::Sharded;
-use crate::tensor::convert::full_tensor;
+use crate::tensor::convert::{full_tensor, placed};
 use crate::tensor::gradient::redistribute_gradients;
 use crate::variable::Variable;
 use crate::{Error, Result};
@@ -38,9 +39,25 @@ impl Parameter {
 
     /// Leaves each data-parallel replica the sum of its own part of each gradient, as ZeRO does. A gradient that cannot
     /// be split is all-reduced.
-    pub(super) fn reduce_all(op: &'static str, parameters: &mut [Self]) -> Result<()> {
+    pub(super) fn reduce_all(state: &State, parameters: &mut [Self]) -> Result<()> {
+        let op = state.name;
         let targets = parameters.iter_mut().map(Self::place_gradient).collect::<Result<Vec<_>>>()?;
-        redistribute_gradients(op, &Vec::from_iter(parameters.iter().map(|it| &it.gradient).zip(targets)))?;
+        let (mut gradients, mut reduced) = (Vec::new(), Vec::new());
+        for (Self { variable, gradient, .. }, target) in parameters.iter().zip(&targets) {
+            let (name, mut redistribution) = (variable.name(), None);
+            if let Some((terms, target)) = Sharded::of(gradient)?.zip(target.as_ref()) {
+                redistribution = Some(state.overlap.redistribution(op, name, &terms, target)?);
+                reduced.push(Reduced { name, variable: &variable.tensor, target });
+            }
+            gradients.push((gradient, redistribution));
+        }
+        if let Some(first) = reduced.first()
+            && let Some((mesh, ..)) = placed(first.variable)
+            && mesh.world().group().overlaps(first.variable)
+        {
+            state.overlap.expect_again(op, mesh.world(), &reduced)?;
+        }
+        redistribute_gradients(gradients)?;
         buckets::reduce(op, parameters.iter().map(|it| &it.gradient))?;
         // A plain variable is whole on every rank, so its gradient must be whole too.
         for parameter in parameters.iter_mut().filter(|it| it.variable.world().is_none()) {

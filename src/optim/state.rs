@@ -10,6 +10,7 @@ use super::roles::check_name;
 use crate::ffi::{Geometry, Info, eagerly};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
+use crate::parallel::overlap::Overlap;
 use crate::tensor::Sharded;
 use crate::tensor::convert::placed;
 use crate::trace::{Label, Name};
@@ -27,6 +28,9 @@ pub struct State {
     groups: BTreeMap<usize, Rates>,
     /// By the variables' first names.
     pub(crate) by_variable: BTreeMap<String, VariableState>,
+    pub(super) overlap: Arc<Overlap>,
+    /// Whether the buffers and the updates are on the CPU, wherever the variables are.
+    pub(super) is_offloaded: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,12 +68,19 @@ impl State {
             rates,
             groups: BTreeMap::new(),
             by_variable: BTreeMap::new(),
+            overlap: Arc::default(),
+            is_offloaded: false,
         })
     }
 
     /// True if this state was made for `vs`.
     pub(crate) fn is_of(&self, vs: &VarStore) -> bool {
         Arc::ptr_eq(&self.variables, &vs.variables_)
+    }
+
+    /// The device of this variable's buffers and of its update.
+    pub(crate) fn device_for(&self, variable: &Variable) -> Device {
+        if self.is_offloaded { Device::Cpu } else { variable.tensor.device() }
     }
 
     /// Each trainable variable with its group.
@@ -103,10 +114,11 @@ impl VariableState {
     pub(crate) fn new(
         variable: &Variable,
         place: Option<&(Mesh, Layout)>,
+        device: Device,
         roles: Vec<String>,
         updates: u64,
     ) -> Result<Self> {
-        let (order, options) = (variable.order(), (variable.tensor.f_kind()?, variable.tensor.device()));
+        let (order, options) = (variable.order(), (variable.tensor.f_kind()?, device));
         let zeros = |shape: &[i64]| {
             let strides = Geometry::dense(shape, &order).strides;
             Ok::<_, Error>(Tensor::f_empty_strided(shape, &strides[..], options)?.f_zero_()?)
@@ -145,7 +157,7 @@ impl Count {
     pub(super) fn next(&self, device: Device) -> Result<Tensor> {
         let on_host = Tensor::f_full([0; 0], (self.on_host + 1) as f64, (Kind::Double, device))?;
         match &self.on_gpu {
-            Some(on_gpu) => Ok(on_host.f_add(on_gpu)?),
+            Some(on_gpu) => Ok(on_host.f_add(&on_gpu.f_to_device(device)?)?),
             None => Ok(on_host),
         }
     }

@@ -40,26 +40,33 @@ impl Step {
         for Parameter { variable, group, gradient } in &parameters {
             state.rates(*group)?;
             let (roles, known) = (roles_of(variable)?, state.by_variable.get(variable.name()));
-            let form = |tensor: &Tensor| (tensor.size(), tensor.kind(), tensor.device());
+            let form = |tensor: &Tensor| (tensor.size(), tensor.kind());
             let mut others = known.into_iter().flat_map(|it| &it.buffers).chain([gradient]);
-            if others.any(|other| form(other) != form(&variable.tensor)) || known.is_some_and(|it| it.roles != roles) {
+            let has_changed = others.any(|other| form(other) != form(&variable.tensor))
+                || gradient.device() != variable.tensor.device()
+                || known.is_some_and(|it| it.roles != roles);
+            if has_changed {
                 let problem = "has changed its shape, dtype, device or buffers during training";
                 return Err(Error::invalid(state.name, format!("{:?} {problem}", variable.name())));
             }
             all_roles.push(roles);
         }
-        Parameter::reduce_all(state.name, &mut parameters)?;
+        Parameter::reduce_all(state, &mut parameters)?;
         Ok(Self { parameters, roles: all_roles, divisor: None, skips: None })
     }
 
     /// Has the updates clip their gradients, and returns the norm. If that is not finite, they will change nothing.
-    pub(super) fn clip(&mut self, max: f64) -> Result<Tensor> {
+    pub(super) fn clip(&mut self, state: &State, max: f64) -> Result<Tensor> {
         let Clipping { norm, divisor } = Clipping::of(&self.parameters, max)?;
         self.divisor = divisor;
-        if norm.device() != Device::Cpu {
+        if norm.device() != Device::Cpu && !state.is_offloaded {
             self.skips = Some(norm.f_isfinite()?.f_logical_not()?);
         } else if !f64::try_from(&norm)?.is_finite() {
             self.parameters.clear();
+        }
+        // An offloaded update would clip only its copies of the gradients.
+        if let Some(divisor) = self.divisor.take_if(|_| state.is_offloaded) {
+            divisor.divide(&Vec::from_iter(self.parameters.iter().map(|it| &it.gradient)))?;
         }
         Ok(norm)
     }
@@ -68,8 +75,9 @@ impl Step {
     pub(super) fn place_buffers(&self, state: &mut State) -> Result<()> {
         for (parameter, roles) in self.parameters.iter().zip(&self.roles) {
             let (variable, place) = (&parameter.variable, place_of(parameter));
+            let device = state.device_for(variable);
             let Some(known) = state.by_variable.get_mut(variable.name()) else {
-                let new = VariableState::new(variable, place.as_ref(), roles.clone(), 0)?;
+                let new = VariableState::new(variable, place.as_ref(), device, roles.clone(), 0)?;
                 state.by_variable.insert(variable.name().into(), new);
                 continue;
             };
@@ -78,6 +86,9 @@ impl Step {
                     Some((mesh, layout)) => redistribute_as(state.name, buffer, mesh, layout)?,
                     None => full_tensor(buffer)?,
                 };
+                if buffer.device() != device {
+                    *buffer = buffer.f_to_device(device)?;
+                }
             }
         }
         Ok(())
@@ -112,11 +123,22 @@ impl Step {
         update: impl FnOnce(&mut Batch) -> Result<()>,
     ) -> Result<Count> {
         let first = &members[0].variable;
-        let (device, count) = (first.tensor.device(), &state.by_variable[first.name()].updates);
+        let (device, count) = (state.device_for(first), &state.by_variable[first.name()].updates);
         let (step, skips) = (count.next(device)?, self.skips.as_ref().map(|it| it.f_to_device(device)).transpose()?);
-        let updates = members.iter().map(|it| update_of(state, it, &step)).collect::<Result<_>>()?;
+        let mut updates = members.iter().map(|it| update_of(state, it, &step)).collect::<Result<Vec<_>>>()?;
+        // An offloaded update works on copies of these weights.
+        let mut on_gpu = Vec::new();
+        for Update { weight, gradient, .. } in updates.iter_mut().filter(|it| it.weight.device() != device) {
+            *gradient = gradient.f_to_device(device)?;
+            let on_host = weight.f_to_device(device)?;
+            on_gpu.push(std::mem::replace(weight, on_host));
+        }
         let mut batch = Batch { updates, divisor: self.divisor.as_ref(), skips };
         let updated = update(&mut batch);
+        for (update, mut weight) in batch.updates.iter_mut().zip(on_gpu) {
+            weight.f_copy_(&update.weight)?;
+            update.weight = weight;
+        }
         // Even a failed update may have written some parts, which the other replicas must get.
         write_weights(state.name, members, &batch.updates)?;
         updated?;

@@ -3,6 +3,7 @@
 use tch::Tensor;
 
 use super::fsdp::{self, Gradient};
+use super::overlap;
 use crate::Result;
 use crate::ffi::autograd::{GradHook, grad_enabled, hook_grad};
 use crate::ffi::{Geometry, Info};
@@ -60,6 +61,7 @@ pub(crate) fn shard_gradient(leaf: &Tensor) -> Result<()> {
             if memory.name().is_variable() {
                 sharded.mesh().world().compare_in_backward(memory.clone())?;
             }
+            overlap::before_gradient(leaf)?;
             let grad = dense(&sharded, grad)?;
             let placed = match fsdp::take_gradient(leaf, &sharded, &grad)? {
                 Gradient::Taken => return Ok(None),

@@ -6,6 +6,7 @@ pub(crate) mod experts;
 pub(crate) mod fsdp;
 mod function;
 pub(crate) mod gradients;
+pub(crate) mod overlap;
 pub(crate) mod pipeline;
 pub(crate) mod recompute;
 

@@ -5,6 +5,7 @@ use tch::Tensor;
 use super::copies::copy_into;
 use super::movement::{self, Transfer};
 use super::sharded::Sharded;
+use crate::comm::Work;
 use crate::ffi::eagerly;
 use crate::fingerprint::Fingerprint;
 use crate::layout::{Axes, Dims, Layout, Owner, Part, Step};
@@ -13,7 +14,7 @@ use crate::trace::{Label, Moved};
 use crate::{Mesh, Reduce, Result};
 
 /// Tensors share a collective up to this many bytes on a rank, as in DDP's buckets. c10d's back ends copy them once more.
-const BUCKET: usize = 25 << 20;
+pub(crate) const BUCKET: usize = 25 << 20;
 
 /// One tensor on its way to another layout.
 pub(crate) struct Redistribution {
@@ -80,7 +81,11 @@ fn shared_collective(step: &Step) -> Option<CollectiveKind> {
 /// Takes all steps of these redistributions. The buckets follow from global facts, so all ranks fill them alike.
 pub(crate) fn redistribute_all(all: &mut [Redistribution]) -> Result<()> {
     eagerly(|| {
-        while take_next_steps(all)? {}
+        while let buckets @ [_, ..] = &next_steps(all)?[..] {
+            for bucket in buckets {
+                bucket.start(all)?.finish(all)?;
+            }
+        }
         for Redistribution { local, destination, .. } in all {
             let is_elsewhere = |it: &Tensor| (it.data_ptr(), it.stride()) != (local.data_ptr(), local.stride());
             if let Some(destination) = destination.take().filter(is_elsewhere) {
@@ -91,10 +96,32 @@ pub(crate) fn redistribute_all(all: &mut [Redistribution]) -> Result<()> {
     })
 }
 
-/// False if no step was left.
-fn take_next_steps(all: &mut [Redistribution]) -> Result<bool> {
-    let mut buckets = Vec::<(_, usize, Vec<&mut Redistribution>)>::new();
-    for it in all {
+/// Redistributions whose next steps share a collective.
+pub(crate) struct Bucket {
+    collective: CollectiveKind,
+    axis: usize,
+    /// Their indices.
+    members: Vec<usize>,
+}
+
+/// A bucket's collective, which every rank must finish.
+#[must_use]
+pub(crate) struct StartedBucket {
+    axis: usize,
+    members: Vec<usize>,
+    transfers: Vec<Transfer>,
+    results: Results,
+}
+
+enum Results {
+    Ready(Vec<Tensor>),
+    InFlight(Box<Work>),
+}
+
+/// The buckets for the next step of each redistribution that has one left.
+pub(crate) fn next_steps(all: &mut [Redistribution]) -> Result<Vec<Bucket>> {
+    let mut buckets = Vec::<(_, usize, Vec<usize>)>::new();
+    for (index, it) in all.iter_mut().enumerate() {
         let (mesh, kind, is_cuda) = (it.mesh.id(), it.local.f_kind()?, it.local.device().is_cuda());
         let Some((collective, step)) = it.advance()? else { continue };
         let (before, after) = (step.from.largest_shard(), step.to.largest_shard());
@@ -104,45 +131,56 @@ fn take_next_steps(all: &mut [Redistribution]) -> Result<bool> {
         match buckets.iter_mut().find(|(other, filled, _)| *other == key && filled + bytes <= BUCKET) {
             Some((_, filled, members)) => {
                 *filled += bytes;
-                members.push(it);
+                members.push(index);
             }
-            None => buckets.push((key, bytes, vec![it])),
+            None => buckets.push((key, bytes, vec![index])),
         }
     }
-    let has_steps = !buckets.is_empty();
-    for ((collective, axis, ..), _, members) in buckets {
-        take_step_together(collective, axis, members)?;
-    }
-    Ok(has_steps)
+    Ok(buckets.into_iter().map(|((collective, axis, ..), _, members)| Bucket { collective, axis, members }).collect())
 }
 
-fn take_step_together(collective: CollectiveKind, axis: usize, mut members: Vec<&mut Redistribution>) -> Result<()> {
-    let (mut transfers, mut inputs, mut outputs, mut is_absent) = (Vec::new(), Vec::new(), Vec::new(), true);
-    for it in &mut members {
-        let step = it.steps.pop().expect("a bucket's members have a step left");
-        let (transfer, input) = Transfer::start(&it.local, &step, &it.order, &it.mesh)?;
-        let destination = it.destination.as_ref().filter(|_| it.steps.is_empty());
-        outputs.push(destination.map(|it| transfer.output_in(it)).transpose()?.flatten());
-        is_absent &= step.skips_rank(it.mesh.coords());
-        transfers.push(transfer);
-        inputs.push(input);
+impl Bucket {
+    pub(crate) fn start(&self, all: &mut [Redistribution]) -> Result<StartedBucket> {
+        let &Self { collective, axis, ref members } = self;
+        let (mut transfers, mut inputs, mut outputs, mut is_absent) = (Vec::new(), Vec::new(), Vec::new(), true);
+        for &member in members {
+            let it = &mut all[member];
+            let step = it.steps.pop().expect("a bucket's members have a step left");
+            let (transfer, input) = Transfer::start(&it.local, &step, &it.order, &it.mesh)?;
+            let destination = it.destination.as_ref().filter(|_| it.steps.is_empty());
+            outputs.push(destination.map(|it| transfer.output_in(it)).transpose()?.flatten());
+            is_absent &= step.skips_rank(it.mesh.coords());
+            transfers.push(transfer);
+            inputs.push(input);
+        }
+        let (first, labels) = (&all[members[0]], || members.iter().map(|&member| &all[member].labels[0]));
+        let fingerprint = labels().fold(Fingerprint::NONE, |so_far, it| so_far.then(it.fingerprint));
+        let label = Label { fingerprint, ..first.labels[0].clone() };
+        let label = first.mesh.world().recorder().describing(&label, || Moved::several(labels().map(|it| it.name)));
+        let group = first.mesh.group(axis);
+        let results = if collective != AllToAll {
+            Results::InFlight(group.start_into(&label, collective, inputs, outputs, is_absent)?.into())
+        } else if is_absent {
+            Results::Ready(inputs.into_iter().map(|(nothing, _)| nothing).collect())
+        } else {
+            let received = Vec::from_iter(transfers.iter().map(Transfer::received));
+            Results::Ready(group.all_to_all_coalesced(&label, &inputs, &received)?)
+        };
+        Ok(StartedBucket { axis, members: members.clone(), transfers, results })
     }
-    let (mesh, labels) = (members[0].mesh.clone(), || members.iter().map(|it| &it.labels[0]));
-    let fingerprint = labels().fold(Fingerprint::NONE, |so_far, it| so_far.then(it.fingerprint));
-    let label = Label { fingerprint, ..members[0].labels[0].clone() };
-    let label = mesh.world().recorder().describing(&label, || Moved::several(labels().map(|it| it.name)));
-    let group = mesh.group(axis);
-    let results = if collective != AllToAll {
-        group.finish(group.start_into(&label, collective, inputs, outputs, is_absent)?)?
-    } else if is_absent {
-        inputs.into_iter().map(|(nothing, _)| nothing).collect()
-    } else {
-        group.all_to_all_coalesced(&label, &inputs, &Vec::from_iter(transfers.iter().map(Transfer::received)))?
-    };
-    for ((it, transfer), flat) in members.into_iter().zip(transfers).zip(results) {
-        it.local = transfer.end(&flat)?;
+}
+
+impl StartedBucket {
+    pub(crate) fn finish(self, all: &mut [Redistribution]) -> Result<()> {
+        let results = match self.results {
+            Results::Ready(results) => results,
+            Results::InFlight(work) => all[self.members[0]].mesh.group(self.axis).finish(*work)?,
+        };
+        for ((member, transfer), flat) in self.members.into_iter().zip(self.transfers).zip(results) {
+            all[member].local = transfer.end(&flat)?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// `f` of each tensor, placed as that tensor is. `f` takes a whole plain tensor, and keeps its shape and dtype.

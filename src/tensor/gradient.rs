@@ -11,19 +11,18 @@ use super::memory::{Memory, OldAliases};
 use super::sharded::Sharded;
 use crate::Result;
 use crate::ffi::Exclusive;
-use crate::layout::Layout;
 
-/// Turns each gradient that comes with a layout into a DTensor with that layout, in few collectives. The others stay.
+/// Turns each gradient that comes with a redistribution into the result of that, in few collectives. The others stay.
 ///
 /// Each old allocation is freed as soon as its bucket is done. Call it outside any op.
-pub(crate) fn redistribute_gradients(op: &'static str, gradients: &[(&Tensor, Option<Layout>)]) -> Result<()> {
+pub(crate) fn redistribute_gradients(gradients: Vec<(&Tensor, Option<Redistribution>)>) -> Result<()> {
     let exclusive = Exclusive::gradients(&Vec::from_iter(gradients.iter().map(|(gradient, _)| *gradient)));
     let (mut moves, mut moved, mut staying) = (Vec::new(), Vec::new(), FxHashSet::default());
-    for (gradient, target) in gradients {
+    for (gradient, redistribution) in gradients {
         let Some(old) = Sharded::of(gradient)? else { continue };
-        match target {
-            Some(target) => {
-                moves.push(Redistribution::new(op, &old, target)?);
+        match redistribution {
+            Some(redistribution) => {
+                moves.push(redistribution);
                 moved.push((gradient, OldGradient::of(&old.shard.memory)));
             }
             None => drop(staying.insert(Arc::as_ptr(&old.shard.memory))),

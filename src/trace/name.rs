@@ -17,7 +17,7 @@ static TEXTS: Lazy<RwLock<Texts>> = Lazy::new(RwLock::default);
 
 /// The index of a variable's interned name, and in the two lowest bits how the tensor relates to that variable. The
 /// index differs between processes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Name(pub u32);
 
 const RELATION: u32 = 3;

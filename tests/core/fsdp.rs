@@ -376,7 +376,9 @@ fn an_lstm_keeps_nothing_as_large_as_a_weight() {
             move |batch: &[Tensor]| layers.iter().fold(batch[0].shallow_clone(), layer).sum(None)
         });
         let estimate = workload.estimate(&Setup::new(&[("dp", 2)], [Plan::new("dp").fully_shard("*")])).unwrap();
-        assert!(estimate.activations < (4 * WIDTH * WIDTH) as usize * size_of::<f32>(), "{estimate}");
+        // As for any layer, a rank may keep its own shards of the weights' casts.
+        let casts = if kind == Kind::Float { 0 } else { estimate.weights / 2 };
+        assert!(estimate.activations < casts + (4 * WIDTH * WIDTH) as usize * size_of::<f32>(), "{estimate}");
     }
     on_mesh(&[2], |mesh| {
         let config = nn::RNNConfig { has_biases: false, num_layers: 2, bidirectional: true, ..Default::default() };

@@ -136,7 +136,7 @@ inline int64_t choose(const Tensor& q, const Tensor& k, const Tensor& v, const M
   const bool narrow = q.element_size() == 2, whole_words = q.size(3) * q.element_size() % 16 == 0;
   if (narrow && q.size(3) == 64 && !(mask && mask->requires_grad())) return int64_t(Kernel::cudnn_attention);
   if (narrow && !mask) return int64_t(Kernel::flash_attention);
-  return int64_t(whole_words && q.size(1) == k.size(1) ? Kernel::efficient_attention : Kernel::math);
+  return int64_t(whole_words ? Kernel::efficient_attention : Kernel::math);
 }
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {

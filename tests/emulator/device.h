@@ -1,4 +1,4 @@
-// The devices themselves: their memory, their one queue of collectives, and the hooks by which libtorch finds them.
+// The devices themselves: their memory, their queues of collectives, and the hooks by which libtorch finds them.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -10,6 +10,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <thread>
 
 namespace emulator {
@@ -25,12 +26,25 @@ inline int64_t setting(const char* name, int64_t otherwise) {
   return text ? std::atoll(text) : otherwise;
 }
 
-inline DeviceIndex device_count() { return setting("EMULATED_GPUS", 2); }
+// The machine's numbers for this process's GPUs.
+inline const std::vector<int>& visible_gpus() {
+  static const auto& gpus = *new auto([] {
+    std::vector<int> gpus;
+    const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+    for (int gpu = 0; gpu < setting("EMULATED_GPUS", 2); gpu++) {
+      if (!chosen || std::strchr(chosen, '0' + gpu)) gpus.push_back(gpu);
+    }
+    return gpus;
+  }());
+  return gpus;
+}
+
+inline DeviceIndex device_count() { return visible_gpus().size(); }
 
 inline thread_local DeviceIndex current = 0;
 inline thread_local std::optional<std::string> journal;
 
-// An event is `kernel OP SHAPE`, `wait OP`, `upload BYTES`, `download BYTES` or `nccl COLLECTIVE`.
+// An event is `kernel OP SHAPE`, `bytes COUNT` that it reads and writes, `wait OP`, `upload BYTES`, `download BYTES` or `nccl COLLECTIVE`.
 template <class... Words>
 void note(const Words&... words) {
   if (journal) *journal += c10::str(words..., "\n");
@@ -42,7 +56,14 @@ inline Device gpu(std::optional<Device> asked = {}) {
   return {c10::kCUDA, index};
 }
 
-// Collectives run here, in order, while the host goes on. Kernels run on the host, and so must first wait for them.
+// What a test has broken in this process; see `emulated_break`.
+enum class Fault { kNone, kAssertion, kNetwork, kConnection, kPeerAccess };
+inline std::atomic<Fault> fault = Fault::kNone;
+
+// A failed assertion in a kernel fails every later call.
+inline void check_device() { TORCH_CHECK(fault != Fault::kAssertion, "CUDA error: device-side assert triggered"); }
+
+// The stream of one NCCL group. Its collectives run here, in order, while the host goes on.
 class Queue {
  public:
   void push(std::function<void()> work) {
@@ -53,10 +74,10 @@ class Queue {
   }
   uint64_t pushed() { return pushed_; }
   bool has_done(uint64_t count) { return done_ >= count; }
-  void drain() {
-    if (has_done(pushed_)) return;
+  void wait_for(uint64_t count) {
+    if (has_done(count)) return;
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return aborted_ || has_done(pushed_); });
+    changed_.wait(lock, [&] { return aborted_ || has_done(count); });
   }
   void abort() {
     std::lock_guard lock(mutex_);
@@ -88,11 +109,41 @@ class Queue {
   std::atomic<uint64_t> pushed_ = 0, done_ = 0;
   bool aborted_ = false;
 };
-inline Queue& queue = *new Queue;
+
+// For each queue, a number of its collectives.
+using Counts = std::map<Queue*, uint64_t>;
+
+// The stream of all other kernels. They run on the host, which must first wait for the collectives that the stream waits for.
+class ComputeStream {
+ public:
+  void wait_for(Queue* queue, uint64_t count) {
+    std::lock_guard lock(mutex_);
+    awaited_[queue] = std::max(awaited_[queue], count);
+  }
+  Counts awaited() {
+    std::lock_guard lock(mutex_);
+    std::erase_if(awaited_, [](const auto& it) { return it.first->has_done(it.second); });
+    return awaited_;
+  }
+  void drain() {
+    check_device();
+    for (auto [queue, count] : awaited()) queue->wait_for(count);
+  }
+
+ private:
+  std::mutex mutex_;
+  Counts awaited_;
+};
+inline ComputeStream& compute = *new ComputeStream;
+
+inline bool has_done(const Counts& counts) {
+  check_device();
+  return std::ranges::all_of(counts, [](const auto& it) { return it.first->has_done(it.second); });
+}
 
 inline void wait_for_device(std::string_view why) {
   note("wait ", why);
-  queue.drain();
+  compute.drain();
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -105,11 +156,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device on) const override { return getStream(on); }
   Stream exchangeStream(Stream to) const override { return to; }
   DeviceIndex deviceCount() const noexcept override { return device_count(); }
-  // An event is the length of the queue when it was recorded.
-  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override { *event = reinterpret_cast<void*>(queue.pushed()); }
-  bool queryEvent(void* event) const override { return queue.has_done(reinterpret_cast<uint64_t>(event)); }
+  // An event is what the stream waited for when it was recorded.
+  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
+    delete static_cast<Counts*>(std::exchange(*event, new Counts(compute.awaited())));
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Counts*>(event); }
+  bool queryEvent(void* event) const override { return !event || has_done(*static_cast<Counts*>(event)); }
   void block(void*, const Stream&) const override {}
-  bool queryStream(const Stream&) const override { return queue.has_done(queue.pushed()); }
+  bool queryStream(const Stream&) const override { return has_done(compute.awaited()); }
   void synchronizeStream(const Stream&) const override { wait_for_device("synchronize"); }
   void synchronizeDevice(DeviceIndex) const override { wait_for_device("synchronize"); }
 };
@@ -163,10 +217,17 @@ inline Tensor seen_on(Device device, const Tensor& tensor) {
 
 inline Tensor host(const Tensor& tensor) { return seen_on(c10::kCPU, tensor); }
 
+// The bytes of a tensor's elements, with each broadcast dim once.
+inline int64_t bytes_of(const Tensor& tensor) {
+  int64_t bytes = tensor.element_size();
+  for (int dim = 0; dim < tensor.dim(); dim++) bytes *= tensor.stride(dim) == 0 ? std::min<int64_t>(tensor.size(dim), 1) : tensor.size(dim);
+  return bytes;
+}
+
 // Starts a kernel, which then computes on `host` tensors.
 struct Launch {
   Launch(std::string_view op, const Tensor& first) {
-    queue.drain();
+    compute.drain();
     if (journal) note("kernel ", op, " ", first.defined() ? first.sizes() : at::IntArrayRef());
   }
   c10::impl::ExcludeDispatchKeyGuard below{c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
@@ -179,6 +240,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   explicit CUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
   bool hasCUDA() const override { return true; }
+  bool hasCuDNN() const override { return true; }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }

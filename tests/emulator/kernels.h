@@ -30,6 +30,13 @@ inline bool reads(const std::string& op, const std::string& parameter, const Ten
          (parameter == "value" && op.starts_with("masked_fill"));
 }
 
+// How often a kernel passes over an operand: once to read it or to write it, and twice for both.
+inline int passes(const std::string& op, const c10::Argument& parameter) {
+  static const Names sparse = {"gather", "scatter_", "scatter_add_", "index_select"}, overwrite = {"copy_", "fill_", "zero_"};
+  if (parameter.name() == "self" && sparse.count(op)) return 0;
+  return parameter.alias_info() && parameter.alias_info()->isWrite() && !parameter.is_out() && !overwrite.count(op) ? 2 : 1;
+}
+
 inline void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto name = schema.name().substr(6);
@@ -39,6 +46,7 @@ inline void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
   // A copy between the host and a GPU waits for all that the GPU has been given, unless it is told not to.
   const bool copies = name == "copy_";
   bool waits = false, crosses = false;
+  int64_t bytes = 0;
   for (size_t i = 0; i < schema.arguments().size(); i++) {
     const auto& parameter = schema.arguments()[i].name();
     if (arguments[i].isDevice() && arguments[i].toDevice().is_cuda()) {
@@ -60,6 +68,7 @@ inline void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
       TORCH_CHECK(copies || !device || device == tensor.device(), name, ": operands are on different GPUs");
       device = device.value_or(tensor.device());
       waits |= reads(name, parameter, tensor);
+      bytes += passes(name, schema.arguments()[i]) * bytes_of(tensor);
       for (auto& [original, alias] : aliases)
         if (original.is_same(tensor)) return alias;
       return aliases.emplace_back(tensor, host(tensor)).second;
@@ -80,9 +89,12 @@ inline void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
     *result = each_tensor(*result, [&](const Tensor& tensor) {
       for (auto& [original, alias] : aliases)
         if (alias.is_same(tensor)) return original;
-      return copies ? tensor : seen_on(gpu(device), tensor);
+      if (copies) return tensor;
+      bytes += bytes_of(tensor);
+      return seen_on(gpu(device), tensor);
     });
   }
+  note("bytes ", bytes);
 }
 
 // For kernels that touch only sizes and strides, or that allocate through the tensor's own allocator.
@@ -106,6 +118,7 @@ inline Tensor masked_scale(const Tensor& x, const Tensor& mask, double scale) { 
 template <Tensor (*op)(const Tensor&, int64_t, bool)>
 Tensor softmax(const Tensor& x, int64_t dim, bool half_to_float) {
   Launch launch("softmax", x);
+  note("bytes ", bytes_of(x) * (half_to_float ? 3 : 2));
   return seen_on(x.device(), op(half_to_float ? host(x).to(at::kFloat) : host(x), dim, false));
 }
 
@@ -118,7 +131,8 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& output, int64_t dim, a
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   static const Names metadata = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "resize_", "set_", "is_set_to"};
   // These have no kernel of the CPU's own. They would go on to ops that only CUDA has, or to one kernel per tensor.
-  static const Names composed = {"copy_", "conj_physical_", "convolution", "convolution_backward", "_foreach_norm.Scalar", "_foreach_mul_.Tensor"};
+  static const Names composed = {"copy_", "conj_physical_", "convolution", "convolution_backward",
+                                 "split_with_sizes_copy.out", "_foreach_norm.Scalar", "_foreach_mul_.Tensor"};
   Names done;
   const auto own = [&](const char* name, auto kernel) { library.impl(name, kernel), done.insert(name); };
   own("empty.memory_format", empty);

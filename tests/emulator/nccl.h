@@ -1,7 +1,7 @@
 // A stand-in for c10d's NCCL back end, with the habits that a caller has to allow for. Gloo carries its bytes.
 //
 // It connects in its first collective unless it is told to before. A collective returns at once, and never ends if a
-// member stays away. A sum rounds after each member's term, and a max or min drops NaN.
+// member stays away or makes another call. A sum rounds after each member's term, and a max or min drops NaN.
 #pragma once
 #define USE_C10D_GLOO
 
@@ -28,11 +28,21 @@ struct Census {
 inline Census census;
 
 struct Enqueued final : c10d::Work {
+  Enqueued(Queue* queue) : queue(queue), count(queue->pushed()) {}
+  bool isCompleted() override { return has_done({{queue, count}}); }
   bool wait(std::chrono::milliseconds limit) override {
+    compute.wait_for(queue, count);
     if (limit != kNoTimeout) wait_for_device("nccl");
     return true;
   }
+  Queue* queue;
+  uint64_t count;
 };
+
+// libtorch's watchdog throws on its own thread when it sees a fault, unless this variable tells it not to.
+inline void abort_unless_off(const char* variable) {
+  if (setting(variable, 1) != 0) std::abort();
+}
 
 inline Tensor bytes(const Tensor& tensor) { return tensor.flatten().view(at::kByte); }
 
@@ -74,13 +84,15 @@ class Group final : public c10d::Backend {
     return run("all_to_all", input, output, [=, this](Tensor in, Tensor out) mutable { gloo_->alltoall_base(out, in, received, sent)->wait(); });
   }
 
+  c10d::ErrorType getError() override { return fault == Fault::kNetwork ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS; }
+
   void shutdown() override {
-    queue.drain();
+    queue_.wait_for(queue_.pushed());
     census.open--;
   }
 
   void abort() override {
-    queue.abort();
+    queue_.abort();
     census.open--;
   }
 
@@ -91,9 +103,18 @@ class Group final : public c10d::Backend {
       TORCH_CHECK(tensor.scalar_type() != at::kShort && !tensor.is_complex(), name, ": NCCL lacks this dtype");
     }
     eagerConnectSingleDevice(device_);
+    // NCCL connects each algorithm's transports in the call that first uses them.
+    while (fault == Fault::kConnection) std::this_thread::sleep_for(1s);
+    TORCH_CHECK(fault != Fault::kPeerAccess, "NCCL error: unhandled cuda error");
     note("nccl ", name);
-    queue.push([=, in = host(input), out = host(output), alive = c10::intrusive_ptr<Group>::reclaim_copy(this)] { work(in, out); });
-    return c10::make_intrusive<Enqueued>();
+    // Only the parts of an all-to-all may differ by member.
+    const int64_t form = std::hash<std::string>()(name) + (name == std::string("all_to_all") ? 0 : input.nbytes());
+    queue_.push([=, this, earlier = compute.awaited(), in = host(input), out = host(output), alive = c10::intrusive_ptr<Group>::reclaim_copy(this)] {
+      for (auto [queue, count] : earlier) queue->wait_for(count);
+      TORCH_CHECK(fault == Fault::kNone && gathered(at::full({1}, form, at::kLong)).eq(form).all().item<bool>());
+      work(in, out);
+    });
+    return c10::make_intrusive<Enqueued>(&queue_);
   }
 
   Tensor gathered(const Tensor& mine) {
@@ -108,6 +129,7 @@ class Group final : public c10d::Backend {
     return std::accumulate(terms.begin() + 1, terms.end(), terms[0], combine);
   }
 
+  Queue& queue_ = *new Queue;
   Store store_;
   Device device_;
   c10::intrusive_ptr<c10d::Backend> gloo_;

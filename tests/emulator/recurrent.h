@@ -44,7 +44,19 @@ inline std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gru_backward(const Ten
   return {x, h, (grad * keep).contiguous(), has_bias ? x.sum(0) : Tensor(), has_bias ? h.sum(0) : Tensor()};
 }
 
+// cuDNN wants all weights in one buffer, and they become views of that.
+inline Tensor flatten_weights(at::TensorList weights, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, bool) {
+  at::NoGradGuard no_grad;
+  std::vector<Tensor> rows;
+  for (const Tensor& weight : weights) rows.push_back(weight.flatten());
+  const auto buffer = at::cat(rows);
+  int64_t start = 0;
+  for (const Tensor& weight : weights) weight.set_(buffer.narrow(0, std::exchange(start, start + weight.numel()), weight.numel()).view_as(weight));
+  return buffer;
+}
+
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
+  library.impl("_cudnn_rnn_flatten_weight", flatten_weights);
   library.impl("_thnn_fused_lstm_cell", lstm);
   library.impl("_thnn_fused_lstm_cell_backward_impl", lstm_backward);
   library.impl("_thnn_fused_gru_cell", gru);

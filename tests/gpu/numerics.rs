@@ -1,9 +1,11 @@
 //! Random values, rounding and scopes on a GPU.
 
 use anyhow::Result;
+use tch::nn::{self, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::Placement::{Blocks, Replicate, Shard};
-use tch_dtensor::{DTensor, Launcher, LossOptions, World, linear_cross_entropy, no_gather};
+use tch_dtensor::optim::{AdamW, Muon, Optimizer, Sgd, State, Update};
+use tch_dtensor::{DTensor, Launcher, LossOptions, Plan, World, checkpoint, linear_cross_entropy, no_gather};
 
 use crate::support::{GPU, assert_near, exact, on_gpus, on_mesh, values};
 
@@ -23,9 +25,14 @@ fn random_values_are_the_cpus_on_any_mesh() -> Result<()> {
     let drawn = |world: World, sizes: [usize; 2]| -> Result<Vec<Tensor>> {
         let mesh = world.mesh(&[("dp", sizes[0]), ("tp", sizes[1])])?;
         let placements = [Shard(0), Blocks { dim: 1, outer: 3, extent: 4 }];
-        let mut x = Tensor::zeros([5, 12, 7], (Kind::Float, Device::Cpu)).distribute(&mesh, &placements)?;
         world.manual_seed(11);
-        Ok(draws.iter().map(|draw| exact(&draw(&mut x))).collect())
+        let mut all = Vec::new();
+        // Dropout draws four values at once, where a shard's rows allow that.
+        for shape in [&[5, 12, 7][..], &[5, 12, 8], &[5, 48], &[5, 12]] {
+            let mut x = Tensor::zeros(shape, (Kind::Float, Device::Cpu)).distribute(&mesh, &placements)?;
+            all.extend(draws.iter().map(|draw| exact(&draw(&mut x))));
+        }
+        Ok(all)
     };
     let expected = Launcher::new().cuda(false).simulate(1, |world| drawn(world, [1, 1]))?.remove(0);
     for sizes in [[1, 1], [2, 3]] {
@@ -118,4 +125,83 @@ fn backward_stays_on_its_ranks_thread_and_in_its_scopes() {
         assert!(refused.to_string().contains("no_gather"), "{refused}");
         Ok(())
     });
+}
+
+/// Trains with each optimizer, once on the GPU and once offloaded. Halfway each run goes on from the other's checkpoint.
+pub fn offloaded_and_not(world: &World) -> Result<()> {
+    let mesh = world.mesh(&[("dp", world.size())])?;
+    let folder = tempfile::tempdir()?;
+    // All ranks use the first one's.
+    let path = Tensor::from_slice(folder.path().to_str().unwrap().as_bytes()).distribute(&mesh, &[Replicate])?;
+    let path = String::from_utf8(Vec::try_from(path.full_tensor()?.to(Device::Cpu))?)?;
+    type Build = fn(&VarStore) -> tch_dtensor::Result<Box<dyn Optimizer>>;
+    let builds: [Build; 3] = [
+        |vs| Ok(Box::new(AdamW::new(vs, Default::default(), 0.05)?)),
+        |vs| Ok(Box::new(Sgd::new(vs, nn::Sgd { momentum: 0.9, ..Default::default() }, 0.05)?)),
+        |vs| Ok(Box::new(Muon::new(vs, Default::default(), 0.05)?)),
+    ];
+    for (index, build) in builds.into_iter().enumerate() {
+        let mut runs = Vec::new();
+        for offloads in [false, true] {
+            let mut vs = VarStore::new(world.device());
+            let weight = vs.root().var_copy("weight", &values(0, &[6, 4]));
+            Plan::new("dp").apply(&mut vs, &mesh)?;
+            let mut optimizer = build(&vs)?;
+            if offloads {
+                optimizer.offload();
+            }
+            runs.push((vs, weight, optimizer));
+        }
+        for (step, factor) in [1.0, f64::NAN, 1.0, 1.0, 1.0].into_iter().enumerate() {
+            let batch = mesh.shard_batch(&values(step, &[4, 6]), "dp")?.to(world.device());
+            for (run, (vs, weight, optimizer)) in runs.iter_mut().enumerate() {
+                optimizer.backward_step_clip_norm(&(batch.mm(weight).sin().sum(None) * factor), 1.0)?;
+                if step == 2 {
+                    checkpoint::save(format!("{path}/{index}-{run}"), vs, Some(&**optimizer), 3)?;
+                }
+            }
+            for (run, (vs, _, optimizer)) in runs.iter_mut().enumerate().filter(|_| step == 2) {
+                checkpoint::load(format!("{path}/{index}-{}", 1 - run), vs, Some(&mut **optimizer))?;
+            }
+            // Muon orthogonalizes in bf16.
+            assert_near(&runs[1].1, &runs[0].1, if index == 2 { 1e-2 } else { 1e-5 }, &format!("{index} at {step}"));
+            if !factor.is_nan() && step != 2 {
+                assert_near(&runs[1].1.grad(), &runs[0].1.grad(), 1e-2, "the clipped gradient");
+            }
+        }
+    }
+    Ok(world.barrier()?)
+}
+
+#[test]
+fn an_offloaded_optimizer_gets_the_same_numbers_and_checkpoints() {
+    on_gpus().simulate(1, |world| offloaded_and_not(&world)).unwrap();
+}
+
+#[test]
+fn an_offloaded_optimizer_of_plain_variables_has_nothing_on_the_gpu() -> Result<()> {
+    struct Probe(State);
+    impl Optimizer for Probe {
+        fn state(&self) -> &State {
+            &self.0
+        }
+        fn state_mut(&mut self) -> &mut State {
+            &mut self.0
+        }
+        fn buffers(&self, _: &str, _: &Tensor) -> &[&str] {
+            &["sum"]
+        }
+        fn update(&self, update: &mut Update) -> tch_dtensor::Result<()> {
+            assert!([&update.weight, &update.gradient, &update.buffers[0]].iter().all(|it| it.device() == Device::Cpu));
+            update.buffers[0] += &update.gradient;
+            update.weight -= &update.buffers[0];
+            Ok(())
+        }
+    }
+    let vs = VarStore::new(GPU);
+    let (weight, mut probe) = (vs.root().zeros("weight", &[2]), Probe(State::new("Probe", &vs, 1.0, 0.0)?));
+    probe.offload();
+    (0..2).try_for_each(|_| probe.backward_step(&weight.sum(None)))?;
+    assert_eq!((weight.device(), weight.double_value(&[0])), (GPU, -3.0));
+    Ok(())
 }

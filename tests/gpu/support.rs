@@ -1,5 +1,8 @@
 //! Ranks on a GPU, known values, and the comparison with one device.
 
+use std::ffi::{CStr, c_void};
+use std::process::Command;
+
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::{DTensor, Launcher, Mesh, World};
@@ -37,4 +40,20 @@ pub fn assert_near(found: &Tensor, expected: &Tensor, share: f64, what: &str) {
     assert_eq!(found.size(), expected.size(), "{what}");
     let [error, largest] = [found - &expected, expected].map(|it| it.abs().max().double_value(&[]));
     assert!(error <= share * largest, "{what}: off by {error}, with values up to {largest}");
+}
+
+/// The address of one of the emulator's functions.
+pub fn of_emulator(name: &CStr) -> *mut c_void {
+    #[allow(unsafe_code)]
+    // SAFETY: the name is a C string.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    assert!(!address.is_null(), "this test needs the emulator; run scripts/check-gpu --emulated");
+    address
+}
+
+/// The command that runs this thread's test again, as a program of its own.
+pub fn this_test() -> Command {
+    let mut program = Command::new(std::env::current_exe().unwrap());
+    program.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    program
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use libtest_mimic::Trial;
 
-use crate::job::{Job, Mode, TERMINAL, Variables, environments, eventually, send, variables};
+use crate::job::{Job, Mode, TERMINAL, Variables, environments, eventually, is_running, send, variables};
 use crate::scenarios::{RANKS, sleep_for_ever};
 use crate::trial;
 
@@ -26,6 +26,9 @@ pub fn trials() -> Vec<Trial> {
     }
     add!(
         the_tasks_of_srun_or_mpirun_are_one_job,
+        kubeflows_pods_start_their_ranks_and_are_one_job,
+        a_pod_fails_with_any_of_its_ranks,
+        one_of_several_processes_never_trains_alone,
         the_innermost_starter_counts,
         a_process_that_a_scheduler_starts_alone_starts_its_ranks,
         what_a_starter_does_not_say_is_asked_for,
@@ -72,6 +75,54 @@ fn the_tasks_of_srun_or_mpirun_are_one_job() {
     // As batch scripts for PyTorch set them.
     let meeting = [("MASTER_ADDR", "localhost"), ("MASTER_PORT", &free_port()), ("WORLD_SIZE", "4")];
     is_one_job((0..RANKS).map(srun).collect(), &meeting);
+}
+
+/// The variables that Kubeflow's Trainer gives each of so many pods.
+fn trainer(pods: usize, processes: &str) -> Vec<Variables> {
+    let (count, port) = (pods.to_string(), free_port());
+    let meeting = [("PET_MASTER_ADDR", "127.0.0.1"), ("PET_MASTER_PORT", &port)];
+    let of_pod = |pod: usize| {
+        let place = [("PET_NNODES", &*count), ("PET_NPROC_PER_NODE", processes), ("PET_NODE_RANK", &pod.to_string())];
+        variables(&[&meeting[..], &place].concat())
+    };
+    (0..pods).map(of_pod).collect()
+}
+
+fn kubeflows_pods_start_their_ranks_and_are_one_job() {
+    for (pods, processes) in [(4, "auto"), (2, "2"), (1, "4"), (1, "auto")] {
+        is_one_job(trainer(pods, processes), &[]);
+    }
+    // PyTorchJob also sets RANK to the pod's number, and WORLD_SIZE to the number of all processes.
+    let with_rank = |(pod, own): (usize, Variables)| [own, vec![("RANK", pod.to_string())]].concat();
+    let more = [("WORLD_SIZE", "4"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &free_port())];
+    is_one_job(trainer(2, "2").into_iter().enumerate().map(with_rank).collect(), &more);
+    // torchrun's processes inherit the pod's variables.
+    is_one_job(environments(Mode::Joined), &[("PET_NNODES", "1"), ("PET_NPROC_PER_NODE", "4"), ("LOCAL_RANK", "0")]);
+}
+
+fn a_pod_fails_with_any_of_its_ranks() {
+    for (scenario, cause) in [("error", "rank 3 failed: loading the data"), ("kill", "rank 3 was killed")] {
+        let mut job = Job::start_each(trainer(2, "2"), scenario, &[("VICTIM", "3")]);
+        for pod in 0..2 {
+            let ending = job.wait(pod);
+            assert!(ending.status.code() == Some(1) && ending.stderr.contains(cause), "{}", ending.stderr);
+        }
+        eventually("the pods' ranks to end", || job.printed("pid").iter().all(|pid| !is_running(pid)).then_some(()));
+    }
+}
+
+fn one_of_several_processes_never_trains_alone() {
+    let pod = || trainer(2, "2").remove(0);
+    for (environment, more, message) in [
+        (pod(), ("PET_NNODES", "1:4"), "torchrun --no-python"),
+        (pod(), ("PET_NODE_RANK", ""), "but PET_NODE_RANK is not"),
+        (pod(), ("WORLD_SIZE", "3"), "WORLD_SIZE is 3"),
+        (Vec::new(), ("PMI_SIZE", "8"), "PMI_SIZE is 8, so this process is one of several"),
+        (Vec::new(), ("FLUX_JOB_SIZE", "2"), "TCH_DTENSOR_JOIN=0"),
+    ] {
+        Job::start_each(vec![environment], "works", &[more]).fails(None, &[message]);
+    }
+    is_one_job(vec![pod()], &[("FLUX_JOB_SIZE", "2"), ("TCH_DTENSOR_JOIN", "0")]);
 }
 
 fn the_innermost_starter_counts() {

@@ -52,6 +52,7 @@ pub fn main(scenario: &str) -> ExitCode {
             Some(("kernels", _)) => crate::kernels::run(&world),
             Some(("sequences", _)) => crate::sequences::run(&world),
             Some(("stages", scenario)) => crate::stages::run(scenario, &world),
+            Some(("overlap", _)) => crate::overlap::run(&world),
             Some(("fsdp", scenario)) => crate::fsdp::run(scenario, &world),
             _ => run(scenario, &world),
         }),

@@ -109,13 +109,12 @@ impl Backend for C10d {
     // Gloo's own `send` and `recv` cannot be polled, so a message is a broadcast in a group of two.
     fn send(&self, call: &CollectiveCall, channel: Channel, report: &[u8], t: &Tensor) -> Result<()> {
         let channel_group = self.channel_group(call, channel);
-        let header = Tensor::f_from_slice(&[call.digest().cast_signed(), report.len() as i64])?;
-        for part in [header, Tensor::f_from_slice(report)?, t.copy()] {
-            if part.numel() > 0 {
-                channel_group.start_detached(call, |group| group.broadcast(&bytes(&part)?, 0))?;
-            }
+        if self.device == Device::Cpu {
+            channel_group
+                .start_sending(call, Tensor::f_from_slice(&[call.digest().cast_signed(), report.len() as i64])?)?;
+            channel_group.start_sending(call, Tensor::f_from_slice(report)?)?;
         }
-        Ok(())
+        channel_group.start_sending(call, t.copy())
     }
 
     fn receive(&self, call: &CollectiveCall, channel: Channel, out: &Tensor) -> Result<Envelope> {
@@ -124,6 +123,9 @@ impl Backend for C10d {
             0 => Ok(()),
             _ => channel_group.run(call, |group| group.broadcast(&bytes(part)?, 0)),
         };
+        if self.device.is_cuda() {
+            return receive(out).map(|()| Envelope { digest: call.digest(), report: Vec::new() });
+        }
         let header = Tensor::f_from_slice(&[0i64; 2])?;
         receive(&header)?;
         let header = Vec::<i64>::try_from(header)?;
@@ -136,18 +138,21 @@ impl Backend for C10d {
     }
 
     fn open(&self, call: &CollectiveCall, channel: Channel) -> Result<()> {
-        self.channel_group(call, channel).connected(call).map(drop)
+        let channel_group = self.channel_group(call, channel);
+        if self.device == Device::Cpu || channel_group.is_connected() {
+            return channel_group.connected(call).map(drop);
+        }
+        // NCCL finishes connecting in a group's first collective.
+        let byte = Tensor::f_zeros([1], (Kind::Uint8, self.device))?;
+        channel_group.run(call, |group| group.broadcast(&byte, 0))
     }
 
     fn sum_coalesced(&self, call: &CollectiveCall, tensors: &[Tensor]) -> Result<()> {
-        let mut parts = tensors.iter().map(flat).collect::<Result<Vec<_>>>()?;
+        let parts = tensors.iter().map(flat).collect::<Result<Vec<_>>>()?;
         let joined = Tensor::f_cat(&parts, 0)?;
         let sizes = Vec::from_iter(parts.iter().map(|it| it.numel() as i64));
         self.all_reduce(call, &joined, Reduce::Sum)?;
-        for (part, sum) in parts.iter_mut().zip(joined.f_split_with_sizes(sizes, 0)?) {
-            part.f_copy_(&sum)?;
-        }
-        Ok(())
+        Ok(joined.f_split_with_sizes_copy_out(&parts, sizes, 0)?)
     }
 
     fn overlaps(&self) -> bool {
@@ -184,7 +189,8 @@ impl C10d {
         if !self.compares() {
             return Ok(());
         }
-        let mine = [call.digest(), call.words[0], call.words[1]];
+        let ([calls, data], digest) = (call.words.get(), call.digest());
+        let mine = [digest, calls, data];
         let all: Vec<u64> = bytemuck::pod_collect_to_vec(&self.gather_bytes(call, bytemuck::cast_slice(&mine))?);
         call.diverged.set(all.chunks(mine.len()).any(|theirs| theirs != mine));
         let Some(other) = all.chunks(mine.len()).position(|theirs| theirs[0] != all[0]) else { return Ok(()) };
@@ -199,9 +205,11 @@ impl C10d {
         Err(self.monitor.endpoint.fail(error))
     }
 
+    /// An all-gather by an all-to-all, which takes one hop. Gloo's own is a ring.
     fn gather_bytes(&self, call: &CollectiveCall, mine: &[u8]) -> Result<Vec<u8>> {
-        let all = Tensor::f_empty([(mine.len() * self.size) as i64], (Kind::Uint8, self.device))?;
-        self.run(call, |group| group.all_gather(&Tensor::f_from_slice(mine)?.f_to_device(self.device)?, &all))?;
+        let (copies, each) = (Tensor::f_from_slice(&mine.repeat(self.size))?, vec![mine.len(); self.size]);
+        let all = copies.f_empty_like()?;
+        self.exchange(call, &copies, &each, &each, &all)?;
         Ok(Vec::try_from(all)?)
     }
 

@@ -1,12 +1,13 @@
 //! Connects one c10d process group, and runs its collectives while the monitor checks for failures.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tch::Device;
+use tch::{Device, Tensor};
 
+use super::flat::bytes;
 use super::monitor::Monitor;
 use crate::comm::backend::Channel;
 use crate::comm::call::CollectiveCall;
@@ -27,12 +28,21 @@ pub(super) struct C10d {
     pub device: Device,
     pub settings: Settings,
     transport: Transport,
-    connection: Mutex<Option<ProcessGroup>>,
+    connection: Mutex<Option<Arc<ProcessGroup>>>,
+    /// The messages that are on their way, the oldest first. NCCL does not keep their memory.
+    sending: Mutex<VecDeque<(Work, Tensor)>>,
     /// A second group for the collectives that overlap computation. Gloo works through its queue in order, so in the
     /// main group they would hold up all others.
     pub background: Option<Arc<Self>>,
     /// Each channel has a group of its two ranks, so that its messages hold up nothing else either.
     channel_groups: Mutex<BTreeMap<Channel, Arc<Self>>>,
+}
+
+/// A collective that has begun, as the `count`th of its group.
+pub(super) struct Started {
+    work: Work,
+    count: u64,
+    group: Weak<ProcessGroup>,
 }
 
 impl C10d {
@@ -58,6 +68,7 @@ impl C10d {
                 settings,
                 transport,
                 connection,
+                sending: Mutex::default(),
                 background,
                 channel_groups: Mutex::default(),
             }
@@ -71,14 +82,19 @@ impl C10d {
         self.end(call, self.begin(call, start)?)
     }
 
-    /// Starts a Gloo collective and never waits for it, because nothing on this rank needs its result.
-    pub fn start_detached(
-        &self,
-        call: &CollectiveCall,
-        start: impl FnOnce(&ProcessGroup) -> Result<Work>,
-    ) -> Result<()> {
-        drop(self.begin(call, start)?);
-        self.monitor.enter(&self.name);
+    /// Starts to broadcast `message` from this rank, which is member 0. Nothing waits for that, not even the GPU's stream.
+    pub fn start_sending(&self, call: &CollectiveCall, message: Tensor) -> Result<()> {
+        if message.numel() == 0 {
+            return Ok(());
+        }
+        let Started { work, .. } = self.begin(call, |group| group.broadcast(&bytes(&message)?, 0))?;
+        if self.device.is_cuda() {
+            let mut sending = self.sending.lock();
+            while sending.front().is_some_and(|(work, _)| work.is_completed()) {
+                sending.pop_front();
+            }
+            sending.push_back((work, message));
+        }
         Ok(())
     }
 
@@ -99,28 +115,40 @@ impl C10d {
     }
 
     /// The first half of [`run`](Self::run).
-    pub fn begin(&self, call: &CollectiveCall, start: impl FnOnce(&ProcessGroup) -> Result<Work>) -> Result<Work> {
-        start(&*self.connected(call)?).map_err(|error| self.monitor.endpoint.fail(error))
+    pub fn begin(&self, call: &CollectiveCall, start: impl FnOnce(&ProcessGroup) -> Result<Work>) -> Result<Started> {
+        let group = self.connected(call)?;
+        let count = self.monitor.enter(&self.name);
+        let work = match self.device {
+            Device::Cpu => start(&group),
+            _ => self.monitor.enqueueing(call, (&self.name, count), || start(&group)),
+        };
+        let work = work.map_err(|error| self.monitor.fail_in(call, &error))?;
+        Ok(Started { work, count, group: Arc::downgrade(&group) })
     }
 
-    pub fn connected(&self, call: &CollectiveCall) -> Result<MappedMutexGuard<'_, ProcessGroup>> {
+    pub fn is_connected(&self) -> bool {
+        self.connection.lock().is_some()
+    }
+
+    pub fn connected(&self, call: &CollectiveCall) -> Result<MappedMutexGuard<'_, Arc<ProcessGroup>>> {
         self.monitor.endpoint.admit(call)?;
         let mut connection = self.connection.lock();
         let group = match connection.take() {
             Some(group) => group,
-            None => self.connect(call)?,
+            None => Arc::new(self.connect(call)?),
         };
         Ok(MutexGuard::map(connection, |it| it.insert(group)))
     }
 
     /// The second half of [`run`](Self::run).
-    pub fn end(&self, call: &CollectiveCall, work: Work) -> Result<()> {
+    pub fn end(&self, call: &CollectiveCall, Started { work, count, group }: Started) -> Result<()> {
         if self.device == Device::Cpu {
-            return self.monitor.wait(call, &self.name, || work.wait(Some(TICK)));
+            return self.monitor.wait(call, (&self.name, count), || work.wait(Some(TICK)));
         }
         // The GPU's stream waits for the collective, and this thread goes on.
         let end = work.wait(None).and_then(|_| Event::now(self.device));
-        self.monitor.track_on_gpu(call, &self.name, end.map_err(|error| self.monitor.endpoint.fail(error))?);
+        let end = end.map_err(|error| self.monitor.fail_in(call, &error))?;
+        self.monitor.track_on_gpu(call, (&self.name, count), end, group);
         Ok(())
     }
 
@@ -131,7 +159,8 @@ impl C10d {
         // If another thread holds the lock, that thread is stuck in a job that has failed.
         let Some(group) = self.connection.try_lock().and_then(|mut connection| connection.take()) else { return };
         if self.monitor.endpoint.check().is_ok() {
-            return drop(group);
+            drop(group);
+            return self.sending.lock().clear();
         }
         // After a failure the group's work may never end, and closing would wait for it. So a Gloo group is leaked.
         // NCCL's work would also block the GPU, so an NCCL group is aborted.
@@ -141,6 +170,8 @@ impl C10d {
         let (reply, answer) = mpsc::channel::<()>();
         thread::spawn(move || {
             group.abort();
+            // Freeing it could wait for the members that are gone.
+            std::mem::forget(group);
             drop(reply);
         });
         let _ = answer.recv_timeout(TICK);
@@ -158,7 +189,7 @@ impl C10d {
             drop(reply.send(ProcessGroup::connect(&store, &name, place, &transport, timeout)));
         });
         let mut group = None;
-        self.monitor.wait(call, &self.name, || {
+        self.monitor.wait(call, (&self.name, self.monitor.enter(&self.name)), || {
             group = answer.recv_timeout(TICK).ok().transpose()?;
             Ok(group.is_some())
         })?;

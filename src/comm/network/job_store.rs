@@ -56,6 +56,7 @@ impl JobStore {
         key: &str,
         f: impl FnOnce(&Store, &str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        log::trace!("the host waits for {key} in the store");
         let (store, key) = self.locate(key);
         let (reply, answer) = mpsc::channel();
         let _ = self.requests.send(Box::new(move || drop(reply.send(f(&store, &key)))));

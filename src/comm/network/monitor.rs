@@ -4,7 +4,7 @@
 //! answers with its rank's progress.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use super::job_store::JobStore;
 use crate::comm::call::CollectiveCall;
 use crate::comm::shared::Endpoint;
 use crate::comm::stopwatch::{Stopwatch, TICK};
+use crate::error::without_cpp_stack;
+use crate::ffi::c10d::ProcessGroup;
 use crate::ffi::devices::Event;
 use crate::{Error, Result};
 
@@ -30,6 +32,8 @@ struct RankProgress {
     entered: HashMap<String, u64>,
     /// The digest and the text of the call in which the rank has been waiting for a while.
     waits_in: Option<(u64, String)>,
+    /// Whether NCCL has yet to take its latest collective.
+    is_enqueueing: bool,
 }
 
 impl RankProgress {
@@ -37,6 +41,9 @@ impl RankProgress {
         self.entered.get(group).is_some_and(|&entered| entered >= count)
     }
 }
+
+/// A group's name, and the number of a collective in it.
+type Position<'a> = (&'a str, u64);
 
 /// A collective that this rank has entered, as the `count`th of its group.
 #[derive(Clone)]
@@ -50,7 +57,7 @@ struct EnteredCall {
 }
 
 impl EnteredCall {
-    fn new(call: &CollectiveCall, group: &str, count: u64, began: Stopwatch) -> Self {
+    fn new(call: &CollectiveCall, (group, count): Position, began: Stopwatch) -> Self {
         let (members, digest, text) = (call.members.into(), call.digest(), call.to_string());
         Self { group: group.into(), count, members, digest, text, began }
     }
@@ -64,8 +71,10 @@ pub(crate) struct Monitor {
     size: usize,
     pub(super) timeout: Duration,
     progress: Mutex<RankProgress>,
-    /// The collectives that the GPU may not have finished, the oldest first, each with the event that marks its end.
-    in_flight: Mutex<VecDeque<(EnteredCall, Event)>>,
+    /// The collectives that the GPU may not have finished, the oldest first, each with the event that marks its end, and its group.
+    in_flight: Mutex<VecDeque<(EnteredCall, Event, Weak<ProcessGroup>)>>,
+    /// The collective that the rank is giving to NCCL. That blocks if NCCL must connect first, as it does for each algorithm.
+    enqueueing: Mutex<Option<EnteredCall>>,
 }
 
 impl Monitor {
@@ -76,17 +85,18 @@ impl Monitor {
         size: usize,
         timeout: Duration,
     ) -> Arc<Self> {
-        Arc::new(Self { store, endpoint, rank, size, timeout, progress: <_>::default(), in_flight: <_>::default() })
+        let (progress, in_flight, enqueueing) = Default::default();
+        Arc::new(Self { store, endpoint, rank, size, timeout, progress, in_flight, enqueueing })
     }
 
     /// Polls `done`, which may block for a tick, until the other members have done their part. A failure ends the job.
     pub(super) fn wait(
         &self,
         call: &CollectiveCall,
-        group: &str,
+        position: Position,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let count = self.enter(group);
+        log::trace!("the host waits for the network in {call}");
         let began = Stopwatch::start();
         let mut entered = None;
         let mut poll = || loop {
@@ -94,7 +104,7 @@ impl Monitor {
             if let Ok(true) = outcome {
                 return Ok(());
             }
-            let entered = entered.get_or_insert_with(|| EnteredCall::new(call, group, count, began));
+            let entered = entered.get_or_insert_with(|| EnteredCall::new(call, position, began));
             self.progress.lock().waits_in.get_or_insert_with(|| (entered.digest, entered.text.clone()));
             self.endpoint.set_waiting_in_c10d(true);
             self.check_progress(entered, outcome.err())?;
@@ -107,9 +117,27 @@ impl Monitor {
 
     /// As [`wait`](Self::wait), for a collective that is queued on a GPU and finishes at `end`. The rank goes on, and
     /// would block in some later libtorch call, so its watchdog polls the event instead.
-    pub(super) fn track_on_gpu(&self, call: &CollectiveCall, group: &str, end: Event) {
-        let entered = EnteredCall::new(call, group, self.enter(group), Stopwatch::start());
-        self.in_flight.lock().push_back((entered, end));
+    pub(super) fn track_on_gpu(
+        &self,
+        call: &CollectiveCall,
+        position: Position,
+        end: Event,
+        group: Weak<ProcessGroup>,
+    ) {
+        self.in_flight.lock().push_back((EnteredCall::new(call, position, Stopwatch::start()), end, group));
+    }
+
+    /// Runs `f`, which gives NCCL a collective, while the watchdog times it.
+    pub(super) fn enqueueing<T>(&self, call: &CollectiveCall, position: Position, f: impl FnOnce() -> T) -> T {
+        *self.enqueueing.lock() = Some(EnteredCall::new(call, position, Stopwatch::start()));
+        let _clear = scopeguard::guard((), |()| *self.enqueueing.lock() = None);
+        f()
+    }
+
+    /// Ends the job, because c10d has refused this rank's call.
+    pub(super) fn fail_in(&self, call: &CollectiveCall, error: &Error) -> Error {
+        let cause = format!("failed in {call}: {}", without_cpp_stack(&error.to_string()));
+        self.endpoint.fail(Error::Rank { rank: self.rank, cause })
     }
 
     /// Counts one more collective of this group, and returns its number.
@@ -127,15 +155,22 @@ impl Monitor {
         Ok(())
     }
 
-    /// The oldest collective that the GPU has not finished.
-    fn unfinished(&self) -> Option<EnteredCall> {
+    /// The oldest collective that the GPU has not finished, with NCCL's error if it never will. Fails if the GPU has, as after an
+    /// assertion in a kernel.
+    fn unfinished(&self) -> Result<Option<(EnteredCall, Option<Error>)>> {
         let mut in_flight = self.in_flight.lock();
-        // A failed GPU counts as finished. The rank's own next call reports that failure, and can say where it
-        // happened.
-        while in_flight.front().is_some_and(|(_, end)| end.has_passed().unwrap_or(true)) {
+        while let Some((entered, end, group)) = in_flight.front() {
+            let has_passed = end.has_passed().map_err(|error| {
+                let cause =
+                    format!("failed on its GPU, near {}: {}", entered.text, without_cpp_stack(&error.to_string()));
+                Error::Rank { rank: self.rank, cause }
+            });
+            if !has_passed? {
+                return Ok(Some((entered.clone(), group.upgrade().and_then(|group| group.check().err()))));
+            }
             in_flight.pop_front();
         }
-        in_flight.front().map(|(entered, _)| entered.clone())
+        Ok(self.enqueueing.lock().clone().map(|entered| (entered, None)))
     }
 
     /// One round of the watchdog: passes failures between this machine and the others, answers roll calls, and checks
@@ -146,8 +181,8 @@ impl Monitor {
             return Err(error);
         }
         self.answer()?;
-        if let Some(entered) = self.unfinished() {
-            self.check_progress(&entered, None)?;
+        if let Some((entered, nccl_error)) = self.unfinished()? {
+            self.check_progress(&entered, nccl_error)?;
         }
         Ok(())
     }
@@ -156,8 +191,9 @@ impl Monitor {
         let roll = self.store.get("roll")?.unwrap_or(0);
         if roll > std::mem::replace(&mut self.progress.lock().roll, roll) {
             let mut answer = self.progress.lock().clone();
-            let on_gpu = self.unfinished().map(|entered| (entered.digest, entered.text));
+            let on_gpu = self.unfinished()?.map(|(entered, _)| (entered.digest, entered.text));
             answer.waits_in = on_gpu.or(answer.waits_in).or_else(|| self.endpoint.blocked_call());
+            answer.is_enqueueing = self.enqueueing.lock().is_some();
             self.store.set(&format!("answer/{}", self.rank), &answer)?;
         }
         Ok(())
@@ -170,7 +206,7 @@ impl Monitor {
         self.store.set(&format!("finished/{}", self.rank), &progress)?;
         let mut since = Stopwatch::start();
         let mut all_finished = self.store.increment("finished")? == self.size;
-        while !all_finished || self.unfinished().is_some() {
+        while !all_finished || self.unfinished()?.is_some() {
             thread::sleep((since.elapsed() / 4).min(TICK));
             self.endpoint.check()?;
             if since.elapsed() > self.timeout {
@@ -240,7 +276,7 @@ impl Monitor {
             return Error::Rank { rank, cause };
         }
         if let Some(error) = c10d_error {
-            return Error::Job(format!("{call} failed on rank {}: {error}", self.rank));
+            return Error::Rank { rank: self.rank, cause: format!("failed in {call}: {error}") };
         }
         let answers: Vec<RankProgress> = answers.into_iter().flatten().collect();
         let absent = members.iter().copied().filter(|&rank| !answers[rank].has_entered(group, *count));
@@ -249,6 +285,12 @@ impl Monitor {
         let is_busy = |&rank: &usize| answers[rank].waits_in.is_none() && matches!(self.finished(rank), Ok(None));
         if let Some(rank) = absent.chain(0..self.size).find(is_busy) {
             return Error::Rank { rank, cause: format!("stalled: {waited}") };
+        }
+        let is_connecting = |&rank: &usize| answers[rank].is_enqueueing;
+        let has_entered = |&rank: &usize| answers[rank].has_entered(group, *count);
+        if let Some(rank) = members.iter().copied().find(is_connecting).filter(|_| members.iter().all(has_entered)) {
+            let remedy = "NCCL_DEBUG=INFO shows where, and NCCL_SOCKET_IFNAME chooses its interface";
+            return Error::Rank { rank, cause: format!("cannot connect through NCCL: {waited}; {remedy}") };
         }
         let mut digests = HashSet::new();
         let waits = answers.iter().enumerate().filter_map(|(rank, answer)| Some((rank, answer.waits_in.as_ref()?)));

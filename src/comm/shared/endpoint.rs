@@ -284,7 +284,7 @@ impl Exchange<'_> {
             let signal = segment.step_signal(me, peer, number);
             signal.step.store(step, Relaxed);
             signal.digest.store(self.digest, Relaxed);
-            signal.fingerprint.set(self.call.words);
+            signal.fingerprint.set(self.call.words.get());
             signal.number.store(number, SeqCst);
             endpoint.wake(peer);
         }
@@ -301,7 +301,7 @@ impl Exchange<'_> {
                 if signal.digest.load(Relaxed) != self.digest {
                     return Err(self.report_mismatch(member, its_step));
                 }
-                if signal.fingerprint.get() != self.call.words {
+                if signal.fingerprint.get() != self.call.words.get() {
                     self.call.diverged.set(true);
                 }
                 self.progress.readers[this].push((member, its_step));

@@ -4,6 +4,7 @@
 #include "shim.h"
 
 #include <c10/util/Logging.h>
+#include <c10/util/env.h>
 
 #include <cstring>
 #include <mutex>
@@ -109,6 +110,11 @@ char* dtensor_nccl_usable() noexcept {
   return attempt([] {
     TORCH_CHECK(dtensor_check_nccl, "this program was built without NCCL; set CUDA_HOME and build again");
     dtensor_check_nccl();
+    // Otherwise libtorch's own watchdog aborts the process on a fault, before ours can name the rank. torchrun sets the first to 1.
+    static std::once_flag once;
+    std::call_once(once, [] {
+      for (const char* name : {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS"}) c10::utils::set_env(name, "0");
+    });
   });
 }
 
@@ -168,6 +174,21 @@ char* dtensor_work_wait(const Work* work, int64_t limit, bool* done) noexcept {
       if (limit == 0) throw;
       *done = (*work)->isCompleted() && (*work)->wait();
     }
+  });
+}
+
+bool dtensor_work_is_completed(const Work* work) noexcept {
+  bool is_completed = false;
+  dtensor::guarded([&] { is_completed = (*work)->isCompleted(); });
+  return is_completed;
+}
+
+// c10d's timeout is no error here, since its clock runs on while the job is suspended.
+char* dtensor_backend_check(const Backend* backend) noexcept {
+  return attempt([&] {
+    const auto error = (*backend)->getError();
+    TORCH_CHECK(error == c10d::ErrorType::SUCCESS || error == c10d::ErrorType::TIMEOUT,
+                "NCCL reports an error of the network or of a GPU; NCCL_DEBUG=WARN prints its cause");
   });
 }
 

@@ -93,6 +93,8 @@ void fake_kernel(const OperatorHandle& op, DispatchKeySet keys, torch::jit::Stac
   if (!handled(fake_handler, op, stack)) op.redispatchBoxed(keys & kBelowFakeMode, stack);
 }
 
+void composite_kernel(const OperatorHandle& op, torch::jit::Stack* stack) { op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack); }
+
 // Adds a key to all of this thread's ops, or removes the key. Returns the old setting.
 bool include(DispatchKey key, bool on) {
   const bool before = c10::impl::tls_is_dispatch_key_included(key);
@@ -163,6 +165,8 @@ bool dt_install(Handler low, Handler high, Handler top, ResultHandler after_top,
     for (size_t i = 0; i < count; ++i) {
       const auto name = c10::toString(overridden[i].op->operator_name());
       overrides->impl(name.c_str(), kernel_for<at::_ops::cumsum, at::_ops::max_dim, at::_ops::min_dim>(overridden[i]));
+      // A wrapper has the meta bit, so autograd would take apart what it leaves whole for CUDA. With a meta kernel it does not.
+      if (is_fused_on_cuda(*overridden[i].op)) library("aten", DispatchKey::Meta)->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&composite_kernel>());
     }
   });
 }

@@ -259,7 +259,7 @@ void dt_op_schema(const OperatorHandle* op, Schema* out) noexcept {
   const auto& schema = op->schema();
   *out = {schema.name().c_str(), schema.overload_name().c_str(), &schema, schema.arguments().size(), schema.returns().size(),
           op->hasTag(at::Tag::pointwise), op->hasTag(at::Tag::nondeterministic_seeded), op->hasTag(at::Tag::inplace_view),
-          op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd), op->hasKernelForDispatchKey(DispatchKey::Meta),
+          op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && !is_fused_on_cuda(*op), op->hasKernelForDispatchKey(DispatchKey::Meta),
           op->hasTag(at::Tag::dynamic_output_shape)};
 }
 

@@ -48,6 +48,12 @@ inline const void* payload_of(const c10::TensorImpl& impl) {
   return impl.key_set().has(kHigh) ? static_cast<const Meta*>(const_cast<c10::TensorImpl&>(impl).get_backend_meta())->payload.bytes : nullptr;
 }
 
+// Whether libtorch defines the op by other ops, except on CUDA, which has one kernel for it.
+inline bool is_fused_on_cuda(const OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && op.hasKernelForDispatchKey(DispatchKey::CUDA) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CPU);
+}
+
 // False for an undefined tensor too.
 inline bool is_strided(const c10::TensorImpl& impl) {
   return impl.key_set().has_all(DispatchKeySet(DispatchKey::Dense)) && !impl.is_nested() && !impl.is_mkldnn();

@@ -42,7 +42,7 @@ impl Refill for Unnormalised {
             Some(merged) => merged,
             None => MergedStatistics::of(
                 &LossContext { label: label.clone(), ..self.ctx.clone() },
-                &rows::statistics(local, None)?,
+                &rows::statistics(local, None)?.0,
             )?,
         };
         let kind = wide(local.f_kind()?);
@@ -136,7 +136,7 @@ pub(super) fn log_softmax_backward(label: &Label, grad: &Tensor, output: &Tensor
     };
     let terms = Tensor::f_stack(&[&max, &scale.f_mul(&share)?, scale, &column.f_to_kind(Kind::Double)?, &one], -1)?;
     let out = Tensor::f_empty(values.size(), (values.f_kind()?, values.device()))?;
-    rows::gradient(&values, None, &terms, &out)?;
+    rows::gradient(&values, None, None, &terms, &out)?;
     ctx.put_rows(&out).map(Some)
 }
 

@@ -1,9 +1,10 @@
 //! The forward and backward pass over some rows of this rank's logits, with the one collective between them.
 
+use parking_lot::Mutex;
 use tch::{Kind, Tensor};
 
 use super::loss_context::LossContext;
-use super::rows;
+use super::rows::{self, Exponentials};
 use super::targets::{Target, Targets, pick};
 use crate::Result;
 
@@ -57,13 +58,15 @@ pub(super) struct RowLosses {
     column: Tensor,
     /// The target's one-hot part of `q`.
     hot: Tensor,
+    /// Of all logits, on a GPU. The first backward pass frees them.
+    exponentials: Mutex<Option<Exponentials>>,
 }
 
 impl RowLosses {
     /// `logits` has this rank's classes last.
     pub(super) fn of(logits: &Tensor, targets: &Targets) -> Result<Self> {
         let dense_q = targets.dense_q(logits)?;
-        let found = rows::statistics(logits, dense_q.as_ref())?;
+        let (found, exponentials) = rows::statistics(logits, dense_q.as_ref())?;
         let (max, sum, mut gap) = (found.f_select(-1, 0)?, found.f_select(-1, 1)?, found.f_select(-1, 2)?);
         let (column, weight) = match &targets.target {
             Target::Index { column, .. } => (column.shallow_clone(), targets.weight_at(column)?),
@@ -87,7 +90,7 @@ impl RowLosses {
             Target::Index { .. } => over_ranks(&of_ranks(4)?)?,
             Target::Probabilities(_) => loss.f_ones_like()?,
         };
-        Ok(Self { merged, loss, weight, mass, column, hot })
+        Ok(Self { merged, loss, weight, mass, column, hot, exponentials: exponentials.into() })
     }
 
     /// Writes the logits' gradient to `out`, which is contiguous and may be `logits`.
@@ -96,6 +99,6 @@ impl RowLosses {
         let upstream = targets.mask(&upstream.f_expand_as(&self.mass)?)?;
         let scale = upstream.f_mul(&self.mass)?.f_mul(share)?;
         let terms = Tensor::f_stack(&[max, &scale, &upstream, &self.column.f_to_kind(Kind::Double)?, &self.hot], -1)?;
-        rows::gradient(logits, targets.dense_q(logits)?.as_ref(), &terms, out)
+        rows::gradient(logits, self.exponentials.lock().take(), targets.dense_q(logits)?.as_ref(), &terms, out)
     }
 }

@@ -1,40 +1,86 @@
 //! Fills a shard with the values of its global positions, on the device that holds it.
 
 use tch::kind::Element;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::bits::Bits;
 use crate::Result;
 use crate::ffi::Value;
-use crate::layout::{Ranges, part_of, strides};
+use crate::layout::{Dims, Ranges, part_of, strides};
 use crate::mesh::{SPLIT_MIX_STEP, split_mix};
 use crate::ops::site::KernelCall;
 use crate::tensor::movement::index_tensor;
 
-/// The most values that are generated at once. On a GPU each takes up to 64 bytes of temporaries, and 24 for a dropout.
+/// The most values that are generated at once. On a GPU each takes up to 64 bytes of temporaries.
 const CPU_PIECE: usize = 1 << 16;
 const GPU_PIECE: usize = 1 << 23;
 
-/// Fills the contiguous `out`, which has the first operand's local shape.
+/// The global positions of a tensor's elements on a GPU.
+#[derive(Clone)]
+pub(super) struct Positions<'a> {
+    /// The indices along each dim.
+    owned: Vec<Ranges>,
+    /// Those of the whole tensor in row-major order.
+    strides: Dims,
+    like: &'a Tensor,
+}
+
+impl Positions<'_> {
+    /// `first + step * position`, which is a sum of one vector per dim. It wraps as u64 does.
+    pub fn linear(&self, first: u64, step: u64) -> Result<Tensor> {
+        let mut sums = Tensor::f_full([0; 0], first as i64, (Kind::Int64, self.like.device()))?;
+        for (owned, stride) in self.owned.iter().zip(&self.strides) {
+            let terms = index_tensor(owned, self.like)?.f_mul_scalar_(stride.wrapping_mul(step as i64))?;
+            sums = sums.f_unsqueeze(-1)?.f_add(&terms)?;
+        }
+        Ok(sums)
+    }
+
+    /// The numbers of the groups of `size` consecutive positions, if the last dim holds only whole groups.
+    pub fn in_groups_of(&self, size: i64) -> Option<Self> {
+        let mut groups = self.clone();
+        let (_, outer_strides) = groups.strides.split_last_mut()?;
+        let ends = groups.owned.last_mut()?.iter_mut().flat_map(|range| [&mut range.start, &mut range.end]);
+        for number in outer_strides.iter_mut().chain(ends) {
+            if *number % size != 0 {
+                return None;
+            }
+            *number /= size;
+        }
+        Some(groups)
+    }
+}
+
+/// Fills the contiguous `out`, which has the first operand's local shape, with a value for each output of SplitMix64.
 pub(super) fn draw<T: Element + Copy>(
     site: &mut KernelCall,
     out: Tensor,
     on_cpu: impl Fn(u64) -> T,
     on_gpu: impl Fn(Bits) -> Result<Tensor>,
 ) -> Result<Tensor> {
+    draw_by_position(
+        site,
+        out,
+        |key, position| on_cpu(split_mix(key, position)),
+        |key, positions| on_gpu(Bits::of(positions.linear(key.wrapping_add(SPLIT_MIX_STEP), SPLIT_MIX_STEP)?)?),
+    )
+}
+
+/// As [`draw`], with the values that the op's key and their positions give.
+pub(super) fn draw_by_position<T: Element + Copy>(
+    site: &mut KernelCall,
+    out: Tensor,
+    on_cpu: impl Fn(u64, u64) -> T,
+    on_gpu: impl Fn(u64, &Positions) -> Result<Tensor>,
+) -> Result<Tensor> {
     check_arguments(site)?;
     let key = site.mesh.world().next_key(site.label);
-    let global_strides = strides::contiguous(&site.layout().shape);
+    let strides = strides::contiguous(&site.layout().shape);
     if out.device() == Device::Cpu {
-        fill_on_cpu(site, &out, &global_strides, |position| on_cpu(split_mix(key, position)))?;
+        fill_on_cpu(site, &out, &strides, |position| on_cpu(key, position))?;
     } else if out.numel() > 0 {
-        fill_on_gpu(
-            &out,
-            &Vec::from_iter((0..global_strides.len()).map(|dim| site.owned(dim))),
-            &global_strides,
-            key,
-            &on_gpu,
-        )?;
+        let owned = Vec::from_iter((0..strides.len()).map(|dim| site.owned(dim)));
+        fill_on_gpu(&out, &Positions { owned, strides, like: &out }, &|positions| on_gpu(key, positions))?;
     }
     Ok(out)
 }
@@ -90,31 +136,17 @@ fn fill_on_cpu<T: Element + Copy>(
     flush(&mut piece)
 }
 
-/// `out` holds the indices `owned` of each dim.
-fn fill_on_gpu(
-    out: &Tensor,
-    owned: &[Ranges],
-    global_strides: &[i64],
-    key: u64,
-    values: &dyn Fn(Bits) -> Result<Tensor>,
-) -> Result<()> {
+fn fill_on_gpu(out: &Tensor, positions: &Positions, values: &dyn Fn(&Positions) -> Result<Tensor>) -> Result<()> {
     let shape = out.size();
-    if let Some(dim) = shape.iter().position(|&size| size > 1).filter(|_| out.numel() > GPU_PIECE) {
-        let length = (GPU_PIECE as i64 * shape[dim] / out.numel() as i64).max(1);
-        for start in (0..shape[dim]).step_by(length as usize) {
-            let end = shape[dim].min(start + length);
-            let mut owned = owned.to_vec();
-            owned[dim] = part_of(&owned[dim], start..end);
-            fill_on_gpu(&out.f_narrow(dim as i64, start, end - start)?, &owned, global_strides, key, values)?;
-        }
-        return Ok(());
+    let Some(dim) = shape.iter().position(|&size| size > 1).filter(|_| out.numel() > GPU_PIECE) else {
+        return Ok(out.shallow_clone().f_copy_(&values(positions)?)?);
+    };
+    let length = (GPU_PIECE as i64 * shape[dim] / out.numel() as i64).max(1);
+    for start in (0..shape[dim]).step_by(length as usize) {
+        let end = shape[dim].min(start + length);
+        let mut piece = positions.clone();
+        piece.owned[dim] = part_of(&piece.owned[dim], start..end);
+        fill_on_gpu(&out.f_narrow(dim as i64, start, end - start)?, &piece, values)?;
     }
-    // The generator's state is linear in the position, and so a sum of one vector per dim.
-    let first = key.wrapping_add(SPLIT_MIX_STEP) as i64;
-    let mut states = Tensor::f_full([0; 0], first, (tch::Kind::Int64, out.device()))?;
-    for (owned, step) in owned.iter().zip(global_strides) {
-        let terms = index_tensor(owned, out)?.f_mul_scalar_(step.wrapping_mul(SPLIT_MIX_STEP as i64))?;
-        states = states.f_unsqueeze(-1)?.f_add(&terms)?;
-    }
-    Ok(out.shallow_clone().f_copy_(&values(Bits::of(states)?)?)?)
+    Ok(())
 }

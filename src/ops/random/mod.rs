@@ -2,9 +2,11 @@
 //!
 //! Each op takes the next key from the world's stream. The value at row-major position `i` is made from the `i`th
 //! output of SplitMix64 seeded with that key, which can be computed without the outputs before it. Each distribution
-//! is written twice, for a number on the CPU and for a tensor on a GPU, and both give the same values.
+//! is written twice, for a number on the CPU and for a tensor on a GPU, and both give the same values. Dropout
+//! has a [cheaper generator](coins) of the same kind.
 
 mod bits;
+mod coins;
 mod draw;
 
 use std::f64::consts::TAU;
@@ -12,7 +14,7 @@ use std::f64::consts::TAU;
 use tch::{Kind, Tensor};
 
 use self::bits::Bits;
-use self::draw::draw;
+use self::draw::{draw, draw_by_position};
 use super::entry::Table;
 use super::site::KernelCall;
 use crate::Result;
@@ -133,13 +135,18 @@ fn integers(site: &mut KernelCall) -> Result<Vec<Tensor>> {
 
 /// Fills `out` with ones with the probability `chance`, and else with zeros.
 fn draw_bernoulli(site: &mut KernelCall, out: Tensor, chance: f64) -> Result<Tensor> {
+    if coins::CHANCES.contains(&chance) {
+        let on_cpu = |key, position| coins::on_cpu(key, position, chance);
+        return draw_by_position(site, out, on_cpu, |key, positions| coins::on_gpu(key, positions, chance));
+    }
     draw(site, out, |bits| unit(bits, 53) < chance, |bits| bits.unit_is_below(chance))
 }
 
 fn dropout(site: &mut KernelCall) -> Result<Vec<Tensor>> {
     let keep = if site.int("train") == Some(0) { 1.0 } else { 1.0 - number(site, "p") };
     let mask = draw_bernoulli(site, fresh(site, Kind::Bool)?, keep)?;
-    Ok(vec![site.first().f_mul(&mask)?.f_mul_scalar(if keep == 0.0 { 0.0 } else { 1.0 / keep })?, mask])
+    // Backward is the same product, and libtorch has one kernel for it.
+    Ok(vec![Tensor::f_native_dropout_backward(&site.first(), &mask, if keep == 0.0 { 0.0 } else { 1.0 / keep })?, mask])
 }
 
 fn bernoulli(site: &mut KernelCall) -> Result<Vec<Tensor>> {

@@ -2,6 +2,7 @@
 
 use tch::{Kind, Tensor};
 
+use super::grouped::{self, LinearExpert};
 use super::placing::ExpertLayouts;
 use super::route::OP;
 use crate::ffi::autograd::{attach, dependence, grad_enabled};
@@ -14,6 +15,7 @@ pub(super) type Expert<'a> = &'a dyn Fn(&Tensor, &[Tensor]) -> Tensor;
 
 pub(super) struct Closure<'a> {
     pub expert: Expert<'a>,
+    pub grouped: Option<LinearExpert<'a>>,
     pub placing: &'a ExpertLayouts,
     pub label: &'a Label,
 }
@@ -21,6 +23,9 @@ pub(super) struct Closure<'a> {
 impl Closure<'_> {
     /// `counts` says how many of the `rows` each expert in the `stacks` gets.
     pub(super) fn on_rows(&self, rows: &Tensor, counts: &[i64], stacks: &[Tensor]) -> Result<Tensor> {
+        if let Some(expert) = self.grouped.filter(|_| grouped::has_kernel(rows, stacks)) {
+            return checked(grouped::on_all_rows(expert, rows, counts, stacks)?, rows);
+        }
         // Taken apart at once, a stack gets its gradient in one piece.
         let weights = stacks.iter().map(|it| it.f_unbind(0)).collect::<Result<Vec<_>, _>>()?;
         let pieces =
@@ -46,19 +51,13 @@ impl Closure<'_> {
 
     fn call(&self, rows: &Tensor, weights: &[Tensor]) -> Result<Tensor> {
         let versions = || Vec::from_iter(weights.iter().map(ffi::version));
-        let (before, count) = (versions(), rows.size()[0]);
+        let before = versions();
         let result = (self.expert)(rows, weights);
         if self.placing.mesh.is_some() && versions() != before {
             let reason = "the expert writes to its weights, which may be one rank's copy";
             return Err(Error::refused(OP, reason, "Write to the stack before the call"));
         }
-        let problem = match Info::of(&result) {
-            None => "an undefined tensor".into(),
-            Some(info) if info.is_wrapper() => "a DTensor; it must take all its weights from the stacks".into(),
-            Some(info) if matches!(info.shape(), [rows, _] if *rows == count) => return Ok(result),
-            Some(info) => format!("the shape {:?}, and not one row for each", info.shape()),
-        };
-        Err(Error::invalid(OP, format!("for {count} rows the expert returned {problem}")))
+        checked(result, rows)
     }
 
     /// Runs `f` with generators that are seeded from the ranks' stream, and alike on the ranks that have the same `rows`. tch's own
@@ -106,4 +105,16 @@ impl Closure<'_> {
         let all = Vec::from_iter([&results].into_iter().chain(read));
         attach(ffi::alias(&results, Some(&results))?, &all, &[], |grad, _, _| Ok(vec![Some(grad.shallow_clone())]))
     }
+}
+
+/// `result`, if it is a plain tensor with a row for each of the `rows`.
+fn checked(result: Tensor, rows: &Tensor) -> Result<Tensor> {
+    let count = rows.size()[0];
+    let problem = match Info::of(&result) {
+        None => "an undefined tensor".into(),
+        Some(info) if info.is_wrapper() => "a DTensor; it must take all its weights from the stacks".into(),
+        Some(info) if matches!(info.shape(), [rows, _] if *rows == count) => return Ok(result),
+        Some(info) => format!("the shape {:?}, and not one row for each", info.shape()),
+    };
+    Err(Error::invalid(OP, format!("for {count} rows the expert returned {problem}")))
 }

@@ -1,12 +1,15 @@
 //! Expert parallelism: sends each token to the experts that it has chosen, and sums their results.
 
 mod closure;
+mod grouped;
 mod placing;
 mod route;
 
 use tch::{Device, Kind, Tensor};
 
 use self::closure::{Closure, Expert};
+use self::grouped::LinearExpert;
+pub use self::grouped::mixture_of_linear_experts;
 use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
 use super::{call_function, recompute};
@@ -48,10 +51,15 @@ pub fn mixture_of_experts(
     stacks: &[&Tensor],
     expert: impl Fn(&Tensor, &[Tensor]) -> Tensor,
 ) -> Result<Tensor> {
-    check_shapes([tokens, chosen, gates], stacks)?;
+    call([tokens, chosen, gates], stacks, &expert, None)
+}
+
+/// `grouped` is the same expert in a form that takes the rows of several.
+fn call(per_token: [&Tensor; 3], stacks: &[&Tensor], expert: Expert, grouped: Option<LinearExpert>) -> Result<Tensor> {
+    check_shapes(per_token, stacks)?;
     graph::need_values(OP)?;
-    let operands = [&[tokens, chosen, gates], stacks].concat();
-    call_function(OP, (&operands, &[]), (0, &[]), |operands, label| mix(operands, label, &expert))
+    let operands = [&per_token, stacks].concat();
+    call_function(OP, (&operands, &[]), (0, &[]), |operands, label| mix(operands, label, expert, grouped))
 }
 
 fn check_shapes(per_token: [&Tensor; 3], stacks: &[&Tensor]) -> Result<()> {
@@ -78,7 +86,7 @@ fn check_shapes(per_token: [&Tensor; 3], stacks: &[&Tensor]) -> Result<()> {
 }
 
 /// The operands are the tokens, their choices, their gates and the stacks.
-fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
+fn mix(operands: &[Tensor], label: &Label, expert: Expert, grouped: Option<LinearExpert>) -> Result<Tensor> {
     let (per_token, stacks) = operands.split_at(3);
     let placing = ExpertLayouts::of(per_token, stacks)?;
     if placing.experts.cuts().any(|(axis, _)| placing.tokens.parts[axis].cut().is_some()) {
@@ -101,7 +109,7 @@ fn mix(operands: &[Tensor], label: &Label, expert: Expert) -> Result<Tensor> {
     let held = placing.experts.owned(0, placing.coords());
     let counts = Vec::from_iter(held.into_iter().flatten().map(|expert| route.counts[expert as usize] as i64));
     let (closure, inputs) =
-        (Closure { expert, placing: &placing, label }, Vec::from_iter([&rows].into_iter().chain(&own)));
+        (Closure { expert, grouped, placing: &placing, label }, Vec::from_iter([&rows].into_iter().chain(&own)));
     let run = || closure.on_rows(&rows, &counts, &own);
     let results = closure.with_draws(&rows, || match counts.iter().sum::<i64>() {
         0 => closure.on_no_rows(inputs.iter().copied().zip(per_token[..1].iter().chain(stacks))),

@@ -15,6 +15,7 @@ use crate::ffi::autograd::set_grad;
 use crate::ffi::{Info, eagerly};
 use crate::layout::{Axes, Cut, Step};
 use crate::tensor::Sharded;
+use crate::tensor::coalesced::Redistribution;
 use crate::tensor::gradient::{OldGradient, redistribute_gradients};
 use crate::tensor::movement::Transfer;
 use crate::trace::Label;
@@ -56,9 +57,9 @@ fn scatter(variables: &[Tensor]) -> Result<()> {
         // An optimizer's step inside the scope has already scattered it.
         let is_whole = |(axis, _): (usize, Cut)| now.layout().parts[axis].cut().is_none();
         let target = variable.layout().cuts().any(is_whole).then(|| variable.layout().for_leaf_gradient(&now.layout()));
-        targets.push((gradient, target));
+        targets.push((gradient, target.map(|target| Redistribution::new(OP, &now, &target)).transpose()?));
     }
-    tch::no_grad(|| redistribute_gradients(OP, &targets))
+    tch::no_grad(|| redistribute_gradients(targets))
 }
 
 /// True if the scope is open, so that a new gradient of `variable` is not to take this reduce-scatter yet.

@@ -125,6 +125,13 @@ pub(in crate::validator) fn on_gpu() -> Vec<(&'static str, Vec<Sample>)> {
             },
         ),
         (
+            "_fused_rms_norm _fused_rms_norm_backward",
+            samples! {
+                "bf16:5@,2,4 bf16:2,4" => |x, w| x.rms_norm([2, 4], Some(w), 1e-5);
+                "5,4@ 4" => |x, w| x.rms_norm([4], Some(w), 1e-5);
+            },
+        ),
+        (
             "_masked_scale",
             samples! {
                 "k:5@,4 b:5@,4" => |x, mask| x.internal_masked_scale(&mask.to_kind(tch::Kind::Uint8), 2.0);
