@@ -61,7 +61,7 @@ pub(crate) fn shard_gradient(leaf: &Tensor) -> Result<()> {
             if memory.name().is_variable() {
                 sharded.mesh().world().compare_in_backward(memory.clone())?;
             }
-            overlap::before_gradient(leaf)?;
+            overlap::before_gradient(leaf, grad)?;
             let grad = dense(&sharded, grad)?;
             let placed = match fsdp::take_gradient(leaf, &sharded, &grad)? {
                 Gradient::Taken => return Ok(None),

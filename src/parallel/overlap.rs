@@ -4,7 +4,7 @@
 //! guess: a gradient that has arrived as often as it did before the last step is taken to be complete, and a copy of it is
 //! reduce-scattered. The step uses that copy if the gradient has not changed since, and else reduces it again.
 //!
-//! All ranks see the same gradients arrive, though perhaps in another order. So the buckets follow rank 0's order.
+//! All ranks see the same `Partial` gradients arrive, though perhaps in another order. So the buckets follow rank 0's order.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -77,12 +77,16 @@ struct InFlight {
     collectives: Vec<StartedBucket>,
 }
 
-/// Called before a gradient is added to that of `leaf`. All earlier ones have been added by then.
-pub(super) fn before_gradient(leaf: &Tensor) -> Result<()> {
+/// Called before `gradient` is added to that of `leaf`. All earlier ones have been added by then.
+pub(super) fn before_gradient(leaf: &Tensor, gradient: &Tensor) -> Result<()> {
     let Some(member) = ffi::extension::<Member>(leaf) else { return Ok(()) };
     let Some(overlap) = member.overlap.upgrade().filter(|_| backward_accumulates() && !grad_enabled()) else {
         return Ok(());
     };
+    // A rank may compute any other gradient alone.
+    if Sharded::of(gradient)?.is_none_or(|it| it.layout().partials().next().is_none()) {
+        return Ok(());
+    }
     let state = &mut *overlap.0.lock();
     ffi::eagerly(|| state.start_complete_buckets())?;
     state.arrived += 1;

@@ -48,7 +48,7 @@ pub fn run(world: &World) -> Result<()> {
     let ((mut vs, model), (plain_vs, plain)) = (build(), build());
     Plan::new("tp").colwise("{0,2,4,6}").rowwise("{1,3,5,7}").apply(&mut vs, &mesh)?;
     let (mut optimizer, mut plain_optimizer) =
-        (Sgd::new(&vs, nn::Sgd::default(), 0.01)?, nn::Sgd::default().build(&plain_vs, 0.01)?);
+        (Sgd::new(&vs, nn::Sgd::default(), 1e-4)?, nn::Sgd::default().build(&plain_vs, 1e-4)?);
     let mut early = Vec::new();
     for habit in [
         Nothing,
@@ -93,9 +93,26 @@ pub fn run(world: &World) -> Result<()> {
         ensure!(!matches!(habit, Nothing) || count == 0 || after < before / 2, "the step reduces them again");
         early.push(count.to_string());
         for ((name, ours), (_, expected)) in variables(&vs).iter().zip(variables(&plain_vs)) {
-            ensure!(ours.full_tensor()?.allclose(&expected, 1e-9, 1e-9, false), "{name} is wrong after {habit:?}");
+            ensure!(ours.full_tensor()?.allclose(&expected, 0.0, 1e-12, false), "{name} is wrong after {habit:?}");
         }
     }
     println!("early={}", early.join(","));
+    with_a_rank_that_runs_backward_alone(world)
+}
+
+fn with_a_rank_that_runs_backward_alone(world: &World) -> Result<()> {
+    let (mesh, mut vs) = (world.mesh(&[("dp", 4)])?, VarStore::new(Device::Cpu));
+    let weights = ["a", "b", "c"].map(|name| vs.root().zeros(name, &[1 << 18]));
+    Plan::new("dp").apply(&mut vs, &mesh)?;
+    let (mut optimizer, ones) =
+        (Sgd::new(&vs, nn::Sgd::default(), 1.0)?, Tensor::ones([4, 1], (Kind::Float, Device::Cpu)));
+    let loss = |x: &Tensor| weights.iter().map(|weight| (x * weight).sum(None)).sum::<Tensor>();
+    for _ in 0..4 {
+        if world.rank() == 0 {
+            loss(&ones).backward();
+        }
+        optimizer.backward_step(&loss(&mesh.shard_batch(&ones, "dp")?))?;
+    }
+    ensure!(weights.iter().all(|weight| weight.double_value(&[5]) == -16.0));
     Ok(())
 }
