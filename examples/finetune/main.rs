@@ -1,37 +1,14 @@
 //! Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen. See docs/finetune.md.
 //!
-//! | File | Job |
+//! | Folder | Job |
 //! |---|---|
-//! | `args.rs`, `job.rs`, `schedule.rs` | The flags, and the inputs and learning rates that follow from them. |
-//! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
-//! | `options.rs`, `llama_config.rs`, `rope.rs` | Reading `config.json`. |
-//! | `plans.rs`, `planning.rs` | How each family is sharded; the plans that the flags ask for, and their estimate. |
-//! | `sharded.rs`, `plain.rs`, `report.rs` | The training loop with this crate, the loop without it, and the output. |
-//! | `recipe.rs`, `start.rs`, `saves.rs`, `export.rs` | What makes two commands one run, where a run begins, its checkpoints and its export. |
-//! | `pretrained.rs`, `head.rs`, `hub.rs` | A model's files. |
-//! | `text.rs`, `chunks.rs`, `tokens.rs`, `token_cache.rs` | A text and its tokens. |
+//! | `models/` | The models as ordinary tch code, their files, and how each is sharded. |
+//! | `data/` | What a run trains on, from a file to tokens. |
+//! | `training/` | The flags, the training loop, its checkpoints and its output. |
 
-mod args;
-mod chunks;
-mod export;
-mod gpt2;
-mod hub;
-mod job;
-mod llama;
-mod model;
-mod plain;
-mod planning;
-mod plans;
-mod pretrained;
-mod recipe;
-mod report;
-mod saves;
-mod schedule;
-mod sharded;
-mod start;
-mod text;
-mod token_cache;
-mod tokens;
+mod data;
+mod models;
+mod training;
 
 use std::process::ExitCode;
 
@@ -39,8 +16,9 @@ use anyhow::{Result, ensure};
 use tch::Device;
 use tch_dtensor::Launcher;
 
-use args::{Args, Hardware};
-use job::{Job, open_model};
+use training::args::{Args, Hardware};
+use training::job::{Job, open_model};
+use training::{plain, planning, sharded};
 
 fn run(args: Args) -> Result<()> {
     let ([ranks, dp, cp, pp], cuda) =

@@ -1,14 +1,17 @@
 //! What only a GPU does, against plain tch. `scripts/gpu_suites.py` says which modules run on which machine.
 
-#[path = "../../examples/finetune/gpt2.rs"]
-mod gpt2;
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
 #[allow(dead_code)]
-#[path = "../../examples/finetune/model.rs"]
-mod model;
-#[path = "../../examples/finetune/plans.rs"]
-mod plans;
+#[path = "../../examples/finetune/models"]
+mod example_models {
+    mod gpt2;
+    mod llama;
+    mod llama_config;
+    pub mod model;
+    mod options;
+    pub mod plans;
+    mod qwen3_moe;
+    mod rope;
+}
 
 mod attention;
 mod divergence;
@@ -17,3 +20,5 @@ mod nccl;
 mod numerics;
 mod support;
 mod training;
+
+use example_models::{model, plans};

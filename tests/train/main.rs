@@ -1,26 +1,27 @@
 //! Training as a whole: the optimizer, weights, checkpoints, and the fine-tuning example with its models and plans.
 
-#[path = "../../examples/finetune/chunks.rs"]
-mod chunks;
-#[path = "../../examples/finetune/gpt2.rs"]
-mod gpt2;
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
 #[allow(dead_code)]
-#[path = "../../examples/finetune/model.rs"]
-mod model;
+#[path = "../../examples/finetune/data"]
+mod data {
+    mod chunks;
+    pub mod text;
+    mod token_cache;
+    pub mod tokens;
+}
 #[allow(dead_code)]
-#[path = "../../examples/finetune/plans.rs"]
-mod plans;
-#[path = "../../examples/finetune/schedule.rs"]
+#[path = "../../examples/finetune/models"]
+mod example_models {
+    mod gpt2;
+    mod llama;
+    mod llama_config;
+    pub mod model;
+    mod options;
+    pub mod plans;
+    mod qwen3_moe;
+    mod rope;
+}
+#[path = "../../examples/finetune/training/schedule.rs"]
 mod schedule;
-#[path = "../../examples/finetune/text.rs"]
-mod text;
-#[path = "../../examples/finetune/token_cache.rs"]
-mod token_cache;
-#[allow(dead_code)]
-#[path = "../../examples/finetune/tokens.rs"]
-mod tokens;
 
 mod checkpoints;
 mod command;
@@ -42,3 +43,5 @@ mod overwriting;
 mod planning;
 mod tokenizing;
 mod weights;
+
+use example_models::{model, plans};

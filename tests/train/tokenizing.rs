@@ -10,8 +10,8 @@ use tempfile::tempdir;
 use tokenizers::Tokenizer;
 
 use crate::common::{cut_off, listing};
-use crate::text::{self, Text};
-use crate::tokens::Tokens;
+use crate::data::text::{self, Text};
+use crate::data::tokens::Tokens;
 
 const PROSE: &str = include_str!("../../LICENSE-APACHE");
 

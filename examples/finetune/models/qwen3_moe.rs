@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use tch::{Kind, Tensor, nn};
 use tch_dtensor::mixture_of_experts;
 
-use crate::model::options::Options;
-use crate::model::{Activation, linear};
+use super::model::{Activation, linear};
+use super::options::Options;
 
 /// The fields of `config.json` that a Llama lacks.
 #[derive(Clone, Debug, PartialEq)]

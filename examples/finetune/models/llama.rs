@@ -1,16 +1,11 @@
 //! Llama as ordinary tch code, with the variable names of transformers. Mistral and the Qwens differ only in their `Config`.
 
-#[path = "llama_config.rs"]
-mod config;
-#[path = "qwen3_moe.rs"]
-mod qwen3_moe;
-#[path = "rope.rs"]
-mod rope;
-
 use tch::{Device, Kind, Tensor, nn};
 
 use super::model::{Activation, Model, linear};
-pub use config::Config;
+use super::qwen3_moe;
+
+pub use super::llama_config::Config;
 
 #[derive(Debug)]
 struct RmsNorm {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::args::Args;
-use crate::recipe::{Recipe, StoredRun};
+use super::args::Args;
+use super::recipe::{Recipe, StoredRun};
 
 /// This empty file stays beside a checkpoint until the command that wrote it has done everything, the export included.
 pub const UNFINISHED: &str = "unfinished";

@@ -4,13 +4,13 @@ use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 use tokenizers::Tokenizer;
 
-use crate::args::{Args, Hardware};
-use crate::export::Exporter;
-use crate::pretrained::Pretrained;
-use crate::recipe::Recipe;
-use crate::start::{Saved, Start};
-use crate::text::Text;
-use crate::tokens::Tokens;
+use super::args::{Args, Hardware};
+use super::recipe::Recipe;
+use super::start::{Saved, Start};
+use crate::data::text::Text;
+use crate::data::tokens::Tokens;
+use crate::models::export::Exporter;
+use crate::models::pretrained::Pretrained;
 
 /// Inputs and targets on the CPU, with their share of a loss.
 pub type MicroBatch = (Tensor, Tensor, f64);

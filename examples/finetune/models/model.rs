@@ -1,14 +1,11 @@
 //! What the model families have in common. Nothing here or in them knows of sharding.
 
-#[path = "options.rs"]
-pub mod options;
-
 use anyhow::Result;
 use serde::Deserialize;
 use tch::{Tensor, nn};
 
+use super::options::Options;
 use super::{gpt2, llama};
-use options::Options;
 
 /// A causal language model.
 pub trait Model {

@@ -12,9 +12,9 @@ use tch::Kind;
 use tch::nn::VarStore;
 use tch_dtensor::checkpoint::Export;
 
-use crate::args::{Args, Precision};
-use crate::pretrained::{Pretrained, SETTINGS, by_expert, file_hash};
-use crate::start::Start;
+use super::pretrained::{Pretrained, SETTINGS, by_expert, file_hash};
+use crate::training::args::{Args, Precision};
+use crate::training::start::Start;
 
 const MANIFEST: &str = "finetune_export.json";
 /// An export has none of these, but transformers would read those of another model as a part of it.

@@ -10,9 +10,9 @@ use tch_dtensor::checkpoint::{Load, Save, Saving};
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Reduce, World};
 
-use crate::args::Args;
-use crate::recipe::{RECIPE, Recipe};
-use crate::start::{Found, Start, UNFINISHED, has_checkpoint};
+use super::args::Args;
+use super::recipe::{RECIPE, Recipe};
+use super::start::{Found, Start, UNFINISHED, has_checkpoint};
 
 /// Rank 0's recipe, since hosts may have the model and the text under different paths.
 fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {

@@ -1,8 +1,5 @@
 //! A pretrained model's files, from a folder or the Hugging Face hub.
 
-#[path = "head.rs"]
-mod head;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -13,8 +10,9 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokenizers::Tokenizer;
 
-use crate::model::Config;
-use crate::{hub, text};
+use super::model::Config;
+use super::{head, hub};
+use crate::data::text;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tch::Kind;
 use tch_dtensor::autocast;
 
-use crate::schedule::{self, Decay};
+use super::schedule::{self, Decay};
 
 /// Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen, sharded over several processes.
 #[derive(Parser)]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tch::Kind;
 use tch_dtensor::checkpoint::Weights;
 
-use super::stored_name;
+use super::pretrained::stored_name;
 
 pub const HEAD: &str = "lm_head.weight";
 /// The token embedding's variable in GPT-2, and in the other families.

@@ -4,9 +4,9 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 use tch_dtensor::{LossOptions, Plan, Setup, Workload, linear_cross_entropy};
 
-use crate::args::{Args, Planner};
-use crate::model::{Config, Model};
-use crate::plans;
+use super::args::{Args, Planner};
+use crate::models::model::{Config, Model};
+use crate::models::plans;
 
 pub fn axes(args: &Args, ranks: usize) -> [(&'static str, usize); 4] {
     let [dp, cp, pp] = [args.dp, args.cp, args.pp].map(usize::from);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::model::options::Options;
+use super::options::Options;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tch_dtensor::checkpoint::Load;
 
-use crate::args::{Args, Precision};
-use crate::pretrained::Pretrained;
-use crate::schedule::Decay;
-use crate::text::{Text, hex};
+use super::args::{Args, Precision};
+use super::schedule::Decay;
+use crate::data::text::{Text, hex};
+use crate::models::pretrained::Pretrained;
 
 /// The name under which a checkpoint holds its [`Recipe`].
 pub const RECIPE: &str = "flags";

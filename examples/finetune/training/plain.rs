@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Reduction, Tensor};
 
-use crate::job::{Job, MicroBatch};
-use crate::pretrained::stored_name;
-use crate::report;
+use super::job::{Job, MicroBatch};
+use super::report;
+use crate::models::pretrained::stored_name;
 
 pub fn run(job: &Job, device: Device) -> Result<()> {
     let args = &job.args;

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use tch::{Tensor, nn};
 
-use super::model::options::Options;
 use super::model::{Activation, Model, linear};
+use super::options::Options;
 
 /// The fields of `config.json` that shape the model.
 #[derive(Clone, Debug, PartialEq)]

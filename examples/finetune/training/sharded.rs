@@ -11,13 +11,14 @@ use tch_dtensor::checkpoint::Weights;
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
 
-use crate::args::Planner;
-use crate::job::{Job, MicroBatch};
-use crate::model::Model;
-use crate::pretrained::stored_name;
-use crate::report::Progress;
-use crate::saves::{self, Saver};
-use crate::{planning, plans, report};
+use super::args::Planner;
+use super::job::{Job, MicroBatch};
+use super::report::Progress;
+use super::saves::{self, Saver};
+use super::{planning, report};
+use crate::models::model::Model;
+use crate::models::plans;
+use crate::models::pretrained::stored_name;
 
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {

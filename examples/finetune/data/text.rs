@@ -10,7 +10,7 @@ use std::{iter, str};
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use sha2::{Digest, Sha256};
 
-const DEFAULT: &str = include_str!("../../LICENSE-APACHE");
+const DEFAULT: &str = include_str!("../../../LICENSE-APACHE");
 /// A file is read this many bytes at a time.
 const BLOCK: u64 = 1 << 16;
 

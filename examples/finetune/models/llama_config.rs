@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use super::model::Activation;
+use super::model::Family::{self, Llama, Mistral, Qwen2, Qwen3, Qwen3Moe};
+use super::options::Options;
 use super::qwen3_moe;
 use super::rope::Rope;
-use crate::model::Activation;
-use crate::model::Family::{self, Llama, Mistral, Qwen2, Qwen3, Qwen3Moe};
-use crate::model::options::Options;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {

@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use tch::{Device, Kind, Tensor};
 
-use crate::args::Args;
-use crate::job::Job;
+use super::args::Args;
+use super::job::Job;
 
 const PROMPT_TOKENS: usize = 8;
 const SAMPLE_TOKENS: usize = 40;

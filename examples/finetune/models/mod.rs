@@ -1,0 +1,22 @@
+//! The models, their files, and how each is sharded.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
+//! | `options.rs`, `llama_config.rs`, `rope.rs` | Reading `config.json`. |
+//! | `plans.rs` | How each family is sharded. |
+//! | `pretrained.rs`, `head.rs`, `hub.rs` | A pretrained model's files. |
+//! | `export.rs` | The trained model's files. |
+
+pub mod export;
+mod gpt2;
+mod head;
+mod hub;
+mod llama;
+mod llama_config;
+pub mod model;
+mod options;
+pub mod plans;
+pub mod pretrained;
+mod qwen3_moe;
+mod rope;
