@@ -56,7 +56,7 @@ pub use ffi::release_memory;
 pub use launch::{Launcher, launch, simulate};
 pub use layout::{Placement, Reduce};
 pub use mesh::{Mesh, World};
-pub use ops::{LossOptions, linear_cross_entropy, ops_with_rules, register_rule};
+pub use ops::{LossOptions, linear_cross_entropy, ops_with_rules, packed_attention, register_rule};
 pub use parallel::experts::{mixture_of_experts, mixture_of_linear_experts};
 pub use plan::{Estimate, Plan, Setup, Traffic, Workload};
 pub use rules::Rule;

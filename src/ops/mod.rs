@@ -69,6 +69,7 @@ mod table;
 mod tests;
 mod views;
 
+pub use attention::packed_attention;
 pub(crate) use entry::{Override, Quirks};
 pub(crate) use faster::fewest_elements;
 pub use loss::{LossOptions, linear_cross_entropy};

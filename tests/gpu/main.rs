@@ -8,6 +8,7 @@ mod example_models {
     mod llama_config;
     pub mod model;
     mod options;
+    mod packing;
     pub mod plans;
     mod qwen3_moe;
     mod rope;

@@ -69,7 +69,7 @@ pub fn training(
         let feed = |tokens| mesh.shard(&tokens, axis, dim).unwrap().to_device_(mesh.device(), Kind::Int64, true, false);
         let ([inputs, targets], options) = (batch().map(feed), LossOptions::default());
         let loss = no_gather(|| -> Result<Tensor> {
-            let loss = || linear_cross_entropy(&model.hidden(&inputs), model.head(), None, &targets, &options);
+            let loss = || linear_cross_entropy(&model.hidden(&inputs, None), model.head(), None, &targets, &options);
             let loss = autocast(precision, loss)?;
             Ok(loss.f_backward().map(|()| loss)?)
         })?;
@@ -112,7 +112,8 @@ pub fn two_ranks_train_experts(world: World) -> Result<()> {
         let loss = |half: usize| {
             let [inputs, targets] =
                 batch().map(|it| mesh.shard_batch(&it.chunk(2, 0)[half], "dp").unwrap().to(mesh.device()));
-            linear_cross_entropy(&model.hidden(&inputs), model.head(), None, &targets, &LossOptions::default()).unwrap()
+            linear_cross_entropy(&model.hidden(&inputs, None), model.head(), None, &targets, &LossOptions::default())
+                .unwrap()
                 / 2
         };
         for _ in 0..STEPS {

@@ -16,6 +16,7 @@ mod example_models {
     mod llama_config;
     pub mod model;
     mod options;
+    pub mod packing;
     pub mod plans;
     mod qwen3_moe;
     mod rope;

@@ -79,8 +79,13 @@ fn train(name: &str, sizes: [usize; 2], fsdp: bool, micro_batches: i64) -> Resul
             let share =
                 |tokens: Tensor| mesh.shard_batch(&tokens.chunk(micro_batches, 0)[part as usize], "dp").unwrap();
             let [inputs, targets] = batch().map(share);
-            let loss =
-                linear_cross_entropy(&model.hidden(&inputs), model.head(), None, &targets, &LossOptions::default());
+            let loss = linear_cross_entropy(
+                &model.hidden(&inputs, None),
+                model.head(),
+                None,
+                &targets,
+                &LossOptions::default(),
+            );
             let loss = loss.unwrap() / micro_batches;
             loss.backward();
             f64::try_from(loss).unwrap()

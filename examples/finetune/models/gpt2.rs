@@ -5,6 +5,7 @@ use tch::{Tensor, nn};
 
 use super::model::{Activation, Model, linear};
 use super::options::Options;
+use super::packing::Packing;
 
 /// The fields of `config.json` that shape the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,16 +103,19 @@ impl Block {
         }
     }
 
-    fn attention(&self, x: &Tensor) -> Tensor {
+    fn attention(&self, x: &Tensor, packing: Option<&Packing>) -> Tensor {
         let (batch, seq, width) = x.size3().expect("hidden states have three dims");
         let parts = x.apply(&self.qkv).split(width, 2);
         let [q, k, v] = [0, 1, 2].map(|i| parts[i].view([batch, seq, self.heads, width / self.heads]).transpose(1, 2));
-        let mixed = Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, self.scale, false);
+        let mixed = match packing {
+            Some(packing) => packing.attention([&q, &k, &v], None, Some(self.scale)),
+            None => Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, self.scale, false),
+        };
         mixed.transpose(1, 2).reshape([batch, seq, width]).apply(&self.out)
     }
 
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let x = x + self.attention(&x.apply(&self.ln_1));
+    fn forward(&self, x: &Tensor, packing: Option<&Packing>) -> Tensor {
+        let x = x + self.attention(&x.apply(&self.ln_1), packing);
         &x + x.apply(&self.ln_2).apply(&self.up).apply(&self.activation).apply(&self.down)
     }
 }
@@ -140,10 +144,13 @@ impl Gpt2 {
 }
 
 impl Model for Gpt2 {
-    fn hidden(&self, tokens: &Tensor) -> Tensor {
-        let positions = Tensor::arange(tokens.size()[1], (tch::Kind::Int64, tokens.device()));
+    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
+        let positions = match packing {
+            Some(packing) => packing.positions(tokens),
+            None => Tensor::arange(tokens.size()[1], (tch::Kind::Int64, tokens.device())),
+        };
         let x = tokens.apply(&self.wte) + positions.apply(&self.wpe);
-        self.blocks.iter().fold(x, |x, block| block.forward(&x)).apply(&self.ln_f)
+        self.blocks.iter().fold(x, |x, block| block.forward(&x, packing)).apply(&self.ln_f)
     }
 
     fn head(&self) -> &Tensor {

@@ -3,6 +3,7 @@
 use tch::{Device, Kind, Tensor, nn};
 
 use super::model::{Activation, Model, linear};
+use super::packing::Packing;
 use super::qwen3_moe;
 
 pub use super::llama_config::Config;
@@ -25,7 +26,7 @@ impl nn::Module for RmsNorm {
     }
 }
 
-/// The cosines and sines, `[seq, head_width]`, of each position's angles.
+/// The cosines and sines of each position's angles: `[seq, head_width]`, or with packing `[batch, 1, seq, head_width]`.
 struct Rotation(Tensor, Tensor);
 
 impl Rotation {
@@ -38,6 +39,14 @@ impl Rotation {
 /// Which keys each query sees, `[seq, seq]`: its own and the `window - 1` before it.
 fn window_mask(seq: i64, window: i64, device: Device) -> Tensor {
     Tensor::ones([seq, seq], (Kind::Bool, device)).tril(0).triu(1 - window)
+}
+
+/// What the blocks' attention needs to know of a batch.
+struct Context<'a> {
+    rotation: Rotation,
+    packing: Option<&'a Packing>,
+    /// For the blocks that have a sliding window, if there is no packing.
+    window_mask: Option<Tensor>,
 }
 
 #[derive(Debug)]
@@ -72,8 +81,7 @@ struct Block {
     mlp_norm: RmsNorm,
     mlp: Box<dyn nn::Module>,
     head_width: i64,
-    /// Whether attention keeps to the sliding window.
-    slides: bool,
+    window: Option<i64>,
 }
 
 impl Block {
@@ -94,22 +102,27 @@ impl Block {
                 None => Box::new(Mlp::new(&path / "mlp", config)),
             },
             head_width,
-            slides: config.window(layer).is_some(),
+            window: config.window(layer),
         }
     }
 
-    fn attention(&self, x: &Tensor, rotation: &Rotation, mask: Option<&Tensor>) -> Tensor {
+    fn attention(&self, x: &Tensor, context: &Context) -> Tensor {
+        let Context { rotation, packing, window_mask } = context;
         let (batch, seq, _) = x.size3().expect("hidden states have three dims");
         let heads = |layer: &nn::Linear| x.apply(layer).view([batch, seq, -1, self.head_width]).transpose(1, 2);
         let [q, k, v] = self.qkv.each_ref().map(heads);
         let [q, k] =
             [(q, &self.head_norms[0]), (k, &self.head_norms[1])].map(|(x, norm)| rotation.apply(&x.apply_opt(norm)));
-        let mixed = Tensor::scaled_dot_product_attention(&q, &k, &v, mask, 0.0, mask.is_none(), None, true);
+        let mask = window_mask.as_ref().filter(|_| self.window.is_some());
+        let mixed = match packing {
+            Some(packing) => packing.attention([&q, &k, &v], self.window, None),
+            None => Tensor::scaled_dot_product_attention(&q, &k, &v, mask, 0.0, mask.is_none(), None, true),
+        };
         mixed.transpose(1, 2).reshape([batch, seq, -1]).apply(&self.out)
     }
 
-    fn forward(&self, x: &Tensor, rotation: &Rotation, window_mask: Option<&Tensor>) -> Tensor {
-        let x = x + self.attention(&x.apply(&self.attention_norm), rotation, window_mask.filter(|_| self.slides));
+    fn forward(&self, x: &Tensor, context: &Context) -> Tensor {
+        let x = x + self.attention(&x.apply(&self.attention_norm), context);
         let mixed = self.mlp.forward(&x.apply(&self.mlp_norm));
         x + mixed
     }
@@ -145,14 +158,18 @@ impl Llama {
 }
 
 impl Model for Llama {
-    fn hidden(&self, tokens: &Tensor) -> Tensor {
+    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
         let (seq, device) = (tokens.size()[1], tokens.device());
-        let angles = Tensor::arange(seq, (Kind::Float, device)).outer(&self.frequencies);
-        let rotation = Rotation(angles.cos(), angles.sin());
+        let angles = match packing {
+            Some(packing) => packing.positions(tokens).unsqueeze(1).unsqueeze(-1) * &self.frequencies,
+            None => Tensor::arange(seq, (Kind::Float, device)).outer(&self.frequencies),
+        };
         // A window that holds the whole sequence needs no mask, and attention is faster without one.
-        let mask = self.window.filter(|&window| window < seq).map(|window| window_mask(seq, window, device));
+        let window = self.window.filter(|&window| window < seq && packing.is_none());
+        let window_mask = window.map(|window| window_mask(seq, window, device));
+        let context = Context { rotation: Rotation(angles.cos(), angles.sin()), packing, window_mask };
         let x = tokens.apply(&self.embed_tokens);
-        self.blocks.iter().fold(x, |x, block| block.forward(&x, &rotation, mask.as_ref())).apply(&self.norm)
+        self.blocks.iter().fold(x, |x, block| block.forward(&x, &context)).apply(&self.norm)
     }
 
     fn head(&self) -> &Tensor {

@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
+//! | `packing.rs` | Several rows of data in one sequence. |
 //! | `options.rs`, `llama_config.rs`, `rope.rs` | Reading `config.json`. |
 //! | `plans.rs` | How each family is sharded. |
 //! | `pretrained.rs`, `head.rs`, `hub.rs` | A pretrained model's files. |
@@ -16,7 +17,10 @@ mod llama;
 mod llama_config;
 pub mod model;
 mod options;
+mod packing;
 pub mod plans;
 pub mod pretrained;
 mod qwen3_moe;
 mod rope;
+
+pub use packing::Packing;

@@ -5,23 +5,25 @@ use serde::Deserialize;
 use tch::{Tensor, nn};
 
 use super::options::Options;
+use super::packing::Packing;
 use super::{gpt2, llama};
 
 /// A causal language model.
 pub trait Model {
-    /// The last hidden states, `[batch, seq, width]`, of tokens `[batch, seq]`.
-    fn hidden(&self, tokens: &Tensor) -> Tensor;
+    /// The last hidden states, `[batch, seq, width]`, of tokens `[batch, seq]`. Without a `packing`, each sequence
+    /// is one row.
+    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor;
 
     /// The `[vocabulary, width]` weight that turns hidden states into logits.
     fn head(&self) -> &Tensor;
 
     fn logits(&self, tokens: &Tensor) -> Tensor {
-        self.hidden(tokens).linear(self.head(), None::<Tensor>)
+        self.hidden(tokens, None).linear(self.head(), None::<Tensor>)
     }
 
     /// The logits, `[batch, vocabulary]`, of the token that follows.
     fn last_logits(&self, tokens: &Tensor) -> Tensor {
-        self.hidden(tokens).select(1, -1).linear(self.head(), None::<Tensor>)
+        self.hidden(tokens, None).select(1, -1).linear(self.head(), None::<Tensor>)
     }
 }
 

@@ -15,7 +15,8 @@ pub fn axes(args: &Args, ranks: usize) -> [(&'static str, usize); 4] {
 
 /// The head and the loss are one call, which never holds all the logits.
 pub fn loss(args: &Args, model: &dyn Model, inputs: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let forward = || linear_cross_entropy(&model.hidden(inputs), model.head(), None, targets, &LossOptions::default());
+    let forward =
+        || linear_cross_entropy(&model.hidden(inputs, None), model.head(), None, targets, &LossOptions::default());
     Ok(args.precision.apply(forward)?)
 }
 

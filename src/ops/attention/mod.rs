@@ -6,14 +6,17 @@
 
 mod blocks;
 mod cpu;
+mod documents;
 mod dropout;
 mod heads;
 mod operands;
+mod packed;
 mod sequence;
 
 use tch::Tensor;
 
 use self::operands::{Attention, MASK};
+pub use self::packed::packed_attention;
 use super::entry::{Quirks, Table, elements, one};
 use super::site::accumulator;
 use crate::ffi::devices::{autocast_operand, without_autocast};
@@ -70,7 +73,7 @@ fn for_any_mesh(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> 
     let operands: Vec<Tensor> = operands.iter().map_while(Value::to_tensor).collect();
     let sharded = operands.iter().find_map(|it| Sharded::of(it).transpose()).transpose()?;
     let Some(mesh) = sharded.filter(|_| operands.len() >= MASK).map(|it| it.mesh().clone()) else { return Ok(None) };
-    let mut call = Attention { op, mesh, operands, options };
+    let mut call = Attention { op, mesh, operands, options, documents: None };
     let have_four_dims = call.operands[..MASK].iter().all(|it| it.dim() == 4);
     if !(call.has_dropout() || have_four_dims && (call.cuts_sequence()? || call.splits_groups()?)) {
         return Ok(None);
@@ -78,7 +81,7 @@ fn for_any_mesh(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> 
     call.operands = call.operands.iter().map(autocast_operand).collect::<Result<_>>()?;
     without_autocast(call.operands[0].device(), || {
         if call.is_regular() {
-            one(attend(call)?)
+            one(call.attend()?)
         } else if call.has_dropout() {
             one(call.with_dropout()?)
         } else {
@@ -87,22 +90,27 @@ fn for_any_mesh(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> 
     })
 }
 
-/// Runs a call that [is regular](Attention::is_regular).
-fn attend(mut call: Attention) -> Result<Tensor> {
-    if call.splits_groups()? {
-        call.ungroup()?;
-    }
-    if let Some(head_cut) = call.head_cut_for_sequence()? {
-        return call.by_heads(head_cut, attend);
-    }
-    match (call.cuts_sequence()?, call.has_dropout()) {
-        (true, false) => call.by_queries(),
-        (true, true) => {
-            call.gather_keys()?;
-            call.with_dropout()
+impl Attention<'_> {
+    /// Runs a call that [is regular](Attention::is_regular).
+    fn attend(mut self) -> Result<Tensor> {
+        if self.splits_groups()? {
+            self.ungroup()?;
         }
-        (false, true) => call.with_dropout(),
-        (false, false) => call.call(&call.operands, call.is_causal()),
+        if let Some(head_cut) = self.head_cut_for_sequence()? {
+            return self.by_heads(head_cut, Self::attend);
+        }
+        if self.documents.is_some() {
+            return self.by_queries();
+        }
+        match (self.cuts_sequence()?, self.has_dropout()) {
+            (true, false) => self.by_queries(),
+            (true, true) => {
+                self.gather_keys()?;
+                self.with_dropout()
+            }
+            (false, true) => self.with_dropout(),
+            (false, false) => self.call(&self.operands, self.is_causal()),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use tch::{Kind, Tensor};
 
+use super::documents::Documents;
 use crate::ffi::{self, Geometry, Op, Value};
 use crate::fingerprint::hash;
 use crate::layout::{Cut, Dims, Layout, Part, strides};
@@ -28,6 +29,8 @@ pub(super) struct Attention<'a> {
     pub operands: Vec<Tensor>,
     /// The arguments `dropout_p`, `is_causal`, `scale` and `enable_gqa`.
     pub options: &'a [Value],
+    /// Set in a call of `packed_attention`.
+    pub documents: Option<Documents<'a>>,
 }
 
 impl Attention<'_> {
@@ -113,7 +116,7 @@ impl Attention<'_> {
 
     pub(super) fn label(&self) -> Result<Label> {
         let numbers = Vec::from_iter(self.options.iter().filter_map(Value::float));
-        let options = hash((numbers.len(), self.is_causal()));
+        let options = hash((numbers.len(), self.is_causal(), self.documents.map(|it| it.fingerprint())));
         label_of(&self.mesh, OP, options, &Vec::from_iter(&self.operands), &numbers)
     }
 
@@ -140,8 +143,9 @@ impl Attention<'_> {
     /// The order in memory of the dims of one device's result. It depends on the kernel that libtorch chooses, so the op runs on a
     /// probe with at most two rows, heads and positions.
     fn order_of_result(&self) -> Result<Dims> {
-        // A GPU is spared the probe's kernel, and gets the order of the memory-efficient kernel.
-        if self.operands[QUERY].device().is_cuda() {
+        // A GPU is spared the probe's kernel, and gets the order of the memory-efficient kernel. Documents are joined in
+        // that order too.
+        if self.operands[QUERY].device().is_cuda() || self.documents.is_some() {
             return Ok([0, 2, 1, 3][..].into());
         }
         let probe = |(operand, tensor): (usize, &Tensor)| {

@@ -62,6 +62,9 @@ impl Attention<'_> {
         };
         let result = if locals[QUERY].numel() == 0 {
             empty_result(&locals)?
+        } else if let Some(documents) = &self.documents {
+            let operands = [QUERY, KEY, VALUE].map(|operand| &locals[operand]);
+            documents.attend(operands, &query.owned(0, self.mesh.coords()), &positions)?
         } else if self.is_causal() {
             self.tile_by_tile(&locals, &positions, &mut temporaries)?
         } else {
@@ -80,7 +83,7 @@ impl Attention<'_> {
     /// The exchange of queries that balances causal attention among the ranks, since later queries attend to more keys.
     fn load_balance(&self, label: &Label, query: &Layout) -> Option<Exchange> {
         let axis = query.axes_cutting(SEQUENCE).last()?;
-        if !self.is_causal() || !scopes::allows(OP, Move::Operand) {
+        if !self.is_causal() || self.documents.is_some() || !scopes::allows(OP, Move::Operand) {
             return None;
         }
         let (mesh, coords) = (self.mesh.clone(), self.mesh.coords());
