@@ -10,6 +10,7 @@ mod example_models {
     mod options;
     mod packing;
     pub mod plans;
+    pub mod python_json;
     mod qwen3_moe;
     mod rope;
 }

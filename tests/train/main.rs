@@ -18,6 +18,7 @@ mod example_models {
     mod options;
     pub mod packing;
     pub mod plans;
+    pub mod python_json;
     mod qwen3_moe;
     mod rope;
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::Error::{Status, Transport};
 use ureq::{Agent, Response};
@@ -18,58 +18,95 @@ const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
 /// The seconds for which a server may be silent, unless a variable says otherwise.
 const SILENCE: u64 = 60;
 const MOST_REDIRECTS: usize = 10;
+/// The length of a commit's full hash.
+const COMMIT_DIGITS: usize = 40;
 
-/// A file from the cache, or else from the hub. `None` if the hub has no such model or file.
-pub fn fetch(model: &str, file: &str) -> Result<Option<PathBuf>> {
-    let is_word = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    if !model.splitn(2, '/').all(is_word) {
-        return Ok(None);
-    }
-    let cache = Cache(cache_folder()?.join(format!("models--{}", model.replace('/', "--"))));
-    if let Some(known) = cache.find(file) {
-        return Ok(known);
-    }
-    let offline = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default().to_uppercase();
-    if ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()) {
-        bail!("it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.0.display());
-    }
-    let hub = Hub::new()?;
-    let mut failures = 0;
-    loop {
-        match hub.download(&cache, model, file) {
-            Ok(path) => return Ok(Some(path)),
-            Err(error) if is_absence(&error) => break,
-            Err(error) if failures < PAUSES.len() && may_pass(&error, failures > 0) => {
-                thread::sleep(Duration::from_secs(PAUSES[failures]));
-                failures += 1;
-            }
-            Err(error) => return Err(hub.explain(error)),
+/// One commit of a repository. All files come from it, so a branch that moves between two downloads mixes nothing.
+pub struct Snapshot {
+    name: String,
+    pub commit: String,
+    /// A file that the repository is sure to have.
+    config: &'static str,
+    cache: Cache,
+}
+
+impl Snapshot {
+    /// `None` if the hub has no such repository with a `config` at this branch, tag or commit. A branch or a tag that the
+    /// cache knows stays at the commit in the cache.
+    pub fn open(name: &str, revision: &str, config: &'static str) -> Result<Option<Self>> {
+        if !name.splitn(2, '/').chain(revision.split('/')).all(is_word) {
+            return Ok(None);
         }
+        let cache = Cache(cache_folder()?.join(format!("models--{}", name.replace('/', "--"))));
+        let commit = if revision.len() == COMMIT_DIGITS && is_commit(revision) {
+            revision.to_lowercase()
+        } else if let Some(commit) = cache.commit(revision) {
+            commit
+        } else {
+            let hub = Hub::new(&cache)?;
+            let Some(commit) = hub.retry(|| hub.commit(&hub.url(name, revision, config)))? else { return Ok(None) };
+            cache.keep_commit(revision, commit)?
+        };
+        Ok(Some(Self { name: name.into(), commit, config, cache }))
     }
-    // A proxy or a wrong endpoint answers 404 too. Only a server that has the model can say that it lacks a file.
-    if file != "config.json" {
-        let commit = hub.commit(&hub.url(model, "config.json")).map_err(|error| hub.explain(error))?;
-        // A cache that cannot be written only costs the request again.
-        let _ = cache.folder(Path::new(".no_exist").join(commit)).and_then(|folder| fs::write(folder.join(file), ""));
+
+    /// A file from the cache, or else from the hub. `None` if the commit has no such file.
+    pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        let Self { name, commit, config, cache } = self;
+        if let Some(known) = cache.find(commit, file) {
+            return Ok(known);
+        }
+        let hub = Hub::new(cache)?;
+        let path = hub.retry(|| hub.download(self, file))?;
+        // A proxy or a wrong endpoint answers 404 too. Only a server that has the commit can say that it lacks a file.
+        if path.is_none() && file != *config {
+            let found = hub.retry(|| hub.commit(&hub.url(name, commit, config)))?;
+            ensure!(
+                found.is_some(),
+                "the server lacks the commit {commit}; check HF_ENDPOINT, or give another --revision"
+            );
+            // A cache that cannot be written only costs the request again.
+            let _ =
+                cache.folder(Path::new(".no_exist").join(commit)).and_then(|folder| fs::write(folder.join(file), ""));
+        }
+        Ok(path)
     }
-    Ok(None)
+}
+
+fn is_word(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn is_commit(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_hexdigit())
 }
 
 /// A model's folder in the cache, laid out as huggingface_hub does.
 struct Cache(PathBuf);
 
 impl Cache {
-    fn commit(&self) -> io::Result<String> {
-        Ok(fs::read_to_string(self.0.join("refs/main"))?.trim().into())
+    fn commit(&self, revision: &str) -> Option<String> {
+        let stored = fs::read_to_string(self.0.join("refs").join(revision)).ok()?;
+        is_commit(stored.trim()).then(|| stored.trim().into())
     }
 
-    /// `Some(None)` if the model is known to lack the file.
-    fn find(&self, file: &str) -> Option<Option<PathBuf>> {
-        let commit = self.commit().ok()?;
-        let [present, absent] = ["snapshots", ".no_exist"].map(|kind| self.0.join(kind).join(&commit).join(file));
+    /// Notes a revision's commit, and returns it. If another rank has just noted one, that one counts.
+    fn keep_commit(&self, revision: &str, commit: String) -> io::Result<String> {
+        let lock = File::create(self.folder(".locks")?.join("refs"))?;
+        lock.lock()?;
+        if let Some(earlier) = self.commit(revision) {
+            return Ok(earlier);
+        }
+        let path = Path::new("refs").join(revision);
+        self.folder(path.with_file_name(""))?;
+        fs::write(self.0.join(path), &commit)?;
+        Ok(commit)
+    }
+
+    /// `Some(None)` if the commit is known to lack the file.
+    fn find(&self, commit: &str, file: &str) -> Option<Option<PathBuf>> {
+        let [present, absent] = ["snapshots", ".no_exist"].map(|kind| self.0.join(kind).join(commit).join(file));
         if present.exists() { Some(Some(present)) } else { absent.exists().then_some(None) }
     }
 
@@ -87,7 +124,12 @@ struct Hub {
 }
 
 impl Hub {
-    fn new() -> Result<Self> {
+    /// Connects for something that the `cache` lacks.
+    fn new(cache: &Cache) -> Result<Self> {
+        let offline = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default().to_uppercase();
+        if ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()) {
+            bail!("it is not in {}, and HF_HUB_OFFLINE forbids a download", cache.0.display());
+        }
         let silence = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(SILENCE), |seconds| seconds.parse());
         let silence = silence.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?.max(1);
         let limit = Duration::from_secs(silence);
@@ -96,22 +138,42 @@ impl Hub {
         Ok(Self { agent, endpoint: endpoint.trim_end_matches('/').into(), silence })
     }
 
-    fn url(&self, model: &str, file: &str) -> String {
-        format!("{}/{model}/resolve/main/{file}", self.endpoint)
+    fn url(&self, name: &str, revision: &str, file: &str) -> String {
+        format!("{}/{name}/resolve/{}/{file}", self.endpoint, revision.replace('/', "%2F"))
+    }
+
+    /// Repeats a request while its failure may pass. `None` if the hub lacks what it asks for.
+    fn retry<T>(&self, request: impl Fn() -> Result<T>) -> Result<Option<T>> {
+        let mut failures = 0;
+        loop {
+            match request() {
+                Ok(answer) => return Ok(Some(answer)),
+                Err(error) if is_absence(&error) => return Ok(None),
+                Err(error) if failures < PAUSES.len() && may_pass(&error, failures > 0) => {
+                    thread::sleep(Duration::from_secs(PAUSES[failures]));
+                    failures += 1;
+                }
+                Err(error) => return Err(self.explain(error)),
+            }
+        }
     }
 
     /// The commit that the file's URL resolves to. Mirrors name it only in the answer to a HEAD request.
     fn commit(&self, url: &str) -> Result<String> {
         let answers = self.follow("HEAD", url, 0)?;
         let commit = answers.iter().find_map(|answer| answer.header("x-repo-commit"));
-        let commit = commit.filter(|commit| !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit()));
+        let commit = commit.filter(|commit| is_commit(commit));
         Ok(commit.context("the server is not the hub: it names no commit; check HF_ENDPOINT and any proxy")?.into())
     }
 
     /// One try, which carries on where the last has broken off.
-    fn download(&self, cache: &Cache, model: &str, file: &str) -> Result<PathBuf> {
-        let url = self.url(model, file);
-        let commit = &*self.commit(&url)?;
+    fn download(&self, Snapshot { name, commit, cache, .. }: &Snapshot, file: &str) -> Result<PathBuf> {
+        let url = self.url(name, commit, file);
+        let served = self.commit(&url)?;
+        ensure!(
+            served == *commit,
+            "the server has the file of the commit {served}, not of {commit}; give that to --revision"
+        );
         let path = cache.folder(Path::new("snapshots").join(commit))?.join(file);
         // Under torchrun the other ranks want the file too, and wait here.
         let lock = File::create(cache.folder(".locks")?.join(file))?;
@@ -120,9 +182,6 @@ impl Hub {
             let partial = cache.folder("blobs")?.join(format!("{commit}-{file}.incomplete"));
             self.complete(&url, file, &mut File::options().append(true).create(true).open(&partial)?)?;
             fs::rename(partial, &path)?;
-        }
-        if cache.commit().ok().as_deref() != Some(commit) {
-            fs::write(cache.folder("refs")?.join("main"), commit)?;
         }
         Ok(path)
     }

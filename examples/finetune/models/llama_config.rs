@@ -32,7 +32,7 @@ pub struct Config {
     pub pad_token_id: Option<i64>,
     pub tie_word_embeddings: bool,
     windows: Windows,
-    experts: Option<Box<qwen3_moe::Config>>,
+    pub experts: Option<Box<qwen3_moe::Config>>,
     pub ignored_keys: Vec<String>,
 }
 

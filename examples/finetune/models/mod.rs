@@ -4,9 +4,9 @@
 //! |---|---|
 //! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
 //! | `packing.rs` | Several rows of data in one sequence. |
-//! | `options.rs`, `llama_config.rs`, `rope.rs` | Reading `config.json`. |
+//! | `options.rs`, `llama_config.rs`, `rope.rs`, `python_json.rs` | Reading `config.json`. |
 //! | `plans.rs` | How each family is sharded. |
-//! | `pretrained.rs`, `head.rs`, `hub.rs` | A pretrained model's files. |
+//! | `pretrained.rs`, `head.rs`, `source.rs`, `hub.rs` | A pretrained model's files. |
 //! | `export.rs` | The trained model's files. |
 
 pub mod export;
@@ -20,7 +20,9 @@ mod options;
 mod packing;
 pub mod plans;
 pub mod pretrained;
+pub mod python_json;
 mod qwen3_moe;
 mod rope;
+mod source;
 
 pub use packing::Packing;

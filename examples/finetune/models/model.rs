@@ -6,7 +6,7 @@ use tch::{Tensor, nn};
 
 use super::options::Options;
 use super::packing::Packing;
-use super::{gpt2, llama};
+use super::{gpt2, llama, python_json};
 
 /// A causal language model.
 pub trait Model {
@@ -50,7 +50,7 @@ pub enum Config {
 
 impl Config {
     pub fn parse(json: &str) -> Result<Self> {
-        let mut options = Options::new(serde_json::from_str(json)?, "");
+        let mut options = Options::new(python_json::parse(json)?, "");
         Ok(match options.require("model_type")? {
             Family::Gpt2 => Self::Gpt2(gpt2::Config::read(options)?),
             family => Self::Llama(llama::Config::read(family, options)?),
@@ -78,6 +78,20 @@ impl Config {
         match self {
             Self::Gpt2(config) => config.tie_word_embeddings = false,
             Self::Llama(config) => config.tie_word_embeddings = false,
+        }
+    }
+
+    /// A variable that the model has only after [`fuse_experts`](Self::fuse_experts), if it has experts.
+    pub fn fused_experts_variable(&self) -> Option<String> {
+        let Self::Llama(config) = self else { return None };
+        let layer = (0..self.layers()).find(|&layer| config.experts(layer).is_some())?;
+        Some(format!("model.layers.{layer}.mlp.experts.gate_up_proj"))
+    }
+
+    /// Keeps the experts' gate and up projections in one stack.
+    pub fn fuse_experts(&mut self) {
+        if let Self::Llama(llama::Config { experts: Some(experts), .. }) = self {
+            experts.is_fused = true;
         }
     }
 

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use super::python_json;
+
 /// Keys that cannot change a loss, by kind. A `*` at one end stands for any text.
 const HARMLESS: [&str; 7] = [
     // Where the file came from.
@@ -60,6 +62,9 @@ impl Options {
 
     /// The key's value, or `default` if it is absent. A `null` is a value, which only an `Option` takes.
     pub fn take<T: DeserializeOwned>(&mut self, key: &str, default: T) -> Result<T> {
+        if let Some(number) = python_json::not_finite(self.peek(key)) {
+            bail!("{} must be finite, but is {number}", self.name(key));
+        }
         self.left.remove(key).map_or(Ok(default), serde_json::from_value).with_context(|| self.name(key))
     }
 
@@ -127,6 +132,7 @@ impl Options {
                 }
                 "auto_map" => bail!("auto_map names the model's own Python code, which is not implemented"),
                 _ if key == "configuration_files" || names_a_part(key) => {
+                    let value = python_json::not_finite(value).map_or(value.to_string(), str::to_owned);
                     bail!("{} = {value} is not implemented for this model_type", self.name(key))
                 }
                 _ => self.ignored.push(self.name(key)),

@@ -2,24 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use tch_dtensor::checkpoint::Weights;
 use tokenizers::Tokenizer;
 
 use super::model::Config;
-use super::{head, hub};
+use super::source::Source;
+use super::{head, python_json};
 use crate::data::text;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Weights as Python's pickles, which only Python reads.
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
-/// How the small file begins that git leaves in place of a large one.
-const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
 /// What transformers reads besides the weights. Not every model has the last four.
 pub const SETTINGS: [&str; 6] = [
     "config.json",
@@ -31,19 +31,16 @@ pub const SETTINGS: [&str; 6] = [
 ];
 
 pub struct Pretrained {
-    name: String,
+    pub source: Source,
     pub config: Config,
 }
 
 impl Pretrained {
-    pub fn open(name: &str) -> Result<Self> {
-        let path = find(name, "config.json")?.with_context(|| {
-            format!(
-                "unknown model {name:?}: no folder and no readable model on the hub has that name and a config.json"
-            )
-        })?;
+    pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
+        let source = Source::open("model", name, revision, "config.json")?;
+        let path = source.require("config.json")?;
         let config = Config::parse(&text::read(&path)?).with_context(|| path.display().to_string())?;
-        Ok(Self { name: name.into(), config })
+        Ok(Self { source, config })
     }
 
     pub fn warn_of_ignored_keys(&self) {
@@ -52,21 +49,32 @@ impl Pretrained {
         }
     }
 
-    /// Unties the config if the run starts from a head of its own. The head is looked for in the checkpoint, if there is
-    /// one to resume, and otherwise in the weights, which this fetches.
-    pub fn follow_stored_head(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
-        let has_own_head = match checkpoint {
-            Some(variables) => variables.iter().any(|name| name == head::HEAD),
-            None => head::is_separate(&self.weights()?.0, self.config.is_tied())?,
+    /// Adapts the config to the tensors that the run starts from: a head of its own, or fused experts. They are looked for
+    /// among the variables of a `checkpoint` that holds the model, and otherwise in the weights, which this fetches.
+    pub fn follow_stored_tensors(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
+        let fused = self.config.fused_experts_variable();
+        let (has_own_head, has_fused_experts) = match checkpoint {
+            Some(variables) => {
+                (variables.iter().any(|name| name == head::HEAD), fused.is_some_and(|name| variables.contains(&name)))
+            }
+            None => {
+                let weights = Weights::open(self.weights()?.0)?;
+                let is_stored = |name: &str| weights.contains(name);
+                let has_fused_experts = fused.is_some_and(|name| is_stored(&stored_name(&name, is_stored)));
+                (head::is_separate(&self.weights()?.0, self.config.is_tied())?, has_fused_experts)
+            }
         };
         if has_own_head {
             self.config.untie();
+        }
+        if has_fused_experts {
+            self.config.fuse_experts();
         }
         Ok(())
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let path = require(&self.name, "tokenizer.json")?;
+        let path = self.source.require("tokenizer.json")?;
         let named = |error| anyhow!("{}: {error}", path.display());
         let mut tokenizer: Tokenizer = text::read(&path)?.parse().map_err(named)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(named)?;
@@ -79,12 +87,12 @@ impl Pretrained {
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-        let single = find(&self.name, WEIGHTS);
+        let single = self.source.find(WEIGHTS);
         if let Ok(Some(path)) = single {
             return Ok((path.clone(), vec![path]));
         }
         // Without a network the single file is an error, and yet the index may be in the cache.
-        let path = match (single, find(&self.name, INDEX)) {
+        let path = match (single, self.source.find(INDEX)) {
             (_, Ok(Some(path))) => path,
             (Err(error), _) | (_, Err(error)) => return Err(error),
             _ => return Err(self.lacks_weights()),
@@ -92,11 +100,11 @@ impl Pretrained {
         let index: Index = serde_json::from_str(&text::read(&path)?).with_context(|| path.display().to_string())?;
         let files = BTreeSet::from_iter(index.weight_map.into_values());
         ensure!(files.iter().all(|file| !file.contains('/')), "{} names a file in another folder", path.display());
-        Ok((path, files.iter().map(|file| require(&self.name, file)).collect::<Result<_>>()?))
+        Ok((path, files.iter().map(|file| self.source.require(file)).collect::<Result<_>>()?))
     }
 
     fn lacks_weights(&self) -> anyhow::Error {
-        let name = &self.name;
+        let name = &self.source.name;
         let remedy = "load it with transformers and write it again with save_pretrained";
         // The hub is not asked, since that would download them.
         match PICKLES.into_iter().find(|file| Path::new(name).join(file).exists()) {
@@ -114,7 +122,7 @@ impl Pretrained {
         config["tie_word_embeddings"] = self.config.is_tied().into();
         let mut settings = BTreeMap::from([("config.json", format!("{config:#}\n"))]);
         for &file in &SETTINGS[1..] {
-            if let Some(path) = find(&self.name, file).context("--export needs all of the model's files")? {
+            if let Some(path) = self.source.find(file).context("--export needs all of the model's files")? {
                 settings.insert(file, text::read(&path)?);
             }
         }
@@ -127,13 +135,13 @@ impl Pretrained {
         for key in ["dtype", "torch_dtype", "tie_word_embeddings", "transformers_version", "_name_or_path"] {
             config[key] = Value::Null;
         }
-        let tokenizer = text::read(&require(&self.name, "tokenizer.json")?)?;
+        let tokenizer = text::read(&self.source.require("tokenizer.json")?)?;
         Ok(text::hex(Sha256::new_with_prefix(config.to_string()).chain_update(tokenizer)))
     }
 
     /// Tells the weights from those of other models: their name on the hub, or a hash that does not change with a folder's path.
     pub fn name_of_weights(&self) -> Result<String> {
-        let Ok(entries) = fs::read_dir(&self.name) else { return Ok(self.name.clone()) };
+        let Ok(entries) = fs::read_dir(&self.source.name) else { return Ok(self.source.name.clone()) };
         // The index is left out, and the parts need not be numbered as an export numbers them.
         let holds_tensors = |name: &str| name.starts_with("model") && name.ends_with(".safetensors");
         let files = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(holds_tensors));
@@ -142,7 +150,7 @@ impl Pretrained {
     }
 
     fn json(&self, file: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&text::read(&require(&self.name, file)?)?)?)
+        Ok(python_json::parse(&text::read(&self.source.require(file)?)?)?)
     }
 }
 
@@ -169,24 +177,8 @@ pub fn stored_name(variable: &str, is_stored: impl Fn(&str) -> bool) -> String {
     names.find(|name| is_stored(&name.replace('*', "0"))).unwrap_or(&full).into()
 }
 
-/// transformers stores each expert of a stack by itself, with its number where this has a `*`.
+/// transformers stores each expert of a stack by itself, with its number where this has a `*`. Fused experts, whose
+/// names lack the `.weight`, are stored as stacks.
 pub fn by_expert(variable: &str) -> String {
-    variable.replace(".experts.", ".experts.*.")
-}
-
-fn require(model: &str, file: &str) -> Result<PathBuf> {
-    find(model, file)?.with_context(|| format!("the model {model} has no readable {file}"))
-}
-
-fn find(model: &str, file: &str) -> Result<Option<PathBuf>> {
-    if !Path::new(model).is_dir() {
-        return hub::fetch(model, file)
-            .with_context(|| format!("cannot fetch {file} of {model} from the Hugging Face hub"));
-    }
-    let path = Path::new(model).join(file);
-    let mut start = [0; LFS_POINTER.len()];
-    if fs::File::open(&path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == LFS_POINTER {
-        bail!("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in {model}", path.display());
-    }
-    Ok(path.exists().then_some(path))
+    if variable.ends_with(".weight") { variable.replace(".experts.", ".experts.*.") } else { variable.into() }
 }

@@ -16,6 +16,8 @@ pub struct Config {
     norm_topk_prob: bool,
     decoder_sparse_step: i64,
     mlp_only_layers: Vec<i64>,
+    /// Whether the weights are stored as transformers 5 holds them in memory. `config.json` does not say.
+    pub is_fused: bool,
 }
 
 impl Config {
@@ -31,6 +33,7 @@ impl Config {
             norm_topk_prob: options.take("norm_topk_prob", false)?,
             decoder_sparse_step: options.positive("decoder_sparse_step", 1)?,
             mlp_only_layers: options.take("mlp_only_layers", None)?.unwrap_or_default(),
+            is_fused: false,
         };
         let Self { num_experts: experts, num_experts_per_tok: chosen, .. } = config;
         ensure!(
@@ -50,8 +53,8 @@ impl Config {
 #[derive(Debug)]
 pub struct Experts {
     router: nn::Linear,
-    /// The gate, up and down projections, each as one stack of all experts' weights.
-    stacks: [Tensor; 3],
+    /// The gate, up and down projections, each as one stack of all experts' weights. Fused, the first two are one.
+    stacks: Vec<Tensor>,
     activation: Activation,
     chosen: i64,
     norms_gates: bool,
@@ -61,11 +64,18 @@ impl Experts {
     pub fn new(path: nn::Path, config: &Config, width: i64, activation: Activation) -> Self {
         let (experts, inner) = (config.num_experts, config.moe_intermediate_size);
         let stack = |(name, outputs, inputs)| {
-            (&path / "experts" / name).randn("weight", &[experts, outputs, inputs], 0.0, 0.02)
+            let (path, shape) = (&path / "experts", [experts, outputs, inputs]);
+            let (path, name) = if config.is_fused { (path, name) } else { (path / name, "weight") };
+            path.randn(name, &shape, 0.0, 0.02)
+        };
+        let projections = if config.is_fused {
+            vec![("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)]
+        } else {
+            vec![("gate_proj", inner, width), ("up_proj", inner, width), ("down_proj", width, inner)]
         };
         Self {
             router: linear(&path / "gate", width, experts, false),
-            stacks: [("gate_proj", inner, width), ("up_proj", inner, width), ("down_proj", width, inner)].map(stack),
+            stacks: projections.into_iter().map(stack).collect(),
             activation,
             chosen: config.num_experts_per_tok,
             norms_gates: config.norm_topk_prob,
@@ -80,8 +90,11 @@ impl nn::Module for Experts {
         let gates = if self.norms_gates { &gates / gates.sum_dim_intlist(-1, true, None) } else { gates };
         let expert = |rows: &Tensor, weights: &[Tensor]| {
             let project = |x: &Tensor, index: usize| x.linear(&weights[index], None::<Tensor>);
-            project(&(project(rows, 0).apply(&self.activation) * project(rows, 1)), 2)
+            let down = weights.len() - 1;
+            let gate_and_up =
+                if down == 1 { project(rows, 0).chunk(2, -1) } else { vec![project(rows, 0), project(rows, 1)] };
+            project(&(gate_and_up[0].apply(&self.activation) * &gate_and_up[1]), down)
         };
-        mixture_of_experts(&tokens, &chosen, &gates, &self.stacks.each_ref(), expert).unwrap().view_as(x)
+        mixture_of_experts(&tokens, &chosen, &gates, &Vec::from_iter(&self.stacks), expert).unwrap().view_as(x)
     }
 }

@@ -17,6 +17,9 @@ pub struct Args {
     /// A model on the Hugging Face hub, or a folder with its files
     #[arg(long, value_name = "NAME_OR_FOLDER", default_value = "distilbert/distilgpt2")]
     pub model: String,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "NAME_OR_HASH")]
+    pub revision: Option<String>,
     /// The UTF-8 text to train on [default: the Apache licence]
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,

@@ -29,7 +29,7 @@ pub struct Job {
 pub fn open_model(args: &Args) -> Result<Pretrained> {
     let Args { batch, seq, accumulate, pp, ref model, .. } = *args;
     ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} windows of --batch");
-    let pretrained = Pretrained::open(model)?;
+    let pretrained = Pretrained::open(model, args.revision.as_deref())?;
     let (positions, layers) = (pretrained.config.positions(), pretrained.config.layers());
     ensure!(seq <= positions, "--seq {seq} is too long: {model} takes at most {positions} tokens");
     ensure!(i64::from(pp) <= layers + 1, "--pp {pp} is more than the {layers} blocks and the head of {model}");
@@ -74,7 +74,7 @@ impl Job {
         if let Some(count) = held_out.as_ref().map(Tokens::len) {
             ensure!(count > seq as usize, "--held-out has only {count} tokens; it needs more than the {seq} of --seq");
         }
-        pretrained.follow_stored_head(start.checkpoint.as_ref().map(|run| &run.variables[..]))?;
+        pretrained.follow_stored_tensors(start.checkpoint.as_ref().map(|run| &run.variables[..]))?;
         let exporter = Exporter::new(&args, &pretrained, &start)?;
         Ok(Self { args, pretrained, exporter, tokenizer, tokens, held_out, start })
     }
