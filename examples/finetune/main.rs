@@ -18,9 +18,10 @@ use tch_dtensor::Launcher;
 
 use training::args::{Args, Hardware};
 use training::job::{Job, open_model};
+use training::optimizer::Method;
 use training::{plain, planning, sharded};
 
-fn run(args: Args) -> Result<()> {
+fn run(mut args: Args) -> Result<()> {
     let ([ranks, dp, cp, pp], cuda) =
         ([args.ranks, args.dp, args.cp, args.pp].map(usize::from), args.device == Hardware::Cuda);
     let launcher = Launcher::new().cuda(cuda);
@@ -34,21 +35,21 @@ fn run(args: Args) -> Result<()> {
     );
     if args.estimate {
         ensure!(args.memory.is_none_or(|gib| gib > 0.0), "--memory must be a positive number of GiB");
-        let pretrained = open_model(&args)?;
+        let pretrained = open_model(&mut args)?;
         pretrained.warn_of_ignored_keys();
         return planning::estimate(&args, &pretrained.config, ranks);
     }
     // Bad input is refused, and files are downloaded, before the ranks start.
     let job = Job::new(args)?;
-    let Args { plain, save, resume, export, .. } = &job.args;
+    let Args { plain, save, resume, export, optimizer, .. } = &job.args;
     if !plain {
         return Ok(launcher.launch(ranks, |world| {
             let mesh = world.mesh(&planning::axes(&job.args, world.size()))?;
             sharded::run(&job, &world, Some(&mesh))
         })?);
     }
-    // tch can neither save nor restore its optimizer.
-    if save.is_some() || resume.is_some() || export.is_some() {
+    // tch can neither save nor restore its optimizer, and has no Muon.
+    if save.is_some() || resume.is_some() || export.is_some() || *optimizer == Method::Muon {
         return Ok(launcher.simulate(1, |world| sharded::run(&job, &world, None)).map(drop)?);
     }
     plain::run(&job, if cuda { Device::Cuda(0) } else { Device::Cpu })

@@ -64,7 +64,7 @@ pub fn command(folder: &TempDir, flags: &str) -> Command {
     for (flag, value) in
         [("--model", "model"), ("--text", "text.txt"), ("--seq", "8"), ("--batch", "3"), ("--lr", "0.01")]
     {
-        if !flags.split_whitespace().any(|given| given == flag) {
+        if !flags.split_whitespace().any(|given| given == flag || (given, flag) == ("--data", "--text")) {
             command.args([flag, value]);
         }
     }

@@ -162,7 +162,7 @@ fn an_export_without_the_hub_has_all_of_the_models_files_or_is_refused() -> Resu
     hub.trains("open", &[NO_EXPORT, offline]);
     let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
     for without in [offline, ("HF_ENDPOINT", &closed)] {
-        hub.refuses("open", &[without], &["--export needs all of the model's files", "tokenizer_config.json"]);
+        hub.refuses("open", &[without], &["--export needs all of the model's files", "generation_config.json"]);
     }
     let wrong = Hub::start()?;
     fs::remove_dir_all(wrong.folder.path().join("model"))?;

@@ -1,13 +1,8 @@
 //! Training as a whole: the optimizer, weights, checkpoints, and the fine-tuning example with its models and plans.
 
 #[allow(dead_code)]
-#[path = "../../examples/finetune/data"]
-mod data {
-    mod chunks;
-    pub mod text;
-    mod token_cache;
-    pub mod tokens;
-}
+#[path = "../../examples/finetune/data/mod.rs"]
+mod data;
 #[allow(dead_code)]
 #[path = "../../examples/finetune/models"]
 mod example_models {
@@ -25,6 +20,7 @@ mod example_models {
 #[path = "../../examples/finetune/training/schedule.rs"]
 mod schedule;
 
+mod chats;
 mod checkpoints;
 mod command;
 mod common;
@@ -43,6 +39,7 @@ mod optimizer;
 mod optimizers;
 mod overwriting;
 mod planning;
+mod rows;
 mod tokenizing;
 mod weights;
 

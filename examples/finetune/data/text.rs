@@ -22,7 +22,7 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// What `read` returns, a block at a time.
 fn pieces<'a>(file: &'a File, path: &'a Path) -> impl Iterator<Item = Result<String>> + 'a {
-    let (mut bytes, mut is_start) = (Vec::new(), true);
+    let (mut bytes, mut is_start, mut line) = (Vec::new(), true, 1);
     let mut next = move || {
         let is_end = file.take(BLOCK).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))? == 0;
         if bytes.is_empty() {
@@ -37,18 +37,26 @@ fn pieces<'a>(file: &'a File, path: &'a Path) -> impl Iterator<Item = Result<Str
             Ok(text) if is_end => text,
             Ok(text) => text.strip_suffix('\r').unwrap_or(text),
             Err(error) if error.error_len().is_none() && !is_end => str::from_utf8(&bytes[..error.valid_up_to()])?,
-            Err(_) => bail!("{name} is not valid UTF-8; save it as UTF-8 text"),
+            Err(error) => {
+                let line = line + line_ends(&bytes[..error.valid_up_to()]);
+                bail!("{name}:{line}: the line is not valid UTF-8; save the file as UTF-8 text")
+            }
         };
         let unmarked = if is_start { text.trim_start_matches('\u{feff}') } else { text };
         let piece = unmarked.replace("\r\n", "\n").replace('\r', "\n");
         is_start &= piece.is_empty();
+        line += line_ends(piece.as_bytes());
         bytes.drain(..text.len());
         Ok(Some(piece))
     };
     iter::from_fn(move || next().transpose())
 }
 
-/// Keeps only the cause's message, since `Tokens` takes an `io::Error` for a fault of its cache.
+pub fn line_ends(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// Keeps only the cause's message, since `TokenFile` takes an `io::Error` for a fault of its cache.
 fn unreadable(path: &Path, cause: impl Display) -> Error {
     anyhow!("cannot read {}: {cause}", path.display())
 }

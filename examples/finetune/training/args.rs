@@ -8,7 +8,12 @@ use serde::{Deserialize, Serialize};
 use tch::Kind;
 use tch_dtensor::autocast;
 
+use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::{self, Decay};
+use crate::data::rows::TooLong;
+
+/// The default `--seq` for rows. It is only a limit, since a sequence is padded no further than the longest beside it.
+const SEQ_OF_ROWS: i64 = 1024;
 
 /// Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen, sharded over several processes.
 #[derive(Parser)]
@@ -20,20 +25,33 @@ pub struct Args {
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "NAME_OR_HASH")]
     pub revision: Option<String>,
-    /// The UTF-8 text to train on [default: the Apache licence]
+    /// Chats or other rows to train on: JSON Lines files, JSON arrays, or folders of them
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "text")]
+    pub data: Vec<PathBuf>,
+    /// What becomes of a row with more than --seq tokens
+    #[arg(long, value_enum, default_value_t = TooLong::Error)]
+    pub too_long: TooLong,
+    /// Passes over --data; with --steps too, the run stops at whichever comes first [default: 1, unless --steps is given]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000))]
+    pub epochs: Option<u64>,
+    /// Decides the order of the rows, and any new weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// One UTF-8 text to train on, in place of --data [default: the Apache licence]
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,
     /// Processes to start; under torchrun, srun or mpirun, the job's size counts instead
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
     pub ranks: u16,
-    /// The step to stop before
-    #[arg(long, value_name = "N", default_value_t = 5)]
+    /// The step to stop before [default: 5, or the end of --epochs]
+    #[arg(long, value_name = "N", default_value_t = 5, hide_default_value = true)]
     pub steps: u64,
-    /// Windows of text in each step
+    /// Sequences in each step: windows of the text, or rows packed together
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(i64).range(1..=1 << 20))]
     pub batch: i64,
-    /// Tokens in each window
+    /// Tokens in each sequence [default: 64, or for rows 1024 if the model takes as many]
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(i64).range(1..))]
+    #[arg(hide_default_value = true)]
     pub seq: i64,
     /// The learning rate
     #[arg(long, value_name = "X", default_value_t = 1e-4)]
@@ -44,16 +62,22 @@ pub struct Args {
     /// How the learning rate then falls, to 0 at --steps
     #[arg(long, value_enum, default_value_t = Decay::None)]
     pub decay: Decay,
-    /// A UTF-8 text whose loss is measured after the last step, and not trained on
-    #[arg(long, value_name = "FILE")]
-    pub held_out: Option<PathBuf>,
+    /// How the gradients update the weights
+    #[arg(long, value_enum, default_value_t = Method::Adamw)]
+    pub optimizer: Method,
+    /// The weight decay of all that is trained
+    #[arg(long, value_name = "X", default_value_t = WEIGHT_DECAY)]
+    pub weight_decay: f64,
+    /// Rows as for --data, or one text, whose loss is measured after the last step, and not trained on
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub held_out: Vec<PathBuf>,
     /// Measure that loss after every N steps too
     #[arg(long, value_name = "N", requires = "held_out", value_parser = value_parser!(u64).range(1..))]
     pub held_out_every: Option<u64>,
     /// Groups of ranks that each take a part of the batch; must divide --ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub dp: u16,
-    /// Groups of ranks that each take a part of every window; times --dp, it must divide --ranks
+    /// Groups of ranks that each take a part of every sequence; times --dp, it must divide --ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub cp: u16,
     /// Pipeline stages, through which the --accumulate micro-batches run; times --dp and --cp, it must divide --ranks
@@ -87,7 +111,7 @@ pub struct Args {
     /// Also save after every N steps, in the background; the same command carries on after a kill
     #[arg(long, value_name = "N", requires = "save", value_parser = value_parser!(u64).range(1..))]
     pub save_every: Option<u64>,
-    /// Carry on from this checkpoint, on any number of ranks; its model, text, sizes and rates are the defaults
+    /// Carry on from this checkpoint, on any number of ranks; its model, data, sizes and rates are the defaults
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
     /// Write the trained model here, as a folder that transformers loads
@@ -99,9 +123,12 @@ pub struct Args {
     /// Split the exported weights into files of at most this size
     #[arg(long, value_name = "BYTES", default_value_t = 5_000_000_000, requires = "export")]
     pub export_file_size: u64,
-    /// Let --save, --export and --trace replace another run, a model, or files that this run did not write
+    /// Let --save, --export, --metrics and --trace replace another run, a model, or files that this run did not write
     #[arg(long)]
     pub overwrite: bool,
+    /// Write each step's loss, rate, gradient norm and speed here, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    pub metrics: Option<PathBuf>,
     /// Write rank 0's timeline of the last step here, for Perfetto
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -120,6 +147,9 @@ pub struct Args {
     /// Print only a {"step", "loss"} line for each step, and a {"step", "held_out_loss"} line for each such loss
     #[arg(long)]
     pub json: bool,
+    /// Whether a checkpoint has given its values to the flags that the command line lacks.
+    #[arg(skip)]
+    pub is_completed: bool,
     #[arg(skip)]
     matches: ArgMatches,
 }
@@ -134,6 +164,16 @@ impl Args {
     /// Whether the command line has the flag of this field.
     pub fn is_given(&self, field: &str) -> bool {
         self.matches.value_source(field) == Some(ValueSource::CommandLine)
+    }
+
+    /// Whether the command line or a checkpoint has chosen this field.
+    pub fn is_set(&self, field: &str) -> bool {
+        self.is_completed || self.is_given(field)
+    }
+
+    /// The most tokens in a sequence of rows, for a model that takes so many `positions`.
+    pub fn seq_of_rows(&self, positions: i64) -> i64 {
+        if self.is_set("seq") { self.seq } else { SEQ_OF_ROWS.min(positions) }
     }
 
     /// Whether `--resume` and `--save` name one folder, which need not exist yet.

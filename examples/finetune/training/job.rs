@@ -1,36 +1,34 @@
 //! A run's inputs, fetched and checked before the ranks start.
 
-use anyhow::{Context, Result, ensure};
-use tch::Tensor;
-use tokenizers::Tokenizer;
+use anyhow::{Context, Result, bail, ensure};
+use chrono::Local;
 
 use super::args::{Args, Hardware};
+use super::inputs::Inputs;
 use super::recipe::Recipe;
 use super::start::{Saved, Start};
-use crate::data::text::Text;
-use crate::data::tokens::Tokens;
+use crate::data::batch::MicroBatch;
 use crate::models::export::Exporter;
 use crate::models::pretrained::Pretrained;
-
-/// Inputs and targets on the CPU, with their share of a loss.
-pub type MicroBatch = (Tensor, Tensor, f64);
 
 pub struct Job {
     pub args: Args,
     pub pretrained: Pretrained,
     pub exporter: Option<Exporter>,
-    pub tokenizer: Tokenizer,
-    pub tokens: Tokens,
-    held_out: Option<Tokens>,
+    pub inputs: Inputs,
     pub start: Start,
 }
 
 /// Reads the model's config, and checks that the step which the flags describe suits it.
-pub fn open_model(args: &Args) -> Result<Pretrained> {
-    let Args { batch, seq, accumulate, pp, ref model, .. } = *args;
-    ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} windows of --batch");
+pub fn open_model(args: &mut Args) -> Result<Pretrained> {
+    let Args { batch, accumulate, pp, ref model, .. } = *args;
+    ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} sequences of --batch");
     let pretrained = Pretrained::open(model, args.revision.as_deref())?;
     let (positions, layers) = (pretrained.config.positions(), pretrained.config.layers());
+    if !args.data.is_empty() {
+        args.seq = args.seq_of_rows(positions);
+    }
+    let seq = args.seq;
     ensure!(seq <= positions, "--seq {seq} is too long: {model} takes at most {positions} tokens");
     ensure!(i64::from(pp) <= layers + 1, "--pp {pp} is more than the {layers} blocks and the head of {model}");
     ensure!(!args.ep || pretrained.config.has_experts(), "--ep: {model} has no experts");
@@ -40,55 +38,43 @@ pub fn open_model(args: &Args) -> Result<Pretrained> {
 impl Job {
     pub fn new(mut args: Args) -> Result<Self> {
         let saved = Saved::find(&mut args)?;
-        let Args { steps, batch, seq, lr, .. } = args;
-        ensure!(lr.is_finite() && lr >= 0.0, "--lr {lr} is not a finite number of at least 0");
+        for (flag, value) in [("--lr", args.lr), ("--weight-decay", args.weight_decay)] {
+            ensure!(value.is_finite() && value >= 0.0, "{flag} {value} is not a finite number of at least 0");
+        }
         ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
         ensure!(args.device == Hardware::Cuda || !args.share_gpu, "--share-gpu needs --device cuda");
-        let needed = [batch as usize, seq as usize].into_iter().try_fold(steps.max(1) as usize, usize::checked_mul);
-        let needed =
-            needed.and_then(|count| count.checked_add(1)).with_context(|| format!("--steps {steps} is too many"))?;
-        let (text, held_out) = (
-            Text::open(args.text.as_deref())?,
-            args.held_out.as_deref().map(|path| Text::open(Some(path))).transpose()?,
-        );
+        // A mistyped path should not wait for a download.
+        for path in args.data.iter().chain(&args.text).chain(&args.held_out) {
+            path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+        }
 
-        let mut pretrained = open_model(&args)?;
+        let mut pretrained = open_model(&mut args)?;
         // Check now that the folders are writable, so that no training is lost to a failed save.
         for folder in args.save.iter().chain(&args.export) {
             let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             probe.with_context(|| format!("cannot write into the folder {}", folder.display()))?;
         }
-        let tokenizer = pretrained.tokenizer()?;
-        let start = saved.start(&args, Recipe::new(&args, &pretrained, &text)?)?;
-        let encode = |text, needed| {
-            let (tokens, vocabulary) = (Tokens::of(&tokenizer, text, needed)?, pretrained.config.vocabulary());
-            let model = &args.model;
-            ensure!(
-                tokens.greatest() < vocabulary,
-                "the tokenizer of {model} gives tokens beyond the model's {vocabulary}"
-            );
-            Ok(tokens)
-        };
-        let (tokens, held_out) =
-            (encode(&text, needed)?, held_out.as_ref().map(|it| encode(it, usize::MAX)).transpose()?);
-        if let Some(count) = held_out.as_ref().map(Tokens::len) {
-            ensure!(count > seq as usize, "--held-out has only {count} tokens; it needs more than the {seq} of --seq");
+        let date = saved.date(&args)?.unwrap_or_else(|| Local::now().date_naive());
+        let inputs = Inputs::open(&mut args, &pretrained, date)?;
+        let start = saved.start(&args, Recipe::new(&args, &pretrained, &inputs.hash, date)?)?;
+        // A run that has begun with such a text may finish.
+        if let Some(text) = args.text.as_ref().filter(|_| inputs.is_text_of_rows && start.checkpoint.is_none()) {
+            bail!("{} holds rows of JSON, and --text would train on its braces; give it to --data", text.display());
         }
         pretrained.follow_stored_tensors(start.checkpoint.as_ref().map(|run| &run.variables[..]))?;
         let exporter = Exporter::new(&args, &pretrained, &start)?;
-        Ok(Self { args, pretrained, exporter, tokenizer, tokens, held_out, start })
+        Ok(Self { args, pretrained, exporter, inputs, start })
     }
 
-    /// A step's batch in `--accumulate` parts.
-    pub fn micro_batches(&self, step: u64) -> Result<Vec<MicroBatch>> {
-        let Args { batch, seq, accumulate, .. } = self.args;
-        let split = |tokens: Tensor| tokens.tensor_split(accumulate, 0);
-        let [inputs, targets] = self.tokens.windows(step * batch as u64, batch, seq)?.map(split);
-        let with_share = |(inputs, targets): (Tensor, Tensor)| {
-            let share = inputs.size()[0] as f64 / batch as f64;
-            (inputs, targets, share)
+    /// A step's micro-batches, each with the factor of its mean loss that gives all counted tokens the same weight.
+    pub fn micro_batches(&self, step: u64) -> Result<Vec<(MicroBatch, f64)>> {
+        let batches = self.inputs.training.step(step)?;
+        let counted: usize = batches.iter().map(|batch| batch.counted).sum();
+        let with_share = |batch: MicroBatch| {
+            let share = batch.counted as f64 / counted as f64;
+            (batch, share)
         };
-        Ok(inputs.into_iter().zip(targets).map(with_share).collect())
+        Ok(batches.into_iter().map(with_share).collect())
     }
 
     /// Whether the held-out loss is measured after so many steps, while more are to come.
@@ -96,15 +82,16 @@ impl Job {
         steps < self.args.steps && self.args.held_out_every.is_some_and(|every| steps.is_multiple_of(every))
     }
 
-    /// All whole windows of the held-out text, if there is one.
-    pub fn held_out(&self) -> Option<impl Iterator<Item = Result<MicroBatch>>> {
-        let Args { batch, seq, accumulate, .. } = self.args;
-        let tokens = self.held_out.as_ref()?;
-        let (windows, at_once) = ((tokens.len() as i64 - 1) / seq, (batch as u64).div_ceil(accumulate as u64) as i64);
-        Some((0..windows).step_by(at_once as usize).map(move |first| {
-            let count = at_once.min(windows - first);
-            let [inputs, targets] = tokens.windows(first as u64, count, seq)?;
-            Ok((inputs, targets, count as f64 / windows as f64))
-        }))
+    /// The mean loss of the held-out tokens, if there are any. `loss` gives a micro-batch's mean, or `None` to give up.
+    pub fn held_out_loss(&self, loss: impl Fn(&MicroBatch) -> Result<Option<f64>>) -> Result<Option<f64>> {
+        let Some(held_out) = &self.inputs.held_out else { return Ok(None) };
+        let (_guard, mut sum, mut counted) = (tch::no_grad_guard(), 0.0, 0);
+        for batch in held_out.all() {
+            let batch = batch?;
+            let Some(mean) = loss(&batch)? else { return Ok(None) };
+            sum += mean * batch.counted as f64;
+            counted += batch.counted;
+        }
+        Ok(Some(sum / counted as f64))
     }
 }

@@ -2,48 +2,56 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Reduction, Tensor};
 
-use super::job::{Job, MicroBatch};
+use super::job::Job;
+use super::optimizer::{MOST_NORM, Method, adamw, sgd};
 use super::report;
+use crate::data::batch::{IGNORED, MicroBatch};
+use crate::models::Packing;
 use crate::models::pretrained::stored_name;
 
 pub fn run(job: &Job, device: Device) -> Result<()> {
     let args = &job.args;
+    tch::manual_seed(args.seed as i64);
     let vs = nn::VarStore::new(device);
     let model = job.pretrained.config.build(&vs.root());
     load(job, &vs)?;
-    let mut optimizer = nn::AdamW::default().build(&vs, args.lr)?;
+    let mut optimizer = match args.optimizer {
+        Method::Adamw => adamw(args.weight_decay).build(&vs, args.lr)?,
+        Method::Sgd => sgd(args.weight_decay).build(&vs, args.lr)?,
+        Method::Muon => bail!("tch has no Muon"),
+    };
 
-    let loss = |(inputs, targets, share): MicroBatch| {
-        let (inputs, targets) = (inputs.to_device(device), targets.to_device(device));
-        let logits = args.precision.apply(|| model.logits(&inputs)).to_kind(Kind::Float);
+    let loss = |batch: &MicroBatch| {
+        let (inputs, targets) = (batch.inputs.to_device(device), batch.targets.to_device(device));
+        let packing = batch.rows.as_ref().map(|rows| Packing::new(rows, inputs.size()[1]));
+        let forward = || model.hidden(&inputs, packing.as_ref()).linear(model.head(), None::<Tensor>);
+        let logits = args.precision.apply(forward).to_kind(Kind::Float);
         let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
-        logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, -100, 0.0) * share
+        logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, IGNORED, 0.0)
     };
     let measure = |progress: &mut report::Progress, steps| {
-        let Some(batches) = job.held_out() else { return Ok(()) };
-        let losses = batches.map(|batch| Ok(f64::try_from(tch::no_grad(|| batch.map(loss))?)?));
-        progress.held_out(steps, losses.sum::<Result<f64>>()?)
+        progress.held_out(steps, job.held_out_loss(|batch| Ok(Some(f64::try_from(loss(batch))?)))?)
     };
 
-    job.pretrained.warn_of_ignored_keys();
-    let mut progress = report::Progress::new(args, 0, true)?;
+    let mut progress = report::Progress::new(job, 0, true)?;
     for step in 0..args.steps {
         optimizer.zero_grad();
         optimizer.set_lr(args.lr_at(step));
-        let mut total = 0.0;
-        for batch in job.micro_batches(step)? {
-            let loss = loss(batch);
+        let (batches, mut total) = (job.micro_batches(step)?, 0.0);
+        for (batch, share) in &batches {
+            let loss = loss(batch) * *share;
             loss.backward();
             total += f64::try_from(loss)?;
         }
         ensure!(total.is_finite(), "the loss of step {step} is not finite; lower --lr");
-        optimizer.clip_grad_norm(1.0);
+        let norm = gradient_norm(&vs)?;
+        optimizer.clip_grad_norm(MOST_NORM);
         optimizer.step();
-        progress.step(step, total)?;
+        progress.step(step, &batches, total, norm)?;
         if job.is_held_out_due(step + 1) {
             measure(&mut progress, step + 1)?;
         }
@@ -51,6 +59,12 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     measure(&mut progress, args.steps)?;
     progress.finish();
     report::sample(job, true, |tokens| Ok(model.last_logits(&tokens.to_device(device))))
+}
+
+fn gradient_norm(vs: &nn::VarStore) -> Result<f64> {
+    let gradients = vs.trainable_variables().into_iter().map(|variable| variable.grad()).filter(Tensor::defined);
+    let norms = Vec::from_iter(gradients.map(|gradient| gradient.norm()));
+    Ok(f64::try_from(Tensor::f_stack(&norms, 0)?.norm())?)
 }
 
 fn load(job: &Job, vs: &nn::VarStore) -> Result<()> {

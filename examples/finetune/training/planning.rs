@@ -2,22 +2,16 @@
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-use tch_dtensor::{LossOptions, Plan, Setup, Workload, linear_cross_entropy};
+use tch_dtensor::{Plan, Setup, Workload};
 
 use super::args::{Args, Planner};
-use crate::models::model::{Config, Model};
+use super::loss;
+use crate::models::model::Config;
 use crate::models::plans;
 
 pub fn axes(args: &Args, ranks: usize) -> [(&'static str, usize); 4] {
     let [dp, cp, pp] = [args.dp, args.cp, args.pp].map(usize::from);
     [("pp", pp), ("dp", dp), ("cp", cp), ("tp", ranks / pp / dp / cp)]
-}
-
-/// The head and the loss are one call, which never holds all the logits.
-pub fn loss(args: &Args, model: &dyn Model, inputs: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let forward =
-        || linear_cross_entropy(&model.hidden(inputs, None), model.head(), None, targets, &LossOptions::default());
-    Ok(args.precision.apply(forward)?)
 }
 
 /// The plan along "tp", followed by the others.
@@ -38,7 +32,7 @@ pub fn estimate(args: &Args, config: &Config, ranks: usize) -> Result<()> {
     let tokens = (&[args.batch, args.seq][..], Kind::Int64);
     let workload = Workload::new(&[tokens, tokens], |root| {
         let model = config.build(root);
-        move |batch: &[Tensor]| loss(args, &*model, &batch[0], &batch[1]).unwrap()
+        move |batch: &[Tensor]| loss::of_windows(args, &*model, &batch[0], &batch[1]).unwrap()
     });
     let (setup, estimate) = match args.memory {
         Some(gib) => workload.recommend(ranks, (gib * f64::from(1 << 30)) as usize)?,

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use chrono::NaiveDate;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tch_dtensor::checkpoint::Load;
 
 use super::args::{Args, Precision};
+use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::Decay;
-use crate::data::text::{Text, hex};
+use crate::data::rows::TooLong;
+use crate::data::text::hex;
 use crate::models::pretrained::Pretrained;
 
 /// The name under which a checkpoint holds its [`Recipe`].
@@ -21,10 +24,13 @@ const HASHES: &str = "recipe";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Recipe {
-    /// Where the model and the text were found. They may move, so runs are compared by the two hashes.
+    /// Where the model and the data were found. They may move, so runs are compared by the two hashes.
     model: String,
     text: Option<String>,
+    #[serde(default)]
+    data: Vec<String>,
     model_hash: String,
+    /// Of the text, or of the rows.
     text_hash: String,
     batch: i64,
     seq: i64,
@@ -32,6 +38,10 @@ pub struct Recipe {
     warmup: u64,
     decay: Decay,
     steps: u64,
+    #[serde(default)]
+    settings: Settings,
+    /// The day that a chat template writes, for as long as the run lasts.
+    date: Option<NaiveDate>,
     /// A default only, since a run may move to other hardware.
     precision: Precision,
     /// Names the run by all that it began with. It stays when the run is resumed.
@@ -42,22 +52,62 @@ pub struct Recipe {
     resume: Option<String>,
 }
 
+/// The flags that a checkpoint may lack. Its run then had their defaults.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Settings {
+    too_long: TooLong,
+    seed: u64,
+    optimizer: Method,
+    weight_decay: f64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { too_long: TooLong::default(), seed: 0, optimizer: Method::default(), weight_decay: WEIGHT_DECAY }
+    }
+}
+
+impl Settings {
+    /// `--too-long` is left out, since it acts through the hash of the rows.
+    fn flags(&self) -> Vec<(&'static str, Value)> {
+        vec![
+            ("--seed", json!(self.seed)),
+            ("--optimizer", json!(self.optimizer)),
+            ("--weight-decay", json!(self.weight_decay)),
+        ]
+    }
+
+    /// The flags in which these settings differ from the others.
+    fn changes(&self, others: &Self) -> impl Iterator<Item = (&'static str, Value)> + use<> {
+        self.flags().into_iter().zip(others.flags()).filter(|(ours, theirs)| ours != theirs).map(|(ours, _)| ours)
+    }
+}
+
 impl Recipe {
     /// The recipe of a run that begins with the pretrained weights.
-    pub fn new(args: &Args, pretrained: &Pretrained, text: &Text) -> Result<Self> {
+    pub fn new(args: &Args, pretrained: &Pretrained, text_hash: &str, date: NaiveDate) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
         let model = Path::new(&args.model);
         let mut recipe = Self {
             model: if model.is_dir() { absolute(model)? } else { args.model.clone() },
             text: args.text.as_deref().map(absolute).transpose()?,
+            data: args.data.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?,
             model_hash: pretrained.hash()?,
-            text_hash: text.hash.clone(),
+            text_hash: text_hash.into(),
             batch: args.batch,
             seq: args.seq,
             lr: args.lr,
             warmup: args.warmup,
             decay: args.decay,
             steps: args.steps,
+            settings: Settings {
+                too_long: args.too_long,
+                seed: args.seed,
+                optimizer: args.optimizer,
+                weight_decay: args.weight_decay,
+            },
+            date: Some(date),
             precision: args.precision,
             run: String::new(),
             weights: Some(pretrained.name_of_weights()?),
@@ -68,13 +118,14 @@ impl Recipe {
     }
 
     fn name_run(&self, origin: Value) -> String {
-        hex(Sha256::new_with_prefix(json!([self.flags(), origin]).to_string()))
+        let flags = Vec::from_iter(self.flags().into_iter().chain(self.settings.changes(&Settings::default())));
+        hex(Sha256::new_with_prefix(json!([flags, origin]).to_string()))
     }
 
     fn flags(&self) -> [(&'static str, Value); 7] {
         [
             ("--model", json!(self.model_hash)),
-            ("--text", json!(self.text_hash)),
+            (if self.data.is_empty() { "--text" } else { "--data" }, json!(self.text_hash)),
             ("--batch", json!(self.batch)),
             ("--seq", json!(self.seq)),
             ("--lr", json!(self.lr)),
@@ -114,6 +165,10 @@ impl StoredRun {
         self.recipe.is_some() || self.hashes.is_some()
     }
 
+    pub fn date(&self) -> Option<NaiveDate> {
+        self.recipe.as_ref()?.date
+    }
+
     /// True if a command with this `--resume` wrote the checkpoint.
     pub fn was_resumed_as(&self, args: &Args) -> bool {
         self.recipe.as_ref().is_some_and(|recipe| recipe.resume == resume_flag(args))
@@ -123,24 +178,32 @@ impl StoredRun {
     pub fn complete(&self, args: &mut Args) -> Result<()> {
         let Some(stored) = self.recipe.clone() else { return Ok(()) };
         macro_rules! unless_given {
-            ($($flag:ident),*) => {
+            ($stored:expr, $($flag:ident),*) => {
                 $(if !args.is_given(stringify!($flag)) {
-                    args.$flag = stored.$flag;
+                    args.$flag = $stored.$flag;
                 })*
             };
         }
-        unless_given!(model, batch, seq, lr, warmup, decay, steps, precision);
-        if let Some(text) = stored.text.filter(|_| args.text.is_none()) {
-            if !Path::new(&text).exists() {
-                bail!("{} was trained on {text}, which is gone; give its new place to --text", self.folder.display());
+        unless_given!(stored, model, batch, seq, lr, warmup, decay, steps, precision);
+        unless_given!(stored.settings, too_long, seed, optimizer, weight_decay);
+        args.is_completed = true;
+        if args.text.is_none() && args.data.is_empty() {
+            let flag = if stored.data.is_empty() { "--text" } else { "--data" };
+            if let Some(path) = stored.text.iter().chain(&stored.data).find(|path| !Path::new(path).exists()) {
+                bail!("{} was trained on {path}, which is gone; give its new place to {flag}", self.folder.display());
             }
-            args.text = Some(text.into());
+            args.text = stored.text.map(PathBuf::from);
+            args.data = stored.data.into_iter().map(PathBuf::from).collect();
         }
         Ok(())
     }
 
     /// A flag in which the command contradicts this run. A decay may be stretched over more steps, and not cut short.
     pub fn contradiction(&self, args: &Args, recipe: &Recipe) -> Option<&'static str> {
+        let settings = self.recipe.as_ref().map(|stored| stored.settings.clone()).unwrap_or_default();
+        if let Some((flag, _)) = recipe.settings.changes(&settings).next() {
+            return Some(flag);
+        }
         if let Some(stored) = &self.recipe {
             let differing = recipe.flags().into_iter().zip(stored.flags()).find(|(ours, theirs)| ours != theirs);
             let cuts_decay = stored.decay != Decay::None && (self.step + 1..stored.steps).contains(&recipe.steps);

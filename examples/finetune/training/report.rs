@@ -1,4 +1,4 @@
-//! What a run prints: JSON lines, or a progress bar and a sample.
+//! What a run prints: JSON lines, or a progress bar, a chart and a sample.
 
 use std::io::{Write, stdout};
 use std::time::Instant;
@@ -8,40 +8,75 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tch::{Device, Kind, Tensor};
 
 use super::args::Args;
+use super::chart::{self, Point};
 use super::job::Job;
+use super::metrics::{Metrics, Record};
+use crate::data::batch::MicroBatch;
 
-const PROMPT_TOKENS: usize = 8;
 const SAMPLE_TOKENS: usize = 40;
 /// The sample draws from this many likeliest tokens.
 const CHOICES: i64 = 40;
 
-pub enum Progress {
-    Silent,
-    Json,
-    Bar { bar: ProgressBar, tokens_per_step: i64, since: Instant },
+pub struct Progress<'a> {
+    args: &'a Args,
+    output: Output,
+    metrics: Option<Metrics>,
+    /// When the current step began.
+    since: Instant,
+    losses: Vec<Point>,
+    held_out_losses: Vec<Point>,
 }
 
-impl Progress {
-    pub fn new(args: &Args, first: u64, prints: bool) -> Result<Self> {
-        if !prints || args.json {
-            return Ok(if prints { Self::Json } else { Self::Silent });
+enum Output {
+    Silent,
+    Json,
+    Bar(ProgressBar),
+}
+
+impl<'a> Progress<'a> {
+    /// Only the rank that `prints` writes anything.
+    pub fn new(job: &'a Job, first: u64, prints: bool) -> Result<Self> {
+        let (args, (losses, held_out_losses)) = (&job.args, Default::default());
+        let mut progress =
+            Self { args, output: Output::Silent, metrics: None, since: Instant::now(), losses, held_out_losses };
+        if !prints {
+            return Ok(progress);
         }
-        let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
-        let bar = ProgressBar::new(args.steps).with_style(style).with_position(first);
-        bar.tick();
-        Ok(Self::Bar { bar, tokens_per_step: args.batch * args.seq, since: Instant::now() })
+        if let Some(path) = &args.metrics {
+            let (metrics, earlier) = Metrics::open(path, &job.start.recipe.run, first, args.overwrite)?;
+            for record in earlier {
+                progress.keep(record)?;
+            }
+            progress.metrics = Some(metrics);
+        }
+        job.pretrained.warn_of_ignored_keys();
+        for note in &job.inputs.notes {
+            eprintln!("{note}");
+        }
+        progress.output = Output::Json;
+        if !args.json {
+            let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
+            let bar = ProgressBar::new(args.steps).with_style(style).with_position(first);
+            bar.tick();
+            progress.output = Output::Bar(bar);
+        }
+        Ok(progress)
     }
 
-    pub fn step(&mut self, step: u64, loss: f64) -> Result<()> {
-        match self {
-            Self::Silent => {}
-            Self::Json => json_line(step.into(), "loss", loss)?,
-            Self::Bar { bar, tokens_per_step, since } => {
-                let seconds = std::mem::replace(since, Instant::now()).elapsed().as_secs_f64();
-                let message = format!("loss {loss:.4}  {:.0} tokens/s", *tokens_per_step as f64 / seconds);
+    pub fn step(&mut self, step: u64, batches: &[(MicroBatch, f64)], loss: f64, grad_norm: f64) -> Result<()> {
+        let tokens: usize = batches.iter().map(|(batch, _)| batch.tokens).sum();
+        let counted_tokens = batches.iter().map(|(batch, _)| batch.counted).sum();
+        let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
+        let (lr, tokens_per_second) = (self.args.lr_at(step), tokens as f64 / seconds);
+        self.keep(Record::Step { step, loss, lr, grad_norm, tokens, counted_tokens, tokens_per_second })?;
+        match &self.output {
+            Output::Silent => {}
+            Output::Json => json_line(step.into(), "loss", loss)?,
+            Output::Bar(bar) => {
+                let message = format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s");
                 // A log file gets a line per step in place of the bar.
                 if bar.is_hidden() {
-                    eprintln!("step {}/{}  {message}", step + 1, bar.length().unwrap_or_default());
+                    eprintln!("step {}/{}  {message}", step + 1, self.args.steps);
                 }
                 bar.set_message(message);
                 bar.inc(1);
@@ -50,24 +85,36 @@ impl Progress {
         Ok(())
     }
 
-    /// The held-out text's loss after so many steps.
-    pub fn held_out(&mut self, steps: u64, loss: f64) -> Result<()> {
-        match self {
-            Self::Silent => {}
-            Self::Json => json_line(i128::from(steps) - 1, "held_out_loss", loss)?,
-            Self::Bar { bar, since, .. } => {
-                let all = bar.length().unwrap_or_default();
-                bar.suspend(|| eprintln!("step {steps}/{all}  held-out loss {loss:.4}"));
-                *since = Instant::now();
-            }
+    /// The held-out loss after so many steps, if it was measured.
+    pub fn held_out(&mut self, steps: u64, loss: Option<f64>) -> Result<()> {
+        let Some(loss) = loss else { return Ok(()) };
+        self.keep(Record::HeldOut { step: steps as i64 - 1, held_out_loss: Some(loss) })?;
+        match &self.output {
+            Output::Silent => {}
+            Output::Json => json_line(i128::from(steps) - 1, "held_out_loss", loss)?,
+            Output::Bar(bar) => bar.suspend(|| eprintln!("step {steps}/{}  held-out loss {loss:.4}", self.args.steps)),
         }
+        self.since = Instant::now();
         Ok(())
     }
 
     pub fn finish(self) {
-        if let Self::Bar { bar, .. } = self {
+        if let Output::Bar(bar) = self.output {
             bar.abandon();
+            if let Some(chart) = chart::draw(&self.losses, &self.held_out_losses) {
+                eprintln!("\n{chart}");
+            }
         }
+    }
+
+    /// Notes a record for the chart, and in the file of metrics.
+    fn keep(&mut self, record: Record) -> Result<()> {
+        let steps = (record.step() + 1) as u64;
+        match record {
+            Record::Step { loss, .. } => self.losses.push((steps, loss)),
+            Record::HeldOut { held_out_loss, .. } => self.held_out_losses.extend(held_out_loss.map(|it| (steps, it))),
+        }
+        self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.write(record))
     }
 }
 
@@ -76,14 +123,14 @@ fn json_line(step: i128, name: &str, loss: f64) -> Result<()> {
     Ok(writeln!(stdout(), r#"{{"step": {step}, "{name}": {loss}}}"#)?)
 }
 
-/// Continues the text's first tokens. `last_logits` gives plain logits, so with one seed all ranks draw alike.
+/// Continues the start of the text, or of a row. `last_logits` gives plain logits, so with one seed all ranks draw alike.
 pub fn sample(job: &Job, prints: bool, last_logits: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
     if job.args.json {
         return Ok(());
     }
     let _guard = tch::no_grad_guard();
     tch::manual_seed(0);
-    let mut tokens = job.tokens.first(PROMPT_TOKENS)?;
+    let mut tokens = job.inputs.training.prompt()?;
     for _ in 0..SAMPLE_TOKENS {
         let window = &tokens[tokens.len().saturating_sub(job.pretrained.config.positions() as usize)..];
         let logits = last_logits(&Tensor::from_slice(window).unsqueeze(0))?.to_device(Device::Cpu).squeeze_dim(0);
@@ -91,10 +138,13 @@ pub fn sample(job: &Job, prints: bool, last_logits: impl Fn(&Tensor) -> Result<T
         let drawn = scores.softmax(0, Kind::Float).f_multinomial(1, false);
         let drawn = drawn.map_err(|_| anyhow!("the trained model's logits are not finite; lower --lr"))?;
         tokens.push(ids.int64_value(&[drawn.int64_value(&[0])]));
+        if tokens.last().copied() == job.inputs.end_token {
+            break;
+        }
     }
     if prints {
         let ids: Vec<u32> = tokens.into_iter().map(|token| token as u32).collect();
-        let text = job.tokenizer.decode(&ids, true).map_err(|error| anyhow!("tokenizer: {error}"))?;
+        let text = job.inputs.tokenizer.decode(&ids, true).map_err(|error| anyhow!("tokenizer: {error}"))?;
         // A model can emit control characters, which a terminal would obey.
         let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
         writeln!(stdout(), "Sample:\n{text}")?;

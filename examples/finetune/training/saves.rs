@@ -7,14 +7,14 @@ use anyhow::{Context, Result, bail, ensure};
 use tch::Tensor;
 use tch::nn::VarStore;
 use tch_dtensor::checkpoint::{Load, Save, Saving};
-use tch_dtensor::optim::AdamW;
+use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{Reduce, World};
 
 use super::args::Args;
 use super::recipe::{RECIPE, Recipe};
 use super::start::{Found, Start, UNFINISHED, has_checkpoint};
 
-/// Rank 0's recipe, since hosts may have the model and the text under different paths.
+/// Rank 0's recipe, since hosts may have the model and the data under different paths.
 fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {
     let mesh = world.mesh(&[("all", world.size())])?;
     let mut bytes = Vec::new();
@@ -39,7 +39,7 @@ fn claim(folder: &Path) -> Result<File> {
 }
 
 /// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
-pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut AdamW) -> Result<u64> {
+pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut dyn Optimizer) -> Result<u64> {
     let loaded = Load::new().store("", vs, Some(optimizer)).read(folder)?;
     match loaded.unmatched.unexpected.first() {
         Some(name) => bail!("{} holds {name:?}, which this model lacks; give the same --model", folder.display()),
@@ -83,7 +83,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Saves the state before `step`, and returns as soon as that is copied.
-    pub fn start(&mut self, vs: &VarStore, optimizer: &AdamW, step: u64) -> Result<()> {
+    pub fn start(&mut self, vs: &VarStore, optimizer: &dyn Optimizer, step: u64) -> Result<()> {
         if let Some((folder, save)) = self.prepare(vs, optimizer, step)? {
             self.underway = Some(save.start(folder)?);
         }
@@ -91,7 +91,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Saves the state before `step`, and returns when that is on the disk.
-    pub fn write(&mut self, vs: &VarStore, optimizer: &AdamW, step: u64) -> Result<()> {
+    pub fn write(&mut self, vs: &VarStore, optimizer: &dyn Optimizer, step: u64) -> Result<()> {
         if let Some((folder, save)) = self.prepare(vs, optimizer, step)? {
             save.write(folder)?;
         }
@@ -114,7 +114,7 @@ impl<'a> Saver<'a> {
     fn prepare<'b>(
         &mut self,
         vs: &'b VarStore,
-        optimizer: &'b AdamW,
+        optimizer: &'b dyn Optimizer,
         step: u64,
     ) -> Result<Option<(&'a Path, Save<'b>)>> {
         self.wait()?;

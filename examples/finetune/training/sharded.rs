@@ -8,14 +8,16 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tch::{Kind, Tensor, nn};
 use tch_dtensor::checkpoint::Weights;
-use tch_dtensor::optim::AdamW;
+use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
 
 use super::args::Planner;
-use super::job::{Job, MicroBatch};
+use super::job::Job;
+use super::optimizer::MOST_NORM;
 use super::report::Progress;
 use super::saves::{self, Saver};
-use super::{planning, report};
+use super::{loss, planning, report};
+use crate::data::batch::MicroBatch;
 use crate::models::model::Model;
 use crate::models::plans;
 use crate::models::pretrained::stored_name;
@@ -28,28 +30,27 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         check_timeline(path, args.overwrite)?;
     }
+    tch::manual_seed(args.seed as i64);
     let mut vs = nn::VarStore::new(world.device());
     let trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
-    let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), args.lr)?;
+    let mut optimizer = args.optimizer.build(&vs, args.lr, args.weight_decay)?;
     let first = match &job.start.checkpoint {
-        Some(run) => saves::resume(&run.folder, &mut vs, &mut optimizer)?,
+        Some(run) => saves::resume(&run.folder, &mut vs, &mut *optimizer)?,
         None => {
             let weights = Weights::open(job.pretrained.weights()?.0)?;
             weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
             0
         }
     };
-    if prints {
-        job.pretrained.warn_of_ignored_keys();
-    }
 
-    let mut progress = Progress::new(args, first, prints)?;
+    let mut progress = Progress::new(job, first, prints)?;
     let (mut timeline, mut step) = (None, first);
     while step < args.steps && !saver.should_stop()? {
         if step > first && args.save_every.is_some_and(|every| step.is_multiple_of(every)) {
-            saver.start(&vs, &optimizer, step)?;
+            saver.start(&vs, &*optimizer, step)?;
         }
-        let mut train = || trainer.step(&mut optimizer, step);
+        let batches = job.micro_batches(step)?;
+        let mut train = || trainer.step(&mut *optimizer, &batches, args.lr_at(step));
         let (loss, norm) = if args.trace.is_some() && step + 1 == args.steps {
             let (result, trace) = trace(train);
             timeline = Some(trace);
@@ -61,13 +62,13 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
             saver.wait()?;
             bail!("the gradients of step {step} are not finite; lower --lr");
         }
-        progress.step(step, loss)?;
+        progress.step(step, &batches, loss, norm)?;
         step += 1;
         if job.is_held_out_due(step) {
             trainer.measure_held_out(step, &saver, &mut progress)?;
         }
     }
-    saver.write(&vs, &optimizer, step)?;
+    saver.write(&vs, &*optimizer, step)?;
     trainer.measure_held_out(step, &saver, &mut progress)?;
     progress.finish();
     if saver.should_stop()? {
@@ -98,7 +99,7 @@ fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dy
         Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
         Planner::Auto => {
             let tokens = Tensor::f_zeros([1, args.seq], (Kind::Int64, mesh.device()))?;
-            Plan::auto("tp", vs, mesh, || planning::loss(args, &*model, &tokens, &tokens).unwrap())?
+            Plan::auto("tp", vs, mesh, || loss::of_windows(args, &*model, &tokens, &tokens).unwrap())?
         }
     };
     for plan in planning::with_others(args, config, tensor_parallel) {
@@ -130,36 +131,30 @@ struct Trainer<'a> {
 }
 
 impl Trainer<'_> {
-    fn loss(&self, (inputs, targets, share): &MicroBatch) -> Result<Tensor> {
-        // Shard the batch on the CPU, where the divergence check can compare it. Each rank then uploads only its rows.
-        let feed = |tokens: &Tensor| -> Result<Tensor> {
-            let shard = |mesh: &Mesh| mesh.shard(&mesh.shard_batch(tokens, "dp")?, "cp", 1);
-            let tokens = self.mesh.map_or(Ok(tokens.shallow_clone()), shard)?;
-            Ok(tokens.f_to_device_(self.model.head().device(), Kind::Int64, true, false)?)
-        };
-        Ok(planning::loss(&self.job.args, &*self.model, &feed(inputs)?, &feed(targets)?)? * *share)
+    fn loss(&self, batch: &MicroBatch) -> Result<Tensor> {
+        loss::of_batch(&self.job.args, &*self.model, self.mesh, batch)
     }
 
     /// Returns the loss and the gradients' norm. Without stages, the host waits for a GPU only once, to read those.
-    fn step(&self, optimizer: &mut AdamW, step: u64) -> Result<(f64, f64)> {
-        let batches = self.job.micro_batches(step)?;
+    fn step(&self, optimizer: &mut dyn Optimizer, batches: &[(MicroBatch, f64)], lr: f64) -> Result<(f64, f64)> {
+        let weighted = |(batch, share): &(MicroBatch, f64)| anyhow::Ok(self.loss(batch)? * *share);
         let total = match self.mesh.filter(|_| self.job.args.pp > 1) {
             Some(mesh) => {
-                let losses = mesh.pipeline("pp", batches.len(), |index| self.loss(&batches[index]).unwrap())?;
+                let losses = mesh.pipeline("pp", batches.len(), |index| weighted(&batches[index]).unwrap())?;
                 Tensor::from(losses.iter().sum::<f64>()).f_to_device(mesh.device())?
             }
             None => {
                 let mut total = Tensor::from(0.0);
-                for batch in &batches {
-                    let loss = self.loss(batch)?;
+                for batch in batches {
+                    let loss = weighted(batch)?;
                     loss.f_backward()?;
                     total = total.f_add(&loss.detach().full_tensor()?)?;
                 }
                 total
             }
         };
-        optimizer.set_lr(self.job.args.lr_at(step));
-        let norm = optimizer.clip_and_step(1.0)?;
+        optimizer.set_lr(lr);
+        let norm = optimizer.clip_and_step(MOST_NORM)?;
         optimizer.zero_grad();
         let both = Vec::<f64>::try_from(Tensor::f_stack(&[total, norm], 0)?)?;
         Ok((both[0], both[1]))
@@ -167,14 +162,10 @@ impl Trainer<'_> {
 
     /// Reports the held-out loss after so many steps, unless the job is told to stop.
     fn measure_held_out(&self, steps: u64, saver: &Saver, progress: &mut Progress) -> Result<()> {
-        let Some(batches) = self.job.held_out() else { return Ok(()) };
-        let (_guard, mut total) = (tch::no_grad_guard(), 0.0);
-        for batch in batches {
-            if saver.should_stop()? {
-                return Ok(());
-            }
-            total += f64::try_from(self.loss(&batch?)?.full_tensor()?)?;
-        }
-        progress.held_out(steps, total)
+        let loss = self.job.held_out_loss(|batch| match saver.should_stop()? {
+            true => Ok(None),
+            false => Ok(Some(f64::try_from(self.loss(batch)?.full_tensor()?)?)),
+        })?;
+        progress.held_out(steps, loss)
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use chrono::NaiveDate;
 
 use super::args::Args;
 use super::recipe::{Recipe, StoredRun};
@@ -55,6 +56,14 @@ impl Saved {
             }
         }
         Ok(saved)
+    }
+
+    /// The day on which the run began, if the command may carry one on.
+    pub fn date(&self, args: &Args) -> Result<Option<NaiveDate>> {
+        match &self.0 {
+            Some(run) if args.resumes_in_place() || is_open(run, args) && run.was_resumed_as(args) => Ok(run.date()),
+            _ => Ok(self.resumed(args)?.and_then(|run| run.date())),
+        }
     }
 
     /// Refuses a command that would change or replace a run.

@@ -1,0 +1,50 @@
+//! The tensors of one forward pass.
+
+use anyhow::Result;
+use tch::Tensor;
+
+use super::epoch::Sequence;
+use super::rows::Rows;
+
+/// The target of a token that the loss leaves out, as in libtorch.
+pub const IGNORED: i64 = -100;
+
+/// Sequences on the CPU.
+pub struct MicroBatch {
+    pub inputs: Tensor,
+    pub targets: Tensor,
+    /// The lengths of the rows in each sequence, which padding follows. `None` for windows of a text.
+    pub rows: Option<Vec<Vec<i64>>>,
+    /// The tokens that are not padding.
+    pub tokens: usize,
+    /// The targets that are not [`IGNORED`].
+    pub counted: usize,
+}
+
+impl MicroBatch {
+    pub fn of_windows([inputs, targets]: [Tensor; 2]) -> Self {
+        Self { tokens: inputs.numel(), counted: inputs.numel(), inputs, targets, rows: None }
+    }
+
+    /// Pads the sequences to the longest, rounded up to a multiple of `unit`.
+    pub fn packed(rows: &Rows, sequences: &[Sequence], unit: usize) -> Result<Self> {
+        let lengths_of = |sequence: &Sequence| Vec::from_iter(sequence.iter().map(|&row| rows.lengths[row as usize].into()));
+        let lengths: Vec<Vec<i64>> = sequences.iter().map(lengths_of).collect();
+        let totals = lengths.iter().map(|lengths| lengths.iter().sum::<i64>() as usize);
+        let width = totals.clone().max().unwrap_or_default().next_multiple_of(unit);
+        let (mut inputs, mut targets) = (Vec::new(), Vec::new());
+        for (sequence, count) in sequences.iter().zip(1..) {
+            for &row in sequence {
+                for pair in rows.tokens(row)?.windows(2) {
+                    inputs.push(pair[0].id());
+                    targets.push(if pair[1].counts() { pair[1].id() } else { IGNORED });
+                }
+            }
+            inputs.resize(count * width, 0);
+            targets.resize(count * width, IGNORED);
+        }
+        let counted = targets.iter().filter(|&&target| target != IGNORED).count();
+        let [inputs, targets] = [inputs, targets].map(|ids| Tensor::from_slice(&ids).view([-1, width as i64]));
+        Ok(Self { inputs, targets, tokens: totals.sum(), rows: Some(lengths), counted })
+    }
+}

@@ -1,0 +1,127 @@
+//! A row's tokens, and which of them the loss counts.
+//!
+//! An answer counts from the end of the generation prompt to the end of its turn. Both are found by rendering the chat
+//! only that far, so a template needs no marks of its own.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use minijinja::Value;
+use tokenizers::{Encoding, Tokenizer};
+
+use super::row::{Chat, Row};
+use super::template::Template;
+
+/// Marks the end of a message's content. Unicode keeps this character for such use, and out of texts.
+const MARK: char = '\u{fdd0}';
+
+pub struct Labelled {
+    pub ids: Vec<u32>,
+    /// The tokens that the model learns to predict.
+    pub answers: Vec<Range<usize>>,
+}
+
+pub struct Labeller<'a> {
+    pub tokenizer: &'a Tokenizer,
+    template: Template,
+    end_token: Option<String>,
+    /// The added tokens at which the tokenizer splits a text before it does anything else.
+    separators: HashSet<u32>,
+}
+
+impl<'a> Labeller<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, template: Template, special_tokens: &BTreeMap<String, String>) -> Self {
+        let added = tokenizer.get_added_tokens_decoder().into_iter();
+        let separators = added.filter(|(_, token)| !token.normalized).map(|(id, _)| id).collect();
+        Self { tokenizer, template, end_token: special_tokens.get("eos_token").cloned(), separators }
+    }
+
+    /// All that decides the labels, but for the tokenizer.
+    pub fn key(&self) -> &str {
+        &self.template.key
+    }
+
+    pub fn label(&self, row: &Row) -> Result<Labelled> {
+        let end_token = || self.end_token.as_deref().context("the model's tokenizer_config.json names no eos_token");
+        let (prompt, text) = match row {
+            Row::Chat(chat) => return self.label_chat(chat),
+            Row::Completion { prompt, completion } => (Some(prompt), format!("{prompt}{completion}{}", end_token()?)),
+            Row::Text(text) => {
+                ensure!(!text.trim().is_empty(), "`text` is empty");
+                (None, format!("{}{}", text.strip_suffix(end_token()?).unwrap_or(text), end_token()?))
+            }
+        };
+        let encode = |text: &str| self.tokenizer.encode_fast(text, true).map_err(|error| anyhow!("tokenizer: {error}"));
+        let start = match prompt {
+            Some(prompt) => encode(prompt)?.len(),
+            None => 0,
+        };
+        let ids = encode(&text)?.get_ids().to_vec();
+        Ok(Labelled { answers: Vec::from([start..ids.len()]), ids })
+    }
+
+    fn label_chat(&self, chat: &Chat) -> Result<Labelled> {
+        let messages = Vec::from_iter(chat.messages.iter().map(|message| message.to_value()));
+        let text = self.template.render(&messages, &chat.tools, false)?;
+        let rendered = Rendered { labeller: self, chat, messages, encoding: self.encode(&text)?, text };
+        let mut answers = Vec::new();
+        for (index, _) in chat.messages.iter().enumerate().filter(|(_, message)| message.is_answer) {
+            answers.push(rendered.tokens_of(index, true)?..rendered.tokens_of(index + 1, false)?);
+        }
+        Ok(Labelled { ids: rendered.encoding.get_ids().to_vec(), answers })
+    }
+
+    /// A template writes the special tokens itself.
+    fn encode(&self, text: &str) -> Result<Encoding> {
+        self.tokenizer.encode(text, false).map_err(|error| anyhow!("tokenizer: {error}"))
+    }
+}
+
+/// A whole chat as the template writes it.
+struct Rendered<'a> {
+    labeller: &'a Labeller<'a>,
+    chat: &'a Chat,
+    messages: Vec<Value>,
+    text: String,
+    encoding: Encoding,
+}
+
+impl Rendered<'_> {
+    /// How many tokens the first `count` messages take, with the generation prompt if `prompts`.
+    fn tokens_of(&self, count: usize, prompts: bool) -> Result<usize> {
+        if count == self.messages.len() {
+            return Ok(self.encoding.len());
+        }
+        let prefix = self.labeller.template.render(&self.messages[..count], &self.chat.tools, prompts)?;
+        let is_prefix = self.text.starts_with(&prefix);
+        let end = if is_prefix { prefix.len() } else { self.end_of_rewritten(count, prompts)? };
+        let (ids, offsets) = (self.encoding.get_ids(), self.encoding.get_offsets());
+        let whole_tokens = offsets.partition_point(|&(_, token_end)| token_end <= end);
+        if !is_prefix {
+            return Ok(whole_tokens);
+        }
+        // A prompt is encoded by itself, as it is when the model is used. Up to its last separator the tokens are the same.
+        let separator = ids[..whole_tokens].iter().rposition(|id| self.labeller.separators.contains(id));
+        let (before, start) = separator.map_or((0, 0), |index| (index, offsets[index].0));
+        Ok(before + self.labeller.encode(&prefix[start..])?.len())
+    }
+
+    /// Where in the text the first `count` messages end, if the template writes them otherwise once more follow.
+    ///
+    /// Qwen3 drops the reasoning of earlier turns, and Mistral moves the system prompt to the last question. So this
+    /// finds the end of the last of those messages' content, and goes on for as long as both renderings agree.
+    fn end_of_rewritten(&self, count: usize, prompts: bool) -> Result<usize> {
+        let lost = || format!("the chat template rewrites message {count}, so that its end cannot be found");
+        let (mut last, mut messages) = (self.chat.messages[count - 1].clone(), self.messages.clone());
+        last.content.get_or_insert_default().push(MARK);
+        messages[count - 1] = last.to_value();
+        let after_mark = |messages: &[Value], prompts| -> Result<Vec<u8>> {
+            let text = self.labeller.template.render(messages, &self.chat.tools, prompts)?;
+            Ok(text.rsplit_once(MARK).with_context(lost)?.1.into())
+        };
+        let (in_part, in_whole) = (after_mark(&messages[..count], prompts)?, after_mark(&messages, false)?);
+        let shared = in_part.iter().zip(&in_whole).take_while(|(a, b)| a == b).count();
+        Ok(self.text.as_bytes().strip_suffix(&in_whole[shared..]).with_context(lost)?.len())
+    }
+}

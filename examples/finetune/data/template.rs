@@ -1,0 +1,111 @@
+//! A model's chat template, run as transformers runs it.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, anyhow};
+use chrono::{NaiveDate, NaiveTime};
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, Value, context};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+
+/// The names under which a model keeps its usual template, and one for chats with tools.
+pub const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+const CLOCK: &str = "strftime_now";
+
+pub struct Template {
+    environment: Environment<'static>,
+    /// All that decides what it writes.
+    pub key: String,
+}
+
+impl Template {
+    /// `tokens` has `bos_token` and its like. A template that asks for the time gets the start of `date`.
+    pub fn new(sources: &BTreeMap<String, String>, tokens: &BTreeMap<String, String>, date: NaiveDate) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", to_json);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        environment.add_function(CLOCK, move |format: String| {
+            let mut text = String::new();
+            write!(text, "{}", date.and_time(NaiveTime::MIN).format(&format)).map(|()| text).map_err(invalid)
+        });
+        for (name, token) in tokens {
+            environment.add_global(name.clone(), token.clone());
+        }
+        for (name, source) in sources.iter().filter(|(name, _)| [DEFAULT, TOOL_USE].contains(&name.as_str())) {
+            let added = environment.add_template_owned(name.clone(), without_generation_tags(source));
+            added.map_err(|error| anyhow!("the model's chat template cannot be read: {error}"))?;
+        }
+        let date = sources.values().any(|source| source.contains(CLOCK)).then_some(date);
+        Ok(Self { environment, key: format!("{sources:?} {tokens:?} {date:?}") })
+    }
+
+    /// With `prompts`, the text ends with the generation prompt, which begins the assistant's next turn.
+    pub fn render(&self, messages: &[Value], tools: &Value, prompts: bool) -> Result<String> {
+        let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !tools.is_none());
+        let template = for_tools.or_else(|| self.environment.get_template(DEFAULT).ok()).context(
+            "the model has no chat template; take an instruction model, put a chat_template.jinja into the model's \
+             folder, or write rows with `prompt` and `completion`",
+        )?;
+        let variables = context! {
+            messages => Value::from(messages.to_vec()),
+            tools,
+            documents => (),
+            add_generation_prompt => prompts,
+        };
+        template.render(variables).map_err(|error| anyhow!("the model's chat template refuses the chat: {error}"))
+    }
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// transformers adds a `generation` block to Jinja, which writes its body.
+fn without_generation_tags(source: &str) -> String {
+    let mut source = source.to_owned();
+    for open in ["{%", "{% ", "{%-", "{%- "] {
+        source = source.replace(&format!("{open}generation"), &format!("{open}if true"));
+        source = source.replace(&format!("{open}endgeneration"), &format!("{open}endif"));
+    }
+    source
+}
+
+/// Python's `json.dumps`. Jinja's own filter escapes for HTML, and so gives other tokens.
+fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
+    let indent: Option<usize> = options.get("indent")?;
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(invalid("tojson cannot ensure_ascii"));
+    }
+    options.assert_all_used()?;
+    let mut json = Vec::new();
+    let written = match indent.map(|width| vec![b' '; width]) {
+        Some(indent) => value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent))),
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+    };
+    written.map_err(invalid)?;
+    String::from_utf8(json).map_err(invalid)
+}
+
+/// JSON on one line, with a space after each comma and colon.
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: Write + ?Sized>(&mut self, writer: &mut W, is_first: bool) -> io::Result<()> {
+        writer.write_all(if is_first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: Write + ?Sized>(&mut self, writer: &mut W, is_first: bool) -> io::Result<()> {
+        self.begin_array_value(writer, is_first)
+    }
+
+    fn begin_object_value<W: Write + ?Sized>(&mut self, writer: &mut W) -> io::Result<()> {
+        writer.write_all(b": ")
+    }
+}
