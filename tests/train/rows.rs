@@ -173,7 +173,8 @@ fn a_bad_row_is_named_by_its_file_and_line() {
 #[test]
 fn long_rows_are_cut_or_dropped_on_request() -> Result<()> {
     let rows = [("ab", "cde"), ("ab", "cdef"), ("abcdef", "g")];
-    let rows = rows.map(|(prompt, completion)| json!({"prompt": prompt, "completion": completion}).to_string()).concat();
+    let rows =
+        rows.map(|(prompt, completion)| json!({"prompt": prompt, "completion": completion}).to_string()).concat();
     let (cut, dropped) = (read(&rows, 6, TooLong::Cut)?, read(&rows, 6, TooLong::Drop)?);
     assert_eq!((&cut.lengths[..], cut.counted, cut.cut, cut.dropped), (&[5, 5][..], 8, 1, 1));
     assert_eq!((&dropped.lengths[..], dropped.counted, dropped.cut, dropped.dropped), (&[5][..], 4, 0, 2));

@@ -28,7 +28,8 @@ impl MicroBatch {
 
     /// Pads the sequences to the longest, rounded up to a multiple of `unit`.
     pub fn packed(rows: &Rows, sequences: &[Sequence], unit: usize) -> Result<Self> {
-        let lengths_of = |sequence: &Sequence| Vec::from_iter(sequence.iter().map(|&row| rows.lengths[row as usize].into()));
+        let lengths_of =
+            |sequence: &Sequence| Vec::from_iter(sequence.iter().map(|&row| rows.lengths[row as usize].into()));
         let lengths: Vec<Vec<i64>> = sequences.iter().map(lengths_of).collect();
         let totals = lengths.iter().map(|lengths| lengths.iter().sum::<i64>() as usize);
         let width = totals.clone().max().unwrap_or_default().next_multiple_of(unit);

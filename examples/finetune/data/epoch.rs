@@ -55,7 +55,9 @@ impl Epoch {
         let mut sequences = Vec::from_iter(rows.chunk_by(|a, b| a.0 == b.0).map(numbers));
         let tokens = |sequence: &Sequence| sequence.iter().map(|&row| lengths[row as usize]).sum::<u32>();
         while sequences.len() < batch {
-            let Some(fullest) = sequences.iter_mut().filter(|it| it.len() > 1).max_by_key(|it| tokens(it)) else { break };
+            let Some(fullest) = sequences.iter_mut().filter(|it| it.len() > 1).max_by_key(|it| tokens(it)) else {
+                break;
+            };
             let mut halves = [Sequence::new(), Sequence::new()];
             fullest.sort_by_key(|&row| lengths[row as usize]);
             for &row in fullest.iter().rev() {

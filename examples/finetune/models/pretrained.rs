@@ -81,11 +81,6 @@ impl Pretrained {
         Ok(tokenizer)
     }
 
-    /// One of the files that not every model has.
-    pub fn read_if_present(&self, file: &str) -> Result<Option<String>> {
-        find(&self.name, file)?.map(|path| text::read(&path)).transpose()
-    }
-
     /// Fetches the weights. Returns their one file or their index, and the files that hold the tensors.
     pub fn weights(&self) -> Result<(PathBuf, Vec<PathBuf>)> {
         #[derive(serde::Deserialize)]

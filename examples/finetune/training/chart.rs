@@ -9,7 +9,8 @@ pub type Point = (u64, f64);
 /// A column shows the mean of its steps, which evens out the noise of a long run. `None` for fewer than two steps.
 pub fn draw(training: &[Point], held_out: &[Point]) -> Option<String> {
     let [(first, _), .., (last, _)] = *training else { return None };
-    let column_of = |step: u64| ((step.clamp(first, last) - first) * (WIDTH as u64 - 1) / (last - first).max(1)) as usize;
+    let column_of =
+        |step: u64| ((step.clamp(first, last) - first) * (WIDTH as u64 - 1) / (last - first).max(1)) as usize;
     let means = |points: &[Point]| {
         let mut sums = [(0.0, 0.0); WIDTH];
         for &(step, loss) in points.iter().filter(|(_, loss)| loss.is_finite()) {
@@ -30,7 +31,8 @@ pub fn draw(training: &[Point], held_out: &[Point]) -> Option<String> {
             }
         }
     }
-    let mut lines = vec![format!("Loss by step (* training{}):", if held_out.is_empty() { "" } else { ", o held-out" })];
+    let mut lines =
+        vec![format!("Loss by step (* training{}):", if held_out.is_empty() { "" } else { ", o held-out" })];
     for (index, marks) in grid.iter().enumerate() {
         lines.push(format!("{:8.4} |{}", high - index as f64 * line_height, String::from_iter(marks).trim_end()));
     }

@@ -36,7 +36,7 @@ impl Inputs {
     pub fn open(args: &mut Args, pretrained: &Pretrained, date: NaiveDate) -> Result<Self> {
         let held_out_text = held_out_text(&args.held_out)?;
         let has_rows = !args.data.is_empty() || !args.held_out.is_empty() && held_out_text.is_none();
-        let (files, mut notes) = (|file: &str| pretrained.read_if_present(file), Vec::new());
+        let (files, mut notes) = (|file: &str| pretrained.source.read(file), Vec::new());
         let mut tokenizer = pretrained.tokenizer()?;
         let config = match TokenizerConfig::read(&files) {
             // A text seldom has such tokens, and an offline cache need not have their file.

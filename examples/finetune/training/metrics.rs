@@ -13,9 +13,20 @@ const RUN_DIGITS: usize = 8;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Record {
-    Step { step: u64, loss: f64, lr: f64, grad_norm: f64, tokens: usize, counted_tokens: usize, tokens_per_second: f64 },
+    Step {
+        step: u64,
+        loss: f64,
+        lr: f64,
+        grad_norm: f64,
+        tokens: usize,
+        counted_tokens: usize,
+        tokens_per_second: f64,
+    },
     /// Measured after this step, which is -1 for the pretrained model.
-    HeldOut { step: i64, held_out_loss: Option<f64> },
+    HeldOut {
+        step: i64,
+        held_out_loss: Option<f64>,
+    },
 }
 
 impl Record {
