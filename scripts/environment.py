@@ -89,6 +89,15 @@ def peer(*others: str) -> tuple[str, dict[str, str]]:
     return sys.executable, {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
+def trl() -> tuple[str, dict[str, str]]:
+    """As `peer`, with transformers, TRL and PEFT."""
+    python, env = peer("transformers", "datasets", "psutil")
+    if env:
+        # With their dependencies, these would install a second PyTorch.
+        env["PYTHONPATH"] += f"{os.pathsep}{packages('trl', '--no-deps', 'trl', 'peft', 'accelerate')}"
+    return python, env
+
+
 def torchrun() -> list[str]:
     """The words that start torchrun, which is installed if it is missing."""
     if found := shutil.which("torchrun"):

@@ -37,7 +37,7 @@ fn run(mut args: Args) -> Result<()> {
         ensure!(args.memory.is_none_or(|gib| gib > 0.0), "--memory must be a positive number of GiB");
         let pretrained = open_model(&mut args)?;
         pretrained.warn_of_ignored_keys();
-        return planning::estimate(&args, &pretrained.config, ranks);
+        return planning::estimate(&args, &pretrained, ranks);
     }
     // Bad input is refused, and files are downloaded, before the ranks start.
     let job = Job::new(args)?;

@@ -4,6 +4,7 @@
 #[path = "../../examples/finetune/models"]
 mod example_models {
     mod gpt2;
+    mod linear;
     mod llama;
     mod llama_config;
     pub mod model;

@@ -19,6 +19,22 @@ fn assert_refused(name: &str, changes: &Value, parts: &[&str]) {
 }
 
 #[test]
+fn pythons_infinity_and_nan_are_ignored_or_refused_as_any_value_of_their_key() -> Result<()> {
+    let parse = |keys: &str| Config::parse(&format!(r#"{{"model_type": "llama", {keys}}}"#));
+    let config = parse(r#""max_length": Infinity, "\"NaN\\": [NaN, -Infinity], "Infinity": 1"#)?;
+    assert_eq!(config.ignored_keys(), [r#"\"NaN\\"#, "Infinity"]);
+    for (keys, expected) in [
+        (r#""rope_theta": Infinity"#, "rope_theta must be finite, but is Infinity"),
+        (r#""rms_norm_eps": {"__float__": "NaN"}"#, "rms_norm_eps must be finite, but is NaN"),
+        (r#""clip_qkv": -Infinity"#, "clip_qkv = -Infinity is not implemented"),
+    ] {
+        let message = format!("{:#}", parse(keys).unwrap_err());
+        assert!(message.contains(expected), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
 fn every_key_that_transformers_saves_is_known_and_has_its_default() -> Result<()> {
     for (family, saved) in transformers()["defaults"].as_object().unwrap() {
         let config = Config::parse(&saved.to_string())?;

@@ -110,6 +110,33 @@ fn a_model_stays_tied_with_an_equal_head_or_with_only_the_head() -> Result<()> {
 }
 
 #[test]
+fn fused_experts_give_the_losses_of_separate_ones_through_resuming_and_export() -> Result<()> {
+    let folder = workspace("qwen3_moe")?;
+    let expected = losses(&folder, 0, "--steps 3 --plain");
+    edit_weights(&folder, |tensors| {
+        let layers = tensors.keys().filter_map(|name| name.strip_suffix("0.down_proj.weight").map(str::to_owned));
+        for experts in Vec::from_iter(layers) {
+            let [gate, up, down] = ["gate", "up", "down"].map(|part| {
+                let rows = (0..).map_while(|expert| tensors.remove(&format!("{experts}{expert}.{part}_proj.weight")));
+                Tensor::stack(&Vec::from_iter(rows), 0)
+            });
+            tensors.insert(format!("{experts}gate_up_proj"), Tensor::cat(&[gate, up], 1));
+            tensors.insert(format!("{experts}down_proj"), down);
+        }
+    })?;
+    assert_close(&losses(&folder, 0, "--steps 3 --plain"), &expected);
+    let mut parts = losses(&folder, 0, "--steps 1 --dp 2 --ep --save run");
+    parts.extend(losses(&folder, 1, "--steps 3 --resume run --export tuned"));
+    assert_close(&parts, &expected);
+    let [tuned, model] = ["tuned", "model"].map(|name| {
+        let tensors = Tensor::read_safetensors(folder.path().join(name).join("model.safetensors")).unwrap();
+        BTreeMap::from_iter(tensors.into_iter().map(|(name, tensor)| (name, tensor.size())))
+    });
+    assert!(tuned == model && model.keys().any(|name| name.ends_with("experts.gate_up_proj")), "{tuned:?}");
+    Ok(())
+}
+
+#[test]
 fn an_ignored_key_is_named_once() -> Result<()> {
     let folder = workspace("qwen2")?;
     set_config(&folder, "qwen2", json!({"trained_by": "me"}))?;

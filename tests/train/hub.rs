@@ -11,15 +11,17 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::command::{command, losses, workspace};
+use crate::command::{assert_refused, command, losses, workspace};
 use crate::common::assert_close;
 
 /// Among a run's variables, this leaves out its export.
 const NO_EXPORT: (&str, &str) = ("NO_EXPORT", "1");
+const FIRST_COMMIT: &str = "c0ffee";
 
 /// Serves the workspace's model as "a/open", as "a/gated" to the token "secret", as "a/flaky" with a fault in the first
 /// requests for its weights, as "a/mirrored" with the revision only for HEAD, and as "a/silent" with weights that stop coming.
-/// "a/moved" is gated too, and redirects its weights to `elsewhere` and its other files to "a/gated".
+/// "a/moved" is gated too, and redirects its weights to `elsewhere` and its other files to "a/gated". The branch `main` of
+/// "a/moving" moves after the first request, from the model to a commit whose files are broken; the tag `v1` stays.
 struct Hub {
     folder: TempDir,
     endpoint: String,
@@ -91,11 +93,20 @@ fn serve(mut stream: TcpStream, model: &Path, elsewhere: &str, requests: &Mutex<
         let (host, model) = if file == "model.safetensors" { (elsewhere, "open") } else { ("", "gated") };
         return answer(&format!("302 Found\r\nlocation: {host}/a/{model}/resolve/main/{file}"), 0, &[]);
     }
-    let Ok(content) = fs::read(model.join(file)) else { return answer("404 No", 0, &[]) };
+    let Ok(mut content) = fs::read(model.join(file)) else { return answer("404 No", 0, &[]) };
+    let has_moved = path.contains("/moving/") && requests.lock().len() > 1;
+    let commit = match path.rsplit('/').nth(1) {
+        Some("main" | "bad") if has_moved => {
+            content.reverse();
+            "bad"
+        }
+        Some("main" | "v1" | FIRST_COMMIT) => FIRST_COMMIT,
+        _ => return answer("404 No\r\nx-error-code: RevisionNotFound", 0, &[]),
+    };
     let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
     let (first, last) = range.map_or((0, None), |(first, last)| (first.parse().unwrap(), last.parse().ok()));
     let (size, last) = (content.len(), last.unwrap_or(content.len() - 1));
-    let commit = if is_head || !path.contains("/mirrored/") { "\r\nx-repo-commit: c0ffee" } else { "" };
+    let commit = if is_head || !path.contains("/mirrored/") { &format!("\r\nx-repo-commit: {commit}") } else { "" };
     let status = format!("206 Part\r\netag: \"{file}\"\r\ncontent-range: bytes {first}-{last}/{size}{commit}");
     match (fault, &content[first..=last]) {
         (_, body) if path.contains("/silent/") && file == "model.safetensors" && body.len() > 1000 => {
@@ -171,6 +182,19 @@ fn an_export_without_the_hub_has_all_of_the_models_files_or_is_refused() -> Resu
     fs::remove_file(&exported)?;
     hub.trains("open", &[offline]);
     assert_eq!(fs::read_to_string(exported)?, "{{ messages }}");
+    Ok(())
+}
+
+#[test]
+fn all_files_come_from_one_revision_which_can_be_pinned() -> Result<()> {
+    let hub = Hub::start()?;
+    hub.trains("moving", &[]);
+    let elsewhere = [("HF_HUB_CACHE", "elsewhere")];
+    hub.refuses("moving", &elsewhere, &["snapshots/bad/config.json"]);
+    hub.trains("moving --revision v1", &elsewhere);
+    hub.trains("moving --revision v1", &[elsewhere[0], ("HF_HUB_OFFLINE", "1")]);
+    hub.refuses("moving --revision v2", &[], &["unknown model", "revision \"v2\""]);
+    assert_refused(&hub.folder, "--revision v1", &["--revision", "is a folder"]);
     Ok(())
 }
 

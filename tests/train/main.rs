@@ -7,8 +7,10 @@ mod data;
 #[path = "../../examples/finetune/models"]
 mod example_models {
     mod gpt2;
+    mod linear;
     mod llama;
     mod llama_config;
+    pub mod lora;
     pub mod model;
     mod options;
     pub mod packing;
@@ -33,11 +35,13 @@ mod hub;
 mod integrity;
 mod interruptions;
 mod long_runs;
+mod lora;
 mod models;
 mod muon;
 mod optimizer;
 mod optimizers;
 mod overwriting;
+mod packed_rows;
 mod planning;
 mod rows;
 mod tokenizing;

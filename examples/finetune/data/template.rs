@@ -86,7 +86,9 @@ fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
     options.assert_all_used()?;
     let mut json = Vec::new();
     let written = match indent.map(|width| vec![b' '; width]) {
-        Some(indent) => value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent))),
+        Some(indent) => {
+            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+        }
         None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
     };
     written.map_err(invalid)?;

@@ -1,4 +1,4 @@
-//! The exported model's folder: whether it may be written, and all that goes into it.
+//! The folder of an exported model or adapter: whether it may be written, and all that goes into it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -8,16 +8,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tch::Kind;
 use tch::nn::VarStore;
+use tch::{Kind, Tensor};
 use tch_dtensor::checkpoint::Export;
+use tch_dtensor::{Placement, Plan, World, deferred};
 
+use super::model::Model;
 use super::pretrained::{Pretrained, SETTINGS, by_expert, file_hash};
+use super::{lora, peft};
 use crate::training::args::{Args, Precision};
 use crate::training::start::Start;
 
 const MANIFEST: &str = "finetune_export.json";
-/// An export has none of these, but transformers would read those of another model as a part of it.
+/// An exported model has none of these, but transformers would read those of another model as a part of it.
 const STALE: [&str; 7] = [
     "added_tokens.json",
     "vocab.json",
@@ -25,7 +28,7 @@ const STALE: [&str; 7] = [
     "tokenizer.model",
     "chat_template.json",
     "additional_chat_templates",
-    "adapter_config.json",
+    peft::CONFIG,
 ];
 
 /// Tells a run's own export from any other folder.
@@ -50,21 +53,32 @@ pub struct Exporter {
     step: u64,
     overwrites: bool,
     is_own_model: bool,
+    /// Whether only the adapters are exported.
+    is_adapter: bool,
 }
 
 impl Exporter {
     /// `None` without `--export`. Fails if the export would replace what is not this run's.
     pub fn new(args: &Args, pretrained: &Pretrained, start: &Start) -> Result<Option<Self>> {
         let Some(folder) = args.export.clone() else { return Ok(None) };
-        let (kind, dtype) = match args.export_dtype {
-            Precision::F32 => (Kind::Float, "float32"),
-            Precision::Bf16 => (Kind::BFloat16, "bfloat16"),
+        let dtype = match args.export_dtype {
+            Precision::F32 => "float32",
+            Precision::Bf16 => "bfloat16",
         };
+        let is_own_model = Path::new(&args.model).canonicalize().ok() == Some(folder.canonicalize()?);
+        let (mut settings, lora) = (pretrained.settings(dtype)?, pretrained.lora.as_ref().filter(|_| !args.lora.merge));
+        if let Some(lora) = lora {
+            ensure!(!is_own_model, "{} is the --model, which the adapter needs; --export elsewhere", folder.display());
+            // With a config.json, transformers would take the folder for a whole model.
+            settings.retain(|file, _| !["config.json", "generation_config.json"].contains(file));
+            settings.insert(peft::CONFIG, peft::config_text(lora, &pretrained.config, &pretrained.source)?);
+        }
         let exporter = Self {
-            is_own_model: Path::new(&args.model).canonicalize().ok() == Some(folder.canonicalize()?),
+            is_own_model,
+            is_adapter: lora.is_some(),
             folder,
-            settings: pretrained.settings(dtype)?,
-            kind,
+            settings,
+            kind: args.export_dtype.kind(),
             file_size: args.export_file_size,
             run: start.recipe.run.clone(),
             step: start.checkpoint.as_ref().map_or(0, |run| run.step).max(args.steps),
@@ -75,7 +89,8 @@ impl Exporter {
     }
 
     /// Every rank calls this, and rank 0 writes the files.
-    pub fn write(&self, vs: &VarStore, is_first_rank: bool) -> Result<()> {
+    pub fn write(&self, pretrained: &Pretrained, model: &mut dyn Model, vs: &VarStore, world: &World) -> Result<()> {
+        let is_first_rank = world.rank() == 0;
         let failed = || format!("cannot export to {}", self.folder.display());
         if is_first_rank {
             // The folder may have changed during the run, and a run on this host may be checking it too.
@@ -83,11 +98,36 @@ impl Exporter {
             self.check_folder()?;
             self.write_manifest(self.manifest().files, true).with_context(failed)?;
         }
-        Export::new(vs).rename(by_expert).kind(self.kind).max_file_size(self.file_size).write(&self.folder)?;
+        if self.is_adapter {
+            let tensors = peft::tensors(model, self.kind)?;
+            if is_first_rank {
+                Tensor::write_safetensors(&tensors, self.folder.join(peft::WEIGHTS)).with_context(failed)?;
+            }
+        } else if pretrained.lora.is_some() {
+            self.write_model(&self.merged(pretrained, model, world)?)?;
+        } else {
+            self.write_model(vs)?;
+        }
         if is_first_rank {
             self.write_settings().with_context(failed)?;
         }
         Ok(())
+    }
+
+    fn write_model(&self, vs: &VarStore) -> Result<()> {
+        Ok(Export::new(vs).rename(by_expert).kind(self.kind).max_file_size(self.file_size).write(&self.folder)?)
+    }
+
+    /// The pretrained weights plus the adapters' products, sharded over all ranks. The weights are read anew, since the run
+    /// may hold them rounded.
+    fn merged(&self, pretrained: &Pretrained, tuned: &mut dyn Model, world: &World) -> Result<VarStore> {
+        let mut vs = VarStore::new(world.device());
+        vs.set_kind(self.kind);
+        let mut base = deferred(|| pretrained.config.build(&vs.root()));
+        Plan::new("all").place("*", Placement::Shard(0)).apply(&mut vs, &world.mesh(&[("all", world.size())])?)?;
+        pretrained.load(&vs)?;
+        lora::merge(tuned, &mut *base)?;
+        Ok(vs)
     }
 
     fn check_folder(&self) -> Result<()> {
@@ -103,11 +143,11 @@ impl Exporter {
         );
         for file in self.model_files()? {
             let path = self.folder.join(&file);
-            let is_ours = manifest.is_pending && Export::replaces(&file)
+            let is_ours = manifest.is_pending && holds_weights(&file)
                 || manifest.files.get(&file).is_some_and(|hash| file_hash(&path).is_ok_and(|it| it == *hash))
                 || self.settings.get(&*file).is_some_and(|ours| fs::read(&path).is_ok_and(|it| it == ours.as_bytes()));
             ensure!(is_ours, "{name} holds a {file} that this run did not write; {remedy}");
-            if Export::replaces(&file) && (manifest.run != self.run || manifest.step > self.step) {
+            if holds_weights(&file) && (manifest.run != self.run || manifest.step > self.step) {
                 bail!("{name} holds the export of another run, or of a later step; {remedy}");
             }
         }
@@ -118,10 +158,13 @@ impl Exporter {
 
     /// The names of the files in the folder that an export replaces or removes, sorted.
     fn model_files(&self) -> Result<Vec<String>> {
-        let mut names = Vec::new();
+        let (mut names, has_adapter) =
+            (Vec::new(), self.is_adapter || self.manifest().files.contains_key(peft::WEIGHTS));
         for entry in fs::read_dir(&self.folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            if Export::replaces(&name) || SETTINGS.contains(&&*name) || STALE.contains(&&*name) && !self.is_own_model {
+            let is_stale = STALE.contains(&&*name) && !self.is_own_model;
+            if Export::replaces(&name) || SETTINGS.contains(&&*name) || is_stale || name == peft::WEIGHTS && has_adapter
+            {
                 names.push(name);
             }
         }
@@ -136,7 +179,8 @@ impl Exporter {
         let mut files = BTreeMap::new();
         for file in self.model_files()? {
             let path = self.folder.join(&file);
-            if Export::replaces(&file) || self.settings.contains_key(&*file) {
+            let is_new_weights = if self.is_adapter { file == peft::WEIGHTS } else { Export::replaces(&file) };
+            if is_new_weights || self.settings.contains_key(&*file) {
                 files.insert(file, file_hash(&path)?);
             } else if path.is_dir() {
                 fs::remove_dir_all(path)?;
@@ -169,4 +213,8 @@ impl Exporter {
         new.persist(path)?;
         Ok(())
     }
+}
+
+fn holds_weights(file: &str) -> bool {
+    Export::replaces(file) || file == peft::WEIGHTS
 }

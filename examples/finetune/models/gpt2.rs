@@ -1,8 +1,9 @@
 //! GPT-2 as ordinary tch code, with the variable names of transformers.
 
 use anyhow::{Result, ensure};
-use tch::{Tensor, nn};
+use tch::{Kind, Tensor, nn};
 
+use super::linear::{Linear, Order};
 use super::model::{Activation, Model, linear};
 use super::options::Options;
 use super::packing::Packing;
@@ -49,25 +50,6 @@ impl Config {
 
 const INIT: nn::Init = nn::Init::Randn { mean: 0.0, stdev: 0.02 };
 
-/// A linear layer whose weight is `[inputs, outputs]`, as GPT-2's files store it.
-#[derive(Debug)]
-struct Conv1D {
-    weight: Tensor,
-    bias: Tensor,
-}
-
-impl Conv1D {
-    fn new(path: nn::Path, inputs: i64, outputs: i64) -> Self {
-        Self { weight: path.var("weight", &[inputs, outputs], INIT), bias: path.zeros("bias", &[outputs]) }
-    }
-}
-
-impl nn::Module for Conv1D {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.linear(&self.weight.tr(), Some(&self.bias))
-    }
-}
-
 fn layer_norm(path: nn::Path, config: &Config) -> nn::LayerNorm {
     let options = nn::LayerNormConfig { eps: config.layer_norm_epsilon, ..Default::default() };
     nn::layer_norm(path, vec![config.n_embd], options)
@@ -75,11 +57,11 @@ fn layer_norm(path: nn::Path, config: &Config) -> nn::LayerNorm {
 
 struct Block {
     ln_1: nn::LayerNorm,
-    qkv: Conv1D,
-    out: Conv1D,
+    qkv: Linear,
+    out: Linear,
     ln_2: nn::LayerNorm,
-    up: Conv1D,
-    down: Conv1D,
+    up: Linear,
+    down: Linear,
     activation: Activation,
     heads: i64,
     scale: f64,
@@ -90,13 +72,14 @@ impl Block {
         let (width, inner) = (config.n_embd, config.n_inner.unwrap_or(4 * config.n_embd));
         let by_width = if config.scale_attn_weights { ((width / config.n_head) as f64).sqrt() } else { 1.0 };
         let by_depth = if config.scale_attn_by_inverse_layer_idx { layer as f64 + 1.0 } else { 1.0 };
+        let conv1d = |path, inputs, outputs| Linear::new(path, inputs, outputs, true, Order::InputsByOutputs);
         Self {
             ln_1: layer_norm(&path / "ln_1", config),
-            qkv: Conv1D::new(&path / "attn" / "c_attn", width, 3 * width),
-            out: Conv1D::new(&path / "attn" / "c_proj", width, width),
+            qkv: conv1d(&path / "attn" / "c_attn", width, 3 * width),
+            out: conv1d(&path / "attn" / "c_proj", width, width),
             ln_2: layer_norm(&path / "ln_2", config),
-            up: Conv1D::new(&path / "mlp" / "c_fc", width, inner),
-            down: Conv1D::new(&path / "mlp" / "c_proj", inner, width),
+            up: conv1d(&path / "mlp" / "c_fc", width, inner),
+            down: conv1d(&path / "mlp" / "c_proj", inner, width),
             activation: config.activation_function,
             heads: config.n_head,
             scale: 1.0 / (by_width * by_depth),
@@ -147,13 +130,18 @@ impl Model for Gpt2 {
     fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
         let positions = match packing {
             Some(packing) => packing.positions(tokens),
-            None => Tensor::arange(tokens.size()[1], (tch::Kind::Int64, tokens.device())),
+            None => Tensor::arange(tokens.size()[1], (Kind::Int64, tokens.device())),
         };
-        let x = tokens.apply(&self.wte) + positions.apply(&self.wpe);
+        // Frozen embeddings may be in bf16, but the sum that runs through the blocks is not.
+        let x = tokens.apply(&self.wte).to_kind(Kind::Float) + positions.apply(&self.wpe);
         self.blocks.iter().fold(x, |x, block| block.forward(&x, packing)).apply(&self.ln_f)
     }
 
     fn head(&self) -> &Tensor {
         self.lm_head.as_ref().map_or(&self.wte.ws, |head| &head.ws)
+    }
+
+    fn linears(&mut self) -> Vec<&mut Linear> {
+        self.blocks.iter_mut().flat_map(|Block { qkv, out, up, down, .. }| [qkv, out, up, down]).collect()
     }
 }

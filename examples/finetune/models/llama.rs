@@ -2,9 +2,10 @@
 
 use tch::{Device, Kind, Tensor, nn};
 
+use super::linear::{Linear, Order};
 use super::model::{Activation, Model, linear};
 use super::packing::Packing;
-use super::qwen3_moe;
+use super::qwen3_moe::Experts;
 
 pub use super::llama_config::Config;
 
@@ -22,8 +23,12 @@ impl RmsNorm {
 
 impl nn::Module for RmsNorm {
     fn forward(&self, x: &Tensor) -> Tensor {
-        x * (x.square().mean_dim(-1, true, None) + self.eps).rsqrt() * &self.weight
+        x.to_kind(self.weight.kind()).rms_norm(self.weight.size(), Some(&self.weight), self.eps)
     }
+}
+
+fn projection(path: nn::Path, inputs: i64, outputs: i64, bias: bool) -> Linear {
+    Linear::new(path, inputs, outputs, bias, Order::OutputsByInputs)
 }
 
 /// The cosines and sines of each position's angles: `[seq, head_width]`, or with packing `[batch, 1, seq, head_width]`.
@@ -51,9 +56,9 @@ struct Context<'a> {
 
 #[derive(Debug)]
 struct Mlp {
-    gate: nn::Linear,
-    up: nn::Linear,
-    down: nn::Linear,
+    gate: Linear,
+    up: Linear,
+    down: Linear,
     activation: Activation,
 }
 
@@ -61,7 +66,7 @@ impl Mlp {
     fn new(path: nn::Path, config: &Config) -> Self {
         let (width, inner) = (config.hidden_size, config.intermediate_size);
         let [gate, up, down] = [("gate_proj", width, inner), ("up_proj", width, inner), ("down_proj", inner, width)]
-            .map(|(name, inputs, outputs)| linear(&path / name, inputs, outputs, config.mlp_bias));
+            .map(|(name, inputs, outputs)| projection(&path / name, inputs, outputs, config.mlp_bias));
         Self { gate, up, down, activation: config.hidden_act }
     }
 }
@@ -72,14 +77,19 @@ impl nn::Module for Mlp {
     }
 }
 
+enum FeedForward {
+    Dense(Box<Mlp>),
+    Sparse(Experts),
+}
+
 struct Block {
     attention_norm: RmsNorm,
-    qkv: [nn::Linear; 3],
+    qkv: [Linear; 3],
     /// For the queries and the keys.
     head_norms: [Option<RmsNorm>; 2],
-    out: nn::Linear,
+    out: Linear,
     mlp_norm: RmsNorm,
-    mlp: Box<dyn nn::Module>,
+    mlp: FeedForward,
     head_width: i64,
     window: Option<i64>,
 }
@@ -93,13 +103,13 @@ impl Block {
         Self {
             attention_norm: RmsNorm::new(&path / "input_layernorm", width, config),
             qkv: [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
-                .map(|(name, outputs)| linear(&attention / name, width, outputs, config.qkv_bias)),
+                .map(|(name, outputs)| projection(&attention / name, width, outputs, config.qkv_bias)),
             head_norms: ["q_norm", "k_norm"].map(head_norm),
-            out: linear(&attention / "o_proj", queries, width, config.out_bias),
+            out: projection(&attention / "o_proj", queries, width, config.out_bias),
             mlp_norm: RmsNorm::new(&path / "post_attention_layernorm", width, config),
             mlp: match config.experts(layer) {
-                Some(experts) => Box::new(qwen3_moe::Experts::new(&path / "mlp", experts, width, config.hidden_act)),
-                None => Box::new(Mlp::new(&path / "mlp", config)),
+                Some(experts) => FeedForward::Sparse(Experts::new(&path / "mlp", experts, width, config.hidden_act)),
+                None => FeedForward::Dense(Box::new(Mlp::new(&path / "mlp", config))),
             },
             head_width,
             window: config.window(layer),
@@ -109,7 +119,7 @@ impl Block {
     fn attention(&self, x: &Tensor, context: &Context) -> Tensor {
         let Context { rotation, packing, window_mask } = context;
         let (batch, seq, _) = x.size3().expect("hidden states have three dims");
-        let heads = |layer: &nn::Linear| x.apply(layer).view([batch, seq, -1, self.head_width]).transpose(1, 2);
+        let heads = |layer: &Linear| x.apply(layer).view([batch, seq, -1, self.head_width]).transpose(1, 2);
         let [q, k, v] = self.qkv.each_ref().map(heads);
         let [q, k] =
             [(q, &self.head_norms[0]), (k, &self.head_norms[1])].map(|(x, norm)| rotation.apply(&x.apply_opt(norm)));
@@ -123,8 +133,11 @@ impl Block {
 
     fn forward(&self, x: &Tensor, context: &Context) -> Tensor {
         let x = x + self.attention(&x.apply(&self.attention_norm), context);
-        let mixed = self.mlp.forward(&x.apply(&self.mlp_norm));
-        x + mixed
+        let normed = x.apply(&self.mlp_norm);
+        match &self.mlp {
+            FeedForward::Dense(mlp) => x + normed.apply(&**mlp),
+            FeedForward::Sparse(experts) => x + normed.apply(experts),
+        }
     }
 }
 
@@ -168,11 +181,24 @@ impl Model for Llama {
         let window = self.window.filter(|&window| window < seq && packing.is_none());
         let window_mask = window.map(|window| window_mask(seq, window, device));
         let context = Context { rotation: Rotation(angles.cos(), angles.sin()), packing, window_mask };
-        let x = tokens.apply(&self.embed_tokens);
+        // A frozen embedding may be in bf16, but the sum that runs through the blocks is not.
+        let x = tokens.apply(&self.embed_tokens).to_kind(Kind::Float);
         self.blocks.iter().fold(x, |x, block| block.forward(&x, &context)).apply(&self.norm)
     }
 
     fn head(&self) -> &Tensor {
         self.lm_head.as_ref().map_or(&self.embed_tokens.ws, |head| &head.ws)
+    }
+
+    fn linears(&mut self) -> Vec<&mut Linear> {
+        let mut linears = Vec::new();
+        for block in &mut self.blocks {
+            linears.extend(&mut block.qkv);
+            linears.push(&mut block.out);
+            if let FeedForward::Dense(mlp) = &mut block.mlp {
+                linears.extend([&mut mlp.gate, &mut mlp.up, &mut mlp.down]);
+            }
+        }
+        linears
     }
 }

@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `gpt2.rs`, `llama.rs`, `qwen3_moe.rs`, `model.rs` | The models: ordinary tch code, but for one call to `mixture_of_experts`. |
+//! | `linear.rs`, `lora.rs`, `peft.rs` | LoRA: a layer with an adapter, a model with adapters, and their files. |
 //! | `packing.rs` | Several rows of data in one sequence. |
 //! | `options.rs`, `llama_config.rs`, `rope.rs`, `python_json.rs` | Reading `config.json`. |
 //! | `plans.rs` | How each family is sharded. |
@@ -13,11 +14,14 @@ pub mod export;
 mod gpt2;
 mod head;
 mod hub;
+mod linear;
 mod llama;
 mod llama_config;
+pub mod lora;
 pub mod model;
 mod options;
 mod packing;
+mod peft;
 pub mod plans;
 pub mod pretrained;
 pub mod python_json;

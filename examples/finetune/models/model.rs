@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Deserialize;
 use tch::{Tensor, nn};
 
+use super::linear::Linear;
 use super::options::Options;
 use super::packing::Packing;
 use super::{gpt2, llama, python_json};
@@ -16,6 +17,9 @@ pub trait Model {
 
     /// The `[vocabulary, width]` weight that turns hidden states into logits.
     fn head(&self) -> &Tensor;
+
+    /// The layers that can take an adapter, in the model's order. The head, routers and experts are not among them.
+    fn linears(&mut self) -> Vec<&mut Linear>;
 
     fn logits(&self, tokens: &Tensor) -> Tensor {
         self.hidden(tokens, None).linear(self.head(), None::<Tensor>)

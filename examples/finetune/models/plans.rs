@@ -1,5 +1,8 @@
 //! How each family is sharded. Attention and the MLP are split as in Megatron-LM, the embedding by its rows, and
 //! experts among the ranks.
+//!
+//! An adapter's B is split with its layer's outputs, and its A with the layer's inputs. The other matrix is replicated, so
+//! the adapter's result is placed as the layer's is, and adding the two moves nothing.
 
 use tch_dtensor::Placement::Shard;
 use tch_dtensor::Plan;
@@ -16,10 +19,10 @@ pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
             let heads = config.n_head;
             Plan::new("tp")
                 .vocab("transformer.wte")
-                .place("*.attn.c_attn.*", Shard(-1)).heads(heads).fused(3)
-                .place("*.attn.c_proj.weight", Shard(0)).heads(heads)
-                .place("*.mlp.c_fc.*", Shard(-1))
-                .place("*.mlp.c_proj.weight", Shard(0))
+                .place("*.attn.c_attn.{weight,bias,lora_B.weight}", Shard(-1)).heads(heads).fused(3)
+                .place("*.attn.c_proj.{weight,lora_A.weight}", Shard(0)).heads(heads)
+                .place("*.mlp.c_fc.{weight,bias,lora_B.weight}", Shard(-1))
+                .place("*.mlp.c_proj.{weight,lora_A.weight}", Shard(0))
         }
         Config::Llama(config) => {
             // A rank gets whole groups: a key/value head with all the query heads that read it. Where that leaves the busiest
@@ -27,15 +30,15 @@ pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
             let (queries, groups) = (config.num_attention_heads, config.num_key_value_heads);
             let most = |count: i64| (count + ranks - 1) / ranks;
             let (split, heads) = match most(queries) < most(groups) * (queries / groups) {
-                true => ("*.self_attn.q_proj", queries),
-                false => ("*.self_attn.{q,k,v}_proj", groups),
+                true => ("*.self_attn.q_{proj,proj.lora_B}", queries),
+                false => ("*.self_attn.{q,k,v}_{proj,proj.lora_B}", groups),
             };
             let mut plan = Plan::new("tp")
                 .vocab("model.embed_tokens")
                 .colwise(split).heads(heads)
-                .rowwise("*.self_attn.o_proj").heads(heads);
+                .rowwise("*.self_attn.o_{proj,proj.lora_A}").heads(heads);
             if (0..config.num_hidden_layers).any(|layer| config.experts(layer).is_none()) {
-                plan = plan.colwise("*.mlp.{gate,up}_proj").rowwise("*.mlp.down_proj");
+                plan = plan.colwise("*.mlp.{gate,up}_{proj,proj.lora_B}").rowwise("*.mlp.down_{proj,proj.lora_A}");
             }
             plan
         }

@@ -1,4 +1,4 @@
-//! A pretrained model's files, from a folder or the Hugging Face hub.
+//! The model that a run begins with: a pretrained model's files, and any adapters on top.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use tch::{Kind, nn};
 use tch_dtensor::checkpoint::Weights;
 use tokenizers::Tokenizer;
 
-use super::model::Config;
+use super::lora::{self, Lora, LoraArgs};
+use super::model::{Config, Model};
+use super::peft::StoredAdapter;
 use super::source::Source;
 use super::{head, python_json};
 use crate::data::text;
@@ -33,6 +36,10 @@ pub const SETTINGS: [&str; 6] = [
 pub struct Pretrained {
     pub source: Source,
     pub config: Config,
+    /// `None` if all of the model is trained.
+    pub lora: Option<Lora>,
+    /// The values that the adapters begin with, unless they are new.
+    pub adapter: Option<StoredAdapter>,
 }
 
 impl Pretrained {
@@ -40,7 +47,47 @@ impl Pretrained {
         let source = Source::open("model", name, revision, "config.json")?;
         let path = source.require("config.json")?;
         let config = Config::parse(&text::read(&path)?).with_context(|| path.display().to_string())?;
-        Ok(Self { source, config })
+        Ok(Self { source, config, lora: None, adapter: None })
+    }
+
+    /// Adds the adapters that the flags ask for.
+    pub fn adapt(&mut self, flags: &LoraArgs) -> Result<()> {
+        let Some(name) = &flags.adapter else {
+            self.lora = flags.lora(&self.config)?;
+            return Ok(());
+        };
+        let adapter = StoredAdapter::open(name, &self.config)?;
+        if let Some(rank) = flags.rank {
+            ensure!(rank == adapter.lora.rank, "--lora is {rank}, but {name} has the rank {}", adapter.lora.rank);
+        }
+        self.lora = Some(adapter.lora.clone());
+        self.adapter = Some(adapter);
+        Ok(())
+    }
+
+    /// The model, yet without its values. Under LoRA its frozen matrices are held as `frozen`.
+    pub fn build(&self, root: &nn::Path, frozen: Kind) -> Box<dyn Model> {
+        match &self.lora {
+            Some(lora) => lora.build(&self.config, root, frozen),
+            None => self.config.build(root),
+        }
+    }
+
+    /// Fills all variables but the adapters. Each rank reads only its own slices.
+    pub fn load(&self, vs: &nn::VarStore) -> Result<()> {
+        let mut base = nn::VarStore::new(vs.device());
+        let variables = vs.variables().into_iter().filter(|(name, _)| !lora::is_adapter(name));
+        base.variables_.lock().expect("no other thread has the store").named_variables.extend(variables);
+        let weights = Weights::open(self.weights()?.0)?;
+        Ok(weights.load_renamed(&mut base, |name| stored_name(name, |name| weights.contains(name)))?)
+    }
+
+    /// Gives the adapters, if there are any, the values with which a run begins.
+    pub fn start_adapters(&self, model: &mut dyn Model, seed: u64) -> Result<()> {
+        match &self.adapter {
+            Some(adapter) => adapter.load(model),
+            None => lora::initialize(model, seed),
+        }
     }
 
     pub fn warn_of_ignored_keys(&self) {
@@ -50,10 +97,10 @@ impl Pretrained {
     }
 
     /// Adapts the config to the tensors that the run starts from: a head of its own, or fused experts. They are looked for
-    /// among the variables of a `checkpoint` that holds the model, and otherwise in the weights, which this fetches.
+    /// among the variables of the `checkpoint` to resume, if that holds the model, or else in the weights, which this fetches.
     pub fn follow_stored_tensors(&mut self, checkpoint: Option<&[String]>) -> Result<()> {
         let fused = self.config.fused_experts_variable();
-        let (has_own_head, has_fused_experts) = match checkpoint {
+        let (has_own_head, has_fused_experts) = match checkpoint.filter(|_| self.lora.is_none()) {
             Some(variables) => {
                 (variables.iter().any(|name| name == head::HEAD), fused.is_some_and(|name| variables.contains(&name)))
             }

@@ -46,6 +46,14 @@ impl Source {
         self.snapshot.as_ref().map(|snapshot| snapshot.commit.as_str())
     }
 
+    /// The name that finds the files from any working directory.
+    pub fn lasting_name(&self) -> Result<String> {
+        match self.snapshot {
+            Some(_) => Ok(self.name.clone()),
+            None => Ok(std::path::absolute(&self.name)?.to_string_lossy().into_owned()),
+        }
+    }
+
     /// Fetches a file, if there is one of this name.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         let name = &self.name;

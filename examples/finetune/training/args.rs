@@ -11,6 +11,7 @@ use tch_dtensor::autocast;
 use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::{self, Decay};
 use crate::data::rows::TooLong;
+use crate::models::lora::LoraArgs;
 
 /// The default `--seq` for rows. It is only a limit, since a sequence is padded no further than the longest beside it.
 const SEQ_OF_ROWS: i64 = 1024;
@@ -114,7 +115,7 @@ pub struct Args {
     /// Carry on from this checkpoint, on any number of ranks; its model, data, sizes and rates are the defaults
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
-    /// Write the trained model here, as a folder that transformers loads
+    /// Write the trained model here, as a folder that transformers loads; or under LoRA the adapters, which PEFT loads
     #[arg(long, value_name = "DIR")]
     pub export: Option<PathBuf>,
     /// The dtype of the exported weights
@@ -132,7 +133,7 @@ pub struct Args {
     /// Write rank 0's timeline of the last step here, for Perfetto
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
-    /// The dtype of the matrix products; variables, gradients and the loss are f32 in either case
+    /// The dtype of the matrix products, and of what --lora freezes; trained variables, gradients and the loss are f32 in either case
     #[arg(long, value_enum, default_value_t = Precision::F32)]
     pub precision: Precision,
     /// Where to compute; with cuda, each rank takes a GPU of its own
@@ -147,6 +148,8 @@ pub struct Args {
     /// Print only a {"step", "loss"} line for each step, and a {"step", "held_out_loss"} line for each such loss
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub lora: LoraArgs,
     /// Whether a checkpoint has given its values to the flags that the command line lacks.
     #[arg(skip)]
     pub is_completed: bool,
@@ -208,6 +211,13 @@ pub enum Precision {
 }
 
 impl Precision {
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::F32 => Kind::Float,
+            Self::Bf16 => Kind::BFloat16,
+        }
+    }
+
     /// Runs a forward pass in this precision.
     pub fn apply<T>(self, forward: impl FnOnce() -> T) -> T {
         match self {

@@ -23,7 +23,8 @@ pub struct Job {
 pub fn open_model(args: &mut Args) -> Result<Pretrained> {
     let Args { batch, accumulate, pp, ref model, .. } = *args;
     ensure!(accumulate <= batch, "--accumulate {accumulate} is more than the {batch} sequences of --batch");
-    let pretrained = Pretrained::open(model, args.revision.as_deref())?;
+    let mut pretrained = Pretrained::open(model, args.revision.as_deref())?;
+    pretrained.adapt(&args.lora)?;
     let (positions, layers) = (pretrained.config.positions(), pretrained.config.layers());
     if !args.data.is_empty() {
         args.seq = args.seq_of_rows(positions);

@@ -11,14 +11,16 @@ use super::optimizer::{MOST_NORM, Method, adamw, sgd};
 use super::report;
 use crate::data::batch::{IGNORED, MicroBatch};
 use crate::models::Packing;
+use crate::models::lora::is_adapter;
 use crate::models::pretrained::stored_name;
 
 pub fn run(job: &Job, device: Device) -> Result<()> {
     let args = &job.args;
     tch::manual_seed(args.seed as i64);
     let vs = nn::VarStore::new(device);
-    let model = job.pretrained.config.build(&vs.root());
+    let mut model = job.pretrained.build(&vs.root(), args.precision.kind());
     load(job, &vs)?;
+    job.pretrained.start_adapters(&mut *model, args.seed)?;
     let mut optimizer = match args.optimizer {
         Method::Adamw => adamw(args.weight_decay).build(&vs, args.lr)?,
         Method::Sgd => sgd(args.weight_decay).build(&vs, args.lr)?,
@@ -73,7 +75,7 @@ fn load(job: &Job, vs: &nn::VarStore) -> Result<()> {
     for file in files {
         stored.extend(Tensor::read_safetensors(&file)?);
     }
-    for (name, mut variable) in vs.variables() {
+    for (name, mut variable) in vs.variables().into_iter().filter(|(name, _)| !is_adapter(name)) {
         let key = stored_name(&name, |name| stored.contains_key(name));
         let rows = (0..).map_while(|row| stored.get(&key.replace('*', &row.to_string())).filter(|_| key.contains('*')));
         let tensor =

@@ -8,6 +8,7 @@ use super::args::{Args, Planner};
 use super::loss;
 use crate::models::model::Config;
 use crate::models::plans;
+use crate::models::pretrained::Pretrained;
 
 pub fn axes(args: &Args, ranks: usize) -> [(&'static str, usize); 4] {
     let [dp, cp, pp] = [args.dp, args.cp, args.pp].map(usize::from);
@@ -28,10 +29,11 @@ pub fn with_others(args: &Args, config: &Config, tensor_parallel: Plan) -> Vec<P
 }
 
 /// Prints the setup and its estimate. With `--memory` it chooses that setup too.
-pub fn estimate(args: &Args, config: &Config, ranks: usize) -> Result<()> {
+pub fn estimate(args: &Args, pretrained: &Pretrained, ranks: usize) -> Result<()> {
+    let config = &pretrained.config;
     let tokens = (&[args.batch, args.seq][..], Kind::Int64);
     let workload = Workload::new(&[tokens, tokens], |root| {
-        let model = config.build(root);
+        let model = pretrained.build(root, args.precision.kind());
         move |batch: &[Tensor]| loss::of_windows(args, &*model, &batch[0], &batch[1]).unwrap()
     });
     let (setup, estimate) = match args.memory {

@@ -15,7 +15,8 @@ use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::Decay;
 use crate::data::rows::TooLong;
 use crate::data::text::hex;
-use crate::models::pretrained::Pretrained;
+use crate::models::lora::Lora;
+use crate::models::pretrained::{Pretrained, file_hash};
 
 /// The name under which a checkpoint holds its [`Recipe`].
 pub const RECIPE: &str = "flags";
@@ -26,6 +27,8 @@ const HASHES: &str = "recipe";
 pub struct Recipe {
     /// Where the model and the data were found. They may move, so runs are compared by the two hashes.
     model: String,
+    /// The commit of a model on the hub.
+    revision: Option<String>,
     text: Option<String>,
     #[serde(default)]
     data: Vec<String>,
@@ -40,6 +43,9 @@ pub struct Recipe {
     steps: u64,
     #[serde(default)]
     settings: Settings,
+    lora: Option<Lora>,
+    /// The hash of the `--adapter` that the run began with.
+    adapter: Option<String>,
     /// The day that a chat template writes, for as long as the run lasts.
     date: Option<NaiveDate>,
     /// A default only, since a run may move to other hardware.
@@ -88,9 +94,9 @@ impl Recipe {
     /// The recipe of a run that begins with the pretrained weights.
     pub fn new(args: &Args, pretrained: &Pretrained, text_hash: &str, date: NaiveDate) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
-        let model = Path::new(&args.model);
         let mut recipe = Self {
-            model: if model.is_dir() { absolute(model)? } else { args.model.clone() },
+            model: pretrained.source.lasting_name()?,
+            revision: pretrained.source.commit().map(str::to_owned),
             text: args.text.as_deref().map(absolute).transpose()?,
             data: args.data.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?,
             model_hash: pretrained.hash()?,
@@ -107,6 +113,8 @@ impl Recipe {
                 optimizer: args.optimizer,
                 weight_decay: args.weight_decay,
             },
+            lora: pretrained.lora.clone(),
+            adapter: pretrained.adapter.as_ref().map(|adapter| file_hash(&adapter.weights)).transpose()?,
             date: Some(date),
             precision: args.precision,
             run: String::new(),
@@ -118,8 +126,26 @@ impl Recipe {
     }
 
     fn name_run(&self, origin: Value) -> String {
-        let flags = Vec::from_iter(self.flags().into_iter().chain(self.settings.changes(&Settings::default())));
+        let mut flags = Vec::from_iter(self.flags().into_iter().chain(self.settings.changes(&Settings::default())));
+        flags.extend(self.lora.as_ref().map(|lora| ("--lora", json!([lora, self.adapter, self.revision]))));
         hex(Sha256::new_with_prefix(json!([flags, origin]).to_string()))
+    }
+
+    /// A flag in which this run's adapters, or the base that they need, differ from those of a `stored` run.
+    fn lora_contradiction(&self, stored: Option<&Self>) -> Option<&'static str> {
+        let theirs = stored.and_then(|stored| stored.lora.as_ref());
+        let (Some(stored), Some(ours), Some(theirs)) = (stored, &self.lora, theirs) else {
+            return (self.lora.is_some() || theirs.is_some()).then_some("--lora");
+        };
+        let differences = [
+            ("--adapter", self.adapter.is_some() && self.adapter != stored.adapter),
+            ("--lora", ours.rank != theirs.rank),
+            ("--lora-alpha", ours.alpha != theirs.alpha),
+            ("--lora-layers", ours.layers != theirs.layers),
+            ("--model", self.weights != stored.weights),
+            ("--revision", self.revision != stored.revision),
+        ];
+        differences.into_iter().find(|(_, differs)| *differs).map(|(flag, _)| flag)
     }
 
     fn flags(&self) -> [(&'static str, Value); 7] {
@@ -184,6 +210,12 @@ impl StoredRun {
                 })*
             };
         }
+        if args.revision.is_none() && (!args.is_given("model") || args.model == stored.model) {
+            args.revision = stored.revision;
+        }
+        if let Some(lora) = &stored.lora {
+            args.lora.default_to(lora);
+        }
         unless_given!(stored, model, batch, seq, lr, warmup, decay, steps, precision);
         unless_given!(stored.settings, too_long, seed, optimizer, weight_decay);
         args.is_completed = true;
@@ -204,6 +236,9 @@ impl StoredRun {
         if let Some((flag, _)) = recipe.settings.changes(&settings).next() {
             return Some(flag);
         }
+        if let Some(flag) = recipe.lora_contradiction(self.recipe.as_ref()) {
+            return Some(flag);
+        }
         if let Some(stored) = &self.recipe {
             let differing = recipe.flags().into_iter().zip(stored.flags()).find(|(ours, theirs)| ours != theirs);
             let cuts_decay = stored.decay != Decay::None && (self.step + 1..stored.steps).contains(&recipe.steps);
@@ -222,6 +257,7 @@ impl StoredRun {
             Some(stored) if stored.resume.is_none() && stored.weights.is_some() && stored.weights != recipe.weights => {
                 Some("--model")
             }
+            Some(stored) if stored.resume.is_none() && stored.adapter != recipe.adapter => Some("--adapter"),
             Some(_) => None,
             None => self.differing_hash([("--model", json!(args.model)), ("--resume", json!(recipe.resume))]),
         };
@@ -234,7 +270,8 @@ impl StoredRun {
             let folder = std::path::absolute(&self.folder).unwrap_or_default();
             return Recipe { run: recipe.name_run(json!(folder.to_string_lossy())), weights: None, ..recipe };
         };
-        (recipe.run, recipe.weights) = (stored.run.clone(), stored.weights.clone());
+        (recipe.run, recipe.weights, recipe.adapter) =
+            (stored.run.clone(), stored.weights.clone(), stored.adapter.clone());
         if args.resumes_in_place() {
             recipe.resume = stored.resume.clone();
         }

@@ -133,7 +133,8 @@ pub fn sample(job: &Job, prints: bool, last_logits: impl Fn(&Tensor) -> Result<T
     let mut tokens = job.inputs.training.prompt()?;
     for _ in 0..SAMPLE_TOKENS {
         let window = &tokens[tokens.len().saturating_sub(job.pretrained.config.positions() as usize)..];
-        let logits = last_logits(&Tensor::from_slice(window).unsqueeze(0))?.to_device(Device::Cpu).squeeze_dim(0);
+        let logits = job.args.precision.apply(|| last_logits(&Tensor::from_slice(window).unsqueeze(0)))?;
+        let logits = logits.to_device(Device::Cpu).squeeze_dim(0);
         let (scores, ids) = logits.topk(CHOICES.min(logits.size()[0]), 0, true, true);
         let drawn = scores.softmax(0, Kind::Float).f_multinomial(1, false);
         let drawn = drawn.map_err(|_| anyhow!("the trained model's logits are not finite; lower --lr"))?;

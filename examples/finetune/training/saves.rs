@@ -38,9 +38,16 @@ fn claim(folder: &Path) -> Result<File> {
     Ok(mark)
 }
 
+/// Tells the variables that a checkpoint holds from those that LoRA has frozen.
+fn is_trained(vs: &VarStore) -> impl Fn(&str) -> bool + use<> {
+    let variables = vs.variables();
+    move |name| variables.get(name).is_none_or(Tensor::requires_grad)
+}
+
 /// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
 pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut dyn Optimizer) -> Result<u64> {
-    let loaded = Load::new().store("", vs, Some(optimizer)).read(folder)?;
+    let is_trained = is_trained(vs);
+    let loaded = Load::new().store("", vs, Some(optimizer)).only(is_trained).read(folder)?;
     match loaded.unmatched.unexpected.first() {
         Some(name) => bail!("{} holds {name:?}, which this model lacks; give the same --model", folder.display()),
         None => Ok(loaded.step),
@@ -119,7 +126,7 @@ impl<'a> Saver<'a> {
     ) -> Result<Option<(&'a Path, Save<'b>)>> {
         self.wait()?;
         self.with_mark(|path| fs::write(path, ""))?;
-        let save = Save::new(step).store("", vs, Some(optimizer)).value(RECIPE, &self.recipe);
+        let save = Save::new(step).store("", vs, Some(optimizer)).only(is_trained(vs)).value(RECIPE, &self.recipe);
         Ok(self.folder.map(|folder| (folder, save)))
     }
 

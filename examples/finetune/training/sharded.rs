@@ -7,7 +7,6 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tch::{Kind, Tensor, nn};
-use tch_dtensor::checkpoint::Weights;
 use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
 
@@ -20,7 +19,6 @@ use super::{loss, planning, report};
 use crate::data::batch::MicroBatch;
 use crate::models::model::Model;
 use crate::models::plans;
-use crate::models::pretrained::stored_name;
 
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
@@ -32,13 +30,16 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     }
     tch::manual_seed(args.seed as i64);
     let mut vs = nn::VarStore::new(world.device());
-    let trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
+    let mut trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
     let mut optimizer = args.optimizer.build(&vs, args.lr, args.weight_decay)?;
+    // A checkpoint holds only what is trained.
+    if job.start.checkpoint.is_none() || job.pretrained.lora.is_some() {
+        job.pretrained.load(&vs)?;
+    }
     let first = match &job.start.checkpoint {
         Some(run) => saves::resume(&run.folder, &mut vs, &mut *optimizer)?,
         None => {
-            let weights = Weights::open(job.pretrained.weights()?.0)?;
-            weights.load_renamed(&mut vs, |name| stored_name(name, |name| weights.contains(name)))?;
+            job.pretrained.start_adapters(&mut *trainer.model, args.seed)?;
             0
         }
     };
@@ -80,7 +81,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
 
     drop(optimizer);
     if let Some(exporter) = &job.exporter {
-        exporter.write(&vs, prints)?;
+        exporter.write(&job.pretrained, &mut *trainer.model, &vs, world)?;
     }
     saver.mark_finished()?;
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
@@ -93,8 +94,9 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
 
 fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dyn Model>> {
     let (args, config) = (&job.args, &job.pretrained.config);
-    let Some(mesh) = mesh else { return Ok(config.build(&vs.root())) };
-    let model = deferred(|| config.build(&vs.root()));
+    let build = || job.pretrained.build(&vs.root(), args.precision.kind());
+    let Some(mesh) = mesh else { return Ok(build()) };
+    let model = deferred(build);
     let tensor_parallel = match args.plan {
         Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
         Planner::Auto => {
