@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::Value;
 use tokenizers::{Encoding, Tokenizer};
 
@@ -110,18 +110,24 @@ impl Rendered<'_> {
     /// Where in the text the first `count` messages end, if the template writes them otherwise once more follow.
     ///
     /// Qwen3 drops the reasoning of earlier turns, and Mistral moves the system prompt to the last question. So this
-    /// finds the end of the last of those messages' content, and goes on for as long as both renderings agree.
+    /// marks the end of a message's content, and goes on from there for as long as both renderings agree.
     fn end_of_rewritten(&self, count: usize, prompts: bool) -> Result<usize> {
-        let lost = || format!("the chat template rewrites message {count}, so that its end cannot be found");
-        let (mut last, mut messages) = (self.chat.messages[count - 1].clone(), self.messages.clone());
-        last.content.get_or_insert_default().push(MARK);
-        messages[count - 1] = last.to_value();
-        let after_mark = |messages: &[Value], prompts| -> Result<Vec<u8>> {
+        let after_mark = |messages: &[Value], prompts| -> Result<Option<Vec<u8>>> {
             let text = self.labeller.template.render(messages, &self.chat.tools, prompts)?;
-            Ok(text.rsplit_once(MARK).with_context(lost)?.1.into())
+            Ok(text.rsplit_once(MARK).map(|(_, rest)| rest.into()))
         };
-        let (in_part, in_whole) = (after_mark(&messages[..count], prompts)?, after_mark(&messages, false)?);
-        let shared = in_part.iter().zip(&in_whole).take_while(|(a, b)| a == b).count();
-        Ok(self.text.as_bytes().strip_suffix(&in_whole[shared..]).with_context(lost)?.len())
+        // A template may leave out the content of a message that calls a tool, and an earlier message then serves.
+        for index in (0..count).rev() {
+            let (mut marked, mut messages) = (self.chat.messages[index].clone(), self.messages.clone());
+            marked.content.get_or_insert_default().push(MARK);
+            messages[index] = marked.to_value();
+            let both = after_mark(&messages[..count], prompts)?.zip(after_mark(&messages, false)?);
+            let Some((in_part, in_whole)) = both else { continue };
+            let shared = in_part.iter().zip(&in_whole).take_while(|(a, b)| a == b).count();
+            if let Some(before) = self.text.as_bytes().strip_suffix(&in_whole[shared..]) {
+                return Ok(before.len());
+            }
+        }
+        bail!("the chat template rewrites message {count}, so that its end cannot be found")
     }
 }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow};
 use chrono::{NaiveDate, NaiveTime};
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
@@ -30,6 +30,9 @@ impl Template {
         environment.set_lstrip_blocks(true);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        environment.add_filter("string", |value: Value| python_str(&value));
+        environment.set_formatter(|output, _, value| output.write_str(&python_str(value)).map_err(invalid));
+        environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         environment.add_function(CLOCK, move |format: String| {
             let mut text = String::new();
@@ -75,6 +78,33 @@ fn without_generation_tags(source: &str) -> String {
         source = source.replace(&format!("{open}endgeneration"), &format!("{open}endif"));
     }
     source
+}
+
+/// Python's `str`, by which some templates write tools and their arguments.
+fn python_str(value: &Value) -> String {
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::None => "None".into(),
+        ValueKind::Bool => if value.is_true() { "True" } else { "False" }.into(),
+        ValueKind::Seq => format!("[{}]", Vec::from_iter(items().map(|item| python_repr(&item))).join(", ")),
+        ValueKind::Map => {
+            let entry =
+                |key| format!("{}: {}", python_repr(&key), python_repr(&value.get_item(&key).unwrap_or_default()));
+            format!("{{{}}}", Vec::from_iter(items().map(entry)).join(", "))
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn python_repr(value: &Value) -> String {
+    let Some(text) = value.as_str() else { return python_str(value) };
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let escape = |c: char| match c {
+        '\\' | '\n' | '\r' | '\t' => c.escape_default().to_string(),
+        _ if c == quote => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    format!("{quote}{}{quote}", String::from_iter(text.chars().map(escape)))
 }
 
 /// Python's `json.dumps`. Jinja's own filter escapes for HTML, and so gives other tokens.
