@@ -126,7 +126,7 @@ fn a_run_on_rows_shows_its_held_out_loss_and_a_chart() -> Result<()> {
     assert!(shown.contains("--data: 8 rows"), "{shown}");
     let chart = Vec::from_iter(shown.lines().filter_map(|line| line.split_once(" |")));
     assert_close(&[chart[0].0.trim().parse()?], &losses[..1]);
-    assert!(chart[0].1 == "*" && chart[chart.len() - 1].1.trim() == "o", "{shown}");
+    assert!(chart[0].1.starts_with("*.") && chart[chart.len() - 1].1.ends_with('o'), "{shown}");
     assert!(output.stdout.starts_with(b"Sample:\nx"));
     Ok(())
 }

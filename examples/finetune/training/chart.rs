@@ -19,7 +19,7 @@ pub fn draw(training: &[Point], held_out: &[Point]) -> Option<String> {
         }
         sums.map(|(sum, count)| (count > 0.0).then(|| sum / count))
     };
-    let series = [('*', means(training)), ('o', means(held_out))];
+    let series = [('.', joined(means(training))), ('*', means(training)), ('o', means(held_out))];
     let all = series.iter().flat_map(|(_, means)| means.iter().flatten().copied());
     let (low, high) = (all.clone().reduce(f64::min)?, all.reduce(f64::max)?);
     let line_height = (high - low).max(1e-3) / (HEIGHT - 1) as f64;
@@ -39,4 +39,15 @@ pub fn draw(training: &[Point], held_out: &[Point]) -> Option<String> {
     lines.push(format!("{:8} +{}", "", "-".repeat(WIDTH)));
     lines.push(format!("{:8}  {first:<half$}{last:>half$}", "", half = WIDTH / 2));
     Some(lines.join("\n"))
+}
+
+/// Fills the columns between a short run's steps along straight lines.
+fn joined(mut columns: [Option<f64>; WIDTH]) -> [Option<f64>; WIDTH] {
+    let known = Vec::from_iter(columns.iter().enumerate().filter_map(|(column, loss)| Some((column, (*loss)?))));
+    for (&(left, from), &(right, to)) in known.iter().zip(known.iter().skip(1)) {
+        for (index, column) in columns[left..right].iter_mut().enumerate() {
+            *column = Some(from + (to - from) * index as f64 / (right - left) as f64);
+        }
+    }
+    columns
 }
