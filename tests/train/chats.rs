@@ -3,8 +3,9 @@
 use std::fs;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokenizers::{AddedToken, Tokenizer};
 
 use crate::command::{assert_refused, bare_command, losses, losses_of, run, workspace};
 use crate::common::{assert_close, fixture};
@@ -141,5 +142,39 @@ fn rows_in_the_wrong_place_are_refused_before_training() -> Result<()> {
     assert_refused(&folder, &format!("{ALL_ROWS} --plain --metrics rows.jsonl"), &["rows.jsonl", "--overwrite"]);
     fs::remove_file(folder.path().join("model/tokenizer_config.json"))?;
     assert_refused(&folder, ALL_ROWS, &["rows.jsonl:1: ", "no chat template"]);
+    Ok(())
+}
+
+#[test]
+fn the_head_skips_the_tokens_that_do_not_count_and_nothing_more_is_sent() -> Result<()> {
+    let folder = chat_workspace("llama")?;
+    // The ranks that share the vocabulary gather a few numbers for each token that the head reads.
+    let traffic = |prompt: &str, completion: &str| -> Result<(u64, usize)> {
+        fs::write(folder.path().join("row.json"), json!({"prompt": prompt, "completion": completion}).to_string())?;
+        let table = String::from_utf8(run(&folder, "--data row.json --seq 16 --json --trace timeline.json").stderr)?;
+        let gathers = Vec::from_iter(table.lines().filter(|line| line.contains("all_gather")));
+        let ["forward", _, "linear_cross_entropy", "tp", "1", bytes, ..] =
+            Vec::from_iter(gathers[0].split_whitespace())[..]
+        else {
+            panic!("{table}");
+        };
+        Ok((bytes.parse()?, gathers.len()))
+    };
+    let (two_tokens, gathers) = traffic("bcdefghijkl", "m")?;
+    assert_eq!((traffic("b", "cdefghijklm")?.0, gathers), (6 * two_tokens, 1));
+    Ok(())
+}
+
+#[test]
+fn a_token_that_only_the_config_adds_is_one_token_of_a_text() -> Result<()> {
+    let folder = chat_workspace("llama")?;
+    fs::write(folder.path().join("text.txt"), "<a>to be<a> or not")?;
+    let found = losses(&folder, 0, "--plain --steps 1");
+    fs::remove_file(folder.path().join("model/tokenizer_config.json"))?;
+    let path = folder.path().join("model/tokenizer.json");
+    let mut tokenizer: Tokenizer = fs::read_to_string(&path)?.parse().unwrap();
+    tokenizer.add_tokens(&[AddedToken::from("<a>", true)]);
+    tokenizer.save(path, false).unwrap();
+    assert_close(&found, &losses(&folder, 0, "--plain --steps 1"));
     Ok(())
 }

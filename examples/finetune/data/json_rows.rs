@@ -71,7 +71,7 @@ impl<'a> JsonRows<'a> {
                 (Place::BeforeItem | Place::AfterItem, Some(b']')) => Place::Outside,
                 (Place::AfterItem, _) => bail!("{name}:{line}: a `,` or `]` must follow each row of an array"),
                 (_, Some(b'{')) => return Ok(Some((line, self.object()?))),
-                _ => bail!("{name}:{line}: a row must be a JSON object, in `{{` and `}}`"),
+                _ => bail!("{name}:{line}: a row must be a JSON object, as in JSON Lines or a JSON array"),
             };
             self.cursor.at += 1;
         }
