@@ -30,7 +30,10 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     let loss = |batch: &MicroBatch| {
         let (inputs, targets) = (batch.inputs.to_device(device), batch.targets.to_device(device));
         let packing = batch.rows.as_ref().map(|rows| Packing::new(rows, inputs.size()[1]));
-        let forward = || model.hidden(&inputs, packing.as_ref()).linear(model.head(), None::<Tensor>);
+        let forward = || match &packing {
+            Some(packing) => model.hidden(&inputs, Some(packing)).linear(model.head(), None::<Tensor>),
+            None => model.logits(&inputs),
+        };
         let logits = args.precision.apply(forward).to_kind(Kind::Float);
         let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
         logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, IGNORED, 0.0)
