@@ -58,7 +58,8 @@ impl<'a> Labeller<'a> {
             None => 0,
         };
         let ids = encode(&text)?.get_ids().to_vec();
-        Ok(Labelled { answers: Vec::from([start..ids.len()]), ids })
+        let answer = start..ids.len();
+        Ok(Labelled { ids, answers: vec![answer] })
     }
 
     fn label_chat(&self, chat: &Chat) -> Result<Labelled> {
