@@ -181,7 +181,7 @@ fn bad_flags_and_what_peft_would_compute_otherwise_are_refused_by_name() -> Resu
         assert_refused(&folder, "--adapter adapter", &[CONFIG, key, "not implemented"]);
     }
     set_config(&folder, "llama", json!({"r": 3}))?;
-    assert_refused(&folder, "--adapter adapter", &[WEIGHTS, "[2, 24]", "r = 3"]);
+    assert_refused(&folder, "--adapter adapter", &[WEIGHTS, "made for --model \"model\"", "[2, 24]", "r = 3"]);
     set_config(&folder, "llama", json!({}))?;
     let mut shapes = shapes_of_peft("llama");
     shapes.insert("base_model.model.lm_head.lora_A.weight".into(), vec![2, 24]);

@@ -132,8 +132,10 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, context: &Context) -> Tensor {
-        let x = x + self.attention(&x.apply(&self.attention_norm), context);
-        let normed = x.apply(&self.mlp_norm);
+        // If the matrices are held in bf16, one cast serves all their products, and the adapters save one copy.
+        let kind = self.out.weight.kind();
+        let x = x + self.attention(&x.apply(&self.attention_norm).to_kind(kind), context);
+        let normed = x.apply(&self.mlp_norm).to_kind(kind);
         match &self.mlp {
             FeedForward::Dense(mlp) => x + normed.apply(&**mlp),
             FeedForward::Sparse(experts) => x + normed.apply(experts),
@@ -180,7 +182,8 @@ impl Model for Llama {
         // A window that holds the whole sequence needs no mask, and attention is faster without one.
         let window = self.window.filter(|&window| window < seq && packing.is_none());
         let window_mask = window.map(|window| window_mask(seq, window, device));
-        let context = Context { rotation: Rotation(angles.cos(), angles.sin()), packing, window_mask };
+        let [cos, sin] = [angles.cos(), angles.sin()].map(|it| it.to_kind(self.embed_tokens.ws.kind()));
+        let context = Context { rotation: Rotation(cos, sin), packing, window_mask };
         // A frozen embedding may be in bf16, but the sum that runs through the blocks is not.
         let x = tokens.apply(&self.embed_tokens).to_kind(Kind::Float);
         self.blocks.iter().fold(x, |x, block| block.forward(&x, &context)).apply(&self.norm)

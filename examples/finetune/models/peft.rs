@@ -41,12 +41,15 @@ impl StoredAdapter {
     pub fn open(name: &str, model: &Config) -> Result<Self> {
         let source = Source::open("adapter", name, None, CONFIG)?;
         let path = source.require(CONFIG)?;
-        let settings = python_json::parse(&text::read(&path)?).map_err(Into::into).and_then(rank_and_alpha);
-        let (rank, alpha) = settings.with_context(|| path.display().to_string())?;
+        let named = || path.display().to_string();
+        let config: Map<String, Value> = python_json::parse(&text::read(&path)?).with_context(named)?;
+        let base = config.get("base_model_name_or_path").and_then(Value::as_str);
+        let base = base.map_or(String::new(), |base| format!(", made for --model {base:?}"));
+        let (rank, alpha) = rank_and_alpha(config).with_context(named)?;
         let weights = source.find(WEIGHTS)?.with_context(|| {
             format!("the adapter {name} has no readable {WEIGHTS}; if it has a .bin file, save it again with PEFT")
         })?;
-        let layers = adapted_layers(&weights, model, rank).with_context(|| weights.display().to_string())?;
+        let layers = adapted_layers(&weights, model, rank).with_context(|| format!("{}{base}", weights.display()))?;
         Ok(Self { lora: Lora { rank, alpha, layers }, weights })
     }
 

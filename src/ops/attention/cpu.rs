@@ -22,8 +22,9 @@ const FEWEST_QUERIES: i64 = 16;
 
 /// For the forward op and the backward op. An invalid call is left to libtorch, which raises its own error.
 pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let is_ours = CPU.own_attention && on_local_tensors();
-    match Call::of(op, arguments).filter(|call| is_ours && call.query.size()[2] >= FEWEST_QUERIES) {
+    // As with products, a program's plain f32 tensors keep libtorch's results.
+    let is_ours = |call: &Call| CPU.own_attention && (on_local_tensors() || call.query.kind() != Kind::Float);
+    match Call::of(op, arguments).filter(|call| is_ours(call) && call.query.size()[2] >= FEWEST_QUERIES) {
         Some(call) => call.run().map(|results| Some(values(results))),
         None => in_f32(op, arguments),
     }

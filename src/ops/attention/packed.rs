@@ -75,9 +75,11 @@ impl Documents<'_> {
         }
         let [query, key, value] = operands.map(Tensor::size);
         let fits = match (&query[..], &key[..], &value[..]) {
-            (&[batch @ (1..), heads @ (1..), length @ (1..), width @ (1..)], &[_, groups @ (1..), _, _], &[.., (1..)]) => {
-                key == [batch, groups, length, width] && value[..value.len() - 1] == key[..3] && heads % groups == 0
-            }
+            (
+                &[batch @ (1..), heads @ (1..), length @ (1..), width @ (1..)],
+                &[_, groups @ (1..), _, _],
+                &[.., (1..)],
+            ) => key == [batch, groups, length, width] && value[..value.len() - 1] == key[..3] && heads % groups == 0,
             _ => false,
         };
         if !fits {
