@@ -98,7 +98,7 @@ fn a_resumed_run_reads_the_same_rows_on_another_mesh_and_continues_its_metrics()
     let unbroken = losses(&folder, 0, &format!("{flags} --plain"));
     losses(&folder, 0, &format!("{flags} --steps 4 --save run --metrics metrics.jsonl"));
     // The checkpoint has the data, the seed and the optimizer. The second command repeats the steps of the first.
-    for mesh in ["--dp 2 --fsdp", "--plain"] {
+    for mesh in ["--dp 2 --fsdp --offload", "--plain"] {
         let flags = format!("--json --resume run --epochs 3 --metrics metrics.jsonl {mesh}");
         assert_close(&losses_of(bare_command(&folder, &flags), 4), &unbroken[4..]);
         assert_close(&metric(&folder, "loss"), &unbroken);

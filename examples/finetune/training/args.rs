@@ -93,6 +93,9 @@ pub struct Args {
     /// Drop each block's activations, and compute them again in backward
     #[arg(long)]
     pub recompute: bool,
+    /// Keep the optimizer's state in the host's memory and update there, which spares a GPU's memory
+    #[arg(long, conflicts_with_all = ["plain", "estimate"])]
+    pub offload: bool,
     /// Where the tensor-parallel plan comes from
     #[arg(long, value_enum, default_value_t = Planner::Written)]
     pub plan: Planner,

@@ -32,6 +32,9 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     let mut vs = nn::VarStore::new(world.device());
     let mut trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
     let mut optimizer = args.optimizer.build(&vs, args.lr, args.weight_decay)?;
+    if args.offload {
+        optimizer.offload();
+    }
     // A checkpoint holds only what is trained.
     if job.start.checkpoint.is_none() || job.pretrained.lora.is_some() {
         job.pretrained.load(&vs)?;
