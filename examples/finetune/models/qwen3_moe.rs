@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor, nn};
-use tch_dtensor::mixture_of_experts;
+use tch_dtensor::mixture_of_linear_experts;
 
 use super::model::{Activation, linear};
 use super::options::Options;
@@ -88,13 +88,12 @@ impl nn::Module for Experts {
         let tokens = x.flatten(0, 1);
         let (gates, chosen) = tokens.apply(&self.router).softmax(-1, Kind::Float).topk(self.chosen, -1, true, true);
         let gates = if self.norms_gates { &gates / gates.sum_dim_intlist(-1, true, None) } else { gates };
-        let expert = |rows: &Tensor, weights: &[Tensor]| {
-            let project = |x: &Tensor, index: usize| x.linear(&weights[index], None::<Tensor>);
-            let down = weights.len() - 1;
+        let expert = |rows: &Tensor, project: &dyn Fn(&Tensor, usize) -> Tensor| {
+            let down = self.stacks.len() - 1;
             let gate_and_up =
                 if down == 1 { project(rows, 0).chunk(2, -1) } else { vec![project(rows, 0), project(rows, 1)] };
             project(&(gate_and_up[0].apply(&self.activation) * &gate_and_up[1]), down)
         };
-        mixture_of_experts(&tokens, &chosen, &gates, &Vec::from_iter(&self.stacks), expert).unwrap().view_as(x)
+        mixture_of_linear_experts(&tokens, &chosen, &gates, &Vec::from_iter(&self.stacks), expert).unwrap().view_as(x)
     }
 }
