@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from reference_peer import build
 from transformers import PreTrainedTokenizerFast
+
+from reference_peer import build
 
 IGNORED = -100
 LR, STEPS = 1e-2, 3

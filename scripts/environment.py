@@ -91,10 +91,13 @@ def peer(*others: str) -> tuple[str, dict[str, str]]:
 
 def trl() -> tuple[str, dict[str, str]]:
     """As `peer`, with transformers, TRL and PEFT."""
-    python, env = peer("transformers", "datasets", "psutil")
+    python, env = peer("transformers")
     if env:
+        # datasets hashes its tables with dill, which fails on modules whose path lacks "site-packages".
+        dependencies = packages("datasets-site-packages", "datasets", "psutil")
         # With their dependencies, these would install a second PyTorch.
-        env["PYTHONPATH"] += f"{os.pathsep}{packages('trl', '--no-deps', 'trl', 'peft', 'accelerate')}"
+        trainers = packages("trl", "--no-deps", "trl", "peft", "accelerate")
+        env["PYTHONPATH"] += f"{os.pathsep}{dependencies}{os.pathsep}{trainers}"
     return python, env
 
 

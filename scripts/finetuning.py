@@ -6,14 +6,17 @@ and each is stopped while another runs. The jobs that take turns need about 20 G
 
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import environment
 import namespaces
@@ -50,29 +53,64 @@ def send(processes: Sequence[subprocess.Popen[bytes]], number: signal.Signals) -
             os.killpg(process.pid, number)
 
 
-def in_turns(jobs: Mapping[str, Job], steps: int = STEPS) -> results.Figures:
-    """Each job's median time for a step, and its last loss. All the jobs are in memory at once."""
+def resident(pid: int, figure: str) -> list[int]:
+    """A figure in /proc, such as the peak `VmHWM`, in bytes, of a process and its children while they run."""
+    found = []
+    with suppress(FileNotFoundError, ProcessLookupError):
+        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
+        for member in (pid, *children.split()):
+            found += re.findall(rf"{figure}:\s*(\d+) kB", Path(f"/proc/{member}/status").read_text())
+    return [int(kibibytes) * 1024 for kibibytes in found]
+
+
+def peak_of_job(pids: Sequence[int]) -> int:
+    """The sum of the processes' peaks so far. They share the pages of libraries and other files, which count once."""
+    peaks, of_files = ([it for pid in pids for it in resident(pid, figure)] for figure in ("VmHWM", "RssFile"))
+    return sum(peaks) - sum(sorted(of_files)[:-1])
+
+
+@dataclass
+class Run:
+    """What a job has printed for each step, each step's time, and its peak memory."""
+
+    lines: list[dict[str, Any]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+
+def take_turns(jobs: Mapping[str, Job], steps: int = 1) -> dict[str, Run]:
+    """Runs the jobs to their ends, which must be after `steps` or more. All the jobs are in memory at once."""
     running: dict[str, list[subprocess.Popen[bytes]]] = {name: [] for name in jobs}
-    seconds: dict[str, list[float]] = {name: [] for name in jobs}
-    losses: dict[str, float] = {}
+    runs = {name: Run() for name in jobs}
     with ExitStack() as stack:
-        for step in range(steps):
-            for name, processes in running.items():
-                if step == 0:
+        while running:
+            for name, processes in list(running.items()):
+                if not processes:
                     for command in jobs[name]:
                         process = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
                         processes.append(stack.enter_context(process))
                         stack.callback(send, [process], signal.SIGKILL)
-                began = time.perf_counter()
+                run, began = runs[name], time.perf_counter()
                 send(processes, signal.SIGCONT)
                 line = next(iter(processes[0].stdout or ()), None)
-                seconds[name].append(time.perf_counter() - began)
-                if step < steps - 1:
-                    send(processes, signal.SIGSTOP)
-                if line is None or (step == steps - 1 and any(process.wait() for process in processes)):
-                    sys.exit(f"error: {name} failed")
-                losses[name] = json.loads(line)["loss"]
-    return {name: {"seconds": statistics.median(seconds[name][1:]), "loss": losses[name]} for name in jobs}
+                if line is None:
+                    if len(run.lines) < steps or any(process.wait() for process in processes):
+                        sys.exit(f"error: {name} failed")
+                    del running[name]
+                    continue
+                run.seconds.append(time.perf_counter() - began)
+                send(processes, signal.SIGSTOP)
+                run.lines.append(json.loads(line))
+                run.peak_bytes = max(run.peak_bytes, peak_of_job([process.pid for process in processes]))
+    return runs
+
+
+def in_turns(jobs: Mapping[str, Job], steps: int = STEPS) -> results.Figures:
+    """Each job's median time for a step, and its last loss."""
+    return {
+        name: {"seconds": statistics.median(run.seconds[1:]), "loss": run.lines[-1]["loss"]}
+        for name, run in take_turns(jobs, steps).items()
+    }
 
 
 def on_slow_link(name: str, example: Command, megabits: int) -> results.Figures:

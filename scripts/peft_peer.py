@@ -1,6 +1,6 @@
 """Prints what PEFT makes of adapters on the tests' tiny models: the folder that it saves, and the losses of training.
 
-The text and the steps are those of `command` in tests/train/command.rs, and the adapters begin as `values` of their names.
+The text and the steps are those of `command` in tests/train/command.rs. The adapters begin as their names' `values`.
 """
 
 import json

@@ -17,6 +17,8 @@ LOSS = "loss/1024x50257"
 PRECISIONS = ("f32", "bf16")
 # PyTorch's fully sharded way is the slowest, and is timed with ours.
 THEIR_MODES = ("single", "single_compiled", "ddp", "ddp_compiled")
+# The one process without compiling is left out: it takes more time and more memory than with.
+TRL_MODES = ("single_compiled", "ddp", "ddp_compiled")
 PARTS_OF_A_CALL = ("key", "cache", "fingerprint", "wrapper")
 MEMORY_RANKS = (1, 2, 4)
 # The runs whose longest sequence is searched for, with their flags for the example.
@@ -69,6 +71,21 @@ def finetune(ours: Figures, theirs: Figures) -> Iterator[Row]:
     for mode in THEIR_MODES[:2]:
         error = abs(get(ours, "finetune/f32/dp", "loss") - get(theirs, f"finetune/f32/{mode}", "loss"))
         yield Row(f"finetune/f32, last loss less {mode}'s", error, unit="", at_most=1e-3)
+
+
+def lora(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    """Both sides train on the same answer tokens, so the ratio of their times is that of their tokens a second."""
+    seconds, tokens, peak = (get(ours, "lora", quantity) for quantity in ("seconds", "tokens", "bytes"))
+    times = {mode: get(theirs, f"lora/{mode}") for mode in TRL_MODES}
+    fastest = f"lora/{min(times, key=lambda mode: 0 if math.isnan(times[mode]) else times[mode])}"
+    yield Row("lora, a pass over the chats", seconds, get(theirs, fastest), speedup_at_least=1.5)
+    yield Row("lora, memory", peak, None, get(theirs, fastest, "bytes"), "TRL's fastest", "B", multiple_at_most=1 / 2)
+    for mode in TRL_MODES:
+        their_tokens, their_peak = (get(theirs, f"lora/{mode}", quantity) for quantity in ("tokens", "bytes"))
+        yield Row(f"lora, answers against {mode}", tokens / seconds, their_tokens / times[mode], unit="tokens/s")
+        yield Row(f"lora, memory against {mode}", peak, their_peak, unit="B")
+    error = sum(abs(tokens - get(theirs, f"lora/{mode}", "tokens")) for mode in TRL_MODES)
+    yield Row("lora, answer tokens less TRL's", error, unit="", at_most=0)
 
 
 def sharding(ours: Figures, theirs: Figures) -> Iterator[Row]:
@@ -237,7 +254,7 @@ def first_build(ours: Figures, _theirs: Figures) -> Iterator[Row]:
 GROUPS = {
     group.__name__: group
     for group in (
-        *(finetune, sharding, products, overlap, dispatch, loss, head_loss, collectives, step),
+        *(finetune, lora, sharding, products, overlap, dispatch, loss, head_loss, collectives, step),
         *(sequences, pipeline, experts, memory, longest, leak, text, auto_plan, traffic, first_build),
     )
 }

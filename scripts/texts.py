@@ -6,7 +6,6 @@ The model is a tiny GPT-2 with the real tokenizer, so that the text is all that 
 import json
 import math
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -52,10 +51,6 @@ def write_text(path: Path, megabytes: int) -> None:
             text.write(sample[: size - start])
 
 
-def peak_so_far(pid: str) -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) * 1024
-
-
 def three_steps(command: finetuning.Command, cache: Path) -> dict[str, float]:
     """The time until the third step ends, and the largest rank's peak by then."""
     began, env = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": str(cache)}
@@ -64,8 +59,7 @@ def three_steps(command: finetuning.Command, cache: Path) -> dict[str, float]:
             if not all(next(iter(launcher.stdout or ()), None) for _ in range(3)):
                 sys.exit(f"error: {' '.join(map(str, command))} failed")
             seconds = time.perf_counter() - began
-            others = " ".join(file.read_text() for file in Path(f"/proc/{launcher.pid}/task").glob("*/children"))
-            return {"seconds": seconds, "bytes": max(map(peak_so_far, [str(launcher.pid), *others.split()]))}
+            return {"seconds": seconds, "bytes": max(finetuning.resident(launcher.pid, "VmHWM"))}
         finally:
             finetuning.send([launcher], signal.SIGKILL)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import chats
 import environment
 import finetuning
 import peaks
@@ -21,7 +22,7 @@ from results import Figures
 RELEASE = ("opt-level=3", "debug-assertions=false", "overflow-checks=false", "incremental=false", "codegen-units=1")
 EXAMPLE = "--example=finetune"
 PROGRAMS = {
-    **dict.fromkeys(("finetune", "sharding", "overlap", "memory", "longest"), (EXAMPLE,)),
+    **dict.fromkeys(("finetune", "lora", "sharding", "overlap", "memory", "longest"), (EXAMPLE,)),
     **dict.fromkeys(("text", "auto_plan", "traffic"), (EXAMPLE,)),
     **{group: (f"--bench={group}",) for group in ("dispatch", "loss", "collectives")},
     **{group: (f"--bench={group}",) for group in ("sequences", "pipeline", "experts")},
@@ -186,6 +187,8 @@ def both_sides(group: str, programs: dict[str, Path], settings: Settings) -> tup
         ours, theirs = fine_tune(programs["finetune"], ("dp",), targets.THEIR_MODES[:2])
         theirs |= fine_tune(programs["finetune"], ("dp",), targets.THEIR_MODES[2:])[1]
         ours |= unaided_bf16(programs["finetune"])
+    elif group == "lora":
+        ours, theirs = chats.measure(programs["finetune"], rivalled()[-1])
     elif group == "sharding":
         ours, theirs = fine_tune(programs["finetune"], ("tp", "dp", "fsdp"), ("fsdp",))
     elif group == "longest":

@@ -53,6 +53,7 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{f"longest/{setup}": {"tokens": 2048, "bytes": 2**31} for setup in targets.SETUPS},
     **{f"text/{run}": {"seconds": 1.0, "bytes": 2e8} for run in ("default", "large", "cached")},
     **{f"plan/{source}": {"seconds": 3.0} for source in ("auto", "written")},
+    "lora": {"seconds": 10.0, "tokens": 3000, "bytes": 1e9},
     "traffic": {"seconds": 20.0, "bytes": 4e8},
     "first_build": {"seconds": 150.0},
     "recompute/kept": {"extra_bytes": 4e8},
@@ -74,6 +75,10 @@ THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in 
     "step/small": {"seconds": 0.18},
     "step/medium": {"seconds": 1.5},
     "pipeline/step": {"seconds": 2.5},
+    **{
+        f"lora/{mode}": {"seconds": 16.0 + index, "tokens": 3000, "bytes": 2.1e9 + index * 1e9}
+        for index, mode in enumerate(reversed(targets.TRL_MODES))
+    },
     "longest/plain": {"tokens": 512, "bytes": 2**31},
     "longest/checkpointing": {"tokens": 1536, "bytes": 2**31},
 }
@@ -112,6 +117,9 @@ class Targets(unittest.TestCase):
     def test_a_figure_just_past_its_target_misses_that_target_alone(self):
         for name, quantity, value, missed in (
             ("finetune/f32/fsdp", "seconds", 2.11, "finetune/f32, fully sharded"),
+            ("lora", "seconds", 10.7, "lora, a pass over the chats"),
+            ("lora", "bytes", 1.06e9, "lora, memory"),
+            ("lora", "tokens", 3001, "lora, answer tokens less TRL's"),
             ("finetune/f32/tp", "loss", 3.01, "finetune/f32, last loss of tp less dp's"),
             ("finetune/f32/fsdp", "loss", 3.01, "finetune/f32, last loss of fsdp less dp's"),
             ("finetune/bf16/products/by_tokens", "seconds", 0.76, "finetune/bf16, beside its products"),

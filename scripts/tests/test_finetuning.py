@@ -3,6 +3,7 @@
 import sys
 import unittest
 
+import chats
 import finetuning
 import peaks
 
@@ -24,6 +25,13 @@ class Turns(unittest.TestCase):
         for broken in (job("pass"), job(f"{COUNTS}; sys.exit(1)", "0")):
             with self.subTest(broken), self.assertRaisesRegex(SystemExit, "broken failed"):
                 finetuning.in_turns({"broken": broken, "waits": waits}, steps=3)
+
+    def test_jobs_may_differ_in_their_number_of_steps(self):
+        runs = finetuning.take_turns({"short": job("print('{}')"), "long": job(COUNTS, "0")})
+        self.assertEqual({name: len(run.seconds) for name, run in runs.items()}, {"short": 1, "long": 3})
+
+    def test_only_the_second_pass_over_the_chats_is_timed(self):
+        self.assertEqual(chats.of_last_pass([5, 4, 1, 7, 3], [90, 80, 70, 2, 1]), {"tokens": 10, "seconds": 3})
 
 
 class Longest(unittest.TestCase):
