@@ -18,8 +18,9 @@ pub fn trials() -> Vec<Trial> {
     let early =
         |mode, switch| Job::start(mode, "overlap: ", &[("TCH_DTENSOR_OVERLAP", switch)]).succeeds().printed("early");
     vec![trial("data_parallel_gradients_are_reduced_during_backward_between_hosts_only", move || {
-        // Two steps learn the order. The last of the four buckets is complete only when backward ends.
-        assert_eq!(early(Mode::TwoHosts, "1"), ["0,0,3,3,3,3,3,3,0,3"; 4]);
+        // Two steps learn the order. The last of the four buckets is complete only when backward ends, so only an unexpected
+        // second pass starts it. After steps of two passes, one pass completes none.
+        assert_eq!(early(Mode::TwoHosts, "1"), ["0,0,3,3,3,4,3,3,0,3"; 4]);
         assert_eq!(early(Mode::TwoHosts, "0"), ["0,0,0,0,0,0,0,0,0,0"; 4]);
     })]
 }
