@@ -14,7 +14,7 @@ use crate::plans;
 /// More than the models' 16 positions, which bound only a row.
 const SEQ: i64 = 19;
 /// Rows that are longer than the sliding windows, rows of one token, and a sequence that is mostly padding.
-const ROWS: [&[i64]; 3] = [&[3, 9, 1, 6], &[14, 2], &[5]];
+const ROWS: [&[i64]; 3] = [&[3, 9, 1, 6], &[14, 2], &[2]];
 const IGNORED: i64 = -100;
 
 fn build(name: &str) -> (Config, VarStore, Box<dyn Model>) {

@@ -26,13 +26,15 @@ impl MicroBatch {
         Self { tokens: inputs.numel(), counted: inputs.numel(), inputs, targets, rows: None }
     }
 
-    /// Pads the sequences to the longest, rounded up to a multiple of `unit`.
+    /// Pads the sequences to a little more than the longest, which is a multiple of `unit`.
     pub fn packed(rows: &Rows, sequences: &[Sequence], unit: usize) -> Result<Self> {
         let lengths_of =
             |sequence: &Sequence| Vec::from_iter(sequence.iter().map(|&row| rows.lengths[row as usize].into()));
         let lengths: Vec<Vec<i64>> = sequences.iter().map(lengths_of).collect();
         let totals = lengths.iter().map(|lengths| lengths.iter().sum::<i64>() as usize);
-        let width = totals.clone().max().unwrap_or_default().next_multiple_of(unit);
+        let longest = totals.clone().max().unwrap_or_default();
+        // Kernels are compiled and kept for each width, so there are only eight widths between two powers of two.
+        let width = longest.next_multiple_of(longest.next_power_of_two().div_ceil(16)).next_multiple_of(unit);
         let (mut inputs, mut targets) = (Vec::new(), Vec::new());
         for (sequence, count) in sequences.iter().zip(1..) {
             for &row in sequence {

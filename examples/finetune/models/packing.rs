@@ -20,9 +20,13 @@ impl Packing {
         Self { lengths: rows.iter().map(with_padding).collect() }
     }
 
-    /// Each token's position in its row, `[batch, seq]`.
+    /// Each token's position in its row, `[batch, seq]`. Padding may outlast the model's positions, so it stays at 0.
     pub fn positions(&self, tokens: &Tensor) -> Tensor {
-        let positions = Vec::from_iter(self.lengths.iter().flatten().flat_map(|&length| 0..length));
+        let mut positions = Vec::new();
+        for (&padding, rows) in self.lengths.iter().filter_map(|lengths| lengths.split_last()) {
+            positions.extend(rows.iter().flat_map(|&length| 0..length));
+            positions.resize(positions.len() + padding as usize, 0);
+        }
         let positions = Tensor::from_slice(&positions).view([self.lengths.len() as i64, -1]);
         // The sum is sharded as the tokens are, so a rank computes only its own tokens' angles or embeddings.
         tokens.zeros_like() + positions.to_device_(tokens.device(), Kind::Int64, true, false)

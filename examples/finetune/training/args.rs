@@ -13,7 +13,7 @@ use super::schedule::{self, Decay};
 use crate::data::rows::TooLong;
 use crate::models::lora::LoraArgs;
 
-/// The default `--seq` for rows. It is only a limit, since a sequence is padded no further than the longest beside it.
+/// The default `--seq` for rows. It is only a limit, since a sequence is padded only to about the longest beside it.
 const SEQ_OF_ROWS: i64 = 1024;
 
 /// Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen, sharded over several processes.
