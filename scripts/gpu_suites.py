@@ -17,7 +17,8 @@ BAD_INDICES = "what_one_device_refuses"
 OF_FILES_ALONE = (
     *("hub::", "tokenizing::", "bad_input", "files_as_others", "an_estimate_needs", "git_lfs", "an_ignored_key"),
     *("another_head", "stays_tied", "only_the_same_run", "a_schedule_sets", "ends_in_its_export", "different_paths"),
-    *("overwriting::", "does_not_share_its_folder"),
+    *("overwriting::", "does_not_share_its_folder", "lora::bad_flags", "only_on_its_own_base", "destroys_neither"),
+    *("lora::the_estimate",),
 )
 # Seconds after which a suite counts as hung.
 LIMIT = 600

@@ -6,14 +6,14 @@ use super::buckets;
 use super::state::State;
 use crate::ffi::Info;
 use crate::ffi::autograd::set_grad;
-use crate::layout::Layout;
+use crate::layout::{Axes, Layout, Part};
 use crate::parallel::gradients::placed_like;
 use crate::parallel::overlap::Reduced;
 use crate::tensor::Sharded;
 use crate::tensor::convert::{full_tensor, placed};
 use crate::tensor::gradient::redistribute_gradients;
 use crate::variable::Variable;
-use crate::{Error, Result};
+use crate::{Error, Mesh, Reduce, Result};
 
 pub(super) struct Parameter {
     pub variable: Variable,
@@ -41,7 +41,9 @@ impl Parameter {
     /// be split is all-reduced.
     pub(super) fn reduce_all(state: &State, parameters: &mut [Self]) -> Result<()> {
         let op = state.name;
-        let targets = parameters.iter_mut().map(Self::place_gradient).collect::<Result<Vec<_>>>()?;
+        let tensor_parallel = state.tensor_parallel_axes();
+        let targets =
+            parameters.iter_mut().map(|it| it.place_gradient(&tensor_parallel)).collect::<Result<Vec<_>>>()?;
         let (mut gradients, mut reduced) = (Vec::new(), Vec::new());
         for (Self { variable, gradient, .. }, target) in parameters.iter().zip(&targets) {
             let (name, mut redistribution) = (variable.name(), None);
@@ -68,7 +70,7 @@ impl Parameter {
 
     /// Places the gradient as the variable is, and returns the layout in which replicas are to share it. `None` if
     /// there are no replicas, or if they share it already.
-    fn place_gradient(&mut self) -> Result<Option<Layout>> {
+    fn place_gradient(&mut self, tensor_parallel: &[(Mesh, usize)]) -> Result<Option<Layout>> {
         let Some(variable) = Sharded::of(&self.variable.tensor)? else { return Ok(None) };
         // No plan has been applied to a variable that was made from a DTensor. So it has no name yet, and its gradient
         // is still placed as backward produced it.
@@ -76,14 +78,20 @@ impl Parameter {
             variable.assign_to(self.variable.name());
         }
         let (layout, order) = (variable.layout().reduced(), variable.geometry.order());
-        let shared =
-            || Some(layout.split_among(variable.shard.memory.data_parallel_axes(), &order)).filter(|it| *it != layout);
+        let on_mesh = || tensor_parallel.iter().filter(|(mesh, _)| mesh == variable.mesh()).map(|&(_, axis)| axis);
+        let shared = || {
+            let axes = on_mesh().fold(variable.shard.memory.data_parallel_axes(), Axes::without);
+            Some(layout.split_among(axes, &order)).filter(|it| *it != layout)
+        };
         if Sharded::of(&self.gradient)?.is_some_and(|it| Some(it.layout()) == shared()) {
             return Ok(None);
         }
         // This may show that further axes are data-parallel.
         self.set_gradient(placed_like(&variable, &self.gradient)?);
-        Ok(shared())
+        let Some((target, now)) = shared().zip(placed(&self.gradient).map(|(_, now, _)| now)) else { return Ok(None) };
+        // Sums along a tensor-parallel axis stay pending, to be all-reduced in buckets.
+        let stays = |axis: usize| on_mesh().any(|it| it == axis) && now.parts[axis] == Part::Partial(Reduce::Sum);
+        Ok(Some(target.map(|axis, part| if stays(axis) { now.parts[axis] } else { part })))
     }
 
     fn set_gradient(&mut self, gradient: Tensor) {

@@ -88,6 +88,20 @@ impl State {
         Variable::all(&self.variables).into_iter().filter_map(|variable| variable.group.map(|group| (variable, group)))
     }
 
+    /// The axes that cut some variable past its first dim, as tensor parallelism does and experts and FSDP do not. Their ranks do not
+    /// share updates: they replicate only small variables, such as norms and adapters, which are not worth an all-gather.
+    pub(super) fn tensor_parallel_axes(&self) -> Vec<(Mesh, usize)> {
+        let mut axes = Vec::new();
+        for (mesh, layout, fsdp_axes) in Variable::all(&self.variables).iter().filter_map(|it| placed(&it.tensor)) {
+            for (axis, _) in layout.cuts().filter(|&(axis, cut)| cut.dim > 0 && !fsdp_axes.contains(axis)) {
+                if !axes.contains(&(mesh.clone(), axis)) {
+                    axes.push((mesh.clone(), axis));
+                }
+            }
+        }
+        axes
+    }
+
     pub(super) fn rates(&self, group: usize) -> Result<Rates> {
         self.groups.get(&group).unwrap_or(&self.rates).checked(self.name)
     }

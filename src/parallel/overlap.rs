@@ -29,6 +29,9 @@ const MOST_IN_FLIGHT: usize = 2;
 #[derive(Default)]
 pub(crate) struct Overlap(Mutex<State>);
 
+// A panic can at worst lose an early reduction, which the step then makes again.
+impl std::panic::RefUnwindSafe for Overlap {}
+
 /// The extension of a variable whose gradient may be reduced early.
 struct Member {
     overlap: Weak<Overlap>,

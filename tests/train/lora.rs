@@ -270,10 +270,11 @@ fn collectives(name: &str, frozen: Option<Kind>) -> Result<Vec<(CollectiveKind, 
                 assert_eq!(variable.grad().defined(), is_adapter(&name), "{name}");
                 assert_eq!(variable.kind(), if is_adapter(&name) || variable.dim() == 1 { Kind::Float } else { kind });
             }
-            // The replicated matrices' gradients are reduced in one bucket, which ZeRO-1 sends as two halves.
+            // The replicated matrices' gradients are reduced in one bucket, and then their norm.
             let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), 1e-2)?;
             let (norm, update) = trace(|| optimizer.clip_and_step(1.0));
-            assert!(norm.is_ok() && update.collectives().len() <= 3, "{name}:\n{update}");
+            let kinds = Vec::from_iter(update.collectives().iter().map(|call| call.kind));
+            assert!(norm.is_ok() && kinds == [CollectiveKind::AllReduce; 2], "{name}:\n{update}");
         }
         Ok(Vec::from_iter(record.collectives().iter().map(|call| (call.kind, call.backward))))
     })?;

@@ -195,8 +195,8 @@ fn a_tensor_parallel_step_takes_two_all_reduces_per_block_each_way_and_gathers_n
             let of_keys = keys.map_or(0, |_| 2 * BLOCKS);
             assert_eq!(passes.collectives().len(), 2 * (2 * BLOCKS + 1) + 1 + of_keys, "{name}:\n{passes}");
             // All heads share a norm, so each rank has a part of its gradient.
-            let all = [(ReduceScatter, "tp"), (AllReduce, "world"), (AllGather, "tp")];
-            assert_eq!(axes(&update), if name == "qwen3" { &all[..] } else { &all[1..2] }, "{name} on {ranks}");
+            let of_norms = (name == "qwen3").then_some((AllReduce, "tp"));
+            assert_eq!(axes(&update), [of_norms.as_slice(), &[(AllReduce, "world")]].concat(), "{name} on {ranks}");
         }
     }
     Ok(())
