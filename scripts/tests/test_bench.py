@@ -49,7 +49,11 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     "memory/1": {"bytes": 2.1e9, "estimate": 1.9e9},
     "memory/2": {"bytes": 1e9, "estimate": 1e9},
     "memory/4": {"bytes": 5e8, "estimate": 4.5e8},
-    **{f"overlap/{way}": {"seconds": seconds} for way, seconds in (("on", 3.0), ("off", 4.0), ("shared_memory", 2.0))},
+    **{
+        f"overlap/{mode}/{way}": {"seconds": seconds}
+        for mode in ("dp", "fsdp")
+        for way, seconds in (("on", 3.0), ("off", 4.0), ("shared_memory", 2.0))
+    },
     **{f"longest/{setup}": {"tokens": 2048, "bytes": 2**31} for setup in targets.SETUPS},
     **{f"text/{run}": {"seconds": 1.0, "bytes": 2e8} for run in ("default", "large", "cached")},
     **{f"plan/{source}": {"seconds": 3.0} for source in ("auto", "written")},
