@@ -42,3 +42,9 @@ pub(crate) fn install_fake_mode() -> Result<()> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
     INSTALLED.get_or_try_init(|| install().and_then(|()| ffi::install_fake::<FakeKernels>())).copied()
 }
+
+/// Has ops on plain tensors [wait](super::reads) before they give the host a GPU's values.
+pub(crate) fn install_read_guard() -> Result<()> {
+    static INSTALLED: OnceCell<()> = OnceCell::new();
+    INSTALLED.get_or_try_init(|| ffi::install_last::<Last>(&ops::reading_to_host(), ops::fewest_elements()?)).copied()
+}

@@ -26,7 +26,9 @@ mod timing;
 mod unsharded;
 
 pub(crate) use cache::forget;
-pub(crate) use install::{install, install_fake_mode, install_faster_kernels, install_recomputation};
+pub(crate) use install::{
+    install, install_fake_mode, install_faster_kernels, install_read_guard, install_recomputation,
+};
 pub(crate) use reads::guarding_reads;
 pub use timing::time_part_of_call;
 #[cfg(test)]

@@ -1,26 +1,22 @@
 //! Keeps a GPU's values from reaching the host before the ranks' calls that made them have been compared.
 
-use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::keys::Last;
 use crate::ffi::devices::is_downloading;
-use crate::ffi::{self, Op, Value};
-use crate::{Result, World, ops};
+use crate::ffi::{Op, Value};
+use crate::{Result, World};
 
 /// The rank whose comparisons a thread waits for if it runs no rank itself, as one that writes a log.
 static RANK_OF_PROCESS: Mutex<Option<World>> = Mutex::new(None);
 
 /// Runs `f`, the function of a rank that uses NCCL. `owns_process` says that the process's other threads belong to that rank.
-pub(crate) fn guarding_reads<T>(world: &World, owns_process: bool, f: impl FnOnce() -> T) -> Result<T> {
-    static INSTALLED: OnceCell<()> = OnceCell::new();
-    INSTALLED.get_or_try_init(|| ffi::install_last::<Last>(&ops::reading_to_host(), ops::fewest_elements()?))?;
+pub(crate) fn guarding_reads<T>(world: &World, owns_process: bool, f: impl FnOnce() -> T) -> T {
     if !owns_process {
-        return Ok(f());
+        return f();
     }
     *RANK_OF_PROCESS.lock() = Some(world.clone());
     let _clear = scopeguard::guard((), |()| *RANK_OF_PROCESS.lock() = None);
-    Ok(f())
+    f()
 }
 
 /// For an op that can give the host a tensor's values, on plain tensors.

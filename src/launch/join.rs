@@ -16,7 +16,6 @@ use tch::{Device, Kind, Tensor};
 
 use super::attempt::Attempt;
 use super::gpus::{self, VisibleGpus};
-use super::kubeflow;
 use super::options::{Options, variable};
 use super::rank::{GRACE, Scope};
 use super::rendezvous::Rendezvous;
@@ -52,8 +51,8 @@ impl Rendezvous {
         let mut jobs = JOBS.try_lock().ok_or_else(busy)?;
         *jobs += 1;
         let timeout = options.timeout()?;
-        if self.ranks_to_start > 0 {
-            kubeflow::start_other_ranks(self);
+        if let Some(pod) = &self.pod {
+            pod.start_other_ranks();
         }
         // The other ranks must learn that this rank has no GPU, so that error is held back until the store is reached.
         let settings = options.process_settings(JobKind::Joined, 0, self.size);

@@ -98,3 +98,11 @@ pub(super) fn number(name: &str) -> Result<Option<usize>> {
 pub(super) fn text(name: &str) -> Result<Option<String>> {
     variable(name, "text", |text| Some(text.into()))
 }
+
+pub(super) fn address_in(name: &str) -> Result<Option<String>> {
+    variable(name, "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))
+}
+
+pub(super) fn port_in(name: &str) -> Result<Option<u16>> {
+    variable(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
+}

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::kubeflow;
-use super::options::{number, variable};
+use super::kubeflow::Pod;
+use super::options::{address_in, number, port_in, variable};
 use super::slurm_mpi::{Task, refuse_other_launchers};
 use crate::{Error, Result};
 
@@ -21,8 +21,8 @@ pub(super) struct Rendezvous {
     pub job: String,
     /// The program whose variables made these processes one job, unless that is torchrun or the user.
     pub started_by: Option<&'static str>,
-    /// How many of the following ranks this process must start itself.
-    pub ranks_to_start: usize,
+    /// The pod whose other processes this one must start.
+    pub pod: Option<Pod>,
 }
 
 impl Rendezvous {
@@ -31,8 +31,8 @@ impl Rendezvous {
     pub fn of_this_process() -> Result<Option<Self>> {
         let may_join = variable("TCH_DTENSOR_JOIN", "0 or 1", |text| text.parse::<u8>().ok().filter(|&it| it < 2))?;
         let may_join = may_join != Some(0);
-        if may_join && let Some(of_pod) = kubeflow::rendezvous()? {
-            return Ok(Some(of_pod));
+        if may_join && let Some(pod) = Pod::of_this_process()? {
+            return Ok(Some(Self::first_of(pod)));
         }
         let mut rank = number("RANK")?;
         let positive = |text: &str| text.parse::<i32>().ok().filter(|&n| n > 0).map(|n| n as usize);
@@ -78,7 +78,22 @@ impl Rendezvous {
         let local_rank = number("LOCAL_RANK")?;
         let server = (agent != Some(true)).then_some(0);
         let local_size = number("LOCAL_WORLD_SIZE")?;
-        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, started_by, ranks_to_start: 0 }))
+        Ok(Some(Self { rank, size, local_rank, local_size, address, port, server, job, started_by, pod: None }))
+    }
+
+    fn first_of(pod: Pod) -> Self {
+        Self {
+            rank: pod.first_rank,
+            size: pod.world_size,
+            local_rank: Some(0),
+            local_size: Some(pod.processes),
+            address: pod.address.clone(),
+            port: pod.port,
+            server: Some(0),
+            job: String::new(),
+            started_by: None,
+            pod: Some(pod),
+        }
     }
 
     /// The error for a rank that has not joined. Tasks that were meant to run separate programs get this error too, so
@@ -88,12 +103,4 @@ impl Rendezvous {
         let hint = |started_by| format!("{started_by} started {} processes as one job, and {remedy}", self.size);
         Error::did_not_join(rank, limit, self.started_by.map(hint))
     }
-}
-
-pub(super) fn address_in(name: &str) -> Result<Option<String>> {
-    variable(name, "a host", |text| Some(text.trim_matches(['[', ']']).to_owned()))
-}
-
-pub(super) fn port_in(name: &str) -> Result<Option<u16>> {
-    variable(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
 }

@@ -55,7 +55,8 @@ pub(super) fn run(
     let communicator = Communicator { network: Some(network.clone()), ..communicator };
     let result = rank::run_process(communicator, ranks_on_cores, seed, scope, |world| {
         if uses_nccl && world.size() > 1 {
-            dispatch::guarding_reads(&world, matches!(scope, Scope::Process), || f(world.clone()))??;
+            dispatch::install_read_guard()?;
+            dispatch::guarding_reads(&world, matches!(scope, Scope::Process), || f(world.clone()))?;
         } else {
             f(world.clone())?;
         }

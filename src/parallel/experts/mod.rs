@@ -9,7 +9,6 @@ use tch::{Device, Kind, Tensor};
 
 use self::closure::{Closure, Expert};
 use self::grouped::LinearExpert;
-pub use self::grouped::mixture_of_linear_experts;
 use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
 use super::{call_function, recompute};
@@ -52,6 +51,36 @@ pub fn mixture_of_experts(
     expert: impl Fn(&Tensor, &[Tensor]) -> Tensor,
 ) -> Result<Tensor> {
     call([tokens, chosen, gates], stacks, &expert, None)
+}
+
+/// [`mixture_of_experts`] for experts whose weights are all matrices of linear layers.
+///
+/// Each stack is `[E, outputs, inputs]`. `expert` gets some rows, and a function `linear(x, i)` that applies the layer in stack `i`.
+/// The rows may be of several experts, so `x` must keep them in their order. On a GPU in bf16, each call of `linear` is one grouped
+/// product for all of the rank's experts, if the matrices' sides are multiples of 8.
+///
+/// ```
+/// use tch::{Tensor, kind::FLOAT_CPU};
+/// use tch_dtensor::mixture_of_linear_experts;
+///
+/// let (up, down) = (Tensor::ones([4, 16, 8], FLOAT_CPU), Tensor::ones([4, 8, 16], FLOAT_CPU));
+/// let (tokens, gates) = (Tensor::ones([2, 8], FLOAT_CPU), Tensor::ones([2, 1], FLOAT_CPU));
+/// let chosen = Tensor::from_slice2(&[[3i64], [0]]);
+/// let mixed = mixture_of_linear_experts(&tokens, &chosen, &gates, &[&up, &down], |rows, linear| {
+///     linear(&linear(rows, 0).relu(), 1)
+/// })?;
+/// assert_eq!(mixed.double_value(&[0, 0]), 128.0);
+/// # Ok::<(), tch_dtensor::Error>(())
+/// ```
+pub fn mixture_of_linear_experts(
+    tokens: &Tensor,
+    chosen: &Tensor,
+    gates: &Tensor,
+    stacks: &[&Tensor],
+    expert: impl Fn(&Tensor, &dyn Fn(&Tensor, usize) -> Tensor) -> Tensor,
+) -> Result<Tensor> {
+    let one: Expert = &|rows, weights| expert(rows, &|x, index| x.linear(&weights[index], None::<Tensor>));
+    call([tokens, chosen, gates], stacks, one, Some(&expert))
 }
 
 /// `grouped` is the same expert in a form that takes the rows of several.
