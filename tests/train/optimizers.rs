@@ -270,7 +270,12 @@ fn a_handle_of_a_gradient_follows_the_step_and_a_view_that_misses_its_clipping_i
             Ok(view.f_sum(None).map(drop)?)
         })
     };
-    job(1e9)?;
+    // Only a CPU knows that a limit has not been reached, and that the gradient is as it was.
+    if device().is_cuda() {
+        assert_names(job(1e9), &["view of a gradient"])
+    } else {
+        drop(job(1e9)?)
+    }
     assert_names(job(1.0), &["view of a gradient", "grad() again"]);
     Ok(())
 }
