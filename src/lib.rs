@@ -48,7 +48,7 @@ mod trace;
 mod validator;
 mod variable;
 
-pub use api::{DTensor, autocast, deferred, keep_gathered, recompute};
+pub use api::{DTensor, IntoLoss, autocast, deferred, keep_gathered, recompute};
 #[doc(hidden)]
 pub use dispatch::time_part_of_call;
 pub use error::{Error, Result};

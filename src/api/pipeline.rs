@@ -1,7 +1,6 @@
 //! The method of a mesh that runs micro-batches through its stages.
 
-use tch::Tensor;
-
+use super::loss::IntoLoss;
 use crate::parallel::pipeline;
 use crate::{Mesh, Result, dispatch};
 
@@ -13,7 +12,8 @@ impl Mesh {
     /// gradients add up unscaled, as after a loop of `loss(index).backward()`. Under `no_grad` there is no backward.
     ///
     /// The schedule is 1F1B: stage `k` of `n` runs `n - k` forward passes, and then one backward for each further one. So it holds the activations of
-    /// `n - k` micro-batches at most. An error in a micro-batch ends the job.
+    /// `n - k` micro-batches at most. An error in a micro-batch, such as one that `loss` [returns](IntoLoss), ends the job, and every
+    /// rank gets its cause.
     ///
     /// `loss` may do whatever the body of that loop may, such as step an optimizer. The stages then take turns.
     ///
@@ -30,8 +30,13 @@ impl Mesh {
     /// })?;
     /// # Ok::<(), tch_dtensor::Error>(())
     /// ```
-    pub fn pipeline(&self, axis: &str, count: usize, mut loss: impl FnMut(usize) -> Tensor) -> Result<Vec<f64>> {
+    pub fn pipeline<L: IntoLoss>(
+        &self,
+        axis: &str,
+        count: usize,
+        mut loss: impl FnMut(usize) -> L,
+    ) -> Result<Vec<f64>> {
         dispatch::install()?;
-        pipeline::run(self, self.axis(axis)?, count, &mut loss)
+        Ok(pipeline::run(self, self.axis(axis)?, count, &mut |index| loss(index).into_loss())?.losses)
     }
 }

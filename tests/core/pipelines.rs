@@ -1,5 +1,6 @@
 //! Micro-batches through stages: their numbers, their order, and what they move.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -120,6 +121,10 @@ fn on_axes<T: std::marker::Send>(axes: &[(&str, usize)], f: impl Fn(&Mesh) -> T 
         Ok(f(&world.mesh(axes)?))
     };
     simulate(axes.iter().map(|it| it.1).product(), rank).unwrap_or_else(|error| panic!("on {axes:?}: {error}"))
+}
+
+fn never(_: usize) -> Tensor {
+    unreachable!()
 }
 
 fn staged(globs: &[&str]) -> Plan {
@@ -341,7 +346,7 @@ fn without_gradients_a_pipeline_only_gives_the_losses() {
         assert_eq!(tables.count(), 1, "{record}");
         assert_same(&Tensor::from_slice(&ours), &Tensor::from_slice(&expected), "the losses");
         assert!(variables(&model.vs).iter().all(|(_, it)| !it.grad().defined()));
-        assert_eq!(mesh.pipeline("pp", 0, |_| unreachable!()).unwrap(), [0.0; 0]);
+        assert_eq!(mesh.pipeline("pp", 0, never).unwrap(), [0.0; 0]);
     });
 }
 
@@ -381,13 +386,41 @@ fn a_fault_on_one_stage_ends_the_job_with_its_cause() {
     fails(&["rank 1", "rank 0 sent another tensor"], |model, index, rank| model.loss(index + rank));
     fails(&["send", "the numbers"], |model, index, rank| model.loss(index) * (1.5 + rank as f64));
     on_mesh(&[1], |mesh| {
-        assert_fails(mesh.pipeline("pp", 1, |_| unreachable!()), &["no axis \"pp\""]);
+        assert_fails(mesh.pipeline("pp", 1, never), &["no axis \"pp\""]);
         let inner = |_| {
-            assert_fails(mesh.pipeline("a", 1, |_| unreachable!()), &["inside another pipeline"]);
+            assert_fails(mesh.pipeline("a", 1, never), &["inside another pipeline"]);
             Tensor::from(1.0).set_requires_grad(true)
         };
         assert_eq!(mesh.pipeline("a", 1, inner).unwrap(), [1.0]);
     });
+}
+
+#[test]
+fn an_error_that_the_closure_returns_reaches_every_rank_with_its_causes() {
+    for failing in [0, 1] {
+        let errors = Mutex::new(Vec::new());
+        let outcome = simulate(2, |world| {
+            let (mesh, mut vs) = (world.mesh(&[("pp", 2)])?, nn::VarStore::new(Device::Cpu));
+            let [first, last] = ["first", "last"].map(|name| vs.root().ones(name, &[2, 2]));
+            staged(&["first", "last"]).apply(&mut vs, &mesh)?;
+            let loss = |index: usize| first.f_mul_scalar(index as i64)?.f_mm(&last)?.f_sum(None);
+            assert_eq!(mesh.pipeline("pp", 2, loss)?, [0.0, 8.0]);
+            let result = mesh.pipeline("pp", 4, |index| {
+                if (index, world.rank()) == (2, failing) {
+                    return Err(anyhow::anyhow!("no such file").context("reading a batch"));
+                }
+                Ok(loss(index)?)
+            });
+            errors.lock().unwrap().push(result.unwrap_err());
+            Ok(())
+        });
+        let cause = [&*format!("rank {failing} failed in a pipeline"), "reading a batch: no such file"];
+        assert_fails(outcome, &cause);
+        let errors: [_; 2] = errors.into_inner().unwrap().try_into().unwrap();
+        for error in errors {
+            assert_fails(Err::<(), _>(error), &cause);
+        }
+    }
 }
 
 #[test]

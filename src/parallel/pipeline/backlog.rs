@@ -35,6 +35,9 @@ pub(super) struct Pipeline {
     waiting: RefCell<VecDeque<(usize, Option<Tensor>)>>,
     /// Whether the running forward pass has sent a tensor to an earlier stage. Its backward pass then waits for that stage.
     has_reversed: Cell<bool>,
+    /// The micro-batch whose closure is running.
+    running: Cell<usize>,
+    turns: RefCell<Vec<Turn>>,
     /// In this stage's order.
     passes: RefCell<Vec<PassRecord>>,
     /// Those of the pipeline's caller. A backward pass runs in them, whatever scopes the closure is in.
@@ -66,16 +69,36 @@ impl Hazard {
     }
 }
 
+/// A micro-batch in which all stages waited for each other.
+pub(crate) struct Turn {
+    pub micro_batch: usize,
+    /// The first reason, worded to follow "the closure".
+    pub cause: &'static str,
+}
+
 impl Pipeline {
     pub(super) fn new(mesh: &Mesh, axis: usize) -> Self {
-        let (shared, footprints, waiting, has_reversed, passes) = Default::default();
+        let (shared, footprints, waiting, has_reversed, running, turns, passes) = Default::default();
         let (modes, settings) = (Snapshot::current(), ThreadSettings::current());
-        Self { mesh: mesh.clone(), axis, shared, footprints, waiting, has_reversed, passes, modes, settings }
+        Self {
+            mesh: mesh.clone(),
+            axis,
+            shared,
+            footprints,
+            waiting,
+            has_reversed,
+            running,
+            turns,
+            passes,
+            modes,
+            settings,
+        }
     }
 
     /// Ends a forward pass, and runs the backward passes that are due. A stage puts off one for each later stage.
     pub(super) fn add(&self, index: usize, loss: Option<Tensor>, is_last: bool) -> Result<()> {
         end_recomputed_layer();
+        self.running.set(index + 1);
         let overlaps = !self.has_reversed.take() && !is_last;
         let lead = |stage: usize| if overlaps { self.mesh.sizes()[self.axis] - 1 - stage } else { 0 };
         self.footprints.borrow_mut().end_pass(lead(0));
@@ -94,6 +117,10 @@ impl Pipeline {
             let cause = hazard.describe();
             let warning = format_args!("{OP}: the stages take turns, because the closure {cause}.");
             self.mesh.world().recorder().warn(OP, warning);
+            let (micro_batch, mut turns) = (self.running.get(), self.turns.borrow_mut());
+            if turns.last().is_none_or(|last| last.micro_batch != micro_batch) {
+                turns.push(Turn { micro_batch, cause });
+            }
         }
         if self.footprints.borrow().has_waiting_passes() {
             end_recomputed_layer();
@@ -140,6 +167,10 @@ impl Pipeline {
 
     pub(super) fn take_passes(&self) -> Vec<PassRecord> {
         self.passes.take()
+    }
+
+    pub(super) fn take_turns(&self) -> Vec<Turn> {
+        self.turns.take()
     }
 
     /// Ends the job, since the other stages have tensors on their way to this one, or wait for some.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tch::{Device, Kind, Tensor};
 
-use super::backlog::{OP, PassRecord, Pipeline, now};
+use super::backlog::{OP, PassRecord, Pipeline, Turn, now};
 use super::hazards::{self, Access};
 use crate::comm::Waits;
 use crate::ffi::autograd::grad_enabled;
@@ -13,17 +13,26 @@ use crate::tensor::{Sharded, label_of};
 use crate::trace::{Label, Pass};
 use crate::{Error, Mesh, Result, context, ffi};
 
+type Loss<'a> = &'a mut dyn FnMut(usize) -> Result<Tensor>;
+
+/// The same on all ranks.
+pub(crate) struct Outcome {
+    pub losses: Vec<f64>,
+    /// The micro-batches in which the stages took turns, in order.
+    pub turns: Vec<Turn>,
+}
+
 /// Does the work of [`Mesh::pipeline`].
-pub(crate) fn run(mesh: &Mesh, axis: usize, count: usize, loss: &mut dyn FnMut(usize) -> Tensor) -> Result<Vec<f64>> {
+pub(crate) fn run(mesh: &Mesh, axis: usize, count: usize, loss: Loss) -> Result<Outcome> {
     if context::current::<Pipeline>().is_some() {
         return Err(Error::invalid(OP, "it was called inside another pipeline"));
     }
     let mut stage = Stage { mesh, axis, losses: Vec::new(), label: Label::unchecked(OP) };
     let pipeline = context::enter(Pipeline::new(mesh, axis));
     stage.run_1f1b(&pipeline, count, loss).map_err(|error| pipeline.fail(&error))?;
-    let passes = pipeline.take_passes();
+    let (passes, turns) = (pipeline.take_passes(), pipeline.take_turns());
     drop(pipeline);
-    stage.gather_losses(&passes)
+    Ok(Outcome { losses: stage.gather_losses(&passes)?, turns })
 }
 
 /// One rank's part of a pipeline.
@@ -37,17 +46,15 @@ struct Stage<'a> {
 }
 
 impl Stage<'_> {
-    fn run_1f1b(&mut self, pipeline: &Pipeline, count: usize, loss: &mut dyn FnMut(usize) -> Tensor) -> Result<()> {
+    fn run_1f1b(&mut self, pipeline: &Pipeline, count: usize, loss: Loss) -> Result<()> {
         let group = self.mesh.group(self.axis);
         group.open_channels()?;
         for index in 0..count {
             let loss = pipeline.timed(index, false, Waits::announced_to(hazards::before_wait), || {
-                let mut forward = || {
-                    let loss = self.keep_value(loss(index))?;
+                ffi::observed::<hazards::Events, _>(|| {
+                    let loss = self.keep_value(loss(index)?)?;
                     hazards::before_call(&[(&loss, Access::Read)]).map(|()| loss)
-                };
-                // A plan's simulation has no values to get wrong, and looks at the gradients to count their bytes.
-                if ffi::is_fake_mode() { forward() } else { ffi::observed::<hazards::Events, _>(forward) }
+                })
             })?;
             let is_last = index + 1 == count;
             if is_last {
