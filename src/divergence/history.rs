@@ -54,6 +54,9 @@ pub(crate) struct Notes {
     pub uniform: bool,
 }
 
+/// From this many on, a written span joins the one before it. A key/value cache would otherwise add one for every token.
+const MOST_SPANS: usize = 1024;
+
 #[derive(Default)]
 struct Details {
     notes: Notes,
@@ -155,10 +158,15 @@ impl History {
     }
 
     #[cold]
-    fn write_span(&self, fingerprint: Fingerprint, effect: Effect, view: u64, span: Range<i64>) {
+    fn write_span(&self, fingerprint: Fingerprint, effect: Effect, view: u64, mut span: Range<i64>) {
         self.has_details.store(true, Relaxed);
         self.with_details(|details| {
             details.notes = Notes::default();
+            if details.spans.len() >= MOST_SPANS
+                && let Some((&previous, _)) = details.spans.range(..=span.start).next_back()
+            {
+                span.start = previous;
+            }
             let (mut merged, mut before) = (span.clone(), Fingerprint::NONE);
             for (start, end, part) in details.overlapping(&span).collect::<Vec<_>>() {
                 details.spans.remove(&start);

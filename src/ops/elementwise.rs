@@ -5,7 +5,8 @@ use tch::Tensor;
 use super::entry::Table;
 use super::site::KernelCall;
 use crate::rules::Algebra;
-use crate::rules::{Call, KernelKind, Number, Rule, Size, When, letter, sig};
+use crate::rules::patterns::{dims, unary};
+use crate::rules::{Call, KernelKind, Number, Rule, Size, Token, When, letter, sig};
 use crate::tensor::deferred::Filler;
 use crate::tensor::movement::index_tensor;
 use crate::{Reduce, Result};
@@ -57,7 +58,6 @@ pub(super) fn register(table: &mut Table) {
     table.ops("tril").rule(triangle_rule).kernel(|site| triangle(site, Tensor::f_gt_tensor));
     table.ops("triu").rule(triangle_rule).kernel(|site| triangle(site, Tensor::f_lt_tensor));
     table.ops("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor").rule(|_| sig("*, ~ -> *"));
-    table.ops("searchsorted.Tensor").rule(|call| sig(if call.ndim() == 1 { "_, *, _ -> *" } else { "* _ -> * _" }));
 }
 
 /// The rule of every op that libtorch tags as pointwise.
@@ -85,11 +85,17 @@ fn scaling(call: &Call, harmless: &[Number]) -> Rule {
     if factor.is_some_and(|factor| harmless.contains(&factor)) { linear(call) } else { sig("* -> *") }
 }
 
-/// The result of `new_zeros` and the like follows the layout of `self` if it has that shape, and is replicated
-/// otherwise.
+/// The result of `new_zeros` and the like keeps the cuts of `self` in the dims whose sizes agree, counted from the right. So
+/// keys `[8@dp, 4@tp, 1, 64]` make a cache `[2, 8@dp, 4@tp, 512, 64]`.
 fn new_like(call: &Call) -> Option<Rule> {
-    let same = call.ints("size")? == call.shape();
-    Some(Rule { unread: true, ..if same { sig("* -> *").size("size", Size::Output) } else { sig("~ -> ~") } })
+    let (source, size) = (call.shape(), call.ints("size")?);
+    let Some(added) = size.len().checked_sub(source.len()) else {
+        return Some(Rule { unread: true, ..sig("~ -> ~") });
+    };
+    let differing = Vec::from_iter((0..source.len()).filter(|&dim| source[dim] != size[added + dim]));
+    let kept = dims(source.len(), &differing);
+    let rule = unary(kept.clone(), [vec![Token::Unsplit; added], kept].concat());
+    Some(Rule { unread: true, ..rule.size("size", Size::Output) })
 }
 
 fn triangle_rule(_: &Call) -> Rule {

@@ -6,11 +6,13 @@ use super::backward::with_sharded_scatter_backward;
 use super::entry::{Table, one};
 use super::locate::{Located, Negative, check_everywhere, check_without_waiting, locate_checked, lookup};
 use super::masks::without_masks;
+use super::shuffle::{Arrived, Shuffle, can_shuffle};
 use super::site::KernelCall;
 use crate::Result;
 use crate::ffi::devices::upload;
-use crate::ffi::{Op, Value, Values};
-use crate::rules::patterns::{dims, without};
+use crate::ffi::{Op, Value, Values, is_fake_mode};
+use crate::layout::Layout;
+use crate::rules::patterns::{along, dims, without};
 use crate::rules::{Call, DimLabel, KernelKind, Pattern, Rule, Token, When};
 use crate::tensor::Sharded;
 use crate::trace::Label;
@@ -169,7 +171,13 @@ fn gather_backward(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>
 }
 
 fn scatter_rule(call: &Call) -> Option<Rule> {
-    let dim = call.dim("dim")?;
+    let (dim, index) = (call.dim("dim")?, &call.operands.get(1)?.layout);
+    let follows_index = |layout: &Layout| {
+        layout.shape == index.shape && layout.axes_cutting(dim).all(|axis| layout.parts[axis] == index.parts[axis])
+    };
+    if can_shuffle(index, dim) && call.operands.iter().all(|it| follows_index(&it.layout)) {
+        return Some(along(call.ndim(), &[]).exchanging(KernelKind::Exchanging, &[dim]));
+    }
     let rule =
         Rule::of(vec![matching(call, dim), with(matching(call, dim), dim, Token::Unsplit)?], vec![matching(call, dim)]);
     Some(rule.kernel(KernelKind::Everywhere, When::Cut(vec![dim])))
@@ -206,9 +214,28 @@ fn write_with_spare_slice(
 
 /// The elements for other ranks cannot be dropped from a scatter's index, so they write to a spare slice.
 fn scatter(site: &mut KernelCall) -> Result<Vec<Tensor>> {
+    if site.choice.kernel == Some(KernelKind::Exchanging) && !is_fake_mode() {
+        return scatter_by_shuffle(site);
+    }
     let dim = site.dims()[0];
     let located = locate_checked(site, &site.tensor("index")?, dim as usize, Negative::Refused)?;
     write_with_spare_slice(site, dim, located)
+}
+
+/// For an index that is split along the dim as the target is, such as a sort's: each element goes to the rank that it writes to.
+fn scatter_by_shuffle(site: &mut KernelCall) -> Result<Vec<Tensor>> {
+    let (shuffle, target, dim) = (Shuffle::of(site), site.first(), site.dims()[0] as usize);
+    let index = shuffle.matrix(&site.tensor("index")?)?.f_to_kind(Kind::Int64)?.f_contiguous()?;
+    check_without_waiting(site.mesh, &site.op.name, &index, dim, shuffle.global_width, Negative::Refused)?;
+    let source = site.optional("src").map(|it| shuffle.matrix(&it)).transpose()?;
+    let receivers = index.f_bucketize(&shuffle.boundaries()?, false, true)?;
+    let Arrived { rows, columns, values } = shuffle.send(&receivers, &index, source.as_ref())?;
+    let positions = rows.f_mul_scalar(shuffle.width)?.f_add(&columns)?.f_sub_scalar(shuffle.start())?;
+    site.set("self", target.f_flatten(0, -1)?);
+    site.set("dim", 0i64);
+    site.set("index", positions);
+    site.set("src", values);
+    Ok(vec![site.call_one()?.f_view(&target.size()[..])?])
 }
 
 /// The rule for an op on `self`, `index` and `source` that writes slices of `source` along a dim of `self`.

@@ -19,12 +19,11 @@ pub(super) fn register(table: &mut Table) {
     table.ops("argmax").rule(best_rule).kernel(|site| best(site, Reduce::Max));
     table.ops("argmin").rule(best_rule).kernel(|site| best(site, Reduce::Min));
     table.ops("topk").rule(top_k_rule).kernel(top_k).own_backward(by_its_indices);
-    table.ops("sort").rule(|call| Some(along(call.ndim(), &[call.dim("dim")?]))).own_backward(by_its_indices);
     table.ops("kthvalue mode median.dim nanmedian.dim").rule(|call| Some(over(call, &[call.dim("dim")?], false)));
 }
 
 /// The backward override for an op whose second result holds the indices of its first.
-fn by_its_indices(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
+pub(super) fn by_its_indices(op: &'static Op, arguments: &[Value], label: &Label) -> Result<Option<Values>> {
     let dim = op.argument(arguments, "dim").and_then(Value::int).unwrap_or(0);
     with_sharded_scatter_backward(
         op,

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use super::entry::Table;
 use super::{
     attention, convolution, elementwise, embedding, indexing, loss, masks, norms, products, queries, random, recurrent,
-    reductions, scan, selection, sizes, softmax, storage, views,
+    reductions, scan, selection, sizes, softmax, sort, storage, views,
 };
 use crate::ffi::Op;
 use crate::{Error, Result, Rule};
@@ -35,6 +35,7 @@ pub(crate) fn builtin() -> Table {
         selection::register,
         sizes::register,
         softmax::register,
+        sort::register,
         storage::register,
         views::register,
     ];

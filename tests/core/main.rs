@@ -1,6 +1,7 @@
 //! The dispatcher, layouts, plans and scopes, against plain tch.
 
 mod attention;
+mod decoding;
 mod divergence;
 mod divergent_programs;
 mod experts;

@@ -8,6 +8,7 @@
 mod bits;
 mod coins;
 mod draw;
+mod multinomial;
 
 use std::f64::consts::TAU;
 
@@ -32,6 +33,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("exponential_").rule(by_position).kernel(exponential);
     table.ops("bernoulli_").rule(by_position).kernel(bernoulli);
     table.ops("random_.from random_.to").rule(by_position).kernel(integers);
+    table.ops("multinomial").rewrite(multinomial::multinomial);
     table.ops("native_dropout").rule(by_position).kernel(dropout);
     table
         .ops(

@@ -30,7 +30,7 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,4" => |a| [a.sparse_dim(), a.dense_dim()].map(Tensor::from);
         "5,4" => |a| Tensor::from(a.double_value(&[4, 1]));
         "5@,4" => |a| [a.zeros_like(), a.ones_like(), a.full_like(3), a.empty_like().fill_(2)];
-        "5@,4" => |a| [[5, 4], [2, 3]].map(|size| a.new_zeros(size, (Float, a.device())));
+        "5@,4" => |a| [&[5, 4][..], &[2, 3], &[4], &[2, 5, 3]].map(|size| a.new_zeros(size, (Float, a.device())));
         "5@,4" => |a| [a.new_ones([5, 4], (Int64, a.device())), a.new_full([5, 4], 2, (Double, a.device()))];
         "5@,4" => |a| a.new_empty([5, 4], (Double, a.device())).fill_(1);
         "5@,4" => |a| a.new_empty_strided([5, 4], [1, 5], (Double, a.device())).fill_(1);
@@ -106,6 +106,10 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,4" => |a| ((a.kthvalue(2, 1, false), a.mode(1, true)), (a.median_dim(1, false), a.nanmedian_dim(1, true)));
         "5@,4" => |a| ((a.sort(1, true), a.argsort(1, false)), a.topk(2, 1, true, true));
         "t:5@,4" => |a| a.sort_stable(true, 1, false);
+        "n:2,3,11 b:5" => |a, b| (a.to_kind(Float).sort_stable(true, -1, true), (a.sort(2, false), b.sort(0, true)));
+        "3,7" => |a| a.sort(1, true);
+        "k:3,7@ k:7@" => |a, b| drawn([a.multinomial(1, false), a.multinomial(3, false), a.multinomial(9, true), b.multinomial(2, true)]);
+        "k:2,7 k:2,3" => |a, b| [b.searchsorted(&a.sort(1, false).0, false, true, "right", NONE), b.searchsorted(&a.get(0).sort(0, false).0, true, false, "left", NONE)];
         "3,14@" => |a| (a.topk(3, 1, true, true), a.topk(2, -1, false, true));
         "4,2" => |a| ((a.topk(4, 0, true, true), a.topk(1, 0, true, true)), (a.topk(0, 0, true, true), a.sort(0, false)));
         "n:12,2 u99:12" => |a, b| (a.topk(5, 0, true, true).0, b.topk(2, 0, false, true));

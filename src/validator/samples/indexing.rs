@@ -16,6 +16,8 @@ pub(super) fn all() -> Vec<Sample> {
         "5,6@ i6:5,1" => |a, i| a.gather(-1, i, false);
         "5,4 i5:6,2" => |a, i| a.gather(0, i, false);
         "5@,4 u4:5@,2 5@,2" => |a, i, s| [a.scatter(1, i, s), a.scatter_value(1, i, 3.0), a.scatter_add(1, i, s)];
+        "2,7 u7:2,7 2,7" => |a, i, s| [a.scatter(1, i, s), a.scatter_value(-1, i, 3.0)];
+        "k:2,7 i7:2,7 k:2,7" => |a, i, s| a.internal_scatter_reduce(1, i, s, "mean", false);
         "5,6@ i6:5,3 5,3" => |a, i, s| a.scatter_add(1, i, s);
         "k:5,4 i5:3,2 k:4,3" => |a, i, s| [a.scatter_add(0, i, s), a.scatter_reduce(0, i, s, "multiply")];
         "5@,4 i4:5@,3 5@,3" => |a, i, s| ["sum", "mean", "amax", "prod"].map(|how| a.internal_scatter_reduce(1, i, s, how, false));
