@@ -36,18 +36,23 @@ def loss(model: torch.nn.Module, first: int, windows: int) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
 
 
-def record(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    model = peft.get_peft_model(build(config), peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
-    trained = {name.replace(".default", ""): it for name, it in model.named_parameters() if it.requires_grad}
-    for name, parameter in trained.items():
-        parameter.data.copy_(values(name, list(parameter.shape)))
-    optimizer = torch.optim.AdamW(trained.values(), lr=1e-2, weight_decay=0.01)
+def adapted(name: str, configs: dict[str, Any]) -> Any:
+    model = peft.get_peft_model(build(configs[name]), peft.LoraConfig(task_type="CAUSAL_LM", **OPTIONS[name])).eval()
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(values(key.replace(".default", ""), list(parameter.shape)))
+    return model
+
+
+def record(model: Any) -> dict[str, Any]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-2, weight_decay=0.01)
     losses = []
     for step in range(STEPS):
         found = loss(model, step * BATCH, BATCH)
         optimizer.zero_grad()
         found.backward()
-        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         losses.append(round(found.item(), 6))
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +69,7 @@ def record(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     configs = json.loads(Path(sys.argv[1]).read_text())
-    adapters = section({name: record(configs[name], options) for name, options in OPTIONS.items()})
+    adapters = section({name: record(adapted(name, configs)) for name in OPTIONS})
     print(f'{{\n  "version": "{peft.__version__}",\n  "adapters": {adapters}\n}}')
 
 

@@ -1,12 +1,14 @@
-//! Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen. See docs/finetune.md.
+//! Fine-tunes a pretrained GPT-2, Llama, Mistral or Qwen, and generates from it. See docs/finetune.md.
 //!
 //! | Folder | Job |
 //! |---|---|
 //! | `models/` | The models as ordinary tch code, their files, and how each is sharded. |
 //! | `data/` | What a run trains on, from a file to tokens. |
+//! | `generation/` | Text from a prompt, a token at a time. |
 //! | `training/` | The flags, the training loop, its checkpoints and its output. |
 
 mod data;
+mod generation;
 mod models;
 mod training;
 

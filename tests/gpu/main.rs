@@ -3,6 +3,8 @@
 #[allow(dead_code)]
 #[path = "../../examples/finetune/models"]
 mod example_models {
+    mod cache;
+    mod context;
     mod gpt2;
     mod linear;
     mod llama;

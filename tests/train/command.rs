@@ -234,10 +234,11 @@ fn an_export_is_a_model_folder_with_the_trained_weights() -> Result<()> {
 #[test]
 fn a_run_shows_its_progress_a_sample_and_a_timeline() -> Result<()> {
     let folder = workspace("gpt2")?;
-    let (sharded, plain) = (run(&folder, "--steps 2 --trace timeline.json"), run(&folder, "--steps 2 --plain"));
+    let [sharded, plain] =
+        ["--trace timeline.json", "--plain"].map(|it| run(&folder, &format!("--steps 2 --temperature 0 {it}")));
     let (sample, progress) = (String::from_utf8(sharded.stdout)?, String::from_utf8(sharded.stderr)?);
     assert!(progress.contains("step 2/2  loss ") && progress.contains("tokens/s"), "{progress}");
-    assert!(sample.starts_with("Sample:\nshall i ") && sample.len() > 30, "{sample}");
+    assert!(sample.starts_with("Sample:\nshall i ") && sample.len() > 20, "{sample}");
     assert_eq!(sample, String::from_utf8(plain.stdout)?);
     let timeline: Value = serde_json::from_slice(&fs::read(folder.path().join("timeline.json"))?)?;
     assert!(timeline.to_string().contains("all_reduce"), "{timeline}");

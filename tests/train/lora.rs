@@ -40,7 +40,7 @@ fn shapes_of_peft(name: &str) -> BTreeMap<String, Vec<i64>> {
 }
 
 /// A workspace that also has `adapter`, as PEFT saved it before training.
-fn with_adapter(name: &str) -> Result<TempDir> {
+pub fn with_adapter(name: &str) -> Result<TempDir> {
     let folder = workspace(name)?;
     fs::create_dir(folder.path().join("adapter"))?;
     set_config(&folder, name, json!({}))?;

@@ -3,9 +3,16 @@
 #[allow(dead_code)]
 #[path = "../../examples/finetune/data/mod.rs"]
 mod data;
+#[path = "../../examples/finetune/generation"]
+mod example_generation {
+    pub mod sampling;
+    pub mod text_stream;
+}
 #[allow(dead_code)]
 #[path = "../../examples/finetune/models"]
 mod example_models {
+    pub mod cache;
+    mod context;
     mod gpt2;
     mod linear;
     mod llama;
@@ -31,6 +38,7 @@ mod contents;
 #[path = "../support/device.rs"]
 mod device;
 mod families;
+mod generation;
 mod hub;
 mod integrity;
 mod interruptions;

@@ -317,7 +317,7 @@ fn rope_scaling_is_read_under_its_older_key_too() {
         let json = json.replace(r#""rope_scaling":null"#, &format!(r#""rope_scaling":{scaling}"#));
         let model = Config::parse(&json).unwrap().build(&vs.root());
         fill(&vs);
-        model.last_logits(&batch()[0])
+        model.logits(&batch()[0])
     };
     let current = logits(r#"{"rope_type": "linear", "factor": 4.0}"#);
     assert_ne!(current, logits("null"));

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::Value;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::row::{Chat, Row};
+use super::row::{Chat, Message, Row};
 use super::template::Template;
 
 /// Marks the end of a message's content. Unicode keeps this character for such use, and out of texts.
@@ -42,6 +42,23 @@ impl<'a> Labeller<'a> {
         &self.template.key
     }
 
+    pub fn has_template(&self) -> bool {
+        self.template.exists()
+    }
+
+    pub fn end_token_id(&self) -> Option<i64> {
+        self.tokenizer.token_to_id(self.end_token.as_ref()?).map(i64::from)
+    }
+
+    /// The tokens from which a model answers this text: a user's turn if it has a template, or else the text itself.
+    pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
+        if !self.has_template() {
+            return self.encode_text(text);
+        }
+        let chat = self.template.render(&[Message::new("user", text.into()).to_value()], &Value::from(()), true)?;
+        Ok(self.encode(&chat)?.get_ids().to_vec())
+    }
+
     pub fn label(&self, row: &Row) -> Result<Labelled> {
         let end_token = || self.end_token.as_deref().context("the model's tokenizer_config.json names no eos_token");
         let (prompt, text) = match row {
@@ -52,12 +69,11 @@ impl<'a> Labeller<'a> {
                 (None, format!("{}{}", text.strip_suffix(end_token()?).unwrap_or(text), end_token()?))
             }
         };
-        let encode = |text: &str| self.tokenizer.encode_fast(text, true).map_err(|error| anyhow!("tokenizer: {error}"));
         let start = match prompt {
-            Some(prompt) => encode(prompt)?.len(),
+            Some(prompt) => self.encode_text(prompt)?.len(),
             None => 0,
         };
-        let ids = encode(&text)?.get_ids().to_vec();
+        let ids = self.encode_text(&text)?;
         let answer = start..ids.len();
         Ok(Labelled { ids, answers: vec![answer] })
     }
@@ -71,6 +87,12 @@ impl<'a> Labeller<'a> {
             answers.push(rendered.tokens_of(index, true)?..rendered.tokens_of(index + 1, false)?);
         }
         Ok(Labelled { ids: rendered.encoding.get_ids().to_vec(), answers })
+    }
+
+    /// With the special tokens that the tokenizer puts around a text.
+    fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode_fast(text, true).map_err(|error| anyhow!("tokenizer: {error}"))?;
+        Ok(encoding.get_ids().to_vec())
     }
 
     /// A template writes the special tokens itself.

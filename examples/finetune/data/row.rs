@@ -71,7 +71,7 @@ impl Row {
 }
 
 impl Message {
-    fn new(role: &'static str, content: String) -> Self {
+    pub fn new(role: &'static str, content: String) -> Self {
         Self { role, content: Some(content), others: Vec::new(), is_answer: role == "assistant" }
     }
 

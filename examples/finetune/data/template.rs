@@ -49,6 +49,11 @@ impl Template {
         Ok(Self { environment, key: format!("{sources:?} {tokens:?} {date:?}") })
     }
 
+    /// Whether the model has a template for chats without tools.
+    pub fn exists(&self) -> bool {
+        self.environment.get_template(DEFAULT).is_ok()
+    }
+
     /// With `prompts`, the text ends with the generation prompt, which begins the assistant's next turn.
     pub fn render(&self, messages: &[Value], tools: &Value, prompts: bool) -> Result<String> {
         let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| !tools.is_none());

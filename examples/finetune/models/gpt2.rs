@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor, nn};
 
+use super::context::Context;
 use super::linear::{Linear, Order};
 use super::model::{Activation, Model, linear};
 use super::options::Options;
-use super::packing::Packing;
 
 /// The fields of `config.json` that shape the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +63,7 @@ struct Block {
     up: Linear,
     down: Linear,
     activation: Activation,
+    layer: usize,
     heads: i64,
     scale: f64,
 }
@@ -81,24 +82,22 @@ impl Block {
             up: conv1d(&path / "mlp" / "c_fc", width, inner),
             down: conv1d(&path / "mlp" / "c_proj", inner, width),
             activation: config.activation_function,
+            layer: layer as usize,
             heads: config.n_head,
             scale: 1.0 / (by_width * by_depth),
         }
     }
 
-    fn attention(&self, x: &Tensor, packing: Option<&Packing>) -> Tensor {
+    fn attention(&self, x: &Tensor, context: &mut Context) -> Tensor {
         let (batch, seq, width) = x.size3().expect("hidden states have three dims");
         let parts = x.apply(&self.qkv).split(width, 2);
         let [q, k, v] = [0, 1, 2].map(|i| parts[i].view([batch, seq, self.heads, width / self.heads]).transpose(1, 2));
-        let mixed = match packing {
-            Some(packing) => packing.attention([&q, &k, &v], None, Some(self.scale)),
-            None => Tensor::scaled_dot_product_attention(&q, &k, &v, None::<Tensor>, 0.0, true, self.scale, false),
-        };
+        let mixed = context.attention(self.layer, [&q, &k, &v], None, Some(self.scale));
         mixed.transpose(1, 2).reshape([batch, seq, width]).apply(&self.out)
     }
 
-    fn forward(&self, x: &Tensor, packing: Option<&Packing>) -> Tensor {
-        let x = x + self.attention(&x.apply(&self.ln_1), packing);
+    fn forward(&self, x: &Tensor, context: &mut Context) -> Tensor {
+        let x = x + self.attention(&x.apply(&self.ln_1), context);
         &x + x.apply(&self.ln_2).apply(&self.up).apply(&self.activation).apply(&self.down)
     }
 }
@@ -127,14 +126,11 @@ impl Gpt2 {
 }
 
 impl Model for Gpt2 {
-    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
-        let positions = match packing {
-            Some(packing) => packing.positions(tokens),
-            None => Tensor::arange(tokens.size()[1], (Kind::Int64, tokens.device())),
-        };
+    fn forward(&self, tokens: &Tensor, context: &mut Context) -> Tensor {
+        let positions = context.positions(tokens);
         // Frozen embeddings may be in bf16, but the sum that runs through the blocks is not.
         let x = tokens.apply(&self.wte).to_kind(Kind::Float) + positions.apply(&self.wpe);
-        self.blocks.iter().fold(x, |x, block| block.forward(&x, packing)).apply(&self.ln_f)
+        self.blocks.iter().fold(x, |x, block| block.forward(&x, context)).apply(&self.ln_f)
     }
 
     fn head(&self) -> &Tensor {

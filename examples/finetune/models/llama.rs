@@ -1,10 +1,10 @@
 //! Llama as ordinary tch code, with the variable names of transformers. Mistral and the Qwens differ only in their `Config`.
 
-use tch::{Device, Kind, Tensor, nn};
+use tch::{Kind, Tensor, nn};
 
+use super::context::{Context, Window};
 use super::linear::{Linear, Order};
 use super::model::{Activation, Model, linear};
-use super::packing::Packing;
 use super::qwen3_moe::Experts;
 
 pub use super::llama_config::Config;
@@ -31,27 +31,22 @@ fn projection(path: nn::Path, inputs: i64, outputs: i64, bias: bool) -> Linear {
     Linear::new(path, inputs, outputs, bias, Order::OutputsByInputs)
 }
 
-/// The cosines and sines of each position's angles: `[seq, head_width]`, or with packing `[batch, 1, seq, head_width]`.
+/// The cosines and sines of each position's angles: `[seq, head_width]` or `[batch, 1, seq, head_width]`.
 struct Rotation(Tensor, Tensor);
 
 impl Rotation {
-    fn apply(&self, x: &Tensor) -> Tensor {
-        let halves = x.chunk(2, -1);
-        x * &self.0 + Tensor::cat(&[&-&halves[1], &halves[0]], -1) * &self.1
+    /// The halves `[a, b]` of a head become `[a cos - b sin, b cos + a sin]`. The first half's angles carry the minus.
+    fn apply(&self, x: &Tensor, head_width: i64) -> Tensor {
+        (x * &self.0).addcmul(&x.roll(head_width / 2, -1), &self.1)
     }
 }
 
-/// Which keys each query sees, `[seq, seq]`: its own and the `window - 1` before it.
-fn window_mask(seq: i64, window: i64, device: Device) -> Tensor {
-    Tensor::ones([seq, seq], (Kind::Bool, device)).tril(0).triu(1 - window)
-}
-
-/// What the blocks' attention needs to know of a batch.
-struct Context<'a> {
+/// What all blocks share in a forward pass.
+struct Pass<'a, 'b> {
+    context: &'a mut Context<'b>,
     rotation: Rotation,
-    packing: Option<&'a Packing>,
-    /// For the blocks that have a sliding window, if there is no packing.
-    window_mask: Option<Tensor>,
+    /// For the blocks that have one.
+    window: Option<Window>,
 }
 
 #[derive(Debug)]
@@ -90,8 +85,9 @@ struct Block {
     out: Linear,
     mlp_norm: RmsNorm,
     mlp: FeedForward,
+    layer: usize,
     head_width: i64,
-    window: Option<i64>,
+    has_window: bool,
 }
 
 impl Block {
@@ -111,30 +107,27 @@ impl Block {
                 Some(experts) => FeedForward::Sparse(Experts::new(&path / "mlp", experts, width, config.hidden_act)),
                 None => FeedForward::Dense(Box::new(Mlp::new(&path / "mlp", config))),
             },
+            layer: layer as usize,
             head_width,
-            window: config.window(layer),
+            has_window: config.window(layer).is_some(),
         }
     }
 
-    fn attention(&self, x: &Tensor, context: &Context) -> Tensor {
-        let Context { rotation, packing, window_mask } = context;
+    fn attention(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
+        let Pass { context, rotation, window } = pass;
         let (batch, seq, _) = x.size3().expect("hidden states have three dims");
         let heads = |layer: &Linear| x.apply(layer).view([batch, seq, -1, self.head_width]).transpose(1, 2);
         let [q, k, v] = self.qkv.each_ref().map(heads);
-        let [q, k] =
-            [(q, &self.head_norms[0]), (k, &self.head_norms[1])].map(|(x, norm)| rotation.apply(&x.apply_opt(norm)));
-        let mask = window_mask.as_ref().filter(|_| self.window.is_some());
-        let mixed = match packing {
-            Some(packing) => packing.attention([&q, &k, &v], self.window, None),
-            None => Tensor::scaled_dot_product_attention(&q, &k, &v, mask, 0.0, mask.is_none(), None, true),
-        };
+        let [q, k] = [(q, &self.head_norms[0]), (k, &self.head_norms[1])]
+            .map(|(x, norm)| rotation.apply(&x.apply_opt(norm), self.head_width));
+        let mixed = context.attention(self.layer, [&q, &k, &v], window.as_ref().filter(|_| self.has_window), None);
         mixed.transpose(1, 2).reshape([batch, seq, -1]).apply(&self.out)
     }
 
-    fn forward(&self, x: &Tensor, context: &Context) -> Tensor {
+    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
         // If the matrices are held in bf16, one cast serves all their products, and the adapters save one copy.
         let kind = self.out.weight.kind();
-        let x = x + self.attention(&x.apply(&self.attention_norm).to_kind(kind), context);
+        let x = x + self.attention(&x.apply(&self.attention_norm).to_kind(kind), pass);
         let normed = x.apply(&self.mlp_norm).to_kind(kind);
         match &self.mlp {
             FeedForward::Dense(mlp) => x + normed.apply(&**mlp),
@@ -148,7 +141,7 @@ pub struct Llama {
     blocks: Vec<Block>,
     norm: RmsNorm,
     lm_head: Option<nn::Linear>,
-    /// One for each feature of a head.
+    /// One for each feature of a head, negative in its first half.
     frequencies: Tensor,
     window: Option<i64>,
 }
@@ -158,6 +151,8 @@ impl Llama {
         let path = root / "model";
         let (vocab, width) = (config.vocab_size, config.hidden_size);
         let lookup = nn::EmbeddingConfig { padding_idx: config.pad_token_id.unwrap_or(-1), ..Default::default() };
+        let frequencies = config.rope.frequencies(config.head_dim);
+        let signed = Vec::from_iter(frequencies.iter().map(|it| -it).chain(frequencies.iter().copied()));
         Self {
             embed_tokens: nn::embedding(&path / "embed_tokens", vocab, width, lookup),
             blocks: (0..config.num_hidden_layers)
@@ -165,28 +160,23 @@ impl Llama {
                 .collect(),
             norm: RmsNorm::new(&path / "norm", width, config),
             lm_head: (!config.tie_word_embeddings).then(|| linear(root / "lm_head", width, vocab, false)),
-            frequencies: Tensor::from_slice(&config.rope.frequencies(config.head_dim).repeat(2))
-                .to_device(root.device()),
+            frequencies: Tensor::from_slice(&signed).to_device(root.device()),
             window: (0..config.num_hidden_layers).find_map(|layer| config.window(layer)),
         }
     }
 }
 
 impl Model for Llama {
-    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
-        let (seq, device) = (tokens.size()[1], tokens.device());
-        let angles = match packing {
-            Some(packing) => packing.positions(tokens).unsqueeze(1).unsqueeze(-1) * &self.frequencies,
-            None => Tensor::arange(seq, (Kind::Float, device)).outer(&self.frequencies),
-        };
-        // A window that holds the whole sequence needs no mask, and attention is faster without one.
-        let window = self.window.filter(|&window| window < seq && packing.is_none());
-        let window_mask = window.map(|window| window_mask(seq, window, device));
+    fn forward(&self, tokens: &Tensor, context: &mut Context) -> Tensor {
+        let positions = context.positions(tokens);
+        let positions = if positions.dim() == 2 { positions.unsqueeze(1) } else { positions };
+        let angles = positions.unsqueeze(-1) * &self.frequencies;
+        let window = self.window.map(|size| context.window(size, tokens));
         let [cos, sin] = [angles.cos(), angles.sin()].map(|it| it.to_kind(self.embed_tokens.ws.kind()));
-        let context = Context { rotation: Rotation(cos, sin), packing, window_mask };
+        let mut pass = Pass { context, rotation: Rotation(cos, sin), window };
         // A frozen embedding may be in bf16, but the sum that runs through the blocks is not.
         let x = tokens.apply(&self.embed_tokens).to_kind(Kind::Float);
-        self.blocks.iter().fold(x, |x, block| block.forward(&x, &context)).apply(&self.norm)
+        self.blocks.iter().fold(x, |x, block| block.forward(&x, &mut pass)).apply(&self.norm)
     }
 
     fn head(&self) -> &Tensor {

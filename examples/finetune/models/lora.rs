@@ -85,21 +85,34 @@ pub struct Lora {
 impl Lora {
     /// The frozen model with adapters of zeros. Its matrices are held as `kind`; norms, biases and adapters stay f32.
     pub fn build(&self, config: &Config, root: &nn::Path, kind: Kind) -> Box<dyn Model> {
-        let base = nn::VarStore::new(root.device());
-        let mut model = config.build(&base.root());
-        for (name, variable) in variables(&base) {
-            let mut frozen = variable.set_requires_grad(false);
-            if frozen.dim() > 1 && frozen.kind() != kind {
-                frozen.set_data(&frozen.to_kind(kind));
-            }
-            let (module, name) = name.rsplit_once('.').expect("every variable is in a module");
-            // The store lists the variable for plans and for loading, but not for optimizers.
-            let _ = path_of(root, module).add(name, frozen, false);
-        }
+        let mut model = frozen(config, root, kind);
         for layer in model.linears().into_iter().filter(|layer| self.layers.contains(&layer.name)) {
             layer.add_adapter(&path_of(root, &layer.name), self.rank, self.alpha / self.rank as f64);
         }
         model
+    }
+}
+
+/// A model that is not trained. Its matrices are held as `kind`, and its norms and biases as f32.
+pub fn frozen(config: &Config, root: &nn::Path, kind: Kind) -> Box<dyn Model> {
+    let base = nn::VarStore::new(root.device());
+    let model = config.build(&base.root());
+    freeze(&base, kind);
+    for (name, variable) in variables(&base) {
+        let (module, name) = name.rsplit_once('.').expect("every variable is in a module");
+        // The store lists the variable for plans and for loading, but not for optimizers.
+        let _ = path_of(root, module).add(name, variable, false);
+    }
+    model
+}
+
+/// Ends the training of all variables. The matrices become `kind`, which spares each forward pass their casts.
+pub fn freeze(vs: &nn::VarStore, kind: Kind) {
+    for (_, variable) in variables(vs) {
+        let mut frozen = variable.set_requires_grad(false);
+        if frozen.dim() > 1 && frozen.kind() != kind {
+            frozen.set_data(&frozen.to_kind(kind));
+        }
     }
 }
 

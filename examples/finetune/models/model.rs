@@ -4,6 +4,8 @@ use anyhow::Result;
 use serde::Deserialize;
 use tch::{Tensor, nn};
 
+use super::cache::Cache;
+use super::context::Context;
 use super::linear::Linear;
 use super::options::Options;
 use super::packing::Packing;
@@ -11,9 +13,8 @@ use super::{gpt2, llama, python_json};
 
 /// A causal language model.
 pub trait Model {
-    /// The last hidden states, `[batch, seq, width]`, of tokens `[batch, seq]`. Without a `packing`, each sequence
-    /// is one row.
-    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor;
+    /// The last hidden states, `[batch, seq, width]`, of tokens `[batch, seq]`.
+    fn forward(&self, tokens: &Tensor, context: &mut Context) -> Tensor;
 
     /// The `[vocabulary, width]` weight that turns hidden states into logits.
     fn head(&self) -> &Tensor;
@@ -21,13 +22,22 @@ pub trait Model {
     /// The layers that can take an adapter, in the model's order. The head, routers and experts are not among them.
     fn linears(&mut self) -> Vec<&mut Linear>;
 
+    /// As `forward`. Without a `packing`, each sequence is one row.
+    fn hidden(&self, tokens: &Tensor, packing: Option<&Packing>) -> Tensor {
+        self.forward(tokens, &mut packing.map_or(Context::Whole, Context::Packed))
+    }
+
     fn logits(&self, tokens: &Tensor) -> Tensor {
         self.hidden(tokens, None).linear(self.head(), None::<Tensor>)
     }
 
-    /// The logits, `[batch, vocabulary]`, of the token that follows.
-    fn last_logits(&self, tokens: &Tensor) -> Tensor {
-        self.hidden(tokens, None).select(1, -1).linear(self.head(), None::<Tensor>)
+    /// The logits, `[batch, vocabulary]`, of the token that follows. It takes a prompt first, and then a token at a time.
+    fn next_logits(&self, tokens: &Tensor, cache: &mut Cache) -> Tensor {
+        let count = tokens.size()[1];
+        assert!(cache.length == 0 || count == 1, "{count} tokens cannot follow those in a cache at once");
+        let hidden = self.forward(tokens, &mut Context::Cached(cache));
+        cache.length += count;
+        hidden.select(1, -1).linear(self.head(), None::<Tensor>)
     }
 }
 
@@ -122,6 +132,11 @@ impl Config {
 
     pub fn has_experts(&self) -> bool {
         matches!(self, Self::Llama(config) if (0..self.layers()).any(|layer| config.experts(layer).is_some()))
+    }
+
+    /// Whether the model has an embedding for each position, and so none beyond [`positions`](Self::positions).
+    pub fn has_learned_positions(&self) -> bool {
+        matches!(self, Self::Gpt2(_))
     }
 
     /// The longest sequence that the model takes.

@@ -73,6 +73,19 @@ impl Pretrained {
         }
     }
 
+    /// As `build`, for a model of which at most the adapters are trained.
+    pub fn build_frozen(&self, root: &nn::Path, frozen: Kind) -> Box<dyn Model> {
+        match &self.lora {
+            Some(lora) => lora.build(&self.config, root, frozen),
+            None => lora::frozen(&self.config, root, frozen),
+        }
+    }
+
+    /// Whether a run trains this variable, and so whether its checkpoints hold it.
+    pub fn trains(&self, variable: &str) -> bool {
+        self.lora.is_none() || lora::is_adapter(variable)
+    }
+
     /// Fills all variables but the adapters. Each rank reads only its own slices.
     pub fn load(&self, vs: &nn::VarStore) -> Result<()> {
         let mut base = nn::VarStore::new(vs.device());

@@ -11,6 +11,7 @@ use tch_dtensor::autocast;
 use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::{self, Decay};
 use crate::data::rows::TooLong;
+use crate::generation::request::GenerationArgs;
 use crate::models::lora::LoraArgs;
 
 /// The default `--seq` for rows. It is only a limit, since a sequence is padded only to about the longest beside it.
@@ -35,7 +36,7 @@ pub struct Args {
     /// Passes over --data; with --steps too, the run stops at whichever comes first [default: 1, unless --steps is given]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000))]
     pub epochs: Option<u64>,
-    /// Decides the order of the rows, and any new weights
+    /// Decides the order of the rows, any new weights, and the tokens that are drawn
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     /// One UTF-8 text to train on, in place of --data [default: the Apache licence]
@@ -148,11 +149,13 @@ pub struct Args {
     /// Train in one process with tch alone
     #[arg(long, conflicts_with_all = ["ranks", "dp", "cp", "pp", "ep", "fsdp", "recompute", "plan", "trace", "share_gpu"])]
     pub plain: bool,
-    /// Print only a {"step", "loss"} line for each step, and a {"step", "held_out_loss"} line for each such loss
+    /// Print only a {"step", "loss"} line for each step, a {"step", "held_out_loss"} line for each such loss, and a last {"completion"} line for --prompt
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
     pub lora: LoraArgs,
+    #[command(flatten)]
+    pub generation: GenerationArgs,
     /// Whether a checkpoint has given its values to the flags that the command line lacks.
     #[arg(skip)]
     pub is_completed: bool,
@@ -175,6 +178,16 @@ impl Args {
     /// Whether the command line or a checkpoint has chosen this field.
     pub fn is_set(&self, field: &str) -> bool {
         self.is_completed || self.is_given(field)
+    }
+
+    /// Whether the run does nothing but answer `--prompt`. It then reads no data, and has no optimizer.
+    pub fn only_generates(&self) -> bool {
+        let writes = [&self.save, &self.export, &self.metrics, &self.trace].iter().any(|path| path.is_some());
+        self.generation.prompt.is_some()
+            && self.is_given("steps")
+            && self.steps == 0
+            && self.held_out.is_empty()
+            && !writes
     }
 
     /// The most tokens in a sequence of rows, for a model that takes so many `positions`.

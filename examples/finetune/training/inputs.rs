@@ -15,16 +15,18 @@ use crate::data::template::Template;
 use crate::data::text::Text;
 use crate::data::tokenizer_config::TokenizerConfig;
 use crate::data::tokens::Tokens;
+use crate::generation::request::Request;
 use crate::models::pretrained::Pretrained;
 
 pub struct Inputs {
     pub tokenizer: Tokenizer,
-    pub training: Box<dyn Dataset>,
+    /// `None` if the run only generates.
+    pub training: Option<Box<dyn Dataset>>,
     pub held_out: Option<Box<dyn Dataset>>,
     /// Identifies the training data.
     pub hash: String,
-    /// The token that ends an answer.
-    pub end_token: Option<i64>,
+    /// What is generated after the last step.
+    pub request: Option<Request>,
     /// Whether `--text` names what `--data` should.
     pub is_text_of_rows: bool,
     /// What rank 0 tells the user before the first step.
@@ -36,11 +38,12 @@ impl Inputs {
     pub fn open(args: &mut Args, pretrained: &Pretrained, date: NaiveDate) -> Result<Self> {
         let held_out_text = held_out_text(&args.held_out)?;
         let has_rows = !args.data.is_empty() || !args.held_out.is_empty() && held_out_text.is_none();
+        let needs_template = has_rows || args.generation.prompt.is_some();
         let (files, mut notes) = (|file: &str| pretrained.source.read(file), Vec::new());
         let mut tokenizer = pretrained.tokenizer()?;
         let config = match TokenizerConfig::read(&files) {
             // A text seldom has such tokens, and an offline cache need not have their file.
-            Err(error) if !has_rows && !Path::new(&args.model).is_dir() => {
+            Err(error) if !needs_template && !Path::new(&args.model).is_dir() => {
                 notes.push(format!("warning: only the tokens of tokenizer.json are known: {error:#}"));
                 TokenizerConfig::default()
             }
@@ -48,7 +51,7 @@ impl Inputs {
         };
         config.add_tokens(&mut tokenizer)?;
         let special_tokens = config.special_tokens(&files, &tokenizer)?;
-        let templates = if has_rows { config.chat_templates(&files)? } else { Default::default() };
+        let templates = if needs_template { config.chat_templates(&files)? } else { Default::default() };
         let labeller = Labeller::new(&tokenizer, Template::new(&templates, &special_tokens, date)?, &special_tokens);
 
         let (batch, seq, micro_batches) = (args.batch as usize, args.seq as usize, args.accumulate as usize);
@@ -59,7 +62,8 @@ impl Inputs {
             notes.extend(summary(flag, &rows, args.json));
             anyhow::Ok(Packed::new(rows, Sizes { seq, ..sizes }, args.seed))
         };
-        let packed = if args.data.is_empty() { None } else { Some(pack("--data", &args.data)?) };
+        let packed =
+            if args.data.is_empty() || args.only_generates() { None } else { Some(pack("--data", &args.data)?) };
         let held_out: Option<Box<dyn Dataset>> = match held_out_text {
             Some(text) => {
                 let tokens = Tokens::of(&tokenizer, &text, usize::MAX)?;
@@ -70,28 +74,36 @@ impl Inputs {
             None if args.held_out.is_empty() => None,
             None => Some(Box::new(pack("--held-out", &args.held_out)?)),
         };
-        let (mut end_token, mut is_text_of_rows) = (None, false);
-        let (hash, training): (_, Box<dyn Dataset>) = match packed {
+        let mut is_text_of_rows = false;
+        let (hash, training): (_, Option<Box<dyn Dataset>>) = match packed {
             Some(packed) => {
                 if let Some(epochs) = args.epochs.or((!args.is_set("steps")).then_some(1)) {
                     args.steps = packed.steps_of(epochs, if args.is_given("steps") { args.steps } else { u64::MAX });
                 }
-                end_token = special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
-                (packed.rows.hash.clone(), Box::new(packed))
+                (packed.rows.hash.clone(), Some(Box::new(packed)))
             }
+            None if args.only_generates() => (String::new(), None),
             None => {
                 ensure!(args.epochs.is_none(), "--epochs needs the rows of --data; a --text runs for --steps");
                 let text = Text::open(args.text.as_deref())?;
                 let is_jsonl = args.text.as_deref().and_then(Path::extension).is_some_and(|it| it == "jsonl");
                 is_text_of_rows = is_jsonl || begins_with_row(&text);
                 let tokens = Tokens::of(&tokenizer, &text, tokens_needed(args)?)?;
-                (text.hash, Box::new(Windows { tokens, sizes }))
+                (text.hash, Some(Box::new(Windows { tokens, sizes })))
             }
         };
         let (model, vocabulary) = (&args.model, pretrained.config.vocabulary());
-        let fits = held_out.iter().chain([&training]).all(|data| data.greatest() < vocabulary);
+        let fits = held_out.iter().chain(&training).all(|data| data.greatest() < vocabulary);
         ensure!(fits, "the tokenizer of {model} gives tokens beyond the model's {vocabulary}");
-        Ok(Self { tokenizer, training, held_out, hash, end_token: end_token.map(i64::from), is_text_of_rows, notes })
+        let (flags, end_of_rows) = (&args.generation, labeller.end_token_id().filter(|_| !args.data.is_empty()));
+        let request = match (&flags.prompt, &training) {
+            (Some(text), _) => Some(Request::of_prompt(text, flags, pretrained, &labeller, end_of_rows)?),
+            (None, Some(data)) if !args.json => {
+                Some(Request::of_sample(data.prompt()?, flags, &pretrained.config, &labeller, end_of_rows)?)
+            }
+            _ => None,
+        };
+        Ok(Self { tokenizer, training, held_out, hash, request, is_text_of_rows, notes })
     }
 }
 

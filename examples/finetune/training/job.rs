@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::Local;
+use tch::nn;
 
 use super::args::{Args, Hardware};
 use super::inputs::Inputs;
@@ -9,6 +10,7 @@ use super::recipe::Recipe;
 use super::start::{Saved, Start};
 use crate::data::batch::MicroBatch;
 use crate::models::export::Exporter;
+use crate::models::model::Model;
 use crate::models::pretrained::Pretrained;
 
 pub struct Job {
@@ -28,6 +30,8 @@ pub fn open_model(args: &mut Args) -> Result<Pretrained> {
     let (positions, layers) = (pretrained.config.positions(), pretrained.config.layers());
     if !args.data.is_empty() {
         args.seq = args.seq_of_rows(positions);
+    } else if args.only_generates() {
+        args.seq = args.seq.min(positions);
     }
     let seq = args.seq;
     ensure!(seq <= positions, "--seq {seq} is too long: {model} takes at most {positions} tokens");
@@ -42,10 +46,11 @@ impl Job {
         for (flag, value) in [("--lr", args.lr), ("--weight-decay", args.weight_decay)] {
             ensure!(value.is_finite() && value >= 0.0, "{flag} {value} is not a finite number of at least 0");
         }
+        args.generation.check()?;
         ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
         ensure!(args.device == Hardware::Cuda || !args.share_gpu, "--share-gpu needs --device cuda");
         // A mistyped path should not wait for a download.
-        for path in args.data.iter().chain(&args.text).chain(&args.held_out) {
+        for path in args.data.iter().chain(&args.text).chain(&args.held_out).filter(|_| !args.only_generates()) {
             path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         }
 
@@ -57,7 +62,7 @@ impl Job {
         }
         let date = saved.date(&args)?.unwrap_or_else(|| Local::now().date_naive());
         let inputs = Inputs::open(&mut args, &pretrained, date)?;
-        let start = saved.start(&args, Recipe::new(&args, &pretrained, &inputs.hash, date)?)?;
+        let start = saved.start(&args, Recipe::new(&args, &pretrained, &inputs, date)?)?;
         // A run that has begun with such a text may finish.
         if let Some(text) = args.text.as_ref().filter(|_| inputs.is_text_of_rows && start.checkpoint.is_none()) {
             bail!("{} holds rows of JSON, and --text would train on its braces; give it to --data", text.display());
@@ -67,9 +72,17 @@ impl Job {
         Ok(Self { args, pretrained, exporter, inputs, start })
     }
 
+    /// The model, yet without its values.
+    pub fn build(&self, root: &nn::Path) -> Box<dyn Model> {
+        match self.args.only_generates() {
+            true => self.pretrained.build_frozen(root, self.args.precision.kind()),
+            false => self.pretrained.build(root, self.args.precision.kind()),
+        }
+    }
+
     /// A step's micro-batches, each with the factor of its mean loss that gives all counted tokens the same weight.
     pub fn micro_batches(&self, step: u64) -> Result<Vec<(MicroBatch, f64)>> {
-        let batches = self.inputs.training.step(step)?;
+        let batches = self.inputs.training.as_ref().context("the run has no data")?.step(step)?;
         let counted: usize = batches.iter().map(|batch| batch.counted).sum();
         let with_share = |batch: MicroBatch| {
             let share = batch.counted as f64 / counted as f64;

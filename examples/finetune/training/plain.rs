@@ -10,20 +10,33 @@ use super::job::Job;
 use super::optimizer::{MOST_NORM, Method, adamw, sgd};
 use super::report;
 use crate::data::batch::{IGNORED, MicroBatch};
+use crate::generation::decoding::generate;
 use crate::models::Packing;
-use crate::models::lora::is_adapter;
+use crate::models::lora::{freeze, is_adapter};
+use crate::models::model::Model;
 use crate::models::pretrained::stored_name;
 
 pub fn run(job: &Job, device: Device) -> Result<()> {
     let args = &job.args;
     tch::manual_seed(args.seed as i64);
     let vs = nn::VarStore::new(device);
-    let mut model = job.pretrained.build(&vs.root(), args.precision.kind());
+    let mut model = job.build(&vs.root());
     load(job, &vs)?;
     job.pretrained.start_adapters(&mut *model, args.seed)?;
+    if args.only_generates() {
+        job.pretrained.warn_of_ignored_keys();
+    } else {
+        train(job, &*model, &vs)?;
+    }
+    freeze(&vs, args.precision.kind());
+    generate(job, &*model, true, || Ok(false))
+}
+
+fn train(job: &Job, model: &dyn Model, vs: &nn::VarStore) -> Result<()> {
+    let (args, device) = (&job.args, vs.device());
     let mut optimizer = match args.optimizer {
-        Method::Adamw => adamw(args.weight_decay).build(&vs, args.lr)?,
-        Method::Sgd => sgd(args.weight_decay).build(&vs, args.lr)?,
+        Method::Adamw => adamw(args.weight_decay).build(vs, args.lr)?,
+        Method::Sgd => sgd(args.weight_decay).build(vs, args.lr)?,
         Method::Muon => bail!("tch has no Muon"),
     };
 
@@ -53,7 +66,7 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
             total += f64::try_from(loss)?;
         }
         ensure!(total.is_finite(), "the loss of step {step} is not finite; lower --lr");
-        let norm = gradient_norm(&vs)?;
+        let norm = gradient_norm(vs)?;
         optimizer.clip_grad_norm(MOST_NORM);
         optimizer.step();
         progress.step(step, &batches, total, norm)?;
@@ -63,7 +76,7 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     }
     measure(&mut progress, args.steps)?;
     progress.finish();
-    report::sample(job, true, |tokens| Ok(model.last_logits(&tokens.to_device(device))))
+    Ok(())
 }
 
 fn gradient_norm(vs: &nn::VarStore) -> Result<f64> {

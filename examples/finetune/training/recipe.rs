@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use tch_dtensor::checkpoint::Load;
 
 use super::args::{Args, Precision};
+use super::inputs::Inputs;
 use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::Decay;
 use crate::data::rows::TooLong;
@@ -92,15 +93,17 @@ impl Settings {
 
 impl Recipe {
     /// The recipe of a run that begins with the pretrained weights.
-    pub fn new(args: &Args, pretrained: &Pretrained, text_hash: &str, date: NaiveDate) -> Result<Self> {
+    pub fn new(args: &Args, pretrained: &Pretrained, inputs: &Inputs, date: NaiveDate) -> Result<Self> {
         let absolute = |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
+        // Hashing a folder's weights takes longer than loading them.
+        let needs_weights = !args.only_generates() || args.resume.is_some() && pretrained.lora.is_some();
         let mut recipe = Self {
             model: pretrained.source.lasting_name()?,
             revision: pretrained.source.commit().map(str::to_owned),
             text: args.text.as_deref().map(absolute).transpose()?,
             data: args.data.iter().map(|path| absolute(path)).collect::<Result<_, _>>()?,
             model_hash: pretrained.hash()?,
-            text_hash: text_hash.into(),
+            text_hash: inputs.hash.clone(),
             batch: args.batch,
             seq: args.seq,
             lr: args.lr,
@@ -118,7 +121,7 @@ impl Recipe {
             date: Some(date),
             precision: args.precision,
             run: String::new(),
-            weights: Some(pretrained.name_of_weights()?),
+            weights: if needs_weights { Some(pretrained.name_of_weights()?) } else { None },
             resume: resume_flag(args),
         };
         recipe.run = recipe.name_run(json!([recipe.weights, decay_steps(args).1, args.precision]));
@@ -221,7 +224,8 @@ impl StoredRun {
         args.is_completed = true;
         if args.text.is_none() && args.data.is_empty() {
             let flag = if stored.data.is_empty() { "--text" } else { "--data" };
-            if let Some(path) = stored.text.iter().chain(&stored.data).find(|path| !Path::new(path).exists()) {
+            let gone = stored.text.iter().chain(&stored.data).find(|path| !Path::new(path).exists());
+            if let Some(path) = gone.filter(|_| !args.only_generates()) {
                 bail!("{} was trained on {path}, which is gone; give its new place to {flag}", self.folder.display());
             }
             args.text = stored.text.map(PathBuf::from);
@@ -232,6 +236,10 @@ impl StoredRun {
 
     /// A flag in which the command contradicts this run. A decay may be stretched over more steps, and not cut short.
     pub fn contradiction(&self, args: &Args, recipe: &Recipe) -> Option<&'static str> {
+        if args.only_generates() {
+            let is_other_model = self.recipe.as_ref().is_some_and(|stored| stored.model_hash != recipe.model_hash);
+            return recipe.lora_contradiction(self.recipe.as_ref()).or(is_other_model.then_some("--model"));
+        }
         let settings = self.recipe.as_ref().map(|stored| stored.settings.clone()).unwrap_or_default();
         if let Some((flag, _)) = recipe.settings.changes(&settings).next() {
             return Some(flag);

@@ -1,21 +1,16 @@
-//! What a run prints: JSON lines, or a progress bar, a chart and a sample.
+//! What a run prints: JSON lines, or a progress bar and a chart.
 
 use std::io::{Write, stdout};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use tch::{Device, Kind, Tensor};
 
 use super::args::Args;
 use super::chart::{self, Point};
 use super::job::Job;
 use super::metrics::{Metrics, Record};
 use crate::data::batch::MicroBatch;
-
-const SAMPLE_TOKENS: usize = 40;
-/// The sample draws from this many likeliest tokens.
-const CHOICES: i64 = 40;
 
 pub struct Progress<'a> {
     args: &'a Args,
@@ -121,34 +116,4 @@ impl<'a> Progress<'a> {
 fn json_line(step: i128, name: &str, loss: f64) -> Result<()> {
     let loss = serde_json::Value::from((loss * 1e6).round() / 1e6);
     Ok(writeln!(stdout(), r#"{{"step": {step}, "{name}": {loss}}}"#)?)
-}
-
-/// Continues the start of the text, or of a row. `last_logits` gives plain logits, so with one seed all ranks draw alike.
-pub fn sample(job: &Job, prints: bool, last_logits: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
-    if job.args.json {
-        return Ok(());
-    }
-    let _guard = tch::no_grad_guard();
-    tch::manual_seed(0);
-    let mut tokens = job.inputs.training.prompt()?;
-    for _ in 0..SAMPLE_TOKENS {
-        let window = &tokens[tokens.len().saturating_sub(job.pretrained.config.positions() as usize)..];
-        let logits = job.args.precision.apply(|| last_logits(&Tensor::from_slice(window).unsqueeze(0)))?;
-        let logits = logits.to_device(Device::Cpu).squeeze_dim(0);
-        let (scores, ids) = logits.topk(CHOICES.min(logits.size()[0]), 0, true, true);
-        let drawn = scores.softmax(0, Kind::Float).f_multinomial(1, false);
-        let drawn = drawn.map_err(|_| anyhow!("the trained model's logits are not finite; lower --lr"))?;
-        tokens.push(ids.int64_value(&[drawn.int64_value(&[0])]));
-        if tokens.last().copied() == job.inputs.end_token {
-            break;
-        }
-    }
-    if prints {
-        let ids: Vec<u32> = tokens.into_iter().map(|token| token as u32).collect();
-        let text = job.inputs.tokenizer.decode(&ids, true).map_err(|error| anyhow!("tokenizer: {error}"))?;
-        // A model can emit control characters, which a terminal would obey.
-        let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
-        writeln!(stdout(), "Sample:\n{text}")?;
-    }
-    Ok(())
 }

@@ -10,9 +10,10 @@ use tch_dtensor::checkpoint::{Load, Save, Saving};
 use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{Reduce, World};
 
-use super::args::Args;
+use super::job::Job;
 use super::recipe::{RECIPE, Recipe};
-use super::start::{Found, Start, UNFINISHED, has_checkpoint};
+use super::start::{Found, UNFINISHED, has_checkpoint};
+use crate::models::pretrained::Pretrained;
 
 /// Rank 0's recipe, since hosts may have the model and the data under different paths.
 fn broadcast(recipe: &Recipe, world: &World) -> Result<Recipe> {
@@ -38,16 +39,16 @@ fn claim(folder: &Path) -> Result<File> {
     Ok(mark)
 }
 
-/// Tells the variables that a checkpoint holds from those that LoRA has frozen.
-fn is_trained(vs: &VarStore) -> impl Fn(&str) -> bool + use<> {
-    let variables = vs.variables();
-    move |name| variables.get(name).is_none_or(Tensor::requires_grad)
-}
-
 /// Returns the checkpoint's step. It refuses a checkpoint of a larger model, of which a save would keep only a part.
-pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut dyn Optimizer) -> Result<u64> {
-    let is_trained = is_trained(vs);
-    let loaded = Load::new().store("", vs, Some(optimizer)).only(is_trained).read(folder)?;
+pub fn resume(
+    folder: &Path,
+    pretrained: &Pretrained,
+    vs: &mut VarStore,
+    optimizer: Option<&mut dyn Optimizer>,
+) -> Result<u64> {
+    // The cast shortens the trait object's lifetime to that of the other borrows.
+    let optimizer = optimizer.map(|optimizer| optimizer as &mut dyn Optimizer);
+    let loaded = Load::new().store("", vs, optimizer).only(|name| pretrained.trains(name)).read(folder)?;
     match loaded.unmatched.unexpected.first() {
         Some(name) => bail!("{} holds {name:?}, which this model lacks; give the same --model", folder.display()),
         None => Ok(loaded.step),
@@ -57,6 +58,7 @@ pub fn resume(folder: &Path, vs: &mut VarStore, optimizer: &mut dyn Optimizer) -
 /// Writes a run's checkpoints, one at a time. Without `--save` it does nothing.
 pub struct Saver<'a> {
     folder: Option<&'a Path>,
+    pretrained: &'a Pretrained,
     world: &'a World,
     recipe: Recipe,
     /// Rank 0's lock on a folder that was empty, so that runs which start together do not share it.
@@ -65,7 +67,8 @@ pub struct Saver<'a> {
 }
 
 impl<'a> Saver<'a> {
-    pub fn new(args: &'a Args, start: &Start, world: &'a World) -> Result<Self> {
+    pub fn new(job: &'a Job, world: &'a World) -> Result<Self> {
+        let Job { args, pretrained, start, .. } = job;
         let folder = args.save.as_deref();
         let recipe = if folder.is_some() { broadcast(&start.recipe, world)? } else { start.recipe.clone() };
         let first_ranks_folder = folder.filter(|_| world.rank() == 0);
@@ -73,7 +76,7 @@ impl<'a> Saver<'a> {
             Some(folder) if start.saved == Found::Nothing => Some(claim(folder)?),
             _ => None,
         };
-        let saver = Self { folder, world, recipe, _claim, underway: None };
+        let saver = Self { folder, pretrained, world, recipe, _claim, underway: None };
         // The first call of `should_stop` installs the signal handlers.
         saver.should_stop()?;
         match (first_ranks_folder.map(Path::display), start.saved, &start.checkpoint) {
@@ -123,10 +126,15 @@ impl<'a> Saver<'a> {
         vs: &'b VarStore,
         optimizer: &'b dyn Optimizer,
         step: u64,
-    ) -> Result<Option<(&'a Path, Save<'b>)>> {
+    ) -> Result<Option<(&'a Path, Save<'b>)>>
+    where
+        'a: 'b,
+    {
         self.wait()?;
         self.with_mark(|path| fs::write(path, ""))?;
-        let save = Save::new(step).store("", vs, Some(optimizer)).only(is_trained(vs)).value(RECIPE, &self.recipe);
+        let pretrained = self.pretrained;
+        let save = Save::new(step).store("", vs, Some(optimizer)).only(|name| pretrained.trains(name));
+        let save = save.value(RECIPE, &self.recipe);
         Ok(self.folder.map(|folder| (folder, save)))
     }
 

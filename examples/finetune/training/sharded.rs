@@ -8,22 +8,23 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tch::{Kind, Tensor, nn};
 use tch_dtensor::optim::Optimizer;
-use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, trace};
+use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, keep_gathered, trace};
 
 use super::args::Planner;
 use super::job::Job;
 use super::optimizer::MOST_NORM;
 use super::report::Progress;
 use super::saves::{self, Saver};
-use super::{loss, planning, report};
+use super::{loss, planning};
 use crate::data::batch::MicroBatch;
+use crate::generation::decoding::generate;
 use crate::models::model::Model;
-use crate::models::plans;
+use crate::models::{lora, plans};
 
 /// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
 pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     let (args, prints) = (&job.args, world.rank() == 0);
-    let mut saver = Saver::new(args, &job.start, world)?;
+    let mut saver = Saver::new(job, world)?;
     // Only rank 0 writes the timeline, and another host need not have its folder.
     if let Some(path) = args.trace.as_ref().filter(|_| prints) {
         check_timeline(path, args.overwrite)?;
@@ -31,21 +32,18 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     tch::manual_seed(args.seed as i64);
     let mut vs = nn::VarStore::new(world.device());
     let mut trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
+    if args.only_generates() {
+        if prints {
+            job.pretrained.warn_of_ignored_keys();
+        }
+        load(job, &mut *trainer.model, &mut vs, None)?;
+        return finish(job, &*trainer.model, &vs, &saver, prints);
+    }
     let mut optimizer = args.optimizer.build(&vs, args.lr, args.weight_decay)?;
     if args.offload {
         optimizer.offload();
     }
-    // A checkpoint holds only what is trained.
-    if job.start.checkpoint.is_none() || job.pretrained.lora.is_some() {
-        job.pretrained.load(&vs)?;
-    }
-    let first = match &job.start.checkpoint {
-        Some(run) => saves::resume(&run.folder, &mut vs, &mut *optimizer)?,
-        None => {
-            job.pretrained.start_adapters(&mut *trainer.model, args.seed)?;
-            0
-        }
-    };
+    let first = load(job, &mut *trainer.model, &mut vs, Some(&mut *optimizer))?;
 
     let mut progress = Progress::new(job, first, prints)?;
     let (mut timeline, mut step) = (None, first);
@@ -92,12 +90,32 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
         timeline.save_timeline(path)?;
         eprintln!("{timeline}");
     }
-    report::sample(job, prints, |tokens| Ok(trainer.model.last_logits(&tokens.to_device(vs.device())).full_tensor()?))
+    finish(job, &*trainer.model, &vs, &saver, prints)
+}
+
+/// Gives the variables their values, and returns the step to begin with.
+fn load(job: &Job, model: &mut dyn Model, vs: &mut nn::VarStore, optimizer: Option<&mut dyn Optimizer>) -> Result<u64> {
+    // A checkpoint holds only what is trained.
+    if job.start.checkpoint.is_none() || job.pretrained.lora.is_some() {
+        job.pretrained.load(vs)?;
+    }
+    match &job.start.checkpoint {
+        Some(run) => saves::resume(&run.folder, &job.pretrained, vs, optimizer),
+        None => job.pretrained.start_adapters(model, job.args.seed).map(|()| 0),
+    }
+}
+
+/// Generates what the job asks for. FSDP's units are gathered once, and not for each token.
+fn finish(job: &Job, model: &dyn Model, vs: &nn::VarStore, saver: &Saver, prints: bool) -> Result<()> {
+    if job.inputs.request.is_some() {
+        lora::freeze(vs, job.args.precision.kind());
+    }
+    keep_gathered(|| generate(job, model, prints, || saver.should_stop()))
 }
 
 fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dyn Model>> {
     let (args, config) = (&job.args, &job.pretrained.config);
-    let build = || job.pretrained.build(&vs.root(), args.precision.kind());
+    let build = || job.build(&vs.root());
     let Some(mesh) = mesh else { return Ok(build()) };
     let model = deferred(build);
     let tensor_parallel = match args.plan {
