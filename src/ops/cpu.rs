@@ -24,6 +24,8 @@ pub(super) struct Cpu {
     pub own_gemm: bool,
     /// Whether attention does.
     pub own_attention: bool,
+    /// Whether products of a few rows do.
+    pub own_gemv: bool,
     /// Whether oneDNN uses AVX-512 or better. oneDNN's variable `ONEDNN_MAX_CPU_ISA` can forbid that on a CPU that has
     /// it.
     pub wide_vectors: bool,
@@ -54,6 +56,7 @@ impl Cpu {
             onednn: OneDnn::None,
             own_gemm: false,
             own_attention: false,
+            own_gemv: false,
             wide_vectors,
             has_bf16: wide_vectors && bf16,
             has_f16: says("mkldnn::_is_mkldnn_fp16_supported"),
@@ -77,7 +80,8 @@ impl Cpu {
             "1" => cpu.onednn = OneDnn::All,
             other => cpu.refuse("TCH_DTENSOR_ONEDNN", other, "0 or 1"),
         }
-        cpu.own_attention = cpu.is_amd && !matches!(cpu.simd, Arch::Scalar) && !cfg!(unoptimized);
+        cpu.own_gemv = !matches!(cpu.simd, Arch::Scalar) && !cfg!(unoptimized);
+        cpu.own_attention = cpu.is_amd && cpu.own_gemv;
         cpu.own_gemm = cpu.own_attention && gemm::is_available();
         cpu
     }

@@ -3,6 +3,7 @@
 //! - libtorch gives f32 to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, which libtorch also contains, uses
 //!   it. Without AVX-512, the crate's [own kernel](super::gemm) is the fastest.
 //! - On a CPU with no instructions for bf16 or f16, libtorch is many times slower in those dtypes than in f32.
+//! - For a few rows, as in decoding, the crate's [own kernel](super::gemv) reads the matrix faster.
 //!
 //! The choice follows from the CPU and the shapes, and never from a timing, so replicas get the same bits.
 
@@ -10,7 +11,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::cpu::{CPU, OneDnn};
 use super::entry::one;
-use super::gemm;
+use super::{gemm, gemv};
 use crate::ffi::devices::{is_narrow, onednn_linear, onednn_product};
 use crate::ffi::{Info, Op, Parameter, Value, Values, is_fake_mode, on_local_tensors};
 use crate::{Error, Result};
@@ -21,6 +22,9 @@ const FEWEST_ELEMENTS: i64 = 2048;
 /// product is shorter than [`SHORTEST_SIDE`].
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 22;
 const SHORTEST_SIDE: i64 = 16;
+/// The kernel for a few rows takes up to so many, if the matrix has enough elements to pay for the call.
+const FEW_ROWS: i64 = 8;
+const SMALLEST_MATRIX: i64 = 1 << 15;
 
 /// The number of elements in the smallest product that is worth inspecting.
 pub(crate) fn fewest_elements() -> Result<i64> {
@@ -38,6 +42,7 @@ pub(super) fn lacks_instructions(kind: Kind, device: Device) -> bool {
 pub(super) enum Kernel {
     OneDnn,
     Own,
+    FewRows,
 }
 
 impl Kernel {
@@ -45,6 +50,11 @@ impl Kernel {
     pub(super) fn of(kind: Kind, device: Device, sides: [i64; 3]) -> Option<Self> {
         if device != Device::Cpu || sides.contains(&0) || is_fake_mode() {
             return None;
+        }
+        let [rows, depth, columns] = sides;
+        let has_few_rows = rows <= FEW_ROWS && depth.saturating_mul(columns) >= SMALLEST_MATRIX;
+        if has_few_rows && CPU.own_gemv && CPU.onednn != OneDnn::All && matches!(kind, Kind::Float | Kind::BFloat16) {
+            return Some(Self::FewRows);
         }
         let is_large = sides.iter().all(|&side| side >= SHORTEST_SIDE)
             && sides.into_iter().fold(1, i64::saturating_mul) >= FEWEST_MULTIPLICATIONS;
@@ -69,6 +79,9 @@ impl Kernel {
         }
         if self == Self::Own {
             return gemm::multiply(out, a, b, add);
+        }
+        if self == Self::FewRows {
+            return gemv::multiply(out, a, b, add);
         }
         // Only `TCH_DTENSOR_ONEDNN=1` leads here. Without AVX-512, libtorch reaches oneDNN's f32 product only as a linear
         // layer.

@@ -46,6 +46,7 @@ mod embedding;
 mod entry;
 mod faster;
 mod gemm;
+mod gemv;
 mod indexing;
 mod locate;
 mod loss;
