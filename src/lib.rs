@@ -13,6 +13,7 @@
 //! | compute in bf16 | [`autocast`] |
 //! | find a plan, its cost or a mesh | [`Plan::auto`], [`Workload`] |
 //! | update the variables | [`optim::AdamW`], [`optim::Sgd`], [`optim::Muon`], or your own [`optim::Optimizer`] |
+//! | copy weights to a store with another plan | [`copy_variables`] |
 //! | load, save and export | [`checkpoint`]; [`World::should_stop`] to save before a kill |
 //! | see or forbid communication | [`trace()`], [`strict`], [`no_gather`], [`no_fallback`], [`loss_parallel`] |
 //! | extend it | [`register_rule`], [`Mesh::local_map`], [`registry`], [`by_name`] |
@@ -62,6 +63,7 @@ pub use plan::{Estimate, Plan, Setup, Traffic, Workload};
 pub use rules::Rule;
 pub use scopes::{is_loss_parallel_active, loss_parallel, no_fallback, no_gather, registry, strict};
 pub use trace::{Collective, CollectiveKind, Fallback, Trace, trace};
+pub use variable::copy::copy_variables;
 pub use variable::variables;
 
 #[cfg(doctest)]

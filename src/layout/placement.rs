@@ -87,6 +87,13 @@ pub(crate) struct Owner {
     pub member: usize,
 }
 
+impl Owner {
+    /// The member in whose shard a row is.
+    pub(crate) fn of_row(member: usize) -> Self {
+        Self { is_stage: false, member }
+    }
+}
+
 impl Part {
     pub(crate) fn cut(self) -> Option<Cut> {
         if let Part::Cut(cut) = self { Some(cut) } else { None }

@@ -12,7 +12,7 @@ use crate::trace::{Label, Moved, Name};
 use crate::{Error, Mesh, Reduce, Result};
 
 /// The global indices that a local tensor holds, per dim.
-type Region = Vec<Ranges>;
+pub(super) type Region = Vec<Ranges>;
 
 /// The local tensor after `steps`. It may share the memory of `local`, which is never written.
 ///
@@ -83,9 +83,7 @@ impl Transfer {
     fn in_order(tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mesh) -> Result<(Self, (Tensor, Vec<usize>))> {
         let all = |layout| Vec::from_iter((0..mesh.sizes()[step.axis]).map(|it| region(layout, step, it, order, mesh)));
         let mine = |layout| region(layout, step, mesh.coords()[step.axis], order, mesh);
-        let common = |regions: Vec<Region>, with: &Region| -> Vec<Region> {
-            regions.iter().map(|region| region.iter().zip(with).map(|(a, b)| intersect(a, b)).collect()).collect()
-        };
+        let common = |regions: Vec<Region>, with: &Region| Vec::from_iter(regions.iter().map(|it| overlap(it, with)));
         let (held, wanted) = (mine(&step.from), mine(&step.to));
         let (sent, pieces) = match step.parts() {
             (Part::Partial(_), _) => (all(&step.to), None),
@@ -155,12 +153,20 @@ fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mes
     }
 }
 
-fn shape(region: &Region) -> Vec<i64> {
+pub(super) fn shape(region: &Region) -> Vec<i64> {
     region.iter().map(|ranges| count(ranges)).collect()
 }
 
+pub(super) fn volume(region: &Region) -> usize {
+    region.iter().map(|ranges| count(ranges) as usize).product()
+}
+
 fn volumes(regions: &[Region]) -> Vec<usize> {
-    regions.iter().map(|region| shape(region).iter().product::<i64>() as usize).collect()
+    regions.iter().map(volume).collect()
+}
+
+pub(super) fn overlap(a: &Region, b: &Region) -> Region {
+    a.iter().zip(b).map(|(a, b)| intersect(a, b)).collect()
 }
 
 /// Where the indices `wanted` are among those `held`.
@@ -197,7 +203,7 @@ pub(crate) fn index_tensor(ranges: &Ranges, like: &Tensor) -> Result<Tensor> {
 }
 
 /// The part `wanted` of a tensor that holds `held`.
-fn take(tensor: &Tensor, held: &Region, wanted: &Region) -> Result<Tensor> {
+pub(super) fn take(tensor: &Tensor, held: &Region, wanted: &Region) -> Result<Tensor> {
     let mut part = tensor.shallow_clone();
     for (dim, (held, wanted)) in held.iter().zip(wanted).enumerate().filter(|(_, (held, wanted))| held != wanted) {
         let at = positions(held, wanted);
@@ -208,6 +214,36 @@ fn take(tensor: &Tensor, held: &Region, wanted: &Region) -> Result<Tensor> {
         };
     }
     Ok(part)
+}
+
+/// Writes `values` to the part `piece` of a tensor that holds `held`.
+pub(super) fn put(tensor: &Tensor, held: &Region, piece: &Region, values: &Tensor) -> Result<()> {
+    let (mut part, mut scattered) = (tensor.shallow_clone(), Vec::new());
+    for (dim, (held, wanted)) in held.iter().zip(piece).enumerate().filter(|(_, (held, wanted))| held != wanted) {
+        let at = positions(held, wanted);
+        match &at[..] {
+            [range] => part = part.f_narrow(dim as i64, range.start, range.end - range.start)?,
+            _ => scattered.push((dim as i64, at)),
+        }
+    }
+    scatter(part, &scattered, values)
+}
+
+/// Writes `values` to these positions along some dims of `part`, and to all of its other dims.
+fn scatter(mut part: Tensor, positions: &[(i64, Ranges)], values: &Tensor) -> Result<()> {
+    match positions {
+        [] => part.f_copy_(values)?,
+        [(dim, at)] => drop(part.f_index_copy_(*dim, &index_tensor(at, values)?, values)?),
+        [(dim, at), rest @ ..] => {
+            let mut start = 0;
+            for range in at {
+                let length = range.end - range.start;
+                scatter(part.f_narrow(*dim, range.start, length)?, rest, &values.f_narrow(*dim, start, length)?)?;
+                start += length;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Whether the pieces, laid end to end, already are `all` in row-major order.
@@ -226,20 +262,14 @@ fn pack(tensor: &Tensor, held: &Region, pieces: &[Region]) -> Result<Tensor> {
     Ok(Tensor::f_cat(&flat.collect::<Result<Vec<_>>>()?, 0)?)
 }
 
-/// Puts together a tensor that holds `all` from pieces laid end to end, each of which is short in one dim at most.
+/// Puts together a tensor that holds `all` from pieces laid end to end.
 fn unpack(flat: &Tensor, pieces: &[Region], all: &Region) -> Result<Tensor> {
     if in_order(pieces, all) {
         return Ok(flat.f_view(&shape(all)[..])?);
     }
-    let (mut out, mut start) = (flat.f_new_empty(shape(all), (flat.f_kind()?, flat.device()))?, 0);
+    let (out, mut start) = (flat.f_new_empty(shape(all), (flat.f_kind()?, flat.device()))?, 0);
     for (piece, volume) in pieces.iter().zip(volumes(pieces)).filter(|(_, volume)| *volume > 0) {
-        let values = flat.f_narrow(0, start, volume as i64)?.f_view(&shape(piece)[..])?;
-        let dim = piece.iter().zip(all).position(|(piece, all)| piece != all).unwrap_or(0);
-        let at = positions(&all[dim], &piece[dim]);
-        match &at[..] {
-            [range] => out.f_narrow(dim as i64, range.start, range.end - range.start)?.f_copy_(&values)?,
-            _ => drop(out.f_index_copy_(dim as i64, &index_tensor(&at, flat)?, &values)?),
-        }
+        put(&out, all, piece, &flat.f_narrow(0, start, volume as i64)?.f_view(&shape(piece)[..])?)?;
         start += volume as i64;
     }
     Ok(out)

@@ -1,5 +1,7 @@
 //! Variables that are made, tied, aliased or assigned in unusual ways.
 
+mod copying;
+
 use tch::nn::{self, Module, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Tensor};
 use tch_dtensor::Placement::Shard as S;

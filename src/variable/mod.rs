@@ -1,5 +1,7 @@
 //! A `VarStore`'s variables in an order that all ranks share, and each rank's part of them.
 
+pub(crate) mod copy;
+
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
