@@ -23,7 +23,10 @@ fn expected(run: &str, figure: &str) -> Vec<f64> {
 
 /// A workspace with `rows.jsonl`, whose model has a chat template and a token that only its config adds.
 pub fn chat_workspace(name: &str) -> Result<TempDir> {
-    let folder = workspace(name)?;
+    with_chats(workspace(name)?)
+}
+
+pub fn with_chats(folder: TempDir) -> Result<TempDir> {
     for (file, place) in [("rows.jsonl", "."), ("tokenizer.json", "model"), ("tokenizer_config.json", "model")] {
         fs::copy(fixture("chats").join(file), folder.path().join(place).join(file))?;
     }
@@ -31,7 +34,7 @@ pub fn chat_workspace(name: &str) -> Result<TempDir> {
 }
 
 /// This figure of each line of `metrics.jsonl` that has it.
-fn metric(folder: &TempDir, figure: &str) -> Vec<f64> {
+pub fn metric(folder: &TempDir, figure: &str) -> Vec<f64> {
     let lines = fs::read_to_string(folder.path().join("metrics.jsonl")).unwrap();
     lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).unwrap()[figure].as_f64()).collect()
 }

@@ -51,6 +51,7 @@ mod optimizers;
 mod overwriting;
 mod packed_rows;
 mod planning;
+mod preferences;
 mod rows;
 mod tokenizing;
 mod weights;

@@ -38,7 +38,7 @@ fn labeller<'a>(tokenizer: &'a Tokenizer, source: &str) -> Labeller<'a> {
 /// A row's text, and its answers.
 fn label(template: &str, row: &str) -> Result<(String, Vec<String>)> {
     let tokenizer = tokenizer();
-    let labelled = labeller(&tokenizer, template).label(&Row::parse(&serde_json::from_str(row)?)?)?;
+    let labelled = labeller(&tokenizer, template).label(&Row::parse(&serde_json::from_str(row)?)?)?.remove(0);
     let decode = |ids: &[u32]| tokenizer.decode(ids, false).unwrap();
     Ok((decode(&labelled.ids), labelled.answers.into_iter().map(|answer| decode(&labelled.ids[answer])).collect()))
 }
@@ -88,6 +88,20 @@ fn only_answers_count_where_a_template_rewrites_earlier_turns() -> Result<()> {
 }
 
 #[test]
+fn a_generation_prompt_that_a_template_always_writes_is_in_no_answer() -> Result<()> {
+    let row = chat(&[("user", "Q"), ("assistant", "A"), ("user", "R"), ("assistant", "B")]);
+    // A turn ends with the end token, or with another.
+    for (start, end) in [("Hello. ", "</s>\n"), ("<s>", "<|user|>")] {
+        let turns =
+            format!("{start}{{% for m in messages %}}[[{{{{ m.role }}}}]]{{{{ m.content }}}}{end}{{% endfor %}}");
+        let found = label(&format!("{turns}[[assistant]]"), &row)?;
+        assert_eq!(found.1, ["A", "B"].map(|answer| format!("{answer}{end}")));
+        assert_eq!(found, label(&format!("{turns}{{{{ '[[assistant]]' if add_generation_prompt }}}}"), &row)?);
+    }
+    Ok(())
+}
+
+#[test]
 fn every_spelling_gives_the_same_chat() -> Result<()> {
     let text = "<|system|>S</s><|user|>Q</s><|assistant|>A</s><|user|>R\n\nI</s><|assistant|>B</s>";
     let turn = |role: &str, content: Value| json!({"role": role, "content": content});
@@ -109,6 +123,34 @@ fn every_spelling_gives_the_same_chat() -> Result<()> {
         let found = label(PLAIN, &row.to_string())?;
         assert!(found.0 == text && found.1 == answers, "{row}: {found:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn every_spelling_gives_the_same_pair_and_none_mixes_with_other_rows() -> Result<()> {
+    let [s, q, a, b] = [("system", "S"), ("user", "Q"), ("assistant", "A"), ("assistant", "B")]
+        .map(|(role, content)| json!({"role": role, "content": content}));
+    let pair = json!({"prompt": [s, q], "chosen": [a], "rejected": [b]});
+    let expected = read(pair.to_string(), 99, TooLong::Error)?;
+    assert!(expected.are_pairs && expected.counted == 4);
+    for row in [
+        json!({"chosen": [s, q, a], "rejected": [s, q, b]}),
+        json!({"prompt": "Q", "chosen": [s, q, a], "rejected": [s, q, b], "messages": [s, q, a]}),
+        json!({"system": "S", "prompt": "Q", "chosen": [a], "rejected": [b]}),
+        json!({"prompt": [s, q], "chosen": "A", "rejected": "B"}),
+    ] {
+        assert_eq!(read(row.to_string(), 99, TooLong::Error)?.hash, expected.hash, "{row}");
+    }
+    let flagged = json!({"messages": [q, a], "chosen": true, "rejected": false});
+    assert!(!read(flagged.to_string(), 99, TooLong::Error)?.are_pairs);
+    for rows in [format!("{pair}\n{flagged}"), format!("{flagged}\n{pair}")] {
+        let message = read(rows, 99, TooLong::Error).err().unwrap().to_string();
+        assert!(message.contains("rows:2: ") && message.contains("a run of their own"), "{message}");
+    }
+    // One long answer takes the whole pair out.
+    let long = json!({"prompt": [q], "chosen": "A", "rejected": "B".repeat(99)});
+    let dropped = read(format!("{long}\n{pair}"), 99, TooLong::Drop)?;
+    assert_eq!((dropped.hash, dropped.dropped), (expected.hash, 1));
     Ok(())
 }
 
@@ -155,6 +197,10 @@ fn a_bad_row_is_named_by_its_file_and_line() {
         (r#"{"text": " "}"#, "`text` is empty"),
         (r#"{"completion": "a"}"#, "`prompt` is missing"),
         (r#"{"instruction": "a", "output": null}"#, "`output` is missing"),
+        (r#"{"prompt": "a", "chosen": "b"}"#, "`rejected` is missing"),
+        (r#"{"question": "a", "chosen": "b c", "rejected": "b d"}"#, "if `question` is that"),
+        (r#"{"chosen": "b", "rejected": "c"}"#, "need a `prompt`"),
+        (r#"{"prompt": "a", "chosen": [], "rejected": []}"#, "`chosen` must begin with"),
         (r#"{"messages": "a"}"#, "must be a list"),
         (r#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, "not text"),
         (&chat(&[("user", "a")]), "no answer"),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 
 use super::batch::MicroBatch;
-use super::epoch::Epoch;
+use super::epoch::{Epoch, Sequence};
 use super::rows::Rows;
 use super::tokens::Tokens;
 
@@ -69,9 +69,11 @@ impl Dataset for Windows {
     }
 }
 
-/// Rows, shuffled anew for each epoch and packed into sequences.
+/// Rows, shuffled anew for each epoch and packed into sequences. A pair stays in one sequence, which is twice as long.
 pub struct Packed {
     pub rows: Rows,
+    /// The length of each pair, if the rows are pairs.
+    of_pairs: Vec<u32>,
     sizes: Sizes,
     seed: u64,
     current: Mutex<Option<Current>>,
@@ -86,7 +88,9 @@ struct Current {
 
 impl Packed {
     pub fn new(rows: Rows, sizes: Sizes, seed: u64) -> Self {
-        Self { rows, sizes, seed, current: Mutex::new(None) }
+        let pairs = if rows.are_pairs { &rows.lengths[..] } else { &[] };
+        let of_pairs = pairs.chunks(2).map(|pair| pair[0] + pair[1]).collect();
+        Self { rows, of_pairs, sizes, seed, current: Mutex::new(None) }
     }
 
     /// The steps of the first so many epochs, or `most` if that is fewer. Each epoch packs its rows otherwise.
@@ -102,7 +106,19 @@ impl Packed {
     }
 
     fn epoch(&self, number: u64, batch: usize) -> Epoch {
-        Epoch::new(&self.rows.lengths, batch, self.sizes.seq as u32, self.seed, number)
+        Epoch::new(self.lengths(), batch, (self.rows.per_item() * self.sizes.seq) as u32, self.seed, number)
+    }
+
+    /// Of what an epoch shuffles: rows, or pairs.
+    fn lengths(&self) -> &[u32] {
+        if self.rows.are_pairs { &self.of_pairs } else { &self.rows.lengths }
+    }
+
+    /// The rows in each sequence of an epoch's step.
+    fn sequences(&self, epoch: &Epoch, step: u64, batch: usize) -> Vec<Sequence> {
+        let count = self.rows.per_item() as u32;
+        let rows_of = |items: Sequence| items.into_iter().flat_map(|item| count * item..count * (item + 1)).collect();
+        epoch.sequences(step, batch, self.lengths()).into_iter().map(rows_of).collect()
     }
 }
 
@@ -117,7 +133,7 @@ impl Dataset for Packed {
             drop(current);
             current = begin(number, first_step);
         }
-        let sequences = current.epoch.sequences(step - current.first_step, batch, &self.rows.lengths);
+        let sequences = self.sequences(&current.epoch, step - current.first_step, batch);
         *kept = Some(current);
         let parts = micro_batches.min(sequences.len());
         let bound = |part: usize| (part * sequences.len()).div_ceil(parts);
@@ -127,9 +143,11 @@ impl Dataset for Packed {
     fn all(&self) -> Batches<'_> {
         let at_once = self.sizes.batch.div_ceil(self.sizes.micro_batches);
         let epoch = self.epoch(0, at_once);
-        Box::new((0..epoch.steps()).map(move |step| {
-            MicroBatch::packed(&self.rows, &epoch.sequences(step, at_once, &self.rows.lengths), self.sizes.unit)
-        }))
+        Box::new(
+            (0..epoch.steps()).map(move |step| {
+                MicroBatch::packed(&self.rows, &self.sequences(&epoch, step, at_once), self.sizes.unit)
+            }),
+        )
     }
 
     /// The shortest row up to its first answer.

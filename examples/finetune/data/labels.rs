@@ -10,7 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::Value;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::row::{Chat, Message, Row};
+use super::message::Message;
+use super::pair::Pair;
+use super::row::{Chat, Row};
 use super::template::Template;
 
 /// Marks the end of a message's content. Unicode keeps this character for such use, and out of texts.
@@ -20,6 +22,14 @@ pub struct Labelled {
     pub ids: Vec<u32>,
     /// The tokens that the model learns to predict.
     pub answers: Vec<Range<usize>>,
+}
+
+impl Labelled {
+    /// All tokens from `start` on are the answer.
+    fn with_answer_from(start: usize, ids: Vec<u32>) -> Self {
+        let answer = start..ids.len();
+        Self { ids, answers: vec![answer] }
+    }
 }
 
 pub struct Labeller<'a> {
@@ -55,27 +65,55 @@ impl<'a> Labeller<'a> {
         if !self.has_template() {
             return self.encode_text(text);
         }
-        let chat = self.template.render(&[Message::new("user", text.into()).to_value()], &Value::from(()), true)?;
-        Ok(self.encode(&chat)?.get_ids().to_vec())
+        self.encode_chat(&[Message::new("user", text.into())], &Value::from(()), true)
     }
 
-    pub fn label(&self, row: &Row) -> Result<Labelled> {
-        let end_token = || self.end_token.as_deref().context("the model's tokenizer_config.json names no eos_token");
-        let (prompt, text) = match row {
-            Row::Chat(chat) => return self.label_chat(chat),
-            Row::Completion { prompt, completion } => (Some(prompt), format!("{prompt}{completion}{}", end_token()?)),
+    /// A pair gives two: the prompt with its chosen answer, and with its rejected one.
+    pub fn label(&self, row: &Row) -> Result<Vec<Labelled>> {
+        let (start, text) = match row {
+            Row::Chat(chat) => return Ok(vec![self.label_chat(chat)?]),
+            Row::Pair(pair) => return self.label_pair(pair),
+            Row::Completion { prompt, completion } => {
+                (self.encode_text(prompt)?.len(), format!("{prompt}{completion}{}", self.end_token()?))
+            }
             Row::Text(text) => {
                 ensure!(!text.trim().is_empty(), "`text` is empty");
-                (None, format!("{}{}", text.strip_suffix(end_token()?).unwrap_or(text), end_token()?))
+                (0, self.ended(text)?)
             }
         };
-        let start = match prompt {
-            Some(prompt) => self.encode_text(prompt)?.len(),
-            None => 0,
+        Ok(vec![Labelled::with_answer_from(start, self.encode_text(&text)?)])
+    }
+
+    /// As in TRL, both answers begin where the first of the two texts leaves the prompt's own tokens.
+    fn label_pair(&self, pair: &Pair) -> Result<Vec<Labelled>> {
+        let (prompt, texts) = match pair {
+            Pair::Texts { prompt, answers } => {
+                let with = |answer: &String| self.encode_text(&(prompt.clone() + &self.ended(answer)?));
+                (self.encode_text(prompt)?, [with(&answers[0])?, with(&answers[1])?])
+            }
+            Pair::Chats { prompt, answers, tools } => {
+                let with = |answer: &[Message]| self.encode_chat(&[prompt, answer].concat(), tools, false);
+                (self.encode_chat(prompt, tools, true)?, [with(&answers[0])?, with(&answers[1])?])
+            }
         };
-        let ids = self.encode_text(&text)?;
-        let answer = start..ids.len();
-        Ok(Labelled { ids, answers: vec![answer] })
+        let shared = |ids: &[u32]| ids.iter().zip(&prompt).take_while(|(a, b)| a == b).count();
+        let start = shared(&texts[0]).min(shared(&texts[1]));
+        Ok(texts.into_iter().map(|ids| Labelled::with_answer_from(start, ids)).collect())
+    }
+
+    fn end_token(&self) -> Result<&str> {
+        self.end_token.as_deref().context("the model's tokenizer_config.json names no eos_token")
+    }
+
+    /// The text with one end token at its end.
+    fn ended(&self, text: &str) -> Result<String> {
+        let end_token = self.end_token()?;
+        Ok(format!("{}{end_token}", text.strip_suffix(end_token).unwrap_or(text)))
+    }
+
+    fn encode_chat(&self, messages: &[Message], tools: &Value, prompts: bool) -> Result<Vec<u32>> {
+        let text = self.template.render(&Vec::from_iter(messages.iter().map(Message::to_value)), tools, prompts)?;
+        Ok(self.encode(&text)?.get_ids().to_vec())
     }
 
     fn label_chat(&self, chat: &Chat) -> Result<Labelled> {

@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `json_rows.rs`, `row.rs` | The JSON values in files, and the spellings of a row. |
+//! | `json_rows.rs`, `row.rs`, `pair.rs`, `message.rs` | The JSON values in files, and the spellings of a row. |
 //! | `tokenizer_config.rs`, `template.rs`, `labels.rs` | A model's special tokens and chat template; a row's tokens, and which count. |
 //! | `rows.rs`, `epoch.rs` | All rows, checked and encoded; their order, and their packing into sequences. |
 //! | `text.rs`, `chunks.rs`, `tokens.rs` | A text, its encoding a piece at a time, and its windows. |
@@ -15,6 +15,8 @@ pub mod dataset;
 pub mod epoch;
 pub mod json_rows;
 pub mod labels;
+mod message;
+mod pair;
 pub mod row;
 pub mod rows;
 pub mod template;

@@ -1,7 +1,7 @@
 //! The rows of a data set, all checked and encoded before a run starts. Their tokens stay on the disk.
 //!
-//! In the file of tokens a row is its length, the number of its file, its line, and then its tokens. A token that the
-//! loss counts has its highest bit set.
+//! In the file of tokens a row is its length, the number of its file, its line, whether it is in a pair, and then its
+//! tokens. A token that the loss counts has its highest bit set. A pair is two rows: the chosen answer's, and the rejected.
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ use super::token_cache;
 use super::token_file::{Sink, Source, TokenFile};
 
 const COUNTS: u32 = 1 << 31;
-const HEADER: usize = 3;
+const HEADER: usize = 4;
 /// So many rows are encoded side by side.
 const AT_ONCE: usize = 256;
 
@@ -62,6 +62,8 @@ pub struct Rows {
     pub greatest: i64,
     /// How many tokens count.
     pub counted: usize,
+    /// Whether each row with an even number and the next are a pair. A pair is cut or dropped as one.
+    pub are_pairs: bool,
     pub cut: usize,
     pub dropped: usize,
 }
@@ -78,39 +80,63 @@ impl Rows {
         let source = RowSource::new(paths, labeller)?;
         let file = TokenFile::open(token_cache::folder().as_deref(), &source, usize::MAX)?;
         let (starts, lengths, hash) = Default::default();
-        let mut rows = Self { file, starts, lengths, hash, greatest: 0, counted: 0, cut: 0, dropped: 0 };
+        let mut rows =
+            Self { file, starts, lengths, hash, greatest: 0, counted: 0, are_pairs: false, cut: 0, dropped: 0 };
         let (mut next, mut hash) = (0, Sha256::new());
         let (mut first_too_long, mut longest) = (None, 0);
         while next < rows.file.count {
             let header = rows.file.read(next, HEADER)?;
-            let (start, length) = (next + HEADER, header[0] as usize);
-            next = start + length;
+            let (place, is_pair) =
+                (|| format!("{}:{}", source.files[header[1] as usize].0.display(), header[2]), header[3] == 1);
+            if next == 0 && is_pair {
+                rows.are_pairs = true;
+                hash.update("pairs");
+            }
+            let which = if is_pair {
+                "has `chosen` and `rejected`, but the first has not"
+            } else {
+                "lacks the first's `chosen` and `rejected`"
+            };
+            ensure!(is_pair == rows.are_pairs, "{}: the row {which}; preferences need a run of their own", place());
+            let (mut parts, mut length) = (Vec::new(), 0);
+            for part in 0..rows.per_item() {
+                let own_length = if part == 0 { header[0] } else { rows.file.read(next, 1)?[0] } as usize;
+                let mut words = rows.file.read(next + HEADER, own_length.min(seq))?;
+                words.truncate(words.iter().rposition(|&word| Token(word).counts()).map_or(0, |last| last + 1));
+                parts.push((next + HEADER, words));
+                next += HEADER + own_length;
+                length = length.max(own_length);
+            }
             longest = longest.max(length);
             if length > seq {
-                let (file, line) = (&source.files[header[1] as usize].0, header[2]);
-                first_too_long.get_or_insert_with(|| format!("{}:{line}: the row has {length} tokens", file.display()));
+                first_too_long.get_or_insert_with(|| format!("{}: the row has {length} tokens", place()));
             }
-            let words = rows.file.read(start, length.min(seq))?;
-            let last = words.iter().rposition(|&word| Token(word).counts());
-            let Some(last) = last.filter(|_| length <= seq || too_long == TooLong::Cut) else {
+            if parts.iter().any(|(_, words)| words.is_empty()) || length > seq && too_long != TooLong::Cut {
                 rows.dropped += 1;
                 continue;
-            };
+            }
             rows.cut += usize::from(length > seq);
-            rows.add(start, &words[..=last], &mut hash);
+            for (start, words) in parts {
+                rows.add(start, &words, &mut hash);
+            }
         }
         if let Some(row) = first_too_long.filter(|_| too_long == TooLong::Error) {
             bail!(
                 "{row}, more than the {seq} of --seq ({} of {} rows are too long, and the longest has {longest}); \
                  raise --seq, or give --too-long cut or --too-long drop",
                 rows.dropped,
-                rows.dropped + rows.lengths.len(),
+                rows.dropped + rows.lengths.len() / rows.per_item(),
             );
         }
         let names = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ");
         ensure!(rows.file.count > 0, "{names} has no rows");
         ensure!(!rows.lengths.is_empty(), "no row of {names} fits the {seq} tokens of --seq; raise it");
         Ok(Self { hash: hex(hash), ..rows })
+    }
+
+    /// How many rows stay together: two of a pair, or one.
+    pub fn per_item(&self) -> usize {
+        if self.are_pairs { 2 } else { 1 }
     }
 
     fn add(&mut self, start: usize, words: &[u32], hash: &mut Sha256) {
@@ -171,14 +197,14 @@ impl<'a> RowSource<'a> {
 
     /// A row as the file of tokens holds it.
     fn words(&self, row: &Value, [file, line]: [u32; 2]) -> Result<Vec<u32>> {
-        let Labelled { ids, answers } = self.labeller.label(&Row::parse(row)?)?;
-        let mut words = vec![ids.len() as u32, file, line];
-        for (index, id) in ids.into_iter().enumerate() {
+        let (parts, mut words) = (self.labeller.label(&Row::parse(row)?)?, Vec::new());
+        for Labelled { ids, answers } in &parts {
             // Nothing predicts the first token.
-            let counts = index > 0 && answers.iter().any(|answer| answer.contains(&index));
-            words.push(if counts { id | COUNTS } else { id });
+            let counts = |index: usize| index > 0 && answers.iter().any(|answer| answer.contains(&index));
+            ensure!((0..ids.len()).any(counts), "the row has no token to learn from");
+            words.extend([ids.len() as u32, file, line, u32::from(parts.len() == 2)]);
+            words.extend(ids.iter().enumerate().map(|(index, &id)| if counts(index) { id | COUNTS } else { id }));
         }
-        ensure!(words[HEADER..].iter().any(|&word| Token(word).counts()), "the row has no token to learn from");
         Ok(words)
     }
 }
@@ -189,7 +215,7 @@ impl Source for RowSource<'_> {
     }
 
     fn key(&self) -> String {
-        self.files.iter().fold(format!("rows {}", self.labeller.key()), |key, (_, hash)| key + hash)
+        self.files.iter().fold(format!("rows and pairs {}", self.labeller.key()), |key, (_, hash)| key + hash)
     }
 
     fn bytes(&self) -> usize {

@@ -18,6 +18,8 @@ const CLOCK: &str = "strftime_now";
 
 pub struct Template {
     environment: Environment<'static>,
+    /// The generation prompt, if the template writes that even when it is not asked to.
+    unasked_prompt: Option<String>,
     /// All that decides what it writes.
     pub key: String,
 }
@@ -46,7 +48,34 @@ impl Template {
             added.map_err(|error| anyhow!("the model's chat template cannot be read: {error}"))?;
         }
         let date = sources.values().any(|source| source.contains(CLOCK)).then_some(date);
-        Ok(Self { environment, key: format!("{sources:?} {tokens:?} {date:?}") })
+        let template = Self { environment, unasked_prompt: None, key: format!("{sources:?} {tokens:?} {date:?}") };
+        Ok(Self { unasked_prompt: template.find_unasked_prompt(tokens), ..template })
+    }
+
+    /// Compares a short chat with one that goes on. Say that they part within the header that follows the answer:
+    /// `A<end><start>assistant` and `A<end><start>user`. The answer's turn ends with the end token and the blanks after it.
+    /// If `<end>` is another token, the header is known by `<start>`, with which the chat's first turn begins too.
+    fn find_unasked_prompt(&self, tokens: &BTreeMap<String, String>) -> Option<String> {
+        let turns =
+            [("user", "Q"), ("assistant", "A"), ("user", "R")].map(|(role, content)| context! { role, content });
+        let render = |count: usize, prompts| self.render(&turns[..count], &Value::from(()), prompts).ok();
+        let (question, answered, continued) = (render(1, true)?, render(2, false)?, render(3, false)?);
+        if render(1, false)? != question {
+            return None;
+        }
+        let (parting, _) = answered.char_indices().zip(continued.chars()).find(|((_, a), b)| a != b)?.0;
+        let shared = answered[..parting].strip_prefix(&question)?;
+        let opening = tokens.get("bos_token").and_then(|bos| question.strip_prefix(bos)).unwrap_or(&question);
+        let in_header = match tokens.get("eos_token").and_then(|eos| shared.rsplit_once(eos)) {
+            Some((_, rest)) => rest.trim_start(),
+            None => shared
+                .char_indices()
+                .map(|(start, _)| &shared[start..])
+                .find(|end| opening.starts_with(end))
+                .unwrap_or(""),
+        };
+        let header = &answered[parting - in_header.len()..];
+        question.ends_with(header).then(|| header.into())
     }
 
     /// Whether the model has a template for chats without tools.
@@ -67,7 +96,10 @@ impl Template {
             documents => (),
             add_generation_prompt => prompts,
         };
-        template.render(variables).map_err(|error| anyhow!("the model's chat template refuses the chat: {error}"))
+        let text = template.render(variables);
+        let text = text.map_err(|error| anyhow!("the model's chat template refuses the chat: {error}"))?;
+        let unasked = self.unasked_prompt.as_ref().filter(|_| !prompts);
+        Ok(unasked.and_then(|prompt| text.strip_suffix(prompt)).map(str::to_owned).unwrap_or(text))
     }
 }
 

@@ -16,7 +16,7 @@ pub mod export;
 mod gpt2;
 mod head;
 mod hub;
-mod linear;
+pub mod linear;
 mod llama;
 mod llama_config;
 pub mod lora;

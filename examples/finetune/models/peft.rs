@@ -32,6 +32,8 @@ const HARMLESS: [&str; 4] = [
 
 /// An adapter that PEFT or this program has written.
 pub struct StoredAdapter {
+    /// Finds the adapter from any working directory.
+    pub name: String,
     pub lora: Lora,
     pub weights: PathBuf,
 }
@@ -50,7 +52,7 @@ impl StoredAdapter {
             format!("the adapter {name} has no readable {WEIGHTS}; if it has a .bin file, save it again with PEFT")
         })?;
         let layers = adapted_layers(&weights, model, rank).with_context(|| format!("{}{base}", weights.display()))?;
-        Ok(Self { lora: Lora { rank, alpha, layers }, weights })
+        Ok(Self { name: source.lasting_name()?, lora: Lora { rank, alpha, layers }, weights })
     }
 
     /// Fills the adapters of a model that has been built with this `lora`. Each rank reads all values, and keeps its part.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tch::Kind;
 use tch_dtensor::autocast;
 
+use super::dpo::BETA;
 use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::{self, Decay};
 use crate::data::rows::TooLong;
@@ -27,7 +28,7 @@ pub struct Args {
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "NAME_OR_HASH")]
     pub revision: Option<String>,
-    /// Chats or other rows to train on: JSON Lines files, JSON arrays, or folders of them
+    /// Chats, preferences or other rows to train on: JSON Lines files, JSON arrays, or folders of them
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "text")]
     pub data: Vec<PathBuf>,
     /// What becomes of a row with more than --seq tokens
@@ -70,6 +71,9 @@ pub struct Args {
     /// The weight decay of all that is trained
     #[arg(long, value_name = "X", default_value_t = WEIGHT_DECAY)]
     pub weight_decay: f64,
+    /// For rows with `chosen` and `rejected`: the greater it is, the closer DPO keeps to the model that the run began with
+    #[arg(long, value_name = "X", default_value_t = BETA)]
+    pub beta: f64,
     /// Rows as for --data, or one text, whose loss is measured after the last step, and not trained on
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub held_out: Vec<PathBuf>,

@@ -25,6 +25,8 @@ pub struct Inputs {
     pub held_out: Option<Box<dyn Dataset>>,
     /// Identifies the training data.
     pub hash: String,
+    /// Whether the run trains on preferences.
+    pub has_pairs: bool,
     /// What is generated after the last step.
     pub request: Option<Request>,
     /// Whether `--text` names what `--data` should.
@@ -64,6 +66,9 @@ impl Inputs {
         };
         let packed =
             if args.data.is_empty() || args.only_generates() { None } else { Some(pack("--data", &args.data)?) };
+        let has_pairs = packed.as_ref().is_some_and(|packed| packed.rows.are_pairs);
+        let beta_fits = has_pairs || !args.is_given("beta") || args.only_generates();
+        ensure!(beta_fits, "--beta needs --data with rows that have `chosen` and `rejected`");
         let held_out: Option<Box<dyn Dataset>> = match held_out_text {
             Some(text) => {
                 let tokens = Tokens::of(&tokenizer, &text, usize::MAX)?;
@@ -72,7 +77,15 @@ impl Inputs {
                 Some(Box::new(Windows { tokens, sizes }))
             }
             None if args.held_out.is_empty() => None,
-            None => Some(Box::new(pack("--held-out", &args.held_out)?)),
+            None => {
+                let packed = pack("--held-out", &args.held_out)?;
+                let cause = "their loss compares the model with the one that a run on such --data began with";
+                ensure!(
+                    has_pairs || !packed.rows.are_pairs,
+                    "--held-out has preferences, but --data has none; {cause}"
+                );
+                Some(Box::new(packed))
+            }
         };
         let mut is_text_of_rows = false;
         let (hash, training): (_, Option<Box<dyn Dataset>>) = match packed {
@@ -103,7 +116,7 @@ impl Inputs {
             }
             _ => None,
         };
-        Ok(Self { tokenizer, training, held_out, hash, request, is_text_of_rows, notes })
+        Ok(Self { tokenizer, training, held_out, hash, has_pairs, request, is_text_of_rows, notes })
     }
 }
 
@@ -131,7 +144,8 @@ fn tokens_needed(args: &Args) -> Result<usize> {
 fn summary(flag: &str, rows: &Rows, is_quiet: bool) -> Option<String> {
     let Rows { counted, cut, dropped, .. } = *rows;
     let tokens: u64 = rows.lengths.iter().map(|&length| u64::from(length)).sum();
-    let kept = format!("{flag}: {} rows, {tokens} tokens to read, {counted} to predict", rows.lengths.len());
+    let (count, what) = (rows.lengths.len() / rows.per_item(), if rows.are_pairs { "pairs for DPO" } else { "rows" });
+    let kept = format!("{flag}: {count} {what}, {tokens} tokens to read, {counted} to predict");
     match cut + dropped {
         0 => (!is_quiet).then_some(kept),
         _ => Some(format!("{kept}; of the rows longer than --seq, {cut} were cut and {dropped} dropped")),

@@ -46,6 +46,7 @@ impl Job {
         for (flag, value) in [("--lr", args.lr), ("--weight-decay", args.weight_decay)] {
             ensure!(value.is_finite() && value >= 0.0, "{flag} {value} is not a finite number of at least 0");
         }
+        ensure!(args.beta.is_finite() && args.beta > 0.0, "--beta {} is not a finite positive number", args.beta);
         args.generation.check()?;
         ensure!(args.device == Hardware::Cpu || tch::Cuda::is_available(), "--device cuda: libtorch finds no GPU");
         ensure!(args.device == Hardware::Cuda || !args.share_gpu, "--share-gpu needs --device cuda");
@@ -80,12 +81,12 @@ impl Job {
         }
     }
 
-    /// A step's micro-batches, each with the factor of its mean loss that gives all counted tokens the same weight.
+    /// A step's micro-batches, each with the factor of its mean loss that gives all counted tokens, or pairs, the same weight.
     pub fn micro_batches(&self, step: u64) -> Result<Vec<(MicroBatch, f64)>> {
         let batches = self.inputs.training.as_ref().context("the run has no data")?.step(step)?;
-        let counted: usize = batches.iter().map(|batch| batch.counted).sum();
+        let terms: usize = batches.iter().map(|batch| batch.terms).sum();
         let with_share = |batch: MicroBatch| {
-            let share = batch.counted as f64 / counted as f64;
+            let share = batch.terms as f64 / terms as f64;
             (batch, share)
         };
         Ok(batches.into_iter().map(with_share).collect())
@@ -96,16 +97,16 @@ impl Job {
         steps < self.args.steps && self.args.held_out_every.is_some_and(|every| steps.is_multiple_of(every))
     }
 
-    /// The mean loss of the held-out tokens, if there are any. `loss` gives a micro-batch's mean, or `None` to give up.
-    pub fn held_out_loss(&self, loss: impl Fn(&MicroBatch) -> Result<Option<f64>>) -> Result<Option<f64>> {
+    /// The mean loss of the held-out data, if there are any. `loss` gives a micro-batch's mean, or `None` to give up.
+    pub fn held_out_loss(&self, mut loss: impl FnMut(&MicroBatch) -> Result<Option<f64>>) -> Result<Option<f64>> {
         let Some(held_out) = &self.inputs.held_out else { return Ok(None) };
-        let (_guard, mut sum, mut counted) = (tch::no_grad_guard(), 0.0, 0);
+        let (_guard, mut sum, mut terms) = (tch::no_grad_guard(), 0.0, 0);
         for batch in held_out.all() {
             let batch = batch?;
             let Some(mean) = loss(&batch)? else { return Ok(None) };
-            sum += mean * batch.counted as f64;
-            counted += batch.counted;
+            sum += mean * batch.terms as f64;
+            terms += batch.terms;
         }
-        Ok(Some(sum / counted as f64))
+        Ok(Some(sum / terms as f64))
     }
 }

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::dpo::Rewards;
+
 /// Of a run's name, which tells its lines from another run's.
 const RUN_DIGITS: usize = 8;
 
@@ -21,11 +23,15 @@ pub enum Record {
         tokens: usize,
         counted_tokens: usize,
         tokens_per_second: f64,
+        #[serde(flatten)]
+        rewards: Option<Rewards>,
     },
     /// Measured after this step, which is -1 for the pretrained model.
     HeldOut {
         step: i64,
         held_out_loss: Option<f64>,
+        #[serde(flatten)]
+        rewards: Option<Rewards>,
     },
 }
 

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind, Reduction, Tensor};
 
+use super::dpo::{self, Dpo, Rewards};
 use super::job::Job;
 use super::optimizer::{MOST_NORM, Method, adamw, sgd};
 use super::report;
 use crate::data::batch::{IGNORED, MicroBatch};
 use crate::generation::decoding::generate;
 use crate::models::Packing;
-use crate::models::lora::{freeze, is_adapter};
+use crate::models::lora::{freeze, frozen, is_adapter};
 use crate::models::model::Model;
 use crate::models::pretrained::stored_name;
 
@@ -26,13 +27,13 @@ pub fn run(job: &Job, device: Device) -> Result<()> {
     if args.only_generates() {
         job.pretrained.warn_of_ignored_keys();
     } else {
-        train(job, &*model, &vs)?;
+        train(job, &mut *model, &vs)?;
     }
     freeze(&vs, args.precision.kind());
     generate(job, &*model, true, || Ok(false))
 }
 
-fn train(job: &Job, model: &dyn Model, vs: &nn::VarStore) -> Result<()> {
+fn train(job: &Job, model: &mut dyn Model, vs: &nn::VarStore) -> Result<()> {
     let (args, device) = (&job.args, vs.device());
     let mut optimizer = match args.optimizer {
         Method::Adamw => adamw(args.weight_decay).build(vs, args.lr)?,
@@ -40,20 +41,12 @@ fn train(job: &Job, model: &dyn Model, vs: &nn::VarStore) -> Result<()> {
         Method::Muon => bail!("tch has no Muon"),
     };
 
-    let loss = |batch: &MicroBatch| {
-        let (inputs, targets) = (batch.inputs.to_device(device), batch.targets.to_device(device));
-        let packing = batch.rows.as_ref().map(|rows| Packing::new(rows, inputs.size()[1]));
-        let forward = || match &packing {
-            Some(packing) => model.hidden(&inputs, Some(packing)).linear(model.head(), None::<Tensor>),
-            None => model.logits(&inputs),
-        };
-        let logits = args.precision.apply(forward).to_kind(Kind::Float);
-        let (logits, targets) = (logits.flatten(0, 1), targets.flatten(0, 1));
-        logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Mean, IGNORED, 0.0)
-    };
-    let measure = |progress: &mut report::Progress, steps| {
-        progress.held_out(steps, job.held_out_loss(|batch| Ok(Some(f64::try_from(loss(batch))?)))?)
-    };
+    let dpo = Dpo::new(job, model, || {
+        let vs = nn::VarStore::new(device);
+        let reference = frozen(&job.pretrained.config, &vs.root(), Kind::Float);
+        load(job, &vs).map(|()| reference)
+    })?;
+    let mut objective = Objective { job, model, dpo };
 
     let mut progress = report::Progress::new(job, 0, true)?;
     for step in 0..args.steps {
@@ -61,7 +54,7 @@ fn train(job: &Job, model: &dyn Model, vs: &nn::VarStore) -> Result<()> {
         optimizer.set_lr(args.lr_at(step));
         let (batches, mut total) = (job.micro_batches(step)?, 0.0);
         for (batch, share) in &batches {
-            let loss = loss(batch) * *share;
+            let loss = objective.loss(batch)? * *share;
             loss.backward();
             total += f64::try_from(loss)?;
         }
@@ -69,14 +62,52 @@ fn train(job: &Job, model: &dyn Model, vs: &nn::VarStore) -> Result<()> {
         let norm = gradient_norm(vs)?;
         optimizer.clip_grad_norm(MOST_NORM);
         optimizer.step();
-        progress.step(step, &batches, total, norm)?;
+        progress.step(step, &batches, total, norm, objective.rewards()?)?;
         if job.is_held_out_due(step + 1) {
-            measure(&mut progress, step + 1)?;
+            objective.measure_held_out(&mut progress, step + 1)?;
         }
     }
-    measure(&mut progress, args.steps)?;
+    objective.measure_held_out(&mut progress, args.steps)?;
     progress.finish();
     Ok(())
+}
+
+struct Objective<'a> {
+    job: &'a Job,
+    model: &'a mut dyn Model,
+    dpo: Option<Dpo>,
+}
+
+impl Objective<'_> {
+    fn loss(&mut self, batch: &MicroBatch) -> Result<Tensor> {
+        let (precision, device) = (self.job.args.precision, self.model.head().device());
+        let (inputs, targets) = (batch.inputs.to_device(device), batch.targets.to_device(device).flatten(0, 1));
+        let packing = batch.rows.as_ref().map(|rows| Packing::new(rows, inputs.size()[1]));
+        let loss = |model: &dyn Model, reduction| {
+            let logits = precision.apply(|| match &packing {
+                Some(packing) => model.hidden(&inputs, Some(packing)).linear(model.head(), None::<Tensor>),
+                None => model.logits(&inputs),
+            });
+            logits
+                .to_kind(Kind::Float)
+                .flatten(0, 1)
+                .cross_entropy_loss::<Tensor>(&targets, None, reduction, IGNORED, 0.0)
+        };
+        let Some((dpo, answers)) = self.dpo.as_mut().zip(batch.answers.as_ref()) else {
+            return Ok(loss(self.model, Reduction::Mean));
+        };
+        let answers = answers.to_device(device).flatten(0, 1);
+        dpo.loss(self.model, |model| dpo::log_probabilities(&loss(model, Reduction::None), &answers, batch.terms))
+    }
+
+    fn rewards(&mut self) -> Result<Option<Rewards>> {
+        self.dpo.as_mut().map_or(Ok(None), Dpo::take_rewards)
+    }
+
+    fn measure_held_out(&mut self, progress: &mut report::Progress, steps: u64) -> Result<()> {
+        let loss = self.job.held_out_loss(|batch| Ok(Some(f64::try_from(self.loss(batch)?)?)))?;
+        progress.held_out(steps, loss, self.rewards()?)
+    }
 }
 
 fn gradient_norm(vs: &nn::VarStore) -> Result<f64> {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use tch_dtensor::checkpoint::Load;
 
 use super::args::{Args, Precision};
+use super::dpo::BETA;
 use super::inputs::Inputs;
 use super::optimizer::{Method, WEIGHT_DECAY};
 use super::schedule::Decay;
@@ -47,6 +48,11 @@ pub struct Recipe {
     lora: Option<Lora>,
     /// The hash of the `--adapter` that the run began with.
     adapter: Option<String>,
+    /// Whether the run trains by DPO, and so needs the weights and the adapter that it began with.
+    #[serde(default)]
+    has_reference: bool,
+    /// Where that adapter was found.
+    reference_adapter: Option<String>,
     /// The day that a chat template writes, for as long as the run lasts.
     date: Option<NaiveDate>,
     /// A default only, since a run may move to other hardware.
@@ -67,11 +73,18 @@ struct Settings {
     seed: u64,
     optimizer: Method,
     weight_decay: f64,
+    beta: f64,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { too_long: TooLong::default(), seed: 0, optimizer: Method::default(), weight_decay: WEIGHT_DECAY }
+        Self {
+            too_long: TooLong::default(),
+            seed: 0,
+            optimizer: Method::default(),
+            weight_decay: WEIGHT_DECAY,
+            beta: BETA,
+        }
     }
 }
 
@@ -82,6 +95,7 @@ impl Settings {
             ("--seed", json!(self.seed)),
             ("--optimizer", json!(self.optimizer)),
             ("--weight-decay", json!(self.weight_decay)),
+            ("--beta", json!(self.beta)),
         ]
     }
 
@@ -115,9 +129,12 @@ impl Recipe {
                 seed: args.seed,
                 optimizer: args.optimizer,
                 weight_decay: args.weight_decay,
+                beta: args.beta,
             },
             lora: pretrained.lora.clone(),
             adapter: pretrained.adapter.as_ref().map(|adapter| file_hash(&adapter.weights)).transpose()?,
+            has_reference: inputs.has_pairs,
+            reference_adapter: pretrained.adapter.as_ref().filter(|_| inputs.has_pairs).map(|it| it.name.clone()),
             date: Some(date),
             precision: args.precision,
             run: String::new(),
@@ -149,6 +166,16 @@ impl Recipe {
             ("--revision", self.revision != stored.revision),
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(flag, _)| flag)
+    }
+
+    /// A flag by which DPO would get another reference than the `stored` run had.
+    fn reference_contradiction(&self, stored: &Self) -> Option<&'static str> {
+        let differences = [
+            ("--model", self.weights != stored.weights),
+            ("--revision", self.revision != stored.revision),
+            ("--adapter", self.adapter != stored.adapter),
+        ];
+        differences.into_iter().find(|(_, differs)| stored.has_reference && *differs).map(|(flag, _)| flag)
     }
 
     fn flags(&self) -> [(&'static str, Value); 7] {
@@ -216,11 +243,18 @@ impl StoredRun {
         if args.revision.is_none() && (!args.is_given("model") || args.model == stored.model) {
             args.revision = stored.revision;
         }
+        if args.lora.adapter.is_none()
+            && args.lora.alpha.is_none()
+            && args.lora.layers.is_empty()
+            && !args.only_generates()
+        {
+            args.lora.adapter = stored.reference_adapter;
+        }
         if let Some(lora) = &stored.lora {
             args.lora.default_to(lora);
         }
         unless_given!(stored, model, batch, seq, lr, warmup, decay, steps, precision);
-        unless_given!(stored.settings, too_long, seed, optimizer, weight_decay);
+        unless_given!(stored.settings, too_long, seed, optimizer, weight_decay, beta);
         args.is_completed = true;
         if args.text.is_none() && args.data.is_empty() {
             let flag = if stored.data.is_empty() { "--text" } else { "--data" };
@@ -250,7 +284,8 @@ impl StoredRun {
         if let Some(stored) = &self.recipe {
             let differing = recipe.flags().into_iter().zip(stored.flags()).find(|(ours, theirs)| ours != theirs);
             let cuts_decay = stored.decay != Decay::None && (self.step + 1..stored.steps).contains(&recipe.steps);
-            return differing.map(|((flag, _), _)| flag).or(cuts_decay.then_some("--steps"));
+            let differing = differing.map(|((flag, _), _)| flag).or(recipe.reference_contradiction(stored));
+            return differing.or(cuts_decay.then_some("--steps"));
         }
         // The hash of a model is that of its name, which a folder loses when it moves, so it can be overruled.
         let model = (!args.is_given("model") || !args.overwrite).then(|| ("--model", json!(args.model)));

@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::args::Args;
 use super::chart::{self, Point};
+use super::dpo::Rewards;
 use super::job::Job;
 use super::metrics::{Metrics, Record};
 use crate::data::batch::MicroBatch;
@@ -58,17 +59,24 @@ impl<'a> Progress<'a> {
         Ok(progress)
     }
 
-    pub fn step(&mut self, step: u64, batches: &[(MicroBatch, f64)], loss: f64, grad_norm: f64) -> Result<()> {
+    pub fn step(
+        &mut self,
+        step: u64,
+        batches: &[(MicroBatch, f64)],
+        loss: f64,
+        grad_norm: f64,
+        rewards: Option<Rewards>,
+    ) -> Result<()> {
         let tokens: usize = batches.iter().map(|(batch, _)| batch.tokens).sum();
         let counted_tokens = batches.iter().map(|(batch, _)| batch.counted).sum();
         let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
         let (lr, tokens_per_second) = (self.args.lr_at(step), tokens as f64 / seconds);
-        self.keep(Record::Step { step, loss, lr, grad_norm, tokens, counted_tokens, tokens_per_second })?;
+        self.keep(Record::Step { step, loss, lr, grad_norm, tokens, counted_tokens, tokens_per_second, rewards })?;
         match &self.output {
             Output::Silent => {}
             Output::Json => json_line(step.into(), "loss", loss)?,
             Output::Bar(bar) => {
-                let message = format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s");
+                let message = format!("loss {loss:.4}{}  {tokens_per_second:.0} tokens/s", in_words(rewards));
                 // A log file gets a line per step in place of the bar.
                 if bar.is_hidden() {
                     eprintln!("step {}/{}  {message}", step + 1, self.args.steps);
@@ -81,13 +89,16 @@ impl<'a> Progress<'a> {
     }
 
     /// The held-out loss after so many steps, if it was measured.
-    pub fn held_out(&mut self, steps: u64, loss: Option<f64>) -> Result<()> {
+    pub fn held_out(&mut self, steps: u64, loss: Option<f64>, rewards: Option<Rewards>) -> Result<()> {
         let Some(loss) = loss else { return Ok(()) };
-        self.keep(Record::HeldOut { step: steps as i64 - 1, held_out_loss: Some(loss) })?;
+        self.keep(Record::HeldOut { step: steps as i64 - 1, held_out_loss: Some(loss), rewards })?;
         match &self.output {
             Output::Silent => {}
             Output::Json => json_line(i128::from(steps) - 1, "held_out_loss", loss)?,
-            Output::Bar(bar) => bar.suspend(|| eprintln!("step {steps}/{}  held-out loss {loss:.4}", self.args.steps)),
+            Output::Bar(bar) => {
+                let (last, rewards) = (self.args.steps, in_words(rewards));
+                bar.suspend(|| eprintln!("step {steps}/{last}  held-out loss {loss:.4}{rewards}"));
+            }
         }
         self.since = Instant::now();
         Ok(())
@@ -111,6 +122,11 @@ impl<'a> Progress<'a> {
         }
         self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.write(record))
     }
+}
+
+fn in_words(rewards: Option<Rewards>) -> String {
+    let Some(Rewards { reward_margin, reward_accuracy, .. }) = rewards else { return String::new() };
+    format!("  margin {reward_margin:.3}  accuracy {:.0}%", 100.0 * reward_accuracy)
 }
 
 fn json_line(step: i128, name: &str, loss: f64) -> Result<()> {

@@ -11,6 +11,7 @@ use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, keep_gathered, trace};
 
 use super::args::Planner;
+use super::dpo::{Dpo, Rewards};
 use super::job::Job;
 use super::optimizer::MOST_NORM;
 use super::report::Progress;
@@ -31,7 +32,8 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     }
     tch::manual_seed(args.seed as i64);
     let mut vs = nn::VarStore::new(world.device());
-    let mut trainer = Trainer { job, model: build(job, &mut vs, mesh)?, mesh };
+    let (model, plans) = build(job, &mut vs, mesh)?;
+    let mut trainer = Trainer { job, model, dpo: None, mesh };
     if args.only_generates() {
         if prints {
             job.pretrained.warn_of_ignored_keys();
@@ -43,6 +45,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     if args.offload {
         optimizer.offload();
     }
+    trainer.dpo = Dpo::new(job, &mut *trainer.model, || reference(job, world, mesh, &plans))?;
     let first = load(job, &mut *trainer.model, &mut vs, Some(&mut *optimizer))?;
 
     let mut progress = Progress::new(job, first, prints)?;
@@ -64,7 +67,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
             saver.wait()?;
             bail!("the gradients of step {step} are not finite; lower --lr");
         }
-        progress.step(step, &batches, loss, norm)?;
+        progress.step(step, &batches, loss, norm, trainer.rewards()?)?;
         step += 1;
         if job.is_held_out_due(step) {
             trainer.measure_held_out(step, &saver, &mut progress)?;
@@ -80,7 +83,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
         return Ok(());
     }
 
-    drop(optimizer);
+    drop((optimizer, trainer.dpo));
     if let Some(exporter) = &job.exporter {
         exporter.write(&job.pretrained, &mut *trainer.model, &vs, world)?;
     }
@@ -113,10 +116,11 @@ fn finish(job: &Job, model: &dyn Model, vs: &nn::VarStore, saver: &Saver, prints
     keep_gathered(|| generate(job, model, prints, || saver.should_stop()))
 }
 
-fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dyn Model>> {
+/// The model, yet without its values, and the plans that have sharded it.
+fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<(Box<dyn Model>, Vec<Plan>)> {
     let (args, config) = (&job.args, &job.pretrained.config);
     let build = || job.build(&vs.root());
-    let Some(mesh) = mesh else { return Ok(build()) };
+    let Some(mesh) = mesh else { return Ok((build(), Vec::new())) };
     let model = deferred(build);
     let tensor_parallel = match args.plan {
         Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
@@ -125,9 +129,24 @@ fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<Box<dy
             Plan::auto("tp", vs, mesh, || loss::of_windows(args, &*model, &tokens, &tokens).unwrap())?
         }
     };
-    for plan in planning::with_others(args, config, tensor_parallel) {
+    let plans = planning::with_others(args, config, tensor_parallel);
+    for plan in &plans {
         plan.apply(vs, mesh)?;
     }
+    Ok((model, plans))
+}
+
+/// The pretrained model once more, frozen, and sharded as the one that is trained.
+fn reference(job: &Job, world: &World, mesh: Option<&Mesh>, plans: &[Plan]) -> Result<Box<dyn Model>> {
+    let mut vs = nn::VarStore::new(world.device());
+    let build = || lora::frozen(&job.pretrained.config, &vs.root(), Kind::Float);
+    let model = if mesh.is_some() { deferred(build) } else { build() };
+    if let Some(mesh) = mesh {
+        for plan in plans {
+            plan.apply(&mut vs, mesh)?;
+        }
+    }
+    job.pretrained.load(&vs)?;
     Ok(model)
 }
 
@@ -150,20 +169,26 @@ fn check_timeline(path: &Path, overwrites: bool) -> Result<()> {
 struct Trainer<'a> {
     job: &'a Job,
     model: Box<dyn Model>,
+    dpo: Option<Dpo>,
     mesh: Option<&'a Mesh>,
 }
 
 impl Trainer<'_> {
-    fn loss(&self, batch: &MicroBatch) -> Result<Tensor> {
-        loss::of_batch(&self.job.args, &*self.model, self.mesh, batch)
+    fn loss(&mut self, batch: &MicroBatch) -> Result<Tensor> {
+        loss::of_batch(&self.job.args, &mut *self.model, self.dpo.as_mut(), self.mesh, batch)
+    }
+
+    fn rewards(&mut self) -> Result<Option<Rewards>> {
+        self.dpo.as_mut().map_or(Ok(None), Dpo::take_rewards)
     }
 
     /// Returns the loss and the gradients' norm. Without stages, the host waits for a GPU only once, to read those.
-    fn step(&self, optimizer: &mut dyn Optimizer, batches: &[(MicroBatch, f64)], lr: f64) -> Result<(f64, f64)> {
-        let weighted = |(batch, share): &(MicroBatch, f64)| anyhow::Ok(self.loss(batch)? * *share);
-        let total = match self.mesh.filter(|_| self.job.args.pp > 1) {
+    fn step(&mut self, optimizer: &mut dyn Optimizer, batches: &[(MicroBatch, f64)], lr: f64) -> Result<(f64, f64)> {
+        let staged = self.mesh.filter(|_| self.job.args.pp > 1);
+        let mut weighted = |(batch, share): &(MicroBatch, f64)| anyhow::Ok(self.loss(batch)? * *share);
+        let total = match staged {
             Some(mesh) => {
-                let losses = mesh.pipeline("pp", batches.len(), |index| weighted(&batches[index]).unwrap())?;
+                let losses = mesh.pipeline("pp", batches.len(), |index| weighted(&batches[index]))?;
                 Tensor::from(losses.iter().sum::<f64>()).f_to_device(mesh.device())?
             }
             None => {
@@ -184,11 +209,11 @@ impl Trainer<'_> {
     }
 
     /// Reports the held-out loss after so many steps, unless the job is told to stop.
-    fn measure_held_out(&self, steps: u64, saver: &Saver, progress: &mut Progress) -> Result<()> {
+    fn measure_held_out(&mut self, steps: u64, saver: &Saver, progress: &mut Progress) -> Result<()> {
         let loss = self.job.held_out_loss(|batch| match saver.should_stop()? {
             true => Ok(None),
             false => Ok(Some(f64::try_from(self.loss(batch)?.full_tensor()?)?)),
         })?;
-        progress.held_out(steps, loss)
+        progress.held_out(steps, loss, self.rewards()?)
     }
 }
