@@ -1,7 +1,9 @@
 //! Each thread's decisions, keyed by all that a rule can read.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -11,16 +13,46 @@ use crate::ffi::{Op, Type, Value, View};
 use crate::ops::{self, OpSpec};
 use crate::{Mesh, Result};
 
-/// The most decisions that a thread keeps. A model makes a few hundred distinct calls.
-const CAPACITY: usize = 8192;
+/// The most entries that a map keeps. A model makes a few hundred distinct calls.
+const CAPACITY: usize = 2048;
+
+/// A map that drops its oldest entry when it is full. A growing key/value cache adds entries for ever, and each new one then reuses
+/// an old one's memory.
+pub(super) struct Bounded<T> {
+    entries: FxHashMap<Arc<[i64]>, T>,
+    order: VecDeque<Arc<[i64]>>,
+}
+
+impl<T> Default for Bounded<T> {
+    fn default() -> Self {
+        Self { entries: FxHashMap::default(), order: VecDeque::new() }
+    }
+}
+
+impl<T: Clone> Bounded<T> {
+    #[inline]
+    pub(super) fn get(&self, key: &[i64]) -> Option<T> {
+        self.entries.get(key).cloned()
+    }
+
+    pub(super) fn insert(&mut self, key: Arc<[i64]>, value: T) {
+        if self.order.len() == CAPACITY
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.entries.remove(&oldest);
+        }
+        self.order.push_back(key.clone());
+        self.entries.insert(key, value);
+    }
+}
 
 #[derive(Default)]
 struct Cache {
     generation: u64,
     /// By [`Op::index`].
     specs: Vec<Option<Rc<OpSpec>>>,
-    decisions: FxHashMap<Box<[i64]>, Rc<Decision>>,
-    fast_paths: FxHashMap<Box<[i64]>, Option<Rc<FastPath>>>,
+    decisions: Bounded<Rc<Decision>>,
+    fast_paths: Bounded<Option<Rc<FastPath>>>,
     key: Vec<i64>,
 }
 
@@ -33,13 +65,6 @@ impl Cache {
             *self = Self { generation, ..Self::default() };
         }
     }
-}
-
-pub(super) fn remember<T>(map: &mut FxHashMap<Box<[i64]>, T>, key: Box<[i64]>, value: T) {
-    if map.len() >= CAPACITY {
-        map.clear();
-    }
-    map.insert(key, value);
 }
 
 thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
@@ -59,12 +84,12 @@ pub(super) fn spec(op: &'static Op) -> Rc<OpSpec> {
 pub(super) fn decision(spec: &OpSpec, operands: &Operands, mesh: &Mesh) -> Result<Rc<Decision>> {
     let found = CACHE.with_borrow_mut(|cache| {
         write_key(&mut cache.key, spec, operands);
-        cache.decisions.get(&cache.key[..]).cloned().ok_or_else(|| Box::from(&cache.key[..]))
+        cache.decisions.get(&cache.key).ok_or_else(|| Arc::from(&cache.key[..]))
     });
     found.or_else(|key| {
         let decision = Rc::new(Decision::new(spec, operands, mesh)?);
         if decision.lasts {
-            CACHE.with_borrow_mut(|cache| remember(&mut cache.decisions, key, decision.clone()));
+            CACHE.with_borrow_mut(|cache| cache.decisions.insert(key, decision.clone()));
         }
         Ok(decision)
     })
@@ -75,13 +100,13 @@ pub(super) fn decision(spec: &OpSpec, operands: &Operands, mesh: &Mesh) -> Resul
 pub(super) fn fast_path(key: &[i64], find: impl FnOnce() -> Result<Option<FastPath>>) -> Result<Option<Rc<FastPath>>> {
     let known = CACHE.with_borrow_mut(|cache| {
         cache.refresh();
-        cache.fast_paths.get(key).cloned()
+        cache.fast_paths.get(key)
     });
     if let Some(known) = known {
         return Ok(known);
     }
     let found = find()?.map(Rc::new);
-    CACHE.with_borrow_mut(|cache| remember(&mut cache.fast_paths, key.into(), found.clone()));
+    CACHE.with_borrow_mut(|cache| cache.fast_paths.insert(key.into(), found.clone()));
     Ok(found)
 }
 
@@ -93,10 +118,7 @@ pub(crate) fn forget() {
 /// Has this thread decide its next calls anew, so that an inspector sees them.
 #[cfg(test)]
 pub(crate) fn forget_decisions() {
-    CACHE.with_borrow_mut(|cache| {
-        cache.decisions.clear();
-        cache.fast_paths.clear();
-    });
+    CACHE.with_borrow_mut(|cache| (cache.decisions, cache.fast_paths) = Default::default());
 }
 
 /// Every part starts with its kind or its length, so no two calls give the same words.
@@ -111,7 +133,8 @@ pub(super) fn write_key(key: &mut Vec<i64>, spec: &OpSpec, operands: &Operands) 
         key.extend([
             (operand.item << 16 | operand.slot) as i64,
             (info.shape().len() as i64) << 32 | kind,
-            info.offset(),
+            // Only a view's result depends on where its operand begins.
+            if spec.quirks.view { info.offset() } else { 0 },
         ]);
         for (&size, &stride) in info.shape().iter().zip(info.strides()) {
             key.extend([size, stride]);

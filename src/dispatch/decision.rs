@@ -121,8 +121,6 @@ impl Decision {
 
     pub(super) fn new(spec: &OpSpec, operands: &Operands, mesh: &Mesh) -> Result<Self> {
         let call = describe(spec, operands, mesh.sizes());
-        let names =
-            Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() };
         let mut lasts = true;
         if let How::Rule(rule) = &spec.how
             && operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself())
@@ -130,13 +128,14 @@ impl Decision {
             let rule = rule(&call);
             lasts = rule.is_none() || !operands.has_numbers(spec);
             let decision = match rule {
-                Some(rule) => Self::by_rule(spec, operands, mesh, &call, rule, &names)?,
+                Some(rule) => Self::by_rule(spec, operands, mesh, &call, rule)?,
                 None => shapes::check(spec, operands).map(|()| None)?,
             };
             if let Some(decision) = decision {
                 return Ok(decision);
             }
         }
+        let names = names(operands, mesh);
         let refusal = |axis_of: fn(&Layout) -> Option<usize>| {
             call.operands.iter().enumerate().find_map(|(index, OperandFacts { layout, .. })| {
                 let fact =
@@ -145,7 +144,7 @@ impl Decision {
             })
         };
         let of_shards = refusal(|it| it.cuts().map(|(axis, _)| axis).chain(it.partials().map(|(axis, _)| axis)).next());
-        if let Some(mut decision) = Self::on_one_stage(spec, operands, mesh, &call, &names) {
+        if let Some(mut decision) = Self::on_one_stage(spec, operands, mesh, &call) {
             (decision.falls_back, decision.lasts) = (of_shards.is_some(), lasts);
             decision.moves.splice(..0, of_shards);
             return Ok(decision);
@@ -161,27 +160,20 @@ impl Decision {
     }
 
     /// A stage can run any op on its own, if the other stages can tell the results' shapes.
-    fn on_one_stage(spec: &OpSpec, operands: &Operands, mesh: &Mesh, call: &Call, names: &Names) -> Option<Self> {
+    fn on_one_stage(spec: &OpSpec, operands: &Operands, mesh: &Mesh, call: &Call) -> Option<Self> {
         let has_stage = |layout: &Layout| layout.owners().any(|(_, owner)| owner.is_stage);
         let are_plain = operands.iter().all(|operand| operand.info.is_strided() && !operand.overwrites_itself());
         if !(call.operands.iter().any(|it| has_stage(&it.layout)) && are_plain && spec.is_shaped_by_arguments()) {
             return None;
         }
         // A probe may be refused where the real values would not be.
-        let mut decision = Self::by_rule(spec, operands, mesh, call, sig("~ -> ~"), names).ok()??;
+        let mut decision = Self::by_rule(spec, operands, mesh, call, sig("~ -> ~")).ok()??;
         let Route::Local(run) = &mut decision.route else { return None };
         Rc::get_mut(run)?.is_unproven = true;
         has_stage(&run.choice.inputs[0]).then_some(decision)
     }
 
-    fn by_rule(
-        spec: &OpSpec,
-        operands: &Operands,
-        mesh: &Mesh,
-        call: &Call,
-        rule: Rule,
-        names: &Names,
-    ) -> Result<Option<Self>> {
+    fn by_rule(spec: &OpSpec, operands: &Operands, mesh: &Mesh, call: &Call, rule: Rule) -> Result<Option<Self>> {
         let inspector = context::current::<Inspecting>().map(|it| it.0);
         let rule = &if let Some(inspector) = inspector { inspector.rule(rule) } else { rule };
         let Some(shapes) = shapes::infer(spec, operands, rule)? else { return Ok(None) };
@@ -190,28 +182,25 @@ impl Decision {
             return Ok(None);
         }
         let Some(engine) = Engine::new(rule, call, &shapes.outputs) else { return Ok(None) };
-        let Some(choice) = engine.best(|_| true) else { return Ok(None) };
+        let Some(choice) = engine.cheapest() else { return Ok(None) };
         let choice =
             if let Some(inspector) = inspector { inspector.choose(&spec.op.name, &engine, choice) } else { choice };
         if choice.kernel.is_some() && shapes.details.iter().any(|(_, kind)| kind.is_none()) {
             return Ok(None);
         }
-        let some_idle = choice.inputs[0].all_coords().iter().any(|coords| is_idle(rule, &choice, coords));
-        if some_idle && !shapes::accepted(spec, operands, rule) {
+        let some_idle = || choice.inputs[0].all_coords().iter().any(|coords| is_idle(rule, &choice, coords));
+        if shapes::shrinks(spec, rule) && some_idle() && !shapes::accepted(spec, operands, rule) {
             return Ok(None);
         }
         if spec.registered {
             rule_check::check(spec, operands, rule, &choice)?;
         }
-        let across = choice.crossing.first().map(|&axis| {
-            let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
-            (
-                Move::AcrossShards,
-                Refusal { fact: names.fact(index, &choice.inputs[index], axis), remedy: String::new() },
-            )
-        });
-        let moves = across.into_iter().chain(engine.refusal(&choice, names).map(|it| (Move::Operand, it)));
-        let moves = moves.chain(engine.gather(&choice, names).map(|it| (Move::Gather, it))).collect();
+        let is_quiet = choice.kernel.is_none() && !rule.alike && engine.moves(&choice).next().is_none();
+        let moves = if is_quiet && choice.crossing.is_empty() {
+            Vec::new()
+        } else {
+            moves(&engine, &choice, &names(operands, mesh))
+        };
         let mut run = LocalRun::new(spec, mesh, call, rule, choice, shapes);
         // A stage's error ends the job, so the other stages spend no time on finding it too.
         let is_other_stage =
@@ -220,6 +209,23 @@ impl Decision {
             (run.idle && !is_other_stage && shapes::can_check_numbers(spec, operands, rule)).then(|| rule.clone());
         Ok(Some(Self { route: Route::Local(Rc::new(run)), moves, falls_back: false, lasts: true }))
     }
+}
+
+fn names<'a>(operands: &Operands, mesh: &'a Mesh) -> Names<'a> {
+    Names { operands: operands.iter().map(|operand| operand.describe(mesh)).collect(), axes: mesh.names() }
+}
+
+/// What a choice does that a scope may refuse.
+fn moves(engine: &Engine, choice: &Choice, names: &Names) -> Vec<(Move, Refusal)> {
+    let mut moves = Vec::new();
+    if let Some(&axis) = choice.crossing.first() {
+        let index = choice.inputs.iter().position(|layout| layout.parts[axis].cut().is_some()).unwrap_or(0);
+        let fact = names.fact(index, &choice.inputs[index], axis);
+        moves.push((Move::AcrossShards, Refusal { fact, remedy: String::new() }));
+    }
+    moves.extend(engine.refusal(choice, names).map(|it| (Move::Operand, it)));
+    moves.extend(engine.gather(choice, names).map(|it| (Move::Gather, it)));
+    moves
 }
 
 /// Whether the rank at `coords` holds none of an operand that has elements.

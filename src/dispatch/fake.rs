@@ -2,10 +2,9 @@
 
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use tch::Tensor;
 
-use super::cache;
+use super::cache::{self, Bounded};
 use super::decision::describe;
 use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};
@@ -24,7 +23,7 @@ const FEW: usize = 256;
 type Forms = Vec<(bool, Vec<Option<TensorMeta>>)>;
 
 /// By the key of a call. All threads share it, since a form may have taken a real run to find.
-static FORMS: Lazy<Mutex<FxHashMap<Box<[i64]>, Forms>>> = Lazy::new(Mutex::default);
+static FORMS: Lazy<Mutex<Bounded<Forms>>> = Lazy::new(Mutex::default);
 
 /// The calls of the op with this index reach libtorch's kernel.
 struct RealKernel(usize);
@@ -105,12 +104,12 @@ fn fake_results(spec: &OpSpec, operands: &Operands) -> Result<Values> {
     }
     let mut key = Vec::new();
     cache::write_key(&mut key, spec, operands);
-    let known = FORMS.lock().get(&key[..]).cloned();
+    let known = FORMS.lock().get(&key);
     let forms = match known {
         Some(forms) => forms,
         None => {
             let forms = with_real_kernel(spec.op, || forms(spec, operands))?;
-            cache::remember(&mut FORMS.lock(), key.into(), forms.clone());
+            FORMS.lock().insert(key.into(), forms.clone());
             forms
         }
     };

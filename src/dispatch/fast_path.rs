@@ -45,11 +45,11 @@ fn boxed(call: &Unboxed, results: &mut [Value]) -> Result<()> {
 
 /// Whether the boxed path would do nothing with this operand but pass its local tensor to the kernel.
 #[inline]
-fn is_ordinary(shard: &Shard) -> bool {
+fn is_ordinary(shard: &Shard, op: &Op) -> bool {
     shard.is_current()
         && !shard.memory.affects_reads()
         && !shard.memory.has_untaken_writes()
-        && !shard.memory.history.has_details()
+        && (op.view || !shard.memory.history.has_details())
         && !fsdp::applies_to(shard)
 }
 
@@ -71,7 +71,7 @@ pub(super) fn write_key<'a>(
     let (op, mut first) = (call.op, None);
     for position in 0..op.arguments.len() {
         let Some(shard) = call.wrapper::<Shard>(position) else { continue };
-        let shard = shard.filter(|it| is_ordinary(it))?;
+        let shard = shard.filter(|it| is_ordinary(it, op))?;
         let (at, first) = *first.get_or_insert((position, shard));
         let overlaps = position != at && op.arguments[at].written && shard.shares_buffer(first);
         let may_begin_region = has_layers() && shard.memory.name().is_variable();

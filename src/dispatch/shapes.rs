@@ -65,10 +65,10 @@ pub(super) fn infer(spec: &OpSpec, operands: &Operands, rule: &Rule) -> Result<O
     }
 }
 
-/// Whether the real kernel accepts the dtypes and options. A rank that holds nothing never asks it.
+/// Whether the real kernel accepts the dtypes and options of a call that [`shrinks`]. A rank that holds nothing never asks it.
 pub(super) fn accepted(spec: &OpSpec, operands: &Operands, rule: &Rule) -> bool {
     // An argument such as top-k's `k` may need the real sizes.
-    !shrinks(spec, rule) || [true, false].into_iter().any(|shrink| probe(spec, operands, rule, shrink).is_some())
+    [true, false].into_iter().any(|shrink| probe(spec, operands, rule, shrink).is_some())
 }
 
 /// Whether [`check_numbers`] can tell what the real kernel makes of this call's numbers, on a probe of a few elements.
@@ -85,7 +85,7 @@ pub(super) fn check_numbers(spec: &OpSpec, operands: &Operands, rule: &Rule) -> 
 }
 
 /// Whether the call stays valid with smaller operands.
-fn shrinks(spec: &OpSpec, rule: &Rule) -> bool {
+pub(super) fn shrinks(spec: &OpSpec, rule: &Rule) -> bool {
     let fixed_sizes = rule.sizes.iter().any(|(_, size)| !matches!(size, Size::Scaled(..)));
     !(spec.quirks.view || rule.reshape || fixed_sizes || !rule.periodic.is_empty())
 }

@@ -134,6 +134,11 @@ impl<'a> Info<'a> {
         self.0.number
     }
 
+    /// Whether the memory lacks the values: they are zeros, or are yet to be negated or conjugated.
+    pub(crate) fn is_lazy(&self) -> bool {
+        self.0.lazy
+    }
+
     /// The number that libtorch made this tensor of, unless the number is complex.
     pub(crate) fn number(&self) -> Option<f64> {
         (!self.0.value.is_nan()).then_some(self.0.value)

@@ -131,6 +131,11 @@ pub(crate) fn eagerly<T>(f: impl FnOnce() -> T) -> T {
     with_key(sys::dt_intercept_all, false, f)
 }
 
+/// Runs `f` with its ops passing autograd by, so that composite ones reach the low handler undecomposed.
+pub(crate) fn below_autograd<T>(f: impl FnOnce() -> T) -> T {
+    with_key(sys::dt_skip_autograd, true, f)
+}
+
 /// Runs `f` with all of this thread's ops sent to the top handler, or else only those that ask for it.
 pub(crate) fn tracing<T>(on: bool, f: impl FnOnce() -> T) -> T {
     with_key(sys::dt_set_tracing, on, f)

@@ -35,8 +35,8 @@ pub(crate) use fake::{Meter, is_fake, is_fake_mode};
 pub(crate) use generators::{with_cpu_generator, with_generators};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{
-    Handler, Overridden, TopHandler, deliver, eagerly, install, install_fake, install_last, intercept_all, is_tracing,
-    on_local_tensors, tracing,
+    Handler, Overridden, TopHandler, below_autograd, deliver, eagerly, install, install_fake, install_last,
+    intercept_all, is_tracing, on_local_tensors, tracing,
 };
 pub(crate) use observer::{Observer, ThreadSettings, is_observed, observed, unobserved};
 pub(crate) use op::{Op, Parameter, Type};

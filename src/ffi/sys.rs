@@ -123,6 +123,7 @@ pub(super) struct Info {
     pub device: i16,
     pub strided: bool,
     pub number: bool,
+    pub lazy: bool,
 }
 
 #[repr(C)]
@@ -240,6 +241,7 @@ unsafe extern "C" {
     pub(super) fn dt_install_unboxed(handle: UnboxedHandler, candidates: *const Candidate, count: usize) -> bool;
     pub(super) fn dt_describe(look: UnboxedHandler, op: *const c_void, a: TensorPtr, b: TensorPtr) -> bool;
     pub(super) safe fn dt_intercept_all(on: bool) -> bool;
+    pub(super) safe fn dt_skip_autograd(on: bool) -> bool;
     pub(super) safe fn dt_set_tracing(on: bool) -> bool;
     pub(super) safe fn dt_is_tracing() -> bool;
     pub(super) safe fn dt_observe(observer: Observer) -> Observer;

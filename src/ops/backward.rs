@@ -1,11 +1,11 @@
-//! Helpers for the overrides that give an op another backward.
+//! Helpers for the overrides that give an op another backward, or none.
 
 use tch::Tensor;
 
 use crate::Result;
-use crate::ffi::autograd::grad_enabled;
-use crate::ffi::{Op, Value, Values};
-use crate::tensor::{self, Sharded, attach};
+use crate::ffi::autograd::{grad_enabled, in_backward};
+use crate::ffi::{self, Op, Value, Values};
+use crate::tensor::{self, Shard, Sharded, attach};
 use crate::trace::Label;
 
 /// The first argument, if it is a DTensor that needs a gradient.
@@ -45,4 +45,16 @@ pub(super) fn with_sharded_scatter_backward(
     };
     results[0] = attach(label, picked, &[&input], &indices.iter().collect::<Vec<_>>(), backward)?.into();
     Ok(Some(results))
+}
+
+/// Runs a composite op as one call, if its rule `fits` the call and gradients are off. Stages must see each of its pieces.
+pub(super) fn whole_if(fits: bool, op: &Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let has_owner = |value: &Value| {
+        let shard = value.tensor().and_then(|it| it.info().payload::<Shard>());
+        shard.is_some_and(|it| it.sharding.has_owner)
+    };
+    if !fits || grad_enabled() || in_backward() || ffi::is_observed() || arguments.iter().any(has_owner) {
+        return Ok(None);
+    }
+    ffi::below_autograd(|| op.call(arguments.iter().cloned().collect())).map(Some)
 }

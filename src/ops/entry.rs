@@ -39,6 +39,8 @@ pub(crate) struct Entry {
     pub registered: bool,
     /// libtorch decomposes the op into others that have rules.
     pub decomposes: bool,
+    /// The rule holds although the op is a composite, if a call gets below autograd in one piece.
+    pub stays_whole: bool,
     /// Handles a call above autograd.
     pub overrider: Option<Override>,
     /// Handles a call below autograd, before its stale or lazy operands are refilled.
@@ -185,6 +187,11 @@ impl EntryBuilder<'_> {
     /// As [`above_autograd`](Self::above_autograd), for an override that only calls other ops.
     pub(super) fn redirect(self, run: Replacement) -> Self {
         self.set(|entry| entry.overrider = Some(Override::Redirect(run)))
+    }
+
+    /// For a composite op with a rule. `run` may keep a call from being decomposed, since each piece costs a dispatch.
+    pub(super) fn whole_in_inference(self, run: Replacement) -> Self {
+        self.redirect(run).set(|entry| entry.stays_whole = true)
     }
 
     pub(super) fn algebra(self, algebra: Algebra) -> Self {

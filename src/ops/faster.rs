@@ -37,7 +37,7 @@ pub(super) fn lacks_instructions(kind: Kind, device: Device) -> bool {
     device == Device::Cpu && is_narrow(kind) && !if kind == Kind::Half { CPU.has_f16 } else { CPU.has_bf16 }
 }
 
-/// What multiplies in place of libtorch's choice. Each kernel gives f32.
+/// What multiplies in place of libtorch's choice. The first two give f32, and the last the operands' dtype.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kernel {
     OneDnn,
@@ -81,7 +81,7 @@ impl Kernel {
             return gemm::multiply(out, a, b, add);
         }
         if self == Self::FewRows {
-            return gemv::multiply(out, a, b, add);
+            return gemv::multiply(out, a, b, false, add);
         }
         // Only `TCH_DTENSOR_ONEDNN=1` leads here. Without AVX-512, libtorch reaches oneDNN's f32 product only as a linear
         // layer.
@@ -114,7 +114,7 @@ pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Opt
     let Some(kernel) = Kernel::of(kind, Device::Cpu, [*m, *k, *n]).filter(|_| fits && unscaled && is_ours) else {
         return in_f32(op, arguments);
     };
-    let mut out = Tensor::f_empty(&shape, (Kind::Float, Device::Cpu))?;
+    let mut out = Tensor::f_empty(&shape, (if kernel == Kernel::FewRows { kind } else { Kind::Float }, Device::Cpu))?;
     for addend in addends {
         if out.f_copy_(addend).is_err() {
             return Ok(None);
@@ -122,6 +122,24 @@ pub(super) fn matrix_product(op: &'static Op, arguments: &[Value]) -> Result<Opt
     }
     kernel.run(&out, a, b, !addends.is_empty())?;
     one(out.f_to_kind(kind)?)
+}
+
+/// For a `linear` that [stays whole](super::entry::EntryBuilder::whole_in_inference). Only a few rows gain from skipping its pieces.
+pub(super) fn linear(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let operands: Vec<Tensor> = arguments.iter().filter_map(Value::to_tensor).collect();
+    let ([input, weight, bias @ ..], Some(kind)) = (&operands[..], common_kind(&operands)) else { return Ok(None) };
+    let (mut shape, Ok((outputs, inputs))) = (input.size(), weight.size2()) else { return Ok(None) };
+    let fits = shape.pop() == Some(inputs) && bias.iter().all(|it| it.size() == [outputs]);
+    if !fits || Kernel::of(kind, Device::Cpu, [shape.iter().product(), inputs, outputs]) != Some(Kernel::FewRows) {
+        return Ok(None);
+    }
+    shape.push(outputs);
+    let mut out = Tensor::f_empty(&shape, (kind, Device::Cpu))?;
+    for bias in bias {
+        out.f_copy_(bias)?;
+    }
+    gemv::multiply(&out, input, weight, true, !bias.is_empty())?;
+    one(out)
 }
 
 /// The dtype of the operands, if all have the same dtype and are strided CPU tensors.

@@ -1,191 +1,93 @@
-//! The product of a few rows and a matrix, as in decoding. Reading the matrix takes all of its time, so the kernel reads it once
-//! and as it is. libtorch's kernels reach about half of the memory's speed.
+//! The product of a few rows and a matrix, as in decoding. Reading the matrix takes all of its time, and libtorch's kernels reach
+//! about half of the memory's speed.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use bytemuck::{Pod, cast, cast_slice, pod_read_unaligned};
 use half::bf16;
 use pulp::{Simd, WithSimd};
 use tch::{Kind, Tensor};
 
 use super::cpu::CPU;
-use super::simd::{Element, Rows};
+use super::simd::{Operand, Rows, dot_products, weighted_sums};
 use crate::Result;
 use crate::ffi::parallel_for;
 
-/// The matrix is read at so many distant places at once, which keeps more loads in flight.
-const STREAMS: usize = 4;
 /// A thread takes a multiple of so many columns of the result, which is whole pairs of vectors on every instruction set.
 const BAND: usize = 64;
 
-/// Writes or adds `[m, k]` times `[k, n]` to a contiguous f32 `out`. The operands are both f32 or both bf16, and not empty. The
-/// result does not depend on the number of threads.
-pub(super) fn multiply(out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
-    match b.f_kind()? {
-        Kind::BFloat16 => multiply_as::<bf16>(out, a, b, add),
-        _ => multiply_as::<f32>(out, a, b, add),
+/// Writes or adds `[.., k]` times `[k, n]` to a contiguous `out`. If it `is_transposed`, the `matrix` is `[n, k]`. All three are f32
+/// or bf16, and not empty. The result does not depend on the number of threads.
+pub(super) fn multiply(out: &Tensor, left: &Tensor, matrix: &Tensor, is_transposed: bool, add: bool) -> Result<()> {
+    // The kernels read a matrix along its rows.
+    if matrix.stride()[0] == 1 && matrix.size()[0] > 1 && matrix.stride()[1] != 1 {
+        return multiply(out, left, &matrix.f_tr()?, !is_transposed, add);
     }
-}
-
-fn multiply_as<T: Operand>(out: &Tensor, a: &Tensor, b: &Tensor, add: bool) -> Result<()> {
-    let ((rows, depth), (same_depth, columns)) = (a.size2()?, b.size2()?);
-    assert!(depth == same_depth && out.size2()? == (rows, columns) && out.is_contiguous(), "the product fits");
-    let is_transposed = b.stride()[0] == 1;
-    let matrix = if is_transposed { Rows::new(&b.f_tr()?)? } else { Rows::new(b)? };
-    let [rows, depth, columns] = [rows, depth, columns].map(|it| it as usize);
-    let product = &Product::<T> { left: Rows::new(a)?, matrix, is_transposed, rows, depth };
-    let out = &Rows::<f32>::new(out)?;
-    parallel_for(columns.div_ceil(BAND), 1, &|bands| {
-        let range = bands.start * BAND..columns.min(bands.end * BAND);
-        let sums = CPU.simd.dispatch(Columns { product, range: range.clone() });
-        for (row, sums) in sums.chunks(range.len()).enumerate() {
-            // SAFETY: `out` is a contiguous f32 matrix of the asserted shape, and this thread alone has these columns.
-            let out = unsafe { std::slice::from_raw_parts_mut(out.data.add(row * columns + range.start), sums.len()) };
-            for (out, sum) in out.iter_mut().zip(sums) {
-                *out = if add { *out + sum } else { *sum };
-            }
-        }
-    });
+    assert!(out.is_contiguous());
+    match matrix.f_kind()? {
+        Kind::BFloat16 => Product::<bf16>::new([out, left, matrix], is_transposed, add)?.run(),
+        _ => Product::<f32>::new([out, left, matrix], is_transposed, add)?.run(),
+    }
     Ok(())
 }
 
-trait Operand: Element + Pod + Into<f32> {
-    /// Two vectors' worth of values.
-    fn load<S: Simd>(simd: S, values: &[Self]) -> [S::f32s; 2];
-    /// The index among the loaded lanes of the value at `index`.
-    fn lane_of(index: usize, lanes: usize) -> usize;
-}
-
-impl Operand for f32 {
-    #[inline(always)]
-    fn load<S: Simd>(_: S, values: &[Self]) -> [S::f32s; 2] {
-        pod_read_unaligned(cast_slice(values))
-    }
-
-    fn lane_of(index: usize, _: usize) -> usize {
-        index
-    }
-}
-
-/// A bf16 is the high half of an f32. So a shift gives the values at even indices, and a mask those at odd ones.
-impl Operand for bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, values: &[Self]) -> [S::f32s; 2] {
-        let pairs: S::u32s = pod_read_unaligned(cast_slice(values));
-        let even = simd.wrapping_dyn_shl_u32s(pairs, simd.splat_u32s(16));
-        [cast(even), cast(simd.and_u32s(pairs, simd.splat_u32s(0xffff_0000)))]
-    }
-
-    fn lane_of(index: usize, lanes: usize) -> usize {
-        index % 2 * lanes + index / 2
-    }
-}
-
 struct Product<T> {
+    out: Rows<T>,
     left: Rows<T>,
-    /// The right operand's rows, or if it `is_transposed` its columns.
     matrix: Rows<T>,
     is_transposed: bool,
-    rows: usize,
-    depth: usize,
+    add: bool,
 }
 
-/// Some columns of a product, which it gives row by row.
+impl<T: Operand> Product<T> {
+    fn new([out, left, matrix]: [&Tensor; 3], is_transposed: bool, add: bool) -> Result<Self> {
+        let (out, left, matrix) = (Rows::new(out)?, Rows::new(left)?, Rows::new(matrix)?);
+        let sides = if is_transposed { (matrix.width(), matrix.count()) } else { (matrix.count(), matrix.width()) };
+        assert!(out.count() == left.count() && sides == (left.width(), out.width()), "the product fits");
+        Ok(Self { out, left, matrix, is_transposed, add })
+    }
+
+    fn run(&self) {
+        let columns = self.out.width();
+        parallel_for(columns.div_ceil(BAND), 1, &|bands| {
+            CPU.simd.dispatch(Columns { product: self, range: bands.start * BAND..columns.min(bands.end * BAND) })
+        });
+    }
+}
+
+/// One thread's part of a product.
 struct Columns<'a, T> {
     product: &'a Product<T>,
     range: Range<usize>,
 }
 
 impl<T: Operand> WithSimd for Columns<'_, T> {
-    type Output = Vec<f32>;
+    type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> Vec<f32> {
-        if self.product.is_transposed { self.by_dot_products(simd) } else { self.by_scaled_rows(simd) }
-    }
-}
-
-/// Splits `0..count` into [`STREAMS`] runs, and gives the next index of each. The last runs are filled up with `count - 1`.
-#[inline(always)]
-fn streams(count: usize, step: usize) -> [usize; STREAMS] {
-    std::array::from_fn(|stream| (stream * count.div_ceil(STREAMS) + step).min(count - 1))
-}
-
-impl<T: Operand> Columns<'_, T> {
-    #[inline(always)]
-    fn by_dot_products<S: Simd>(self, simd: S) -> Vec<f32> {
-        let (Product { left, matrix, rows, depth, .. }, width) = (self.product, self.range.len());
-        let pair = 2 * size_of::<S::f32s>() / size_of::<f32>();
-        let (mut out, vectorized) = (vec![0.0; rows * width], depth / pair * pair);
-        for step in 0..width.div_ceil(STREAMS) {
-            let places = streams(width, step);
-            let columns = places.map(|place| &matrix.row(self.range.start + place)[..*depth]);
-            for (row, out) in out.chunks_mut(width).enumerate() {
-                let (x, mut sums) = (&left.row(row)[..*depth], [[simd.splat_f32s(0.0); 2]; STREAMS]);
-                for (index, x) in x.chunks_exact(pair).enumerate() {
-                    let x = T::load(simd, x);
-                    for (sums, column) in sums.iter_mut().zip(columns) {
-                        let w = T::load(simd, &column[index * pair..][..pair]);
-                        *sums = [simd.mul_add_e_f32s(x[0], w[0], sums[0]), simd.mul_add_e_f32s(x[1], w[1], sums[1])];
-                    }
-                }
-                for stream in 0..STREAMS {
-                    let mut sum = simd.reduce_sum_f32s(simd.add_f32s(sums[stream][0], sums[stream][1]));
-                    for index in vectorized..*depth {
-                        sum += x[index].into() * columns[stream][index].into();
-                    }
-                    out[places[stream]] = sum;
-                }
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (Product { out, left, matrix, is_transposed, add }, Range { start, end }) = (self.product, self.range);
+        let rows = left.count();
+        let sums = if *is_transposed {
+            dot_products(simd, (rows, |row| left.row(row)), (end - start, |column| matrix.row(start + column)))
+        } else {
+            let weight = |row, index: usize| left.row(row)[index].into();
+            weighted_sums(simd, (rows, weight), (matrix.count(), |index| &matrix.row(index)[start..end]))
+        };
+        let mut wide = vec![0.0; end - start];
+        for (row, sums) in sums.chunks(end - start).enumerate() {
+            // SAFETY: `out` is contiguous and has these columns, which this thread alone uses.
+            let out = unsafe { std::slice::from_raw_parts_mut(out.data.add(row * out.width() + start), end - start) };
+            for ((wide, sum), old) in wide.iter_mut().zip(sums).zip(&*out) {
+                *wide = if *add { sum + (*old).into() } else { *sum };
             }
+            T::store(&wide, out);
         }
-        out
-    }
-
-    #[inline(always)]
-    fn by_scaled_rows<S: Simd>(self, simd: S) -> Vec<f32> {
-        let (Product { left, matrix, rows, depth, .. }, width) = (self.product, self.range.len());
-        let lanes = size_of::<S::f32s>() / size_of::<f32>();
-        let (pair, pairs) = (2 * lanes, width / (2 * lanes));
-        let (mut out, mut sums) = (vec![0.0; rows * width], vec![[simd.splat_f32s(0.0); 2]; rows * pairs]);
-        for step in 0..depth.div_ceil(STREAMS) {
-            let places = streams(*depth, step);
-            let terms = places.map(|place| &matrix.row(place)[self.range.clone()]);
-            // A stream that has ended must add nothing, not even 0 times an infinity.
-            let live = (depth - step).div_ceil(depth.div_ceil(STREAMS));
-            for row in 0..*rows {
-                let factors: [f32; STREAMS] = places.map(|place| left.row(row)[place].into());
-                for (index, sums) in sums[row * pairs..][..pairs].iter_mut().enumerate() {
-                    let [mut low, mut high] = *sums;
-                    for stream in 0..live.min(STREAMS) {
-                        let (x, w) =
-                            (simd.splat_f32s(factors[stream]), T::load(simd, &terms[stream][index * pair..][..pair]));
-                        (low, high) = (simd.mul_add_e_f32s(x, w[0], low), simd.mul_add_e_f32s(x, w[1], high));
-                    }
-                    *sums = [low, high];
-                }
-                for column in pairs * pair..width {
-                    for stream in 0..live {
-                        out[row * width + column] += factors[stream] * terms[stream][column].into();
-                    }
-                }
-            }
-        }
-        for (row, out) in out.chunks_mut(width).enumerate() {
-            for (out, sums) in out.chunks_exact_mut(pair).zip(&sums[row * pairs..]) {
-                for (index, out) in out.iter_mut().enumerate() {
-                    *out = cast_slice(sums)[T::lane_of(index, lanes)];
-                }
-            }
-        }
-        out
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tch::kind::FLOAT_CPU;
-
     use super::*;
 
     #[test]
@@ -205,10 +107,10 @@ mod tests {
                 }
             };
             let (a, b, add) = (integers(m, k), integers(k, n), case % 3 == 0);
-            let out = Tensor::full([m, n], if add { 5.0 } else { f64::NAN }, FLOAT_CPU);
-            multiply(&out, &a, &b, add)?;
+            let out = Tensor::full([m, n], if add { 5.0 } else { f64::NAN }, (a.kind(), a.device()));
+            multiply(&out, &a, &b, false, add)?;
             let expected = a.to_kind(Kind::Double).mm(&b.to_kind(Kind::Double)) + if add { 5 } else { 0 };
-            assert_eq!(out.to_kind(Kind::Double), expected, "{m} x {k} x {n}: {:?} {:?}", a.stride(), b.stride());
+            assert_eq!(out, expected.to_kind(a.kind()), "{m} x {k} x {n}: {:?} {:?}", a.stride(), b.stride());
         }
         Ok(())
     }

@@ -14,6 +14,7 @@
 //! | must see a stale or lazy operand before it is refilled | an `intercept` | `nll_loss_forward` |
 //! | has a backward that would gather | `own_backward` | `embedding` |
 //! | would be decomposed into ops that gather | `above_autograd` | `cross_entropy_loss`, `lstm` |
+//! | is a composite whose pieces cost more than its work, in decoding | a `rule` and `whole_in_inference` | `linear` |
 //! | has a faster kernel for plain tensors than the one libtorch picks | `faster` | `mm` |
 //! | is a product, whose work an estimate must count | `multiplications` | `mm`, `convolution` |
 //! | has no meta kernel and no small probe | `fake`, for its results in fake mode | attention |
@@ -57,6 +58,7 @@ mod queries;
 mod random;
 mod recurrent;
 mod reductions;
+mod rms_norm;
 mod scan;
 mod selection;
 mod shuffle;

@@ -2,12 +2,14 @@
 
 use tch::{Kind, Tensor};
 
-use super::entry::{Table, tensors};
+use super::backward::whole_if;
+use super::entry::Table;
 use super::site::{KernelCall, widened};
 use crate::ffi::{Op, Value, Values};
+use crate::layout::Cut;
 use crate::rules::patterns::{along, dims};
 use crate::rules::{Call, KernelKind, Rule, Size, Token, letter, sig};
-use crate::tensor::Sharded;
+use crate::tensor::Shard;
 use crate::{Reduce, Result};
 
 const STATISTICS: &[&str] = &["running_mean", "running_var"];
@@ -16,6 +18,11 @@ pub(super) fn register(table: &mut Table) {
     table.ops("_weight_norm_interface _weight_norm_interface_backward").rule(weight_norm);
     table.ops("native_layer_norm").rule(|call| trailing_norm(call, 1, 3));
     table.ops("native_layer_norm_backward").rule(|call| trailing_norm(call, 4, 1));
+    table
+        .ops("rms_norm")
+        .rule(|call| trailing_norm(call, 1, 1))
+        .whole_in_inference(|op, arguments| whole_if(!splits_normalized_dims(arguments), op, arguments))
+        .faster(super::rms_norm::on_cpu);
     table.ops("_fused_rms_norm").rule(|call| trailing_norm(call, 1, 2)).redirect(unfused);
     table.ops("_fused_rms_norm_backward").rule(|call| trailing_norm(call, 3, 1));
     table.ops("native_group_norm").rule(|call| group_norm(call, "n ~, ~ -> n ~"));
@@ -53,10 +60,22 @@ fn trailing_norm(call: &Call, rows: usize, row_results: usize) -> Option<Rule> {
 /// Only CUDA has the fused kernel. It would also gather a normalized dim that is split, where libtorch's pieces reduce one number
 /// per row.
 fn unfused(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
-    let [input] = tensors(arguments);
-    let leading = input.dim().saturating_sub(arguments[1].items().len());
-    let is_split = Sharded::of(&input)?.is_some_and(|it| it.layout().cuts().any(|(_, cut)| cut.dim >= leading));
-    if !op.composite && (is_split || !input.device().is_cuda()) { op.decompose(arguments).map(Some) } else { Ok(None) }
+    let is_fused =
+        op.composite || op.tensor(arguments, "input")?.device().is_cuda() && !splits_normalized_dims(arguments);
+    if is_fused { Ok(None) } else { op.decompose(arguments).map(Some) }
+}
+
+/// For an op whose arguments begin with the input and the normalized shape. A weight counts too, since all its dims are normalized.
+fn splits_normalized_dims(arguments: &[Value]) -> bool {
+    for tensor in arguments.iter().filter_map(Value::tensor) {
+        let leading = tensor.dim().saturating_sub(arguments[1].items().len());
+        let Some(shard) = tensor.info().payload::<Shard>() else { continue };
+        let splits = |(axis, cut): (usize, Cut)| cut.dim >= leading && !shard.sharding.fsdp_axes.contains(axis);
+        if !shard.sharding.unsplit && shard.layout(&tensor.size()).cuts().any(splits) {
+            return true;
+        }
+    }
+    false
 }
 
 fn group_norm(call: &Call, signature: &str) -> Option<Rule> {

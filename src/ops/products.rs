@@ -1,7 +1,8 @@
 //! Matrix products.
 
+use super::backward::whole_if;
 use super::entry::{Table, elements};
-use super::faster::{in_f32, matrix_product};
+use super::faster::{in_f32, linear, matrix_product};
 use crate::layout::wrap_dim;
 use crate::rules::patterns::{dims, without};
 use crate::rules::{Call, Rule, sig};
@@ -28,7 +29,16 @@ pub(super) fn register(table: &mut Table) {
         .quirk(|it| it.resizes_target = true);
     table.ops("addmv").rule(|call| biased_product(call, "m, m k, k -> m")).faster(in_f32);
     table.ops("addr").rule(|call| biased_product(call, "m n, m, n -> m n"));
-    table.ops("linear matmul").quirk(|it| it.colocates = true);
+    table.ops("matmul").quirk(|it| it.colocates = true);
+    table
+        .ops("linear")
+        .rule(|_| sig("* k, n k, n -> * n").addend(2).linear_in(0).linear_in(1))
+        .whole_in_inference(|op, arguments| {
+            let ndim = |index: usize| arguments[index].tensor().map(|it| it.dim());
+            whole_if(ndim(0) > Some(0) && ndim(1) == Some(2) && ndim(2).is_none_or(|it| it == 1), op, arguments)
+        })
+        .faster(linear)
+        .quirk(|it| it.colocates = true);
     table.ops("_trilinear").rule(trilinear);
 }
 

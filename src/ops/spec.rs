@@ -180,6 +180,7 @@ fn how(op: &'static Op, entry: &Entry) -> How {
     let is_pointwise = || op.pointwise && op.composite || tagged() && !op.random && !entry.quirks.not_pointwise;
     let copies_view = || name.strip_suffix("_copy").is_some_and(|view| Op::named(view).iter().any(|it| it.view));
     match &entry.rule {
+        Some(rule) if entry.stays_whole => How::Rule(rule.clone()),
         _ if entry.decomposes || op.composite && !name.ends_with("_backward") => How::Decompose,
         Some(rule) => How::Rule(rule.clone()),
         None if is_pointwise() => How::Rule(std::sync::Arc::new(pointwise)),

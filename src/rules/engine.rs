@@ -86,6 +86,21 @@ impl<'a> Engine<'a> {
         if staying.is_empty() { moving } else { staying }
     }
 
+    /// The [`best`](Self::best) choice of all. Most calls can run without moving anything, and then no axis needs a search.
+    pub(crate) fn cheapest(&self) -> Option<Choice> {
+        let operands = &self.call.operands;
+        let most_sharded = |axis: usize| {
+            let keeps = |(own, wanted): (&OperandFacts, &Part)| {
+                [*wanted, Part::Replicate].contains(&own.layout.parts[axis]) || own.layout.mesh[axis] == 1
+            };
+            let staying = self.candidates(axis).into_iter().filter(|it| operands.iter().zip(&it.inputs).all(keeps));
+            staying.min_by_key(|it| it.inputs.iter().filter(|part| **part == Part::Replicate).count())
+        };
+        let candidates: Option<Vec<Candidate>> = (0..operands[0].layout.mesh.len()).map(most_sharded).collect();
+        let choice = candidates.and_then(|it| self.combine(&it));
+        choice.filter(|it| !it.writes_back && self.moves(it).next().is_none()).or_else(|| self.best(|_| true))
+    }
+
     /// The cheapest allowed choice: by the number of axes along which it moves data, then by bytes, and then the most sharded.
     pub(crate) fn best(&self, allowed: impl Fn(&Choice) -> bool) -> Option<Choice> {
         let cost = |choice: &Choice| {
@@ -194,7 +209,7 @@ impl<'a> Engine<'a> {
         if !stack.layout.axes_cutting(0).eq([axis]) || stack.fsdp_axes.contains(axis) {
             return None;
         }
-        let owner = Owner { is_stage: false, member: owner_of_row(&stack.layout, axis, row)? };
+        let owner = Owner::of_row(owner_of_row(&stack.layout, axis, row)?);
         let (inputs, outputs) = (vec![stack.layout.parts[axis]], vec![Part::At(owner)]);
         Some(Candidate { inputs, outputs, crosses: true, ..Candidate::default() })
     }

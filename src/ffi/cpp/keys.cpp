@@ -173,7 +173,13 @@ bool dt_install(Handler low, Handler high, Handler top, ResultHandler after_top,
 
 // Whether this thread's ops reach the low key even without a wrapper among their arguments. Returns the old setting.
 bool dt_intercept_all(bool on) noexcept { return include(kLow, on); }
-// The same for the top key, while a forward pass is traced.
+// Whether they skip autograd's key.
+bool dt_skip_autograd(bool on) noexcept {
+  const bool before = is_below_autograd();
+  c10::impl::tls_set_dispatch_key_excluded(DispatchKey::AutogradFunctionality, on);
+  return before;
+}
+// Whether they reach the top key, while a forward pass is traced.
 bool dt_set_tracing(bool on) noexcept {
   include(kTop, on || this_thread.observer);
   return std::exchange(this_thread.is_tracing, on);

@@ -38,6 +38,7 @@ struct Info {
   int16_t device;
   bool strided;
   bool number;
+  bool lazy;
 };
 
 struct Parameter {
@@ -307,7 +308,8 @@ void dt_info(const Tensor* tensor, Info* out) noexcept {
     const auto sizes = strided ? impl.sizes() : at::IntArrayRef();
     *out = {sizes.data(), strided ? impl.strides().data() : nullptr, sizes.size(), strided ? impl.storage_offset() : 0,
             payload_of(impl), &impl, impl.is_wrapped_number() ? number(*tensor) : NAN, static_cast<int8_t>(impl.dtype().toScalarType()),
-            static_cast<uint8_t>(impl.dtype().itemsize()), device_number(impl.device()), strided, impl.is_wrapped_number()};
+            static_cast<uint8_t>(impl.dtype().itemsize()), device_number(impl.device()), strided, impl.is_wrapped_number(),
+            impl.is_neg() || impl.is_conj() || impl._is_zerotensor()};
   } catch (...) {
     *out = {.payload = payload_of(impl), .identity = &impl, .value = NAN, .dtype = static_cast<int8_t>(at::ScalarType::Undefined), .device = -1};
   }

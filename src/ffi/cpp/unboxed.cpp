@@ -216,7 +216,7 @@ bool dt_install_unboxed(UnboxedHandler handle, const Candidate* candidates, size
   handler = handle;
   return guarded([&] {
     install<neg, mul_Tensor, mul_Scalar, add_Tensor, add_Scalar, where_self, at::_ops::clamp, gelu, gelu_backward, at::_ops::clone,
-            _to_copy, zero_, mul__Tensor, mul__Scalar, add__Tensor, add__Scalar, addcmul_, copy_, addmm, sum_dim_IntList, _softmax,
+            _to_copy, zero_, mul__Tensor, mul__Scalar, add__Tensor, add__Scalar, at::_ops::addcmul, addcmul_, at::_ops::roll, copy_, addmm, sum_dim_IntList, _softmax,
             _softmax_backward_data, cumsum, max_dim, native_layer_norm, native_layer_norm_backward, view, expand, unsqueeze,
             transpose_int, permute, slice_Tensor, select_int>({candidates, count});
   });

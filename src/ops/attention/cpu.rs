@@ -11,20 +11,26 @@ use pulp::{Simd, WithSimd};
 use tch::{Device, Kind, Tensor};
 
 use super::blocks::{Block, SIDE};
+use super::decoding;
+use super::inputs::{Inputs, Results, softmax_terms};
 use crate::Result;
 use crate::ffi::{Op, Value, Values, on_local_tensors, parallel_for, values};
 use crate::ops::cpu::CPU;
 use crate::ops::faster::{common_kind, in_f32};
-use crate::ops::simd::{Element, RowGradient, Rows, Scan};
+use crate::ops::simd::{Element, RowGradient, Rows};
 
-/// Fewer queries would not pay for copying the keys.
+/// Fewer queries would not pay for copying the keys, and take the [kernel for decoding](super::decoding).
 const FEWEST_QUERIES: i64 = 16;
 
 /// For the forward op and the backward op. An invalid call is left to libtorch, which raises its own error.
 pub(super) fn attention(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
+    let is_faster = |call: &Call| match call.query.size()[2] {
+        FEWEST_QUERIES.. => CPU.own_attention,
+        _ => CPU.own_gemv && call.saved.is_none() && call.query.kind() != Kind::Half,
+    };
     // As with products, a program's plain f32 tensors keep libtorch's results.
-    let is_ours = |call: &Call| CPU.own_attention && (on_local_tensors() || call.query.kind() != Kind::Float);
-    match Call::of(op, arguments).filter(|call| is_ours(call) && call.query.size()[2] >= FEWEST_QUERIES) {
+    let is_ours = |call: &Call| is_faster(call) && (on_local_tensors() || call.query.kind() != Kind::Float);
+    match Call::of(op, arguments).filter(is_ours) {
         Some(call) => call.run().map(|results| Some(values(results))),
         None => in_f32(op, arguments),
     }
@@ -73,13 +79,13 @@ impl Call {
 
     fn run(&self) -> Result<Vec<Tensor>> {
         match self.query.f_kind()? {
-            Kind::BFloat16 => self.run_as::<bf16>(),
-            Kind::Half => self.run_as::<f16>(),
-            _ => self.run_as::<f32>(),
+            Kind::BFloat16 => self.run_as::<bf16>(Some(decoding::forward)),
+            Kind::Half => self.run_as::<f16>(None),
+            _ => self.run_as::<f32>(Some(decoding::forward)),
         }
     }
 
-    fn run_as<E: Element<Real = f32>>(&self) -> Result<Vec<Tensor>> {
+    fn run_as<E: Element<Real = f32>>(&self, of_few: Option<decoding::Kernel<E>>) -> Result<Vec<Tensor>> {
         let ((batch, heads, queries, width), (_, groups, keys, _)) = (self.query.size4()?, self.key.size4()?);
         let mask = |mask: &Tensor| Rows::like(&mask.f_to_kind(Kind::Float)?, &[batch, heads, queries, keys]);
         let inputs = &Inputs::<E> {
@@ -102,7 +108,10 @@ impl Call {
             }
             let results = &(Rows::new(&out)?, Rows::new(&logsumexp.f_unsqueeze(-1)?)?);
             let blocks = (batch * heads) as usize * inputs.queries.div_ceil(SIDE);
-            parallel_for(blocks, 1, &|blocks| CPU.simd.dispatch(Forward { inputs, results, blocks }));
+            match of_few.filter(|_| queries < FEWEST_QUERIES) {
+                Some(forward) => parallel_for((batch * groups) as usize, 1, &|groups| forward(inputs, results, groups)),
+                None => parallel_for(blocks, 1, &|blocks| CPU.simd.dispatch(Forward { inputs, results, blocks })),
+            }
             return Ok(vec![out, logsumexp]);
         };
         let saved = &(Rows::new(grad)?, Rows::new(out)?, Rows::new(&logsumexp.f_unsqueeze(-1)?)?);
@@ -120,46 +129,12 @@ fn heads_inside(in_memory: &[i64], kind: Kind) -> Result<Tensor> {
     Ok(Tensor::f_empty(in_memory, (kind, Device::Cpu))?.f_transpose(1, 2)?)
 }
 
-/// Heads and groups are numbered through the whole batch.
-struct Inputs<E> {
-    query: Rows<E>,
-    key: Rows<E>,
-    value: Rows<E>,
-    mask: Option<Rows<f32>>,
-    is_causal: bool,
-    scale: f32,
-    heads_per_group: usize,
-    queries: usize,
-    keys: usize,
-    width: usize,
-}
-
-impl<E: Element<Real = f32>> Inputs<E> {
-    /// How many keys a query sees.
-    #[inline(always)]
-    fn seen_by(&self, query: usize) -> usize {
-        if self.is_causal { self.keys.min(query + 1) } else { self.keys }
-    }
-
-    /// A group's keys or values, as the columns of `block`.
-    #[inline(always)]
-    fn load_columns(&self, block: &mut Block, from: &Rows<E>, group: usize) {
-        let mut wide = vec![0.0; self.width];
-        for key in 0..self.keys {
-            block.set_column(key, E::widen(from.row(group * self.keys + key), &mut wide));
-        }
-    }
-
-    /// The scores of one query, from its row of the product.
-    #[inline(always)]
-    fn masked<'a>(&self, product: &'a mut [f32], head: usize, query: usize) -> &'a [f32] {
-        let scores = &mut product[..self.seen_by(query)];
-        if let Some(mask) = &self.mask {
-            for (score, addend) in scores.iter_mut().zip(mask.row(head * self.queries + query)) {
-                *score += addend;
-            }
-        }
-        scores
+/// The `count` keys or values of a group, as the columns of `block`.
+#[inline(always)]
+fn load_columns<E: Element<Real = f32>>(block: &mut Block, from: &Rows<E>, group: usize, count: usize) {
+    let mut wide = vec![0.0; from.width()];
+    for key in 0..count {
+        block.set_column(key, E::widen(from.row(group * count + key), &mut wide));
     }
 }
 
@@ -201,8 +176,7 @@ fn write_weights<S: Simd>(simd: S, scores: &[f32], [max, scale]: [f64; 2], keys:
 
 struct Forward<'a, E> {
     inputs: &'a Inputs<E>,
-    /// The result and the logsumexp.
-    results: &'a (Rows<E>, Rows<f32>),
+    results: &'a Results<E>,
     /// The blocks of queries, numbered through all heads.
     blocks: Range<usize>,
 }
@@ -222,19 +196,14 @@ impl<E: Element<Real = f32>> WithSimd for Forward<'_, E> {
             let (group, count) = (head / inputs.heads_per_group, SIDE.min(queries - start));
             let (first, seen) = (head * queries + start, inputs.seen_by(start + count - 1));
             if loaded.replace(group) != Some(group) {
-                inputs.load_columns(&mut key_columns, &inputs.key, group);
+                load_columns(&mut key_columns, &inputs.key, group, keys);
                 load(&mut value, &inputs.value, [group * keys, keys], 1.0);
             }
             load(&mut query, &inputs.query, [first, count], inputs.scale);
             product.multiply(simd, query.as_is(), &key_columns, [count, width, seen], false);
             for row in 0..count {
                 let scores = inputs.masked(product.row(row), head, start + row);
-                let max = Scan::of(simd, scores, &[], f32::MIN).max;
-                // As in libtorch, a query that sees no key gives zeros.
-                let (max, sum) = match Scan::of(simd, scores, &[], max).sum {
-                    0.0 => (0.0, 1.0),
-                    sum => (f64::from(max), sum),
-                };
+                let (max, sum) = softmax_terms(simd, scores);
                 write_weights(simd, scores, [max, sum.recip()], seen, weights.row(row));
                 // SAFETY: the results are new, and this thread alone has these queries.
                 unsafe { logsumexp.row_mut(first + row)[0] = (max + sum.ln()) as f32 };
@@ -268,8 +237,8 @@ impl<E: Element<Real = f32>> WithSimd for Backward<'_, E> {
         for group in self.groups {
             let [mut key, mut key_grad, mut value_grad] = [(); 3].map(|()| Block::zeros(keys, width));
             load(&mut key, &inputs.key, [group * keys, keys], 1.0);
-            inputs.load_columns(&mut key_columns, &inputs.key, group);
-            inputs.load_columns(&mut value_columns, &inputs.value, group);
+            load_columns(&mut key_columns, &inputs.key, group, keys);
+            load_columns(&mut value_columns, &inputs.value, group, keys);
             let heads = group * heads_per_group..(group + 1) * heads_per_group;
             for (head, start) in heads.flat_map(|head| (0..queries).step_by(SIDE).map(move |start| (head, start))) {
                 let (first, count) = (head * queries + start, SIDE.min(queries - start));
@@ -332,7 +301,8 @@ mod tests {
     fn any_shape_mask_and_dtype_give_libtorchs_result_and_gradients() -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(0);
         for case in 0..90 {
-            let sizes: [&[i64]; 6] = [&[1, 2], &[1, 2], &[1, 3], &[1, 17, 32, 70], &[1, 33, 64, 150], &[1, 8, 40, 64]];
+            let sizes: [&[i64]; 6] =
+                [&[1, 2], &[1, 2], &[1, 3], &[1, 3, 17, 32, 70], &[1, 33, 64, 150], &[1, 8, 40, 64]];
             let [batch, groups, per_group, queries, keys, width] = sizes.map(|it| it[rng.usize(..it.len())]);
             let (kind, tolerance) = [(Kind::Float, 2e-5), (Kind::BFloat16, 4e-2), (Kind::Half, 5e-3)][case % 3];
             let (of_query, of_key) = ([batch, groups * per_group, queries, width], [batch, groups, keys, width]);

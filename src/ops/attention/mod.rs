@@ -6,9 +6,11 @@
 
 mod blocks;
 mod cpu;
+mod decoding;
 mod documents;
 mod dropout;
 mod heads;
+mod inputs;
 mod operands;
 mod packed;
 mod sequence;

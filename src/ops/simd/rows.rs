@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use smallvec::SmallVec;
 use tch::{Device, Kind, Tensor};
 
 use super::softmax::Real;
 use crate::Result;
-use crate::ffi::{is_fake_mode, parallel_for};
+use crate::ffi::{Info, is_fake_mode, parallel_for};
 
 /// The fewest elements worth a thread.
 const GRAIN: usize = 1 << 15;
@@ -19,8 +20,8 @@ pub(in crate::ops) struct Rows<T> {
     /// Keeps the memory alive.
     _tensor: Tensor,
     pub(in crate::ops) data: *mut T,
-    /// The size and stride of each dim but the last.
-    outer: Vec<(usize, usize)>,
+    /// The size and stride of each dim but the last, and but those of size 1.
+    outer: SmallVec<[(usize, usize); 3]>,
     width: usize,
 }
 
@@ -29,16 +30,25 @@ unsafe impl<T: Sync> Sync for Rows<T> {}
 
 impl<T: Stored> Rows<T> {
     pub(in crate::ops) fn new(tensor: &Tensor) -> Result<Self> {
-        assert!(tensor.kind() == T::KIND && tensor.device() == Device::Cpu, "rows are read as the type they have");
-        let tensor = match (tensor.size().last(), tensor.stride().last()) {
-            // libtorch has zeros with no memory behind them.
-            _ if tensor.f_internal_is_zerotensor()? => tensor.f_zeros_like()?.f_contiguous()?,
-            (Some(2..), Some(0 | 2..)) => tensor.f_contiguous()?,
-            _ => tensor.f_resolve_neg()?,
-        };
-        let mut outer: Vec<_> = std::iter::zip(tensor.size(), tensor.stride()).map(|(n, s)| (n as _, s as _)).collect();
-        let (width, _) = outer.pop().expect("rows have a dim");
-        Ok(Self { data: tensor.data_ptr().cast(), _tensor: tensor, outer, width })
+        let info = Info::of(tensor).filter(|it| it.is_strided_on_cpu() && tensor.kind() == T::KIND);
+        let info = info.expect("rows are read as the type they have");
+        let (&width, outer) = info.shape().split_last().expect("rows have a dim");
+        if info.is_lazy() || width > 1 && info.strides()[outer.len()] != 1 {
+            let mut dense = Tensor::f_empty(info.shape(), (T::KIND, Device::Cpu))?;
+            dense.f_copy_(tensor)?;
+            return Self::new(&dense);
+        }
+        let outer = std::iter::zip(outer, info.strides()).filter(|(size, _)| **size != 1);
+        let outer = outer.map(|(&size, &stride)| (size as usize, stride as usize)).collect();
+        Ok(Self { data: tensor.data_ptr().cast(), _tensor: tensor.shallow_clone(), outer, width: width as usize })
+    }
+
+    pub(in crate::ops) fn count(&self) -> usize {
+        self.outer.iter().map(|(size, _)| size).product()
+    }
+
+    pub(in crate::ops) fn width(&self) -> usize {
+        self.width
     }
 
     pub(in crate::ops) fn like(tensor: &Tensor, shape: &[i64]) -> Result<Self> {
@@ -49,23 +59,28 @@ impl<T: Stored> Rows<T> {
 
     pub(in crate::ops) fn in_parallel(&self, work: &(dyn Fn(Range<usize>) + Sync)) {
         if !is_fake_mode() {
-            parallel_for(self.outer.iter().map(|(size, _)| size).product(), GRAIN.div_ceil(self.width.max(1)), work);
+            parallel_for(self.count(), GRAIN.div_ceil(self.width.max(1)), work);
         }
     }
 
     /// Where a row starts. An index past the end wraps, so the row is always inside the tensor.
+    #[inline(always)]
     fn start(&self, mut row: usize) -> *mut T {
         if self.width == 0 {
             return std::ptr::dangling_mut();
         }
         let mut offset = 0;
         for &(size, stride) in self.outer.iter().rev() {
+            if row < size {
+                return self.data.wrapping_add(offset + row * stride);
+            }
             offset += row % size * stride;
             row /= size;
         }
         self.data.wrapping_add(offset)
     }
 
+    #[inline(always)]
     pub(in crate::ops) fn row(&self, row: usize) -> &[T] {
         // SAFETY: the tensor is alive, holds `T`s, and its last dim is dense.
         unsafe { std::slice::from_raw_parts(self.start(row), self.width) }
