@@ -77,7 +77,12 @@ fn only_answers_count_where_a_template_rewrites_earlier_turns() -> Result<()> {
         {{ messages[0].content if m.role == 'user' and loop.revindex < 3 }}{{ m.content }}</s>{% endfor %}";
     let closes_chat = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}\
         {{ bos_token if not add_generation_prompt }}";
+    let ends_last_turn_otherwise = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}\
+        {{ eos_token if loop.last and m.role == 'assistant' else '<s>' }}{% endfor %}";
+    let ends_only_last_turn = ends_last_turn_otherwise.replace("'<s>'", "''");
     for (template, answers) in [
+        (ends_last_turn_otherwise, ["hm~é<s>", "so~B</s>"]),
+        (&ends_only_last_turn, ["hm~é", "so~B</s>"]),
         (forgets_reasoning, ["é</s>", "so~B</s>"]),
         (moves_system, ["hm~é</s>", "so~B</s>"]),
         (closes_chat, ["hm~é</s>", "so~B</s><s>"]),

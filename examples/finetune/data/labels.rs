@@ -155,24 +155,27 @@ impl Rendered<'_> {
             return Ok(self.encoding.len());
         }
         let prefix = self.labeller.template.render(&self.messages[..count], &self.chat.tools, prompts)?;
-        let is_prefix = self.text.starts_with(&prefix);
-        let end = if is_prefix { prefix.len() } else { self.end_of_rewritten(count, prompts)? };
-        let (ids, offsets) = (self.encoding.get_ids(), self.encoding.get_offsets());
-        let whole_tokens = offsets.partition_point(|&(_, token_end)| token_end <= end);
-        if !is_prefix {
-            return Ok(whole_tokens);
+        if !self.text.starts_with(&prefix) {
+            return self.tokens_of_rewritten(count, prompts);
         }
+        let (ids, offsets, whole_tokens) =
+            (self.encoding.get_ids(), self.encoding.get_offsets(), self.tokens_before(prefix.len()));
         // A prompt is encoded by itself, as it is when the model is used. Up to its last separator the tokens are the same.
         let separator = ids[..whole_tokens].iter().rposition(|id| self.labeller.separators.contains(id));
         let (before, start) = separator.map_or((0, 0), |index| (index, offsets[index].0));
         Ok(before + self.labeller.encode(&prefix[start..])?.len())
     }
 
-    /// Where in the text the first `count` messages end, if the template writes them otherwise once more follow.
+    /// How many tokens end within the text's first `bytes`.
+    fn tokens_before(&self, bytes: usize) -> usize {
+        self.encoding.get_offsets().partition_point(|&(_, end)| end <= bytes)
+    }
+
+    /// As `tokens_of`, if the template writes those messages otherwise once more follow.
     ///
     /// Qwen3 drops the reasoning of earlier turns, and Mistral moves the system prompt to the last question. So this
     /// marks the end of a message's content, and goes on from there for as long as both renderings agree.
-    fn end_of_rewritten(&self, count: usize, prompts: bool) -> Result<usize> {
+    fn tokens_of_rewritten(&self, count: usize, prompts: bool) -> Result<usize> {
         let after_mark = |messages: &[Value], prompts| -> Result<Option<Vec<u8>>> {
             let text = self.labeller.template.render(messages, &self.chat.tools, prompts)?;
             Ok(text.rsplit_once(MARK).map(|(_, rest)| rest.into()))
@@ -185,10 +188,21 @@ impl Rendered<'_> {
             let both = after_mark(&messages[..count], prompts)?.zip(after_mark(&messages, false)?);
             let Some((in_part, in_whole)) = both else { continue };
             let shared = in_part.iter().zip(&in_whole).take_while(|(a, b)| a == b).count();
-            if let Some(before) = self.text.as_bytes().strip_suffix(&in_whole[shared..]) {
-                return Ok(before.len());
-            }
+            let Some(before) = self.text.as_bytes().strip_suffix(&in_whole[shared..]) else { continue };
+            let end = self.tokens_before(before.len());
+            // OLMo 3 closes the last turn with another token than the earlier ones, so the renderings part at that token.
+            let parts_at_content =
+                shared < in_part.len() && end == self.tokens_before(before.len().saturating_sub(shared));
+            return Ok(end + usize::from(!prompts && parts_at_content && self.closes_turn(end)));
         }
         bail!("the chat template rewrites message {count}, so that its end cannot be found")
+    }
+
+    /// True for a separator that another follows, with only blanks between. One that opens a turn is followed by text.
+    fn closes_turn(&self, token: usize) -> bool {
+        let tokens = self.encoding.get_ids().iter().zip(self.encoding.get_offsets()).skip(token);
+        let is_blank = |start: usize, end: usize| self.text.get(start..end).is_some_and(|text| text.trim().is_empty());
+        let visible = tokens.filter(|&(_, &(start, end))| !is_blank(start, end));
+        visible.take(2).filter(|(id, _)| self.labeller.separators.contains(id)).count() == 2
     }
 }
