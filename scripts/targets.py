@@ -19,6 +19,7 @@ PRECISIONS = ("f32", "bf16")
 THEIR_MODES = ("single", "single_compiled", "ddp", "ddp_compiled")
 # The one process without compiling is left out: it takes more time and more memory than with.
 TRL_MODES = ("single_compiled", "ddp", "ddp_compiled")
+GENERATE_MODES = ("eager", "compiled")
 PARTS_OF_A_CALL = ("key", "cache", "fingerprint", "wrapper")
 MEMORY_RANKS = (1, 2, 4)
 # The runs whose longest sequence is searched for, with their flags for the example.
@@ -86,6 +87,21 @@ def lora(ours: Figures, theirs: Figures) -> Iterator[Row]:
         yield Row(f"lora, memory against {mode}", peak, their_peak, unit="B")
     error = sum(abs(tokens - get(theirs, f"lora/{mode}", "tokens")) for mode in TRL_MODES)
     yield Row("lora, answer tokens less TRL's", error, unit="", at_most=0)
+
+
+def decoding(ours: Figures, theirs: Figures) -> Iterator[Row]:
+    """The time of a token. In bf16 the two sides round differently, so only in f32 must their texts be equal."""
+    for name in (f"decoding/{precision}" for precision in rivalled(ours)):
+        seconds = get(ours, name)
+        yield Row(name, seconds, least(theirs, name, GENERATE_MODES), speedup_at_least=2.5)
+        for mode in GENERATE_MODES:
+            yield Row(f"{name}, against {mode}", seconds, get(theirs, f"{name}/{mode}"), charted=False)
+        if f"{name}/llama.cpp" in theirs:
+            yield Row(f"{name}, beside llama.cpp", seconds, None, get(theirs, f"{name}/llama.cpp"), "llama.cpp")
+        error = sum(abs(get(ours, name, "tokens") - get(theirs, f"{name}/{it}", "tokens")) for it in GENERATE_MODES)
+        yield Row(f"{name}, tokens less transformers'", error, unit="", at_most=0)
+    differing = sum(get(theirs, f"decoding/f32/{mode}", "differs") for mode in GENERATE_MODES)
+    yield Row("decoding/f32, texts of transformers that differ", differing, unit="", at_most=0)
 
 
 def sharding(ours: Figures, theirs: Figures) -> Iterator[Row]:
@@ -254,7 +270,7 @@ def first_build(ours: Figures, _theirs: Figures) -> Iterator[Row]:
 GROUPS = {
     group.__name__: group
     for group in (
-        *(finetune, lora, sharding, products, overlap, dispatch, loss, head_loss, collectives, step),
+        *(finetune, lora, decoding, sharding, products, overlap, dispatch, loss, head_loss, collectives, step),
         *(sequences, pipeline, experts, memory, longest, leak, text, auto_plan, traffic, first_build),
     )
 }

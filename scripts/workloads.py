@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import chats
+import decoding
 import environment
 import finetuning
 import peaks
@@ -23,7 +24,7 @@ RELEASE = ("opt-level=3", "debug-assertions=false", "overflow-checks=false", "in
 EXAMPLE = "--example=finetune"
 PROGRAMS = {
     **dict.fromkeys(("finetune", "lora", "sharding", "overlap", "memory", "longest"), (EXAMPLE,)),
-    **dict.fromkeys(("text", "auto_plan", "traffic"), (EXAMPLE,)),
+    **dict.fromkeys(("decoding", "text", "auto_plan", "traffic"), (EXAMPLE,)),
     **{group: (f"--bench={group}",) for group in ("dispatch", "loss", "collectives")},
     **{group: (f"--bench={group}",) for group in ("sequences", "pipeline", "experts")},
     "products": (EXAMPLE, "--bench=products"),
@@ -189,6 +190,8 @@ def both_sides(group: str, programs: dict[str, Path], settings: Settings) -> tup
         ours |= unaided_bf16(programs["finetune"])
     elif group == "lora":
         ours, theirs = chats.measure(programs["finetune"], rivalled()[-1])
+    elif group == "decoding":
+        ours, theirs = decoding.measure(programs["finetune"], rivalled())
     elif group == "sharding":
         ours, theirs = fine_tune(programs["finetune"], ("tp", "dp", "fsdp"), ("fsdp",))
     elif group == "longest":

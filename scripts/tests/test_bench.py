@@ -15,6 +15,7 @@ import targets
 import workloads
 
 LOSS = targets.LOSS
+DIFFERING = "decoding/f32, texts of transformers that differ"
 MODES = (*targets.THEIR_MODES, "fsdp")
 SECONDS = {
     **{f"dispatch/{op}/{case}": 1e-6 for op in targets.OPS for case in ("plain", "uninstalled")},
@@ -58,6 +59,7 @@ OURS = {name: {"seconds": seconds} for name, seconds in SECONDS.items()} | {
     **{f"text/{run}": {"seconds": 1.0, "bytes": 2e8} for run in ("default", "large", "cached")},
     **{f"plan/{source}": {"seconds": 3.0} for source in ("auto", "written")},
     "lora": {"seconds": 10.0, "tokens": 3000, "bytes": 1e9},
+    **{f"decoding/{precision}": {"seconds": 0.02, "tokens": 128} for precision in targets.PRECISIONS},
     "traffic": {"seconds": 20.0, "bytes": 4e8},
     "first_build": {"seconds": 150.0},
     "recompute/kept": {"extra_bytes": 4e8},
@@ -83,6 +85,12 @@ THEIRS = {f"dispatch/{op}": {"seconds": 21e-6, "plain_seconds": 1e-6} for op in 
         f"lora/{mode}": {"seconds": 16.0 + index, "tokens": 3000, "bytes": 2.1e9 + index * 1e9}
         for index, mode in enumerate(reversed(targets.TRL_MODES))
     },
+    **{
+        f"decoding/{precision}/{mode}": {"seconds": seconds, "tokens": 128, "differs": precision == "bf16"}
+        for precision in targets.PRECISIONS
+        for mode, seconds in (("eager", 0.07), ("compiled", 0.055))
+    },
+    "decoding/f32/llama.cpp": {"seconds": 0.016},
     "longest/plain": {"tokens": 512, "bytes": 2**31},
     "longest/checkpointing": {"tokens": 1536, "bytes": 2**31},
 }
@@ -124,6 +132,9 @@ class Targets(unittest.TestCase):
             ("lora", "seconds", 10.7, "lora, a pass over the chats"),
             ("lora", "bytes", 1.06e9, "lora, memory"),
             ("lora", "tokens", 3001, "lora, answer tokens less TRL's"),
+            ("decoding/f32", "seconds", 0.0221, "decoding/f32"),
+            ("decoding/bf16", "seconds", 0.0221, "decoding/bf16"),
+            ("decoding/bf16", "tokens", 127, "decoding/bf16, tokens less transformers'"),
             ("finetune/f32/tp", "loss", 3.01, "finetune/f32, last loss of tp less dp's"),
             ("finetune/f32/fsdp", "loss", 3.01, "finetune/f32, last loss of fsdp less dp's"),
             ("finetune/bf16/products/by_tokens", "seconds", 0.76, "finetune/bf16, beside its products"),
@@ -171,6 +182,10 @@ class Targets(unittest.TestCase):
         theirs = THEIRS | {"finetune/f32/single": {"seconds": 3.0, "our_seconds": 2.0, "loss": 3.01}}
         self.assertEqual(results.misses(rows(OURS, theirs)), ["finetune/f32, last loss less single's"])
 
+    def test_decoding_must_get_the_text_of_transformers(self):
+        theirs = THEIRS | {"decoding/f32/eager": {"seconds": 0.07, "tokens": 128, "differs": True}}
+        self.assertEqual(results.misses(rows(OURS, theirs)), [DIFFERING])
+
     def test_targets_follow_the_cpu(self):
         missed = results.misses(rows(changed("cpu", "amd_avx512", True)))
         self.assertEqual(missed, ["finetune/f32", "step/medium, our AdamW"])
@@ -184,7 +199,7 @@ class Targets(unittest.TestCase):
 
     def test_a_figure_that_was_not_measured_meets_no_target(self):
         self.assertFalse(any(row.met for row in rows({}, {})))
-        self.assertEqual([row.name for row in rows({}) if row.met], ["finetune/f32"])
+        self.assertEqual([row.name for row in rows({}) if row.met], ["finetune/f32", DIFFERING])
         self.assertFalse(any(row.met for row in rows(OURS, {}) if row.speedup_at_least))
         self.assertIn("missing", results.table(rows({})))
 
