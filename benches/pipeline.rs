@@ -1,6 +1,7 @@
 //! A training step of eight micro-batches on two stages, beside the same step data-parallel.
 //!
-//! The bubble of the 1F1B schedule alone makes the pipeline take 9/8 of the time.
+//! The bubble of the 1F1B schedule alone makes the pipeline take 9/8 of the time. With four micro-batches, four interleaved stages
+//! are timed beside two, and their bubble leaves them 14/15 of the time.
 //!
 //! `-- --footprint [ID]` times nothing and prints a JSON line per workload instead, with the peak memory that the passes add to the
 //! largest rank.
@@ -24,6 +25,10 @@ fn stages() -> Plan {
     Plan::new("all").stages(&["{embed,blocks.0,blocks.1}", "{blocks.2,blocks.3,norm,head}"])
 }
 
+fn interleaved() -> Plan {
+    Plan::new("all").stages(&["{embed,blocks.0}", "blocks.1", "blocks.2", "{blocks.3,norm,head}"])
+}
+
 fn model(mesh: &Mesh, plan: &Plan) -> Result<(nn::Sequential, AdamW)> {
     tch::manual_seed(0);
     let mut vs = nn::VarStore::new(Device::Cpu);
@@ -43,11 +48,11 @@ fn data_parallel(mesh: &Mesh, model: &nn::Sequential, count: usize) {
 }
 
 /// A step, of which the first has been taken.
-fn training(mesh: &Mesh, plan: Plan, passes: fn(&Mesh, &nn::Sequential, usize)) -> impl FnMut() + use<> {
+fn training(mesh: &Mesh, plan: Plan, count: usize, passes: fn(&Mesh, &nn::Sequential, usize)) -> impl FnMut() + use<> {
     let ((model, mut optimizer), mesh) = (model(mesh, &plan).unwrap(), mesh.clone());
     let mut step = move || {
         optimizer.zero_grad();
-        passes(&mesh, &model, COUNT);
+        passes(&mesh, &model, count);
         optimizer.step().unwrap();
     };
     step();
@@ -76,8 +81,15 @@ fn main() -> Result<()> {
     }
     support::run(2, |world, bench| {
         let mesh = world.mesh(&[("all", 2)])?;
-        let staged = lazily(|| training(&mesh, stages(), through_stages));
-        bench.time_beside::<11>("pipeline/step", staged, lazily(|| training(&mesh, Plan::new("all"), data_parallel)));
+        let staged = lazily(|| training(&mesh, stages(), COUNT, through_stages));
+        bench.time_beside::<11>(
+            "pipeline/step",
+            staged,
+            lazily(|| training(&mesh, Plan::new("all"), COUNT, data_parallel)),
+        );
+        let mesh = &mesh;
+        let [four, two] = [interleaved, stages].map(|plan| lazily(move || training(mesh, plan(), 4, through_stages)));
+        bench.time_beside::<21>("pipeline/interleaved", four, two);
         Ok(())
     })
 }

@@ -5,7 +5,7 @@ use tch::Tensor;
 use crate::ffi::autograd::{grad_enabled, leaf_of};
 use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
-use crate::parallel::recompute;
+use crate::parallel::{pipeline, recompute};
 use crate::tensor::convert::{self, placed, required};
 use crate::tensor::local::{self, all_values, as_asked, reduce_unasked, watch_replicas};
 use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
@@ -95,6 +95,7 @@ pub(super) fn from_local(label: &Label, local: &Tensor, mesh: &Mesh, placements:
         mesh.group(axis).check_not_summed_twice(label.op, local, true)?;
     }
     let tensor = as_asked(ffi::eagerly(|| convert::from_locals(label, local, mesh, placements))?)?;
+    pipeline::after_from_local(&tensor);
     watch_replicas(&tensor)?;
     if !tensor.requires_grad() {
         shard_gradient(&tensor)?;

@@ -12,7 +12,9 @@ impl Mesh {
     /// gradients add up unscaled, as after a loop of `loss(index).backward()`. Under `no_grad` there is no backward.
     ///
     /// The schedule is 1F1B: stage `k` of `n` runs `n - k` forward passes, and then one backward for each further one. So it holds the activations of
-    /// `n - k` micro-batches at most. An error in a micro-batch, such as one that `loss` [returns](IntoLoss), ends the job, and every
+    /// `n - k` micro-batches at most. With more [stages](crate::Plan::stages) than ranks, each rank interleaves the passes of its stages.
+    ///
+    /// An error in a micro-batch, such as one that `loss` [returns](IntoLoss), ends the job, and every
     /// rank gets its cause.
     ///
     /// `loss` may do whatever the body of that loop may, such as step an optimizer. The stages then take turns.

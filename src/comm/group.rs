@@ -217,7 +217,7 @@ impl Group {
         dtype: Option<Kind>,
         detail: Detail<'a>,
     ) -> CollectiveCall<'a> {
-        self.note_wait(0, self.size() - 1);
+        self.note_collective();
         self.call_among(&self.members, label, kind, dtype, detail)
     }
 
@@ -241,6 +241,12 @@ impl Group {
     /// Records that member `waiter` waits for member `other`, even if this rank is neither of them.
     pub(crate) fn note_wait(&self, waiter: usize, other: usize) {
         waits::note_wait([self.members[waiter], self.members[other]]);
+    }
+
+    /// Records that all members wait for each other.
+    pub(crate) fn note_collective(&self) {
+        self.note_wait(0, self.size() - 1);
+        self.note_wait(self.size() - 1, 0);
     }
 
     pub(super) fn backend(&self, t: &Tensor) -> &Arc<dyn Backend> {

@@ -12,10 +12,12 @@ use crate::divergence::Mark;
 use crate::{Error, Result};
 
 impl Group {
-    /// Ends the job unless the previous member is at the same point of its forward passes. The channels must be open.
-    pub(crate) fn check_in_step(&self, point: &'static str) -> Result<()> {
+    /// Ends the job unless the previous member is at the same point of its forward passes. The members form a ring, in which
+    /// `first` waits for none. The channels must be open.
+    pub(crate) fn check_in_step(&self, point: &'static str, first: usize) -> Result<()> {
         self.in_order(Mark::default(), move |group, _| {
-            let channels = || group.neighbour_channels().filter(|it| !it.backward);
+            let ring = |from: usize| Channel { from, to: (from + 1) % group.size(), backward: false };
+            let channels = || (0..group.size()).map(ring).filter(|it| it.to != first);
             for channel in channels().filter(|it| it.from == group.index) {
                 group.send_marker(point, channel)?;
             }

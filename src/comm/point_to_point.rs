@@ -40,7 +40,7 @@ impl Group {
         let channel = Channel { from, to, backward: in_backward() };
         let (kind, result) = match self.index {
             me if me == from => {
-                ffi::eagerly(|| self.send(&call, channel, t))?;
+                ffi::eagerly(|| self.send(&call, channel, t, true))?;
                 (CollectiveKind::Send, None)
             }
             me if me == to => {
@@ -62,15 +62,16 @@ impl Group {
     /// to the next stage and back have one, and those between the first and the last, which often share an embedding.
     fn nccl_of(&self, channel: Channel, device: Device) -> Option<&dyn Backend> {
         let (earlier, later) = if channel.backward { (channel.to, channel.from) } else { (channel.from, channel.to) };
-        let are_neighbours = later == earlier + 1 || (earlier, later) == (0, self.size() - 1);
+        let are_neighbours = later == (earlier + 1) % self.size() || (earlier, later) == (0, self.size() - 1);
         self.gpu.as_deref().filter(|_| are_neighbours && device.is_cuda())
     }
 
-    fn send(&self, call: &CollectiveCall, channel: Channel, t: &Tensor) -> Result<()> {
+    /// `reports` says whether the envelope has a report for the divergence check.
+    fn send(&self, call: &CollectiveCall, channel: Channel, t: &Tensor, reports: bool) -> Result<()> {
         let Some(nccl) = self.nccl_of(channel, t.device()) else {
-            return self.send_on_host(call, channel, &dense(t, t.f_kind()?, Device::Cpu)?);
+            return self.send_on_host(call, channel, &dense(t, t.f_kind()?, Device::Cpu)?, reports);
         };
-        self.check_in_order(call, move |group, call| group.send_on_host(call, channel, &empty()?))?;
+        self.check_in_order(call, move |group, call| group.send_on_host(call, channel, &empty()?, reports))?;
         nccl.send(call, channel, &[], &dense(t, t.f_kind()?, nccl.device())?)
     }
 
@@ -92,7 +93,10 @@ impl Group {
         dense(&out, dtype, device)
     }
 
-    fn send_on_host(&self, call: &CollectiveCall, channel: Channel, t: &Tensor) -> Result<()> {
+    fn send_on_host(&self, call: &CollectiveCall, channel: Channel, t: &Tensor, reports: bool) -> Result<()> {
+        if !reports {
+            return self.cpu.send(call, channel, &[], t);
+        }
         self.catch_up_to(&call.mark)?;
         let report = self.report_on(call, channel).map(|it| serde_json::to_vec(&it).expect("plain data serializes"));
         self.cpu.send(call, channel, &report.unwrap_or_default(), t)
@@ -135,15 +139,16 @@ impl Group {
         ))
     }
 
-    /// Connects the forward channels to later members and the backward channels to earlier ones. On c10d a first message would
-    /// otherwise wait for its receiver, who may be waiting for the sender elsewhere.
-    pub(crate) fn open_channels(&self) -> Result<()> {
+    /// Connects the forward channels to later members and the backward channels to earlier ones, or if `wrapping` the other way
+    /// round, for the stages that follow the last member's. On c10d a first message would otherwise wait for its receiver, who may
+    /// be waiting for the sender elsewhere.
+    pub(crate) fn open_channels(&self, wrapping: bool) -> Result<()> {
         // All members connect their pairs in the same order, so they cannot deadlock.
         for other in (0..self.size()).filter(|&other| other != self.index) {
             let (earlier, later) = (other.min(self.index), other.max(self.index));
             for channel in [
-                Channel { from: earlier, to: later, backward: false },
-                Channel { from: later, to: earlier, backward: true },
+                Channel { from: earlier, to: later, backward: wrapping },
+                Channel { from: later, to: earlier, backward: !wrapping },
             ] {
                 self.on_channel(channel, Detail::None, |call| {
                     self.check_in_order(call, move |group, call| group.cpu.open(call, channel))?;
@@ -165,15 +170,8 @@ impl Group {
             drop(self.on_channel(channel, Detail::None, |call| self.receive(call, channel, &[1], options))?);
         }
         let Some(channel) = self.index.checked_sub(1).map(back) else { return Ok(()) };
-        self.on_channel(channel, Detail::None, |call| self.send_release(call, channel, options))
-    }
-
-    /// Sends no report, since the stages are at different points of the program.
-    fn send_release(&self, call: &CollectiveCall, channel: Channel, options: (Kind, Device)) -> Result<()> {
-        let byte = Tensor::f_zeros([1], options)?;
-        let Some(nccl) = &self.gpu else { return self.cpu.send(call, channel, &[], &byte) };
-        self.check_in_order(call, move |group, call| group.cpu.send(call, channel, &[], &empty()?))?;
-        nccl.send(call, channel, &[], &byte)
+        // No report goes with the byte, since the stages are at different points of the program.
+        self.on_channel(channel, Detail::None, |call| self.send(call, channel, &Tensor::f_zeros([1], options)?, false))
     }
 
     /// Runs `f` with the description of an empty message on this channel.

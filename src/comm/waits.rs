@@ -19,8 +19,8 @@ pub(crate) struct Waits {
 impl Mode for Waits {}
 
 impl Waits {
-    /// `listener` gets each rank that is about to wait, with the rank that it waits for. A collective counts as its first member
-    /// waiting for its last.
+    /// `listener` gets each rank that is about to wait, with the rank that it waits for. A collective counts as its first and its
+    /// last member waiting for each other.
     pub(crate) fn announced_to(listener: fn([usize; 2])) -> Self {
         Self { listener: Some(listener), ..Self::default() }
     }

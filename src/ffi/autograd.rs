@@ -1,4 +1,4 @@
-//! Backward functions and gradient hooks written in Rust.
+//! Autograd's graph, and backward functions and gradient hooks written in Rust.
 
 use std::ffi::c_void;
 
@@ -16,9 +16,12 @@ unsafe extern "C" {
     fn dt_reaches_untagged_leaf(output: TensorPtr, reaches: &mut bool) -> bool;
     safe fn dt_running_node() -> usize;
     fn dt_visit_graph(
+        output: TensorPtr,
         state: *mut c_void,
-        visit: extern "C" fn(*mut c_void, usize, u64, *const usize, usize) -> Outcome,
+        visit: extern "C" fn(*mut c_void, usize, u64, u64, *const usize, usize) -> Outcome,
     ) -> bool;
+    safe fn dt_next_sequence_number() -> u64;
+    fn dt_split_backward(root: TensorPtr, boundary: u64, rest: TensorPtr, has_run: &mut bool) -> bool;
 }
 
 /// Whether autograd's engine is running this thread's ops.
@@ -147,24 +150,56 @@ pub(crate) fn running_node() -> usize {
     dt_running_node()
 }
 
+/// A node of autograd's graph.
+pub(crate) struct Node<'a> {
+    pub identity: usize,
+    /// A thread numbers its nodes as it makes them; see [`next_sequence_number`]. Those of leaves have the greatest number.
+    pub sequence_number: u64,
+    /// 0 if it has none.
+    pub tag: u64,
+    /// The identities of the nodes that it passes gradients to.
+    pub next: &'a [usize],
+}
+
 /// Shows `visit` each node of the running backward pass before the nodes that it passes gradients to: its identity, its tag or 0, and
 /// those nodes' identities.
-pub(crate) fn visit_graph<F: FnMut(usize, u64, &[usize])>(mut visit: F) -> Result<()> {
-    extern "C" fn run<F: FnMut(usize, u64, &[usize])>(
+pub(crate) fn visit_graph(mut visit: impl FnMut(usize, u64, &[usize])) -> Result<()> {
+    visit_nodes(None, |node| visit(node.identity, node.tag, node.next))
+}
+
+/// Shows `visit` each node before the nodes that it passes gradients to. They are those below `output`, or else those of the
+/// running backward pass.
+pub(crate) fn visit_nodes<F: FnMut(Node)>(output: Option<&Tensor>, mut visit: F) -> Result<()> {
+    extern "C" fn run<F: FnMut(Node)>(
         state: *mut c_void,
-        node: usize,
+        identity: usize,
+        sequence_number: u64,
         tag: u64,
         next: *const usize,
         count: usize,
     ) -> Outcome {
         answer(|| {
             // SAFETY: the shim passes the closure that it was given, and `count` identities.
-            unsafe { (*state.cast::<F>())(node, tag, slice(next, count)) };
+            unsafe { (*state.cast::<F>())(Node { identity, sequence_number, tag, next: slice(next, count) }) };
             Ok(Outcome::Done)
         })
     }
-    // SAFETY: the closure outlives the call.
-    check(unsafe { dt_visit_graph((&raw mut visit).cast(), run::<F>) })
+    // SAFETY: a live tensor or null, and the closure outlives the call.
+    check(unsafe { dt_visit_graph(output.map_or(std::ptr::null(), Tensor::as_ptr), (&raw mut visit).cast(), run::<F>) })
+}
+
+/// The number of the next node that this thread makes.
+pub(crate) fn next_sequence_number() -> u64 {
+    dt_next_sequence_number()
+}
+
+/// Runs the backward pass of `root` through the nodes that were made from the sequence number `boundary` on. Returns a number
+/// whose backward pass is the rest. Each node runs once, so a leaf that both parts reach gets its gradient in the rest.
+pub(crate) fn split_backward(root: Tensor, boundary: u64) -> Result<Tensor> {
+    let (rest, mut has_run) = (eagerly(|| Tensor::from(0.0)), false);
+    // SAFETY: live tensors.
+    check(unsafe { dt_split_backward(root.as_ptr(), boundary, rest.as_ptr(), &mut has_run) })?;
+    Ok(if has_run { rest } else { root })
 }
 
 /// What a leaf's gradient passes through before it is accumulated.

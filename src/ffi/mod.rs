@@ -17,6 +17,7 @@ mod observer;
 mod op;
 mod printing;
 mod saved;
+pub(crate) mod script;
 mod snapshot;
 mod store;
 mod sys;

@@ -84,13 +84,29 @@ pub(crate) struct Owner {
     /// True if the program placed the tensor there. False if the tensor was computed from a row in the member's shard,
     /// such as `stack.get(3)`.
     pub is_stage: bool,
+    /// Which of the member's stages it is, as in Megatron's model chunks. It only puts owners in order, and moves no data.
+    pub chunk: usize,
     pub member: usize,
 }
 
 impl Owner {
     /// The member in whose shard a row is.
     pub(crate) fn of_row(member: usize) -> Self {
-        Self { is_stage: false, member }
+        Self { is_stage: false, chunk: 0, member }
+    }
+
+    /// The owner that `At(member)` names.
+    pub(crate) fn at(member: usize) -> Self {
+        Self { is_stage: true, chunk: 0, member }
+    }
+
+    /// The members of an axis of `ranks` take the stages in turn.
+    pub(crate) fn of_stage(stage: usize, ranks: usize) -> Self {
+        Self { is_stage: true, chunk: stage / ranks, member: stage % ranks }
+    }
+
+    pub(crate) fn stage(self, ranks: usize) -> usize {
+        self.chunk * ranks + self.member
     }
 }
 

@@ -83,11 +83,11 @@ impl Layout {
         steps
     }
 
-    /// This layout without the details that move no data: the parts of axes that have one rank, and `Owner::is_stage`.
+    /// This layout without the details that move no data: the parts of axes that have one rank, and all of an owner but its member.
     fn for_movement(&self) -> Layout {
         let part = |(&part, &ranks): (&Part, &usize)| match part {
             _ if ranks == 1 => Part::Replicate,
-            Part::At(owner) => Part::At(Owner { is_stage: true, ..owner }),
+            Part::At(owner) => Part::At(Owner::at(owner.member)),
             part => part,
         };
         Layout { parts: self.parts.iter().zip(&self.mesh).map(part).collect(), ..self.clone() }

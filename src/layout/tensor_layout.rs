@@ -54,7 +54,7 @@ impl Layout {
         };
         let part = |(placement, &ranks): (&Placement, &usize)| match *placement {
             Placement::Replicate => Ok(Part::Replicate),
-            Placement::At(member) if member < ranks => Ok(Part::At(Owner { is_stage: true, member })),
+            Placement::At(member) if member < ranks => Ok(Part::At(Owner::at(member))),
             Placement::At(member) => Err(format!("At({member}) names no rank of an axis that has {ranks}")),
             Placement::Partial(op) => Ok(Part::Partial(op)),
             Placement::Shard(dim) => dim_of(dim).map(|dim| Part::Cut(Cut::plain(dim, shape[dim]))),

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::fsdp::{self, Gradient};
-use super::overlap;
+use super::{overlap, pipeline};
 use crate::Result;
 use crate::ffi::autograd::{GradHook, grad_enabled, hook_grad};
 use crate::ffi::{Geometry, Info};
@@ -60,6 +60,9 @@ pub(crate) fn shard_gradient(leaf: &Tensor) -> Result<()> {
             let memory = &sharded.shard.memory;
             if memory.name().is_variable() {
                 sharded.mesh().world().compare_in_backward(memory.clone())?;
+            }
+            if pipeline::take_gradient(leaf, grad, || placed_like(&sharded, grad))? {
+                return Ok(None);
             }
             overlap::before_gradient(leaf, grad)?;
             let grad = dense(&sharded, grad)?;

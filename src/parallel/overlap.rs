@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tch::Tensor;
 
+use super::pipeline;
 use crate::ffi::autograd::{after_backward, backward_accumulates, backward_pass, grad_enabled};
 use crate::ffi::{self, Geometry};
 use crate::layout::Layout;
@@ -183,7 +184,11 @@ impl State {
             for Expected { name, variable, target, .. } in self.waiting.pop_front().into_iter().flatten() {
                 let Some(gradient) = Sharded::of(&variable.grad())? else { continue };
                 let layout = gradient.layout();
-                if layout.partials().next().is_some() && (&layout.shape, &layout.mesh) == (&target.shape, &target.mesh)
+                // A stage that waited for another in backward could deadlock with it.
+                let spans_stages = layout.partials().any(|(axis, _)| pipeline::runs_along(gradient.mesh(), axis));
+                if layout.partials().next().is_some()
+                    && !spans_stages
+                    && (&layout.shape, &layout.mesh) == (&target.shape, &target.mesh)
                 {
                     moves.push(Redistribution::new(self.op, &gradient, &target)?);
                     let stamp = Stamp::of(&gradient.shard.memory);

@@ -1,6 +1,6 @@
 //! Shards the variables of a `VarStore` in place.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use globset::GlobBuilder;
@@ -10,7 +10,7 @@ use super::aliases::{self, Destination, Placed, Vacated};
 use super::builder::Plan;
 use super::directive::{Directive, Style, layout};
 use super::layers::{layer_within, layers_of, named_layers};
-use crate::ffi::{Exclusive, autograd};
+use crate::ffi::{Exclusive, autograd, script};
 use crate::fingerprint::{Fingerprint, hash};
 use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::{placed_like, shard_gradient};
@@ -120,17 +120,6 @@ impl Plan {
         if let Some(mistake) = &self.mistake {
             return Err(invalid(mistake.clone()));
         }
-        let stages = self
-            .directives
-            .iter()
-            .filter_map(|it| if let Style::Stage(stage) = it.style { Some(stage + 1) } else { None });
-        if let Some(stages) = stages.max().filter(|&stages| stages > mesh.sizes()[axis]) {
-            let ranks = mesh.sizes()[axis];
-            return Err(invalid(format!(
-                "there are {stages} stages, but the axis {:?} has only {ranks} ranks",
-                self.axis
-            )));
-        }
         if vs.device() != mesh.device() {
             return Err(invalid(format!(
                 "the VarStore is on {:?}, not on the mesh's {:?}",
@@ -138,18 +127,25 @@ impl Plan {
                 mesh.device()
             )));
         }
-        // By variable, the directives that match it.
-        let mut matches: BTreeMap<String, Vec<&Directive>> =
-            vs.variables().into_keys().map(|name| (name, vec![])).collect();
+        let paths = Vec::from_iter(variables.iter().map(Variable::paths));
+        // Each variable's index, path and name, sorted by both spellings.
+        let mut sorted = BTreeSet::new();
+        for (index, variable) in variables.iter().enumerate() {
+            for (path, name) in paths[index].iter().zip(&variable.names) {
+                sorted.extend([path, name].map(|key| (&**key, index, &**path, &**name)));
+            }
+        }
+        // By variable, the directives that match it, each with the path that it matches.
+        let mut matches = vec![Vec::<(&Directive, &str)>::new(); variables.len()];
         for directive in &self.directives {
             let glob = GlobBuilder::new(&directive.glob).build().map_err(|error| invalid(error.to_string()))?;
             // Only the names that begin with the glob's plain text can match, so an entry per layer costs little.
             let (glob, start) =
                 (glob.compile_matcher(), directive.glob.split(['*', '?', '[', '{', '\\']).next().unwrap_or_default());
-            let near = matches.range_mut(start.to_owned()..).take_while(|(name, _)| name.starts_with(start));
+            let near = sorted.range((start, 0, "", "")..).take_while(|(key, ..)| key.starts_with(start));
             let mut is_used = false;
-            for (_, all) in near.filter(|(name, _)| directive.matches(&glob, name)) {
-                all.push(directive);
+            for &(_, index, path, _) in near.filter(|(.., path, name)| directive.matches(&glob, path, name)) {
+                matches[index].push((directive, path));
                 is_used = true;
             }
             if !is_used {
@@ -158,7 +154,7 @@ impl Plan {
                 } else {
                     "layer with a weight"
                 };
-                let names: Vec<&String> = matches.keys().take(8).collect();
+                let names = Vec::from_iter(BTreeSet::from_iter(paths.iter().flatten()).into_iter().take(8));
                 return Err(invalid(format!(
                     "{:?} matches no {what}; the first variables are {names:?}",
                     directive.glob
@@ -168,22 +164,22 @@ impl Plan {
 
         let layers = named_layers("layers", &self.layers, variables).map_err(invalid)?;
         let recomputed = named_layers("recompute", &self.recomputed, variables).map_err(invalid)?;
-        let change = |((Variable { names, tensor, .. }, layer), recomputed): ((&Variable, _), _)| {
-            let matched = names.iter().flat_map(|name| matches[name].iter().map(move |&directive| (directive, name)));
-            let (layout, fsdp_axes) = layout(tensor, &matched.collect::<Vec<_>>(), mesh, axis)
-                .map_err(|error| invalid(format!("{}: {error}", names[0])))?;
+        let change = |(index, (layer, recomputed)): (usize, _)| {
+            let (layout, fsdp_axes) = layout(&variables[index].tensor, &matches[index], mesh, axis)
+                .map_err(|error| invalid(format!("{}: {error}", paths[index][0])))?;
             Ok(Change { layout, fsdp_axes, layer, recomputed })
         };
-        variables.iter().zip(layers).zip(recomputed).map(change).collect()
+        layers.into_iter().zip(recomputed).enumerate().map(change).collect()
     }
 }
 
-/// The first plan to place a variable also hooks its gradient.
+/// The first plan to place a variable also hooks its gradient, and has the ops of its TorchScript module run one by one.
 fn info_of(variable: &Variable) -> Result<Arc<VariableInfo>> {
     if let Some(info) = VariableInfo::of(&variable.tensor) {
         return Ok(info);
     }
     shard_gradient(&variable.tensor)?;
+    script::interpret(&variable.tensor)?;
     VariableInfo::attach(&variable.tensor)
 }
 

@@ -3,8 +3,8 @@
 use globset::GlobMatcher;
 use tch::Tensor;
 
-use super::layers::modules_of;
-use crate::layout::{Axes, Cut, Layout, gcd};
+use super::layers::{modules_of, names_part};
+use crate::layout::{Axes, Cut, Layout, Owner, Part, gcd};
 use crate::tensor::convert::placed;
 use crate::tensor::{layout_for, same_mesh};
 use crate::{Mesh, Placement};
@@ -37,17 +37,19 @@ pub(super) enum Style {
 /// A variable's layout and its FSDP axes, once the entries that match its names have set `axis`.
 pub(super) fn layout(
     tensor: &Tensor,
-    matched: &[(&Directive, &String)],
+    matched: &[(&Directive, &str)],
     mesh: &Mesh,
     axis: usize,
 ) -> Result<(Layout, Axes), String> {
     let shape = tensor.size();
-    let (mut placements, mut fsdp_axes) = match placed(tensor) {
-        Some((other, layout, fsdp_axes)) => same_mesh("apply", mesh, &other)
-            .map(|()| (layout.placements(), fsdp_axes))
-            .map_err(|error| error.to_string())?,
-        None => (vec![Placement::Replicate; mesh.sizes().len()], Axes::NONE),
+    let (before, mut fsdp_axes) = match placed(tensor) {
+        Some((other, layout, fsdp_axes)) => {
+            same_mesh("apply", mesh, &other).map(|()| (layout, fsdp_axes)).map_err(|error| error.to_string())?
+        }
+        None => (Layout::replicated(&shape, mesh.sizes()), Axes::NONE),
     };
+    // A `Placement` does not say which of its rank's stages a variable is in.
+    let (mut placements, mut owners) = (before.placements(), Vec::from_iter(before.parts.iter().map(|it| it.owner())));
     let stages = || matched.iter().filter(|(directive, _)| matches!(directive.style, Style::Stage(_)));
     for (first, name) in stages() {
         if let Some((second, _)) = stages().find(|(other, its_name)| its_name == name && other.style != first.style) {
@@ -72,14 +74,19 @@ pub(super) fn layout(
         ));
     }
     if let Some(&(_, placement)) = wanted.first() {
-        (placements[axis], fsdp_axes) = (placement, fsdp_axes.without(axis));
+        owners[axis] = match placement {
+            Placement::At(stage) if wanted.iter().any(is_stage) => Some(Owner::of_stage(stage, mesh.sizes()[axis])),
+            _ => None,
+        };
+        placements[axis] = owners[axis].map_or(placement, |owner| Placement::At(owner.member));
+        fsdp_axes = fsdp_axes.without(axis);
     } else if !matched.is_empty() && !shape.is_empty() {
         fsdp_axes = fsdp_axes.with(axis);
     }
     // Gathering one axis of a dim that two cut moves the other's shards too, so FSDP axes take a dim of their own.
     let is_fsdp = |&axis: &usize| fsdp_axes.contains(axis);
     for axis in (0..placements.len()).filter(is_fsdp) {
-        placements[axis] = Placement::Replicate;
+        (placements[axis], owners[axis]) = (Placement::Replicate, None);
     }
     let layout =
         |placements: &[Placement]| layout_for("apply", &shape, mesh, placements).map_err(|error| error.to_string());
@@ -94,17 +101,19 @@ pub(super) fn layout(
             (dim, _) => Placement::Shard(dim.unwrap_or(0) as i64),
         };
     }
-    Ok((layout(&placements)?, fsdp_axes))
+    Ok((layout(&placements)?.map(|axis, part| owners[axis].map_or(part, Part::At)), fsdp_axes))
 }
 
 impl Directive {
-    pub(super) fn matches(&self, glob: &GlobMatcher, name: &str) -> bool {
-        let (layer, variable) = name.rsplit_once('.').unwrap_or(("", name));
+    /// `path` is the variable's `name` with the dots that it has in the model.
+    pub(super) fn matches(&self, glob: &GlobMatcher, path: &str, name: &str) -> bool {
+        let (layer, variable) = path.rsplit_once('.').unwrap_or(("", path));
+        let names = |part: &str| names_part(glob, part, path, name);
         match self.style {
-            Style::Place(_) | Style::FullyShard => glob.is_match(name),
-            Style::Stage(_) => glob.is_match(name) || modules_of(name).any(|module| glob.is_match(module)),
-            Style::Colwise => ["weight", "bias"].contains(&variable) && glob.is_match(layer),
-            Style::Rowwise | Style::Vocab => variable == "weight" && glob.is_match(layer),
+            Style::Place(_) | Style::FullyShard => names(path),
+            Style::Stage(_) => names(path) || modules_of(path).any(names),
+            Style::Colwise => ["weight", "bias"].contains(&variable) && names(layer),
+            Style::Rowwise | Style::Vocab => variable == "weight" && names(layer),
         }
     }
 

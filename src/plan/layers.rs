@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use globset::Glob;
+use globset::{Glob, GlobMatcher};
 
 use crate::tensor::VariableInfo;
 use crate::variable::Variable;
@@ -14,22 +14,31 @@ pub(super) fn modules_of(variable: &str) -> impl Iterator<Item = &str> {
     variable.match_indices('.').map(|(end, _)| &variable[..end])
 }
 
+/// Whether a glob matches the variable with this [path](Variable::paths) and name, or `part` of the path, which is a module
+/// around the variable. A TorchScript module's may be spelled either way: `layers.0` or `layers_0`.
+pub(super) fn names_part(glob: &GlobMatcher, part: &str, path: &str, name: &str) -> bool {
+    let flattened = if part.len() == path.len() { name } else { &name[..part.len()] };
+    glob.is_match(part) || flattened != part && glob.is_match(flattened)
+}
+
 /// For each variable, the outermost module that one of the globs names. `method` is the plan's, for errors.
 pub(super) fn named_layers(
     method: &str,
     globs: &[String],
     variables: &[Variable],
 ) -> Result<Vec<Option<String>>, String> {
+    let paths = Vec::from_iter(variables.iter().map(Variable::paths));
     let mut layers: Vec<Option<&str>> = vec![None; variables.len()];
     for glob in globs {
         let (matcher, mut is_used) = (Glob::new(glob).map_err(|error| error.to_string())?.compile_matcher(), false);
-        for (variable, layer) in variables.iter().zip(&mut layers) {
-            let named = variable.names.iter().find_map(|name| modules_of(name).find(|it| matcher.is_match(it)));
+        for ((variable, paths), layer) in variables.iter().zip(&paths).zip(&mut layers) {
+            let mut both = paths.iter().zip(&variable.names);
+            let named = both.find_map(|(path, name)| modules_of(path).find(|it| names_part(&matcher, it, path, name)));
             is_used |= named.is_some();
             *layer = layer.iter().copied().chain(named).min();
         }
         if !is_used {
-            let first = Vec::from_iter(variables.iter().take(8).map(Variable::name));
+            let first = Vec::from_iter(paths.iter().take(8).map(|paths| &paths[0]));
             return Err(format!("{method}({glob:?}) matches no layer; the first variables are {first:?}"));
         }
     }
@@ -38,7 +47,8 @@ pub(super) fn named_layers(
 
 /// The layer of each variable of a store: the one that a plan has chosen, or else its [default](default_layers).
 pub(super) fn layers_of(variables: &[Variable]) -> Vec<String> {
-    let defaults = default_layers(&Vec::from_iter(variables.iter().map(Variable::name)));
+    let paths = Vec::from_iter(variables.iter().map(Variable::paths));
+    let defaults = default_layers(&Vec::from_iter(paths.iter().map(|paths| &*paths[0])));
     variables
         .iter()
         .zip(defaults)

@@ -230,6 +230,6 @@ fn on_one_rank(layout: &Layout, mut turn: usize) -> Layout {
         }
         let member = turn % layout.mesh[axis];
         turn /= layout.mesh[axis];
-        Part::At(Owner { is_stage: true, member })
+        Part::At(Owner::at(member))
     })
 }

@@ -112,7 +112,7 @@ fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mes
     let nothing = || Ok(Tensor::f_zeros(vec![0; order.len()], options()?)?);
     match step.parts() {
         (Part::At(from), Part::At(to)) => group.note_wait(to.member, from.member),
-        _ if step.communicates() => group.note_wait(0, group.size() - 1),
+        _ if step.communicates() => group.note_collective(),
         _ => {}
     }
     match step.parts() {

@@ -45,7 +45,9 @@ impl Sharding {
         let shares = |cut: Cut| cut.shares.iter().fold(0, |bits, &share| bits << 16 | i64::from(share));
         key.extend(cuts().flat_map(|(axis, cut)| [(cut.dim << 8 | axis) as i64, cut.outer, cut.extent, shares(cut)]));
         let owners = parts.iter().enumerate().filter_map(|(axis, part)| Some((axis, part.owner()?)));
-        key.extend(owners.map(|(axis, it)| (it.member << 9 | usize::from(it.is_stage) << 8 | axis) as i64));
+        key.extend(
+            owners.map(|(axis, it)| (it.chunk << 40 | it.member << 9 | usize::from(it.is_stage) << 8 | axis) as i64),
+        );
         Arc::new(Self {
             mesh: mesh.clone(),
             fsdp_axes,

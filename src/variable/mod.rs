@@ -65,6 +65,21 @@ impl Variable {
         &self.names[0]
     }
 
+    /// Its names with the dots that they have in the model. `TrainableCModule` calls a module's `layers.0.up.weight`
+    /// `layers_0_up_weight`, after the path that it is given, and appends a number such as `__7` if that name is taken.
+    pub(crate) fn paths(&self) -> Vec<String> {
+        let in_module = ffi::script::paths(&self.tensor);
+        let path_of = |name: &String| {
+            let (prefix, last) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
+            let is_flattened = |path: &&String| {
+                let Some(suffix) = last.strip_prefix(&path.replace('.', "_")) else { return false };
+                suffix.is_empty() || suffix.strip_prefix("__").is_some_and(|number| number.parse::<usize>().is_ok())
+            };
+            in_module.iter().find(is_flattened).map_or_else(|| name.clone(), |path| format!("{prefix}{path}"))
+        };
+        self.names.iter().map(path_of).collect()
+    }
+
     /// `None` for a plain variable.
     pub(crate) fn world(&self) -> Option<World> {
         placed(&self.tensor).map(|(mesh, ..)| mesh.world().clone())

@@ -4,7 +4,9 @@ use serde_json::Value;
 use tch::nn::{self, ModuleT, OptimizerConfig};
 use tch::{Device, Kind, Tensor, no_grad};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Mesh, Plan, Reduce, World, autocast, no_gather, recompute, simulate, trace, variables};
+use tch_dtensor::{
+    DTensor, Mesh, Placement, Plan, Reduce, World, autocast, no_gather, recompute, simulate, trace, variables,
+};
 
 use crate::support::{assert_fails, assert_same, values};
 
@@ -137,8 +139,9 @@ fn assert_like_a_loop(setups: &[Setup], bodies: &[(&str, Body)]) {
     }
 }
 
-fn three_stages() -> [Setup; 1] {
-    [(&[("pp", 3)], vec![stages(3)])]
+/// Three stages on three ranks, and four on two.
+fn both_schedules() -> [Setup; 2] {
+    [(&[("pp", 3)], vec![stages(3)]), (&[("pp", 2)], vec![stages(4)])]
 }
 
 const WAITS: &[(&str, Body)] = &[
@@ -285,24 +288,78 @@ const BACKWARD_PASSES: &[(&str, Body)] = &[
     }),
 ];
 
+/// Each makes a micro-batch's graph something else than a chain through all stages.
+const GRAPHS: &[(&str, Body)] = &[
+    ("stages that come and go", |it, index| {
+        let hidden = it.front(index);
+        if index % 3 == 0 { hidden.square().mean(None) } else { it.back(&hidden) }
+    }),
+    ("connections between all stages", |it, index| {
+        let mut all = vec![it.batch(index)];
+        for layer in &it.layers {
+            all.push(all.iter().map(|earlier| earlier.mm(layer).tanh()).sum());
+        }
+        all[4].mean(None) + all[1].square().mean(None)
+    }),
+    ("two passes through the model", |it, index| (it.loss(index) - it.loss(index + 1)).sigmoid()),
+    ("a replicated value that two stages read", |it, index| {
+        let gain = it.free.sin();
+        let hidden = it.front(index).mm(&it.layers[2]).mm(&gain);
+        hidden.mm(&it.layers[3]).mm(&gain).square().mean(None)
+    }),
+    ("graphs from an earlier micro-batch", |it, index| {
+        if index == 0 {
+            it.seen.extend((0..MICRO_BATCHES).map(|index| it.front(index).mm(&it.layers[2])).collect::<Vec<_>>());
+        }
+        it.seen.pop().unwrap().mm(&it.layers[3]).square().mean(None)
+    }),
+    ("a copy that all micro-batches share", |it, index| {
+        if index == 0 {
+            it.kept = &it.layers[1] + 1;
+        }
+        it.back(&(it.front(index).mm(&it.layers[2]) + &it.kept))
+    }),
+    ("a local value that a stage reads", |it, index| {
+        let score = it.critic.1.full_tensor().unwrap().sin();
+        it.back(&(it.front(index).mm(&it.layers[2]) * score))
+    }),
+    ("local values that live across stages", |it, index| {
+        let other = it.mesh.as_ref().and_then(|mesh| Some((mesh, mesh.size("dp").ok()?)));
+        let Some((mesh, ranks)) = other else { return it.loss(index) + it.critic.1.square().sum(None) };
+        let axis = it.batch(0).placements().unwrap().iter().position(|it| *it == Placement::Shard(0)).unwrap();
+        // Each rank has a share of one term, and so of its gradient.
+        let share = it.critic.1.to_local().unwrap().square().sum(None) / ranks as f64;
+        let loss = it.loss(index);
+        let mut placements = it.critic.1.placements().unwrap();
+        placements[axis] = Placement::Partial(Reduce::Sum);
+        loss + Tensor::from_local(&share, mesh, &placements).unwrap()
+    }),
+];
+
+#[test]
+fn a_micro_batch_may_take_any_way_through_the_stages() {
+    assert_like_a_loop(&both_schedules(), GRAPHS);
+    assert_like_a_loop(&[(&[("pp", 2), ("dp", 2)], vec![stages(4)])], &GRAPHS[GRAPHS.len() - 1..]);
+}
+
 #[test]
 fn a_closure_may_wait_for_a_later_stage_in_any_micro_batch() {
-    assert_like_a_loop(&three_stages(), WAITS);
+    assert_like_a_loop(&both_schedules(), WAITS);
 }
 
 #[test]
 fn a_closure_may_write_what_earlier_micro_batches_have_read() {
-    assert_like_a_loop(&three_stages(), WRITES);
+    assert_like_a_loop(&both_schedules(), WRITES);
 }
 
 #[test]
 fn a_closure_sees_the_gradients_of_all_earlier_micro_batches() {
-    assert_like_a_loop(&three_stages(), GRADIENTS);
+    assert_like_a_loop(&both_schedules(), GRADIENTS);
 }
 
 #[test]
 fn a_closure_may_run_backward_passes_of_its_own() {
-    assert_like_a_loop(&three_stages(), BACKWARD_PASSES);
+    assert_like_a_loop(&both_schedules(), BACKWARD_PASSES);
 }
 
 #[test]
@@ -310,7 +367,10 @@ fn a_closure_may_run_backward_passes_of_its_own() {
 fn a_closure_is_a_loops_body_beside_every_other_plan() {
     let (fully, recomputed) = (|| Plan::new("dp").fully_shard("*"), |count| stages(count).recompute("{a,b,c,d}"));
     let tensor_parallel = || Plan::new("tp").colwise("{b,d}").rowwise("{a,c}");
-    let setups: [Setup; 7] = [
+    let setups: [Setup; 10] = [
+        (&[("pp", 3)], vec![recomputed(4)]),
+        (&[("pp", 2), ("dp", 2)], vec![recomputed(4), fully()]),
+        (&[("tp", 2), ("pp", 2)], vec![stages(4), tensor_parallel()]),
         (&[("pp", 2)], vec![stages(2)]),
         (&[("dp", 2), ("pp", 2)], vec![stages(2)]),
         (&[("pp", 4)], vec![stages(4)]),
@@ -320,7 +380,7 @@ fn a_closure_is_a_loops_body_beside_every_other_plan() {
         (&[("pp", 2), ("dp", 2), ("tp", 2)], vec![recomputed(2), tensor_parallel(), fully()]),
     ];
     // Each body gets one setup, and all of them with `PROGRAMS` set.
-    for (index, body) in [WAITS, WRITES, GRADIENTS, BACKWARD_PASSES].concat().into_iter().enumerate() {
+    for (index, body) in [WAITS, WRITES, GRADIENTS, BACKWARD_PASSES, GRAPHS].concat().into_iter().enumerate() {
         let one = std::slice::from_ref(&setups[index % setups.len()]);
         assert_like_a_loop(if std::env::var_os("PROGRAMS").is_some() { &setups } else { one }, &[body]);
     }
@@ -340,7 +400,7 @@ fn a_closure_that_leaves_earlier_micro_batches_alone_takes_no_turns() {
         let _ = it.kept.get(0).g_add_(&loss.detach());
         loss
     };
-    assert_like_a_loop(&three_stages(), &[("harmless calls", body)]);
+    assert_like_a_loop(&both_schedules(), &[("harmless calls", body)]);
     let first_stages_order = |mut program: Program| {
         let file = tempfile::NamedTempFile::new().unwrap();
         trace(|| program.passes(body)).1.save_timeline(&file).unwrap();
@@ -348,12 +408,14 @@ fn a_closure_that_leaves_earlier_micro_batches_alone_takes_no_turns() {
         let passes = timeline["traceEvents"].as_array().unwrap().iter().filter(|it| it["args"]["stage"] == 0);
         String::from_iter(passes.map(|it| &it["cat"].as_str().unwrap()[..1]))
     };
-    assert_eq!(on_setup(&three_stages()[0], first_stages_order).unwrap()[0], "fffbfbfbbb");
+    assert_eq!(on_setup(&both_schedules()[0], first_stages_order).unwrap()[0], "fffbfbfbbb");
 }
 
 #[test]
 fn a_rank_that_takes_a_turn_alone_ends_the_job_with_the_cause() {
-    for (rank, when) in [(0, 1), (0, MICRO_BATCHES - 1), (1, 0), (2, 2), (2, MICRO_BATCHES - 1)] {
+    let cases = [(0, 1), (0, MICRO_BATCHES - 1), (1, 0), (2, 2), (2, MICRO_BATCHES - 1)];
+    let interleaved = [(0, 2), (1, 1), (1, MICRO_BATCHES - 1)].map(|case| (1, case));
+    for (setup, (rank, when)) in cases.map(|case| (0, case)).into_iter().chain(interleaved) {
         let reads_alone = |program: Program| {
             let mesh = program.mesh.as_ref().unwrap();
             let loss = |index| {
@@ -363,13 +425,13 @@ fn a_rank_that_takes_a_turn_alone_ends_the_job_with_the_cause() {
             };
             mesh.pipeline("pp", MICRO_BATCHES, loss).is_ok()
         };
-        assert_fails(on_setup(&three_stages()[0], reads_alone), &["all ranks or none must read a staged value"]);
+        assert_fails(on_setup(&both_schedules()[setup], reads_alone), &["all ranks or none must read a staged value"]);
     }
 }
 
 #[test]
 fn an_error_in_a_pipeline_has_no_cpp_frames() {
     let fails = |mut program: Program| program.passes(|it, index| it.loss(index).detach());
-    let message = on_setup(&three_stages()[0], fails).unwrap_err().to_string();
+    let message = on_setup(&both_schedules()[0], fails).unwrap_err().to_string();
     assert!(message.contains("does not require grad") && !message.contains("frame #"), "{message}");
 }

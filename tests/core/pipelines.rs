@@ -19,6 +19,8 @@ const WIDTH: i64 = 8;
 /// The sequences and the tokens of each micro-batch.
 const BATCHES: [[i64; 2]; 5] = [[2, 4], [3, 5], [1, 3], [2, 4], [4, 6]];
 const THREE: [&str; 3] = ["{embed,layers.0}", "layers.1", "{layers.2,norm}"];
+const FOUR: [&str; 4] = ["{embed,layers.0}", "layers.1", "layers.2", "norm"];
+const FIVE: [&str; 5] = ["embed", "layers.0", "layers.1", "layers.2", "norm"];
 const TWO: [&str; 2] = ["{embed,layers.0}", "{layers.1,layers.2,norm}"];
 
 /// A decoder with a tied head, and a connection from its first layer to its end.
@@ -137,7 +139,11 @@ fn stages_get_one_devices_losses_and_gradients_beside_every_other_plan() {
     let tensor_parallel = || Plan::new("tp").vocab("embed").colwise("*.up").heads(2).rowwise("*.down").heads(2);
     let (fully, recomputed) = (|| Plan::new("dp").fully_shard("*"), || staged(&TWO).recompute("layers.*"));
     type Axes = &'static [(&'static str, usize)];
-    let cases: [(Axes, Vec<Plan>); 10] = [
+    let cases: [(Axes, Vec<Plan>); 14] = [
+        (&[("pp", 1)], vec![staged(&FOUR)]),
+        (&[("pp", 2)], vec![staged(&FIVE)]),
+        (&[("pp", 3)], vec![staged(&FIVE).recompute("layers.*")]),
+        (&[("pp", 2), ("dp", 2), ("tp", 2)], vec![staged(&FOUR), tensor_parallel(), fully()]),
         (&[("pp", 1)], vec![staged(&["*"])]),
         (&[("pp", 3)], vec![staged(&THREE)]),
         (&[("pp", 3)], vec![staged(&TWO)]),
@@ -253,6 +259,11 @@ fn dropout_and_autocast_do_not_depend_on_the_stages() {
         &run(1, Plan::new("pp"), Model::in_a_loop),
         "dropout",
     );
+    assert_all_same(
+        &run(2, staged(&FOUR), Model::in_a_pipeline),
+        &run(1, Plan::new("pp"), Model::in_a_loop),
+        "dropout",
+    );
     on_axes(&[("pp", 3)], |mesh| {
         let [ours, unstaged] =
             [staged(&THREE), Plan::new("pp")].map(|plan| Model::new(Kind::Float, Some(mesh), &[plan]));
@@ -334,6 +345,41 @@ fn each_stage_runs_ahead_by_the_number_of_later_ones_and_the_timeline_shows_all(
             ["f0 f1 f2 b0 f3 b1 f4 b2 b3 b4", "f0 f1 b0 f2 b1 f3 b2 f4 b3 b4", "f0 b0 f1 b1 f2 b2 f3 b3 f4 b4"];
         assert_eq!([0, 1, 2].map(order), expected);
     });
+}
+
+/// The passes of a rank of `ranks` in a timeline, as in `f1.2` for micro-batch 1 on stage 2.
+fn passes_of(record: &Trace, rank: u64, ranks: u64) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    record.save_timeline(&file).unwrap();
+    let timeline: Value = serde_json::from_reader(file).unwrap();
+    let is_own = |pass: &&Value| pass["args"]["stage"].as_u64().is_some_and(|stage| stage % ranks == rank);
+    let mut passes = Vec::from_iter(timeline["traceEvents"].as_array().unwrap().iter().filter(is_own));
+    passes.sort_by(|a, b| a["ts"].as_f64().unwrap().total_cmp(&b["ts"].as_f64().unwrap()));
+    let name = |it: &Value| {
+        format!("{}{}.{}", &it["cat"].as_str().unwrap()[..1], it["args"]["micro_batch"], it["args"]["stage"])
+    };
+    Vec::from_iter(passes.into_iter().map(name)).join(" ")
+}
+
+#[test]
+fn ranks_take_further_stages_in_turn_and_interleave_their_passes() {
+    let records = on_axes(&[("pp", 2), ("dp", 1)], |mesh| {
+        let model = Model::new(Kind::Double, Some(mesh), &[staged(&FOUR), Plan::new("dp").fully_shard("*")]);
+        let owners =
+            [&model.layers[0].1.ws, &model.layers[1].1.ws, &model.layers[2].1.ws, model.norm.ws.as_ref().unwrap()];
+        assert_eq!(owners.map(|it| it.placements().unwrap()[0]), [0, 1, 0, 1].map(Placement::At));
+        let record = trace(|| no_gather(|| mesh.pipeline("pp", 4, |index| model.loss(index)).unwrap())).1;
+        let evaluation = trace(|| tch::no_grad(|| model.loss(0))).1;
+        let sent = evaluation.collectives().iter().filter(|it| it.kind == Send).count();
+        // The first layer's result goes to stages 1 and 3, and the last stage's to the tied table.
+        assert_eq!(sent, [3, 2][mesh.coordinate("pp").unwrap()], "{evaluation}");
+        record
+    });
+    let expected = [
+        "f0.0 f0.2 f1.0 f1.2 b0.2 f2.0 b1.2 f2.2 b0.0 f3.0 b1.0 f3.2 b2.2 b3.2 b2.0 b3.0",
+        "f0.1 f0.3 f1.1 b0.3 f1.3 b1.3 f2.1 b0.1 f2.3 b1.1 f3.1 b2.3 f3.3 b3.3 b2.1 b3.1",
+    ];
+    assert_eq!([0, 1].map(|rank| passes_of(&records[0], rank, 2)), expected);
 }
 
 #[test]

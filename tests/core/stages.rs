@@ -290,14 +290,13 @@ fn a_deferred_model_gets_the_same_values_on_any_stages() {
 }
 
 #[test]
-fn stages_that_overlap_or_are_too_many_are_refused() {
+fn stages_that_overlap_or_name_nothing_are_refused() {
     on_mesh(&[2], |mesh| {
         let mut vs = nn::VarStore::new(Device::Cpu);
         let layers = ["x", "y", "z"].map(|name| nn::linear(vs.root() / name, 3, 2, Default::default()));
         vs.variables_.lock().unwrap().named_variables.insert("y.tied".into(), layers[0].ws.shallow_clone());
         let mut apply = |globs: &[&str]| Plan::new("a").stages(globs).apply(&mut vs, mesh);
         assert_fails(apply(&["{x,y}.*", "{y,z}"]), &["y.tied", "\"{x,y}.*\" and \"{y,z}\" overlap"]);
-        assert_fails(apply(&["x", "y", "z"]), &["3 stages", "\"a\" has only 2 ranks"]);
         assert_fails(apply(&["x", "w"]), &["\"w\" matches no variable"]);
         assert_fails(apply(&[]), &["at least one glob"]);
         apply(&["x", "y"]).unwrap();

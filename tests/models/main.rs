@@ -1,5 +1,7 @@
 //! tch's own models, unedited, on a sharded batch.
 
+mod script;
+
 use anyhow::Result;
 use tch::nn::{self, ModuleT, OptimizerConfig, RNN};
 use tch::{Device, Kind, Tensor};

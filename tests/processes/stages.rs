@@ -51,7 +51,8 @@ pub fn run(scenario: &str, world: &World) -> Result<()> {
     let by_rows = |x: &Tensor, chosen: &Tensor, stack: &Tensor| (x * stack.index_select(0, &chosen.squeeze())).tanh();
     (0..5).for_each(|index| loss(&expected, values(&SHAPE, index), by_rows).backward());
 
-    for (stages, globs) in [(4, &["w0", "w1", "w2", "w3"][..]), (2, &["w{0,1}", "w{2,3}"])] {
+    let each = &["w0", "w1", "w2", "w3"][..];
+    for (stages, globs) in [(4, each), (2, &["w{0,1}", "w{2,3}"]), (2, each)] {
         let (mesh, mut vs) = (world.mesh(&[("pp", stages), ("ep", 4 / stages)])?, nn::VarStore::new(Device::Cpu));
         let stacks = build(&vs);
         Plan::new("pp").stages(globs).apply(&mut vs, &mesh)?;

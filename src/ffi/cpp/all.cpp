@@ -8,8 +8,10 @@
 #include "observer.cpp"
 #include "runtime.cpp"
 #include "saved.cpp"
+#include "script.cpp"
 #include "shim.cpp"
 #include "graph.cpp"  // It uses a type of shim.cpp.
+#include "split.cpp"  // It uses a function of graph.cpp.
 #include "store.cpp"
 #include "unboxed.cpp"
 #include "views.cpp"

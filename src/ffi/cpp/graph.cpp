@@ -24,6 +24,38 @@ int64_t tag_of(Node* node) {
   return context && context->saved_data.count("tag") ? context->saved_data.at("tag").toInt() : 0;
 }
 
+// Each node before those that it leads to, whose topological numbers are smaller.
+std::vector<Node*> sorted(const std::unordered_set<Node*>& all) {
+  std::vector<Node*> nodes(all.begin(), all.end());
+  std::sort(nodes.begin(), nodes.end(), [](Node* a, Node* b) {
+    return std::pair(a->topological_nr(), a->sequence_nr()) > std::pair(b->topological_nr(), b->sequence_nr());
+  });
+  return nodes;
+}
+
+// The nodes that the gradient of `output` would pass.
+std::vector<Node*> graph_of(const Tensor& output) {
+  std::vector<Node*> unvisited{output.grad_fn().get()};
+  std::unordered_set<Node*> visited;
+  while (!unvisited.empty()) {
+    auto* node = unvisited.back();
+    unvisited.pop_back();
+    if (!node || !visited.insert(node).second) continue;
+    for (const auto& edge : node->next_edges()) unvisited.push_back(edge.function.get());
+  }
+  return sorted(visited);
+}
+
+std::vector<Node*> running_graph() {
+  const auto* task = running_task();
+  TORCH_CHECK(task, "no backward pass is running");
+  std::unordered_set<Node*> all(task->graph_roots_.begin(), task->graph_roots_.end());
+  all.insert(task->nodes_in_graph_.begin(), task->nodes_in_graph_.end());
+  return sorted(all);
+}
+
+using Visit = Outcome (*)(void*, const void* node, uint64_t sequence_number, uint64_t tag, const void* const* next, size_t);
+
 }  // namespace
 
 extern "C" {
@@ -50,20 +82,14 @@ bool dt_reaches_untagged_leaf(const Tensor* output, bool* reaches) noexcept {
 
 const void* dt_running_node() noexcept { return torch::autograd::get_current_node().get(); }
 
-bool dt_visit_graph(void* state, Outcome (*visit)(void*, const void* node, uint64_t tag, const void* const* next, size_t)) noexcept {
+// Without an `output`, it is the graph of the running backward pass.
+bool dt_visit_graph(const Tensor* output, void* state, Visit visit) noexcept {
   return guarded([&] {
-    const auto* task = running_task();
-    TORCH_CHECK(task, "no backward pass is running");
-    std::unordered_set<Node*> all(task->graph_roots_.begin(), task->graph_roots_.end());
-    all.insert(task->nodes_in_graph_.begin(), task->nodes_in_graph_.end());
-    std::vector<Node*> nodes(all.begin(), all.end());
-    // A node's number is greater than those of the nodes that it leads to.
-    std::sort(nodes.begin(), nodes.end(), [](Node* a, Node* b) { return a->topological_nr() > b->topological_nr(); });
     std::vector<const void*> next;
-    for (auto* node : nodes) {
+    for (auto* node : output ? graph_of(*output) : running_graph()) {
       next.clear();
       for (const auto& edge : node->next_edges()) next.push_back(edge.function.get());
-      checked(visit(state, node, tag_of(node), next.data(), next.size()));
+      checked(visit(state, node, node->sequence_nr(), tag_of(node), next.data(), next.size()));
     }
   });
 }

@@ -1,191 +1,81 @@
-//! The backward passes that a stage has put off, and the turn in which all stages catch up with a plain loop.
-
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::time::SystemTime;
+//! The backward passes that a rank has put off.
 
 use tch::Tensor;
 
-use super::footprint::Footprints;
-use super::shared_variables::SharedVariables;
-use crate::comm::Waits;
-use crate::context::{self, Mode, Snapshot};
-use crate::error::without_cpp_stack;
-use crate::ffi::ThreadSettings;
-use crate::parallel::recompute::{self, Tape};
-use crate::{Error, Mesh, Result};
+use super::order::Order;
+use super::timeline::Timeline;
+use crate::Result;
+use crate::comm::Group;
+use crate::ffi::autograd::split_backward;
 
-pub(super) const OP: &str = "pipeline";
-
-/// A pass as the stages tell each other of it: its micro-batch, 1 for backward, and its start and end on the wall clock.
-pub(super) type PassRecord = [f64; 4];
-
-pub(super) fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+/// A micro-batch whose closure has returned.
+pub(super) struct Waiting {
+    pub index: usize,
+    /// The loss, and later a number whose backward pass is what is left of the loss's. Under `no_grad` there is none.
+    pub root: Option<Tensor>,
+    /// The sequence numbers of autograd at which this rank's chunks from the second on began. Without any, backward runs at once.
+    pub boundaries: Vec<u64>,
 }
 
-/// The mode of a thread that runs a pipeline.
-pub(super) struct Pipeline {
-    pub mesh: Mesh,
-    pub axis: usize,
-    pub shared: SharedVariables,
-    /// The same on all ranks, so they agree on when to take a turn without communicating.
-    pub footprints: RefCell<Footprints>,
-    /// The micro-batches whose backward pass this stage has yet to run. Under `no_grad` they have no loss.
-    waiting: RefCell<VecDeque<(usize, Option<Tensor>)>>,
-    /// Whether the running forward pass has sent a tensor to an earlier stage. Its backward pass then waits for that stage.
-    has_reversed: Cell<bool>,
-    /// The micro-batch whose closure is running.
-    running: Cell<usize>,
-    turns: RefCell<Vec<Turn>>,
-    /// In this stage's order.
-    passes: RefCell<Vec<PassRecord>>,
-    /// Those of the pipeline's caller. A backward pass runs in them, whatever scopes the closure is in.
-    modes: Snapshot,
-    settings: ThreadSettings,
+/// The micro-batches since all ranks last had none waiting.
+pub(super) struct Backlog {
+    rank: usize,
+    ranks: usize,
+    order: Order,
+    micro_batches: Vec<Waiting>,
+    /// How many of the order's backward passes have run.
+    done: usize,
 }
 
-impl Mode for Pipeline {}
-
-/// What the closure is about to do that a plain loop would do after all earlier backward passes.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Hazard {
-    WaitForLaterStage,
-    Backward,
-    Gradient,
-    Write,
-    RequiresGrad,
-}
-
-impl Hazard {
-    fn describe(self) -> &'static str {
-        match self {
-            Self::WaitForLaterStage => "waits for a later stage, as it does to read a value or for stages out of order",
-            Self::Backward => "starts a backward pass",
-            Self::Gradient => "touches a gradient",
-            Self::Write => "writes a tensor that an earlier micro-batch has read",
-            Self::RequiresGrad => "changes requires_grad",
-        }
-    }
-}
-
-/// A micro-batch in which all stages waited for each other.
-pub(crate) struct Turn {
-    pub micro_batch: usize,
-    /// The first reason, worded to follow "the closure".
-    pub cause: &'static str,
-}
-
-impl Pipeline {
-    pub(super) fn new(mesh: &Mesh, axis: usize) -> Self {
-        let (shared, footprints, waiting, has_reversed, running, turns, passes) = Default::default();
-        let (modes, settings) = (Snapshot::current(), ThreadSettings::current());
-        Self {
-            mesh: mesh.clone(),
-            axis,
-            shared,
-            footprints,
-            waiting,
-            has_reversed,
-            running,
-            turns,
-            passes,
-            modes,
-            settings,
-        }
+impl Backlog {
+    pub(super) fn new(rank: usize, ranks: usize, chunks: usize) -> Self {
+        Self { rank, ranks, order: Order::new(ranks, chunks), micro_batches: Vec::new(), done: 0 }
     }
 
-    /// Ends a forward pass, and runs the backward passes that are due. A stage puts off one for each later stage.
-    pub(super) fn add(&self, index: usize, loss: Option<Tensor>, is_last: bool) -> Result<()> {
-        end_recomputed_layer();
-        self.running.set(index + 1);
-        let overlaps = !self.has_reversed.take() && !is_last;
-        let lead = |stage: usize| if overlaps { self.mesh.sizes()[self.axis] - 1 - stage } else { 0 };
-        self.footprints.borrow_mut().end_pass(lead(0));
-        self.waiting.borrow_mut().push_back((index, loss));
-        self.run_backward_passes(lead(self.mesh.coords()[self.axis]))
+    pub(super) fn chunks(&self) -> usize {
+        self.order.chunks()
     }
 
-    /// Brings all stages to where a plain loop would be. All ranks call this at the same point, which may be in the middle of an op.
-    pub(super) fn take_turn(&self, hazard: Hazard) -> Result<()> {
-        let reverses = matches!(hazard, Hazard::WaitForLaterStage | Hazard::Backward);
-        let stalls = reverses || self.footprints.borrow().has_waiting_passes();
-        if self.mesh.sizes()[self.axis] == 1 || !(stalls || self.shared.hold_gradients()) {
-            return Ok(());
-        }
-        if stalls {
-            let cause = hazard.describe();
-            let warning = format_args!("{OP}: the stages take turns, because the closure {cause}.");
-            self.mesh.world().recorder().warn(OP, warning);
-            let (micro_batch, mut turns) = (self.running.get(), self.turns.borrow_mut());
-            if turns.last().is_none_or(|last| last.micro_batch != micro_batch) {
-                turns.push(Turn { micro_batch, cause });
-            }
-        }
-        if self.footprints.borrow().has_waiting_passes() {
-            end_recomputed_layer();
-        }
-        self.has_reversed.set(self.has_reversed.get() || reverses);
-        self.footprints.borrow_mut().clear_waiting_passes();
-        let catch_up = || {
-            self.mesh.group(self.axis).check_in_step(hazard.describe())?;
-            self.run_backward_passes(0)?;
-            // A wait and a backward pass show no gradient, so a shared variable's can go on adding up.
-            if reverses { Ok(()) } else { self.shared.return_gradients() }
-        };
-        self.modes.run(|| self.settings.run(catch_up)).map_err(|error| self.fail(&error))
+    pub(super) fn push(&mut self, micro_batch: Waiting) {
+        self.micro_batches.push(micro_batch);
     }
 
-    /// Runs the oldest ones until only `left` are waiting.
-    fn run_backward_passes(&self, left: usize) -> Result<()> {
-        let mut waiting = self.waiting.borrow_mut();
-        let due = waiting.len().saturating_sub(left);
-        for (index, loss) in waiting.drain(..due) {
-            if let Some(loss) = loss {
-                self.timed(index, true, Waits::default(), || Ok(loss.f_backward()?))?;
-            }
-            // A stage that gets no gradients would run on, and its unread activations would pile up.
-            self.mesh.group(self.axis).wait_for_next_stage()?;
+    /// How many micro-batches some rank has waiting when it begins the next. All ranks get the same answer.
+    pub(super) fn lead(&mut self) -> usize {
+        self.order.unfinished_before(self.micro_batches.len())
+    }
+
+    /// Runs the backward passes that come before this chunk of the micro-batch after the waiting ones.
+    pub(super) fn run_before(&mut self, chunk: usize, group: &Group, timeline: &Timeline) -> Result<()> {
+        let due = self.order.backwards_before(self.rank, self.micro_batches.len(), chunk);
+        self.run_until(due, group, timeline)
+    }
+
+    /// Runs all backward passes, and begins the order anew.
+    pub(super) fn run_all(&mut self, group: &Group, timeline: &Timeline) -> Result<()> {
+        if let Some(last) = self.micro_batches.len().checked_sub(1) {
+            self.run_until(self.order.number_of_backward(last, 0) + 1, group, timeline)?;
+            *self = Self::new(self.rank, self.ranks, self.chunks());
         }
         Ok(())
     }
 
-    /// Runs a pass, and records it for the timeline.
-    pub(super) fn timed<T>(
-        &self,
-        index: usize,
-        backward: bool,
-        waits: Waits,
-        f: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let (began, waits) = (now(), context::enter(waits));
-        let value = f()?;
-        let start = began + waits.receiving.get().as_secs_f64();
-        self.passes.borrow_mut().push([index as f64, backward.into(), start, now()]);
-        Ok(value)
-    }
-
-    pub(super) fn take_passes(&self) -> Vec<PassRecord> {
-        self.passes.take()
-    }
-
-    pub(super) fn take_turns(&self) -> Vec<Turn> {
-        self.turns.take()
-    }
-
-    /// Ends the job, since the other stages have tensors on their way to this one, or wait for some.
-    pub(super) fn fail(&self, error: &Error) -> Error {
-        let (world, error) = (self.mesh.world(), error.to_string());
-        world.fail(Error::Rank {
-            rank: world.rank(),
-            cause: format!("failed in a pipeline: {}", without_cpp_stack(&error)),
-        })
-    }
-}
-
-/// A backward pass ends the region of a recomputed layer. The stages that run none must end theirs too, to record the same calls.
-fn end_recomputed_layer() {
-    if recompute::is_recording() {
-        recompute::with_tape(Tape::leave_layer);
+    fn run_until(&mut self, due: usize, group: &Group, timeline: &Timeline) -> Result<()> {
+        for number in std::mem::replace(&mut self.done, due)..due {
+            let (position, chunk) = self.order.backward(number);
+            let Some(Waiting { index, root, boundaries }) = self.micro_batches.get_mut(position) else { continue };
+            if chunk == 0 {
+                if let Some(root) = root.take() {
+                    timeline.backward(*index, chunk, || Ok(root.f_backward()?))?;
+                }
+                // A stage that gets no gradients would run on, and its unread activations would pile up.
+                group.wait_for_next_stage()?;
+            } else if let Some(&boundary) = boundaries.get(chunk - 1)
+                && let Some(whole) = root.take()
+            {
+                *root = Some(timeline.backward(*index, chunk, || split_backward(whole, boundary))?);
+            }
+        }
+        Ok(())
     }
 }

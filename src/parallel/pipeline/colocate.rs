@@ -3,12 +3,13 @@
 use smallvec::SmallVec;
 use tch::Tensor;
 
-use super::backlog::Pipeline;
+use super::running::Pipeline;
 use super::send::send;
 use crate::context;
 use crate::ffi::Info;
 use crate::ffi::autograd::{grad_enabled, in_backward, leaf_of};
 use crate::layout::{Owner, Part};
+use crate::parallel::recompute;
 use crate::tensor::{Shard, Sharded, same_mesh};
 use crate::{Reduce, Result};
 
@@ -67,7 +68,7 @@ impl Destination {
         // Move a 1-D row to the sharded operands, which is cheaper than moving them.
         let stays =
             |(it, owner): &(&Operand, Owner)| (owner.is_stage || it.tensor.dim() > 1 || !are_spread) && it.is_weight();
-        if first.member == last.member && !are_spread {
+        if held().all(|(_, it)| it.member == last.member) && !are_spread {
             Some(Self::At(last))
         } else if let Some(owner) = held().filter(|it| !in_pipeline && stays(it)).map(|(_, it)| it).max() {
             Some(Self::At(owner))
@@ -96,6 +97,29 @@ impl Destination {
     }
 }
 
+/// Tells a pipeline that a call with these operands is about to run `there`.
+fn follow(pipeline: &Pipeline, operands: &[Operand], there: Owner) -> Result<()> {
+    let axis = pipeline.axis;
+    let stage = there.stage(pipeline.mesh.sizes()[axis]);
+    let is_sent = |it: &Operand| it.part(axis).owner().is_some_and(|here| here.member != there.member);
+    if stage > pipeline.progress.borrow().stage() && operands.iter().any(is_sent) {
+        // A new stage ends the region of a recomputed layer, which would then miss this call's writes.
+        for operand in operands.iter().filter(|it| it.written) {
+            recompute::before_raw_write(operand.tensor)?;
+        }
+        pipeline.reach(stage)?;
+    }
+    let is_differentiated = |it: &&Operand| grad_enabled() && it.tensor.requires_grad() && !it.is_variable();
+    for operand in operands.iter().filter(is_differentiated).filter(|it| it.part(axis) == Part::Replicate) {
+        let mut progress = pipeline.progress.borrow_mut();
+        progress.note_replicated_read(there.member);
+        if operand.shard.is_none() {
+            progress.note_plain_read(operand.tensor)?;
+        }
+    }
+    Ok(())
+}
+
 /// The copies that are to stand in for operands of `op`, each with its operand's index. An operand comes with whether it is written,
 /// and is not deferred.
 pub(crate) fn colocate(op: &'static str, tensors: &[(&Tensor, bool)]) -> Result<Vec<(usize, Tensor)>> {
@@ -118,6 +142,11 @@ pub(crate) fn colocate(op: &'static str, tensors: &[(&Tensor, bool)]) -> Result<
     let destination =
         |axis: usize| Destination::of(&operands, axis, is_pipeline_axis(axis)).filter(|_| mesh.sizes()[axis] > 1);
     let destinations: SmallVec<[Option<Destination>; 4]> = (0..mesh.sizes().len()).map(destination).collect();
+    if let Some(pipeline) = &pipeline
+        && let Some(Destination::At(there)) = destinations[pipeline.axis]
+    {
+        follow(pipeline, &operands, there)?;
+    }
     let mut copies = Vec::new();
     for (index, operand) in operands.iter().enumerate() {
         let moves = |axis: usize| destinations[axis]?.moves(operand, axis, is_pipeline_axis(axis));

@@ -44,7 +44,7 @@ impl Footprint {
 pub(super) struct Footprints {
     /// What the running forward pass has read.
     running: Footprint,
-    /// The same for each micro-batch whose backward pass the first stage has put off. No other stage has put off more.
+    /// The same for each micro-batch whose backward pass some stage has put off.
     waiting: VecDeque<Footprint>,
     /// By identity, the leaves that the forward passes have used.
     leaves: FxHashMap<usize, WeakTensor>,
@@ -61,7 +61,7 @@ impl Footprints {
         self.leaves.entry(identity).or_insert_with(|| WeakTensor::of(leaf));
     }
 
-    /// The first stage is to have at most `lead` backward passes waiting.
+    /// No stage is to have more than the last `lead` micro-batches waiting.
     pub(super) fn end_pass(&mut self, lead: usize) {
         self.waiting.push_back(std::mem::take(&mut self.running));
         self.waiting.drain(..self.waiting.len().saturating_sub(lead));
@@ -81,6 +81,10 @@ impl Footprints {
 
     pub(super) fn is_read_by_waiting_pass(&self, tensor: &Tensor) -> bool {
         self.waiting.iter().any(|it| it.contains(tensor))
+    }
+
+    pub(super) fn is_read_by_running_pass(&self, tensor: &Tensor) -> bool {
+        self.running.contains(tensor)
     }
 
     pub(super) fn is_gradient(&self, tensor: &Tensor) -> bool {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::backlog::{Hazard, Pipeline};
+use super::running::{Hazard, Pipeline};
 use crate::ffi::autograd::{grad_enabled, in_backward, leaf_of};
 use crate::ffi::{self, AutogradEvent, Info, Observer};
 use crate::parallel::recompute;
@@ -48,6 +48,9 @@ pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
     // Recomputation replays calls that need no gradient too, and any call on a DTensor may begin a recomputed layer.
     let may_be_replayed =
         recompute::is_recording() || grad_enabled() && operands.iter().any(|(tensor, _)| shard_of(tensor).is_some());
+    if operands.iter().any(|&(tensor, access)| joins_stages_in_backward(&pipeline, tensor, access)) {
+        pipeline.progress.borrow_mut().is_unsplittable = true;
+    }
     let mut footprints = pipeline.footprints.borrow_mut();
     for &(tensor, access) in operands {
         let is_read_again = match access {
@@ -68,6 +71,17 @@ pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
     Ok(())
 }
 
+/// Whether backward may then make a stage wait for an earlier one: to add to the gradient of a leaf that is on all stages and is no
+/// variable, or to get the new values of a variable that it has a copy of.
+fn joins_stages_in_backward(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> bool {
+    let shard = shard_of(tensor).filter(|it| it.sharding.mesh == pipeline.mesh);
+    if shard.is_some_and(|it| it.memory.name().is_variable()) {
+        return access == Access::Write && pipeline.footprints.borrow().is_read_by_running_pass(tensor);
+    }
+    let is_on_all_stages = shard.is_none_or(|it| it.sharding.parts[pipeline.axis].owner().is_none());
+    is_on_all_stages && grad_enabled() && tensor.requires_grad() && leaf_of(tensor).is_some()
+}
+
 fn hazard_of(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> Option<Hazard> {
     let footprints = pipeline.footprints.borrow();
     if access == Access::Pass {
@@ -83,6 +97,17 @@ fn hazard_of(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> Option<Haz
         Some(Hazard::WaitForLaterStage)
     } else {
         None
+    }
+}
+
+/// Call it with the DTensor that the program has made of local values. Each stage that gave some needs the gradient.
+pub(crate) fn after_from_local(tensor: &Tensor) {
+    if let Some(pipeline) = running()
+        && tensor.requires_grad()
+        && shard_of(tensor)
+            .is_some_and(|it| it.sharding.mesh == pipeline.mesh && it.sharding.parts[pipeline.axis].owner().is_none())
+    {
+        pipeline.progress.borrow_mut().broadcasts = true;
     }
 }
 
@@ -111,7 +136,8 @@ impl Observer for Events {
 pub(super) fn before_wait([waiter, other]: [usize; 2]) {
     let Some(pipeline) = running() else { return };
     let sizes = &pipeline.mesh.sizes()[pipeline.axis..];
-    let stage_of = |rank: usize| rank / sizes[1..].iter().product::<usize>() % sizes[0];
+    let stage_of =
+        |rank: usize| pipeline.progress.borrow().stage_of(rank / sizes[1..].iter().product::<usize>() % sizes[0]);
     if stage_of(other) > stage_of(waiter) {
         // A failed turn has ended the job, so the wait fails too.
         let _ = pipeline.take_turn(Hazard::WaitForLaterStage);

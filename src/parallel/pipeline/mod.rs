@@ -1,4 +1,4 @@
-//! Pipeline parallelism: sends operands between stages, and runs micro-batches in the 1F1B schedule.
+//! Pipeline parallelism: sends operands between stages, and runs micro-batches in the 1F1B schedule or an interleaved one.
 //!
 //! Operands are sent above autograd, so backward needs no rule of its own. Take `x.mm(&w)`, with `x` on stage 0 and `w` on stage 1.
 //! Stage 0 sends `x` to stage 1, and the product reads and saves that copy. Every other reader of `x` on stage 1 gets the same
@@ -6,21 +6,27 @@
 //!
 //! All ranks run every call, so they build the same graph. A rank that is absent from the operands skips the kernel.
 //!
-//! The schedule puts off backward passes, which a plain loop runs at once. [`hazards`] finds the calls that could tell the
+//! The [`order`] of the passes puts off backward passes, which a plain loop runs at once. [`hazards`] finds the calls that could tell the
 //! difference, and before such a call all stages work off their [`backlog`].
 
 mod backlog;
 mod colocate;
 mod footprint;
 mod hazards;
+mod late_gradients;
 mod numbers;
+mod order;
 mod origin;
+mod progress;
+mod running;
 mod schedule;
 mod send;
 mod shared_variables;
 mod stage_copy;
+mod timeline;
 
 pub(crate) use colocate::colocate;
-pub(crate) use hazards::{Access, before_call};
+pub(crate) use hazards::{Access, after_from_local, before_call};
+pub(crate) use late_gradients::{runs_along, take_gradient};
 pub(crate) use numbers::{before_reading_number, replicate_number};
 pub(crate) use schedule::run;

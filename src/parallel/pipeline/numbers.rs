@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::backlog::Pipeline;
+use super::running::Pipeline;
 use crate::ffi::autograd::in_backward;
 use crate::layout::Part;
 use crate::tensor::Sharded;

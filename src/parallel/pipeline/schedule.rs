@@ -1,11 +1,12 @@
-//! The 1F1B schedule: after a warm-up, each stage alternates one forward pass with one backward pass.
+//! Calls the closure for each micro-batch, and collects the losses.
 
 use std::time::Duration;
 
 use tch::{Device, Kind, Tensor};
 
-use super::backlog::{OP, PassRecord, Pipeline, Turn, now};
 use super::hazards::{self, Access};
+use super::running::{OP, Pipeline, Turn};
+use super::timeline::{PassRecord, now};
 use crate::comm::Waits;
 use crate::ffi::autograd::grad_enabled;
 use crate::layout::Part;
@@ -29,8 +30,8 @@ pub(crate) fn run(mesh: &Mesh, axis: usize, count: usize, loss: Loss) -> Result<
     }
     let mut stage = Stage { mesh, axis, losses: Vec::new(), label: Label::unchecked(OP) };
     let pipeline = context::enter(Pipeline::new(mesh, axis));
-    stage.run_1f1b(&pipeline, count, loss).map_err(|error| pipeline.fail(&error))?;
-    let (passes, turns) = (pipeline.take_passes(), pipeline.take_turns());
+    stage.run(&pipeline, count, loss).map_err(|error| pipeline.fail(&error))?;
+    let (passes, turns) = (pipeline.timeline.take(), pipeline.turns.take());
     drop(pipeline);
     Ok(Outcome { losses: stage.gather_losses(&passes)?, turns })
 }
@@ -46,24 +47,21 @@ struct Stage<'a> {
 }
 
 impl Stage<'_> {
-    fn run_1f1b(&mut self, pipeline: &Pipeline, count: usize, loss: Loss) -> Result<()> {
-        let group = self.mesh.group(self.axis);
-        group.open_channels()?;
+    fn run(&mut self, pipeline: &Pipeline, count: usize, loss: Loss) -> Result<()> {
+        self.mesh.group(self.axis).open_channels(false)?;
         for index in 0..count {
-            let loss = pipeline.timed(index, false, Waits::announced_to(hazards::before_wait), || {
-                ffi::observed::<hazards::Events, _>(|| {
-                    let loss = self.keep_value(loss(index)?)?;
-                    hazards::before_call(&[(&loss, Access::Read)]).map(|()| loss)
-                })
+            let waits = context::enter(Waits::announced_to(hazards::before_wait));
+            pipeline.begin_forward(index);
+            let loss = ffi::observed::<hazards::Events, _>(|| {
+                let loss = self.keep_value(loss(index)?)?;
+                hazards::before_call(&[(&loss, Access::Read)]).map(|()| loss)
             })?;
-            let is_last = index + 1 == count;
-            if is_last {
-                // A stage that takes a turn alone would otherwise wait for the others for ever.
-                group.check_in_step("ends its forward passes")?;
-            }
-            pipeline.add(index, grad_enabled().then_some(loss), is_last)?;
+            let loss = grad_enabled().then_some(loss);
+            pipeline.end_forward(loss.as_ref())?;
+            drop(waits);
+            pipeline.add(loss, index + 1 == count)?;
         }
-        pipeline.shared.return_gradients()
+        pipeline.return_gradients()
     }
 
     /// Keeps the value of a loss, which stays on its stage.
@@ -101,11 +99,11 @@ impl Stage<'_> {
         )?)?;
 
         let (now, seconds) = (now(), |seconds: f64| Duration::from_secs_f64(seconds.max(0.0)));
-        for (stage, of_stage) in all.chunks(own.len().max(1)).enumerate() {
-            for &[index, backward, start, end] in of_stage[count..].as_chunks().0 {
+        for (rank, of_rank) in all.chunks(own.len().max(1)).enumerate() {
+            for &[index, chunk, backward, start, end] in of_rank[count..].as_chunks().0 {
                 let (start, time) = (seconds(now - start), seconds(end - start));
                 self.mesh.world().recorder().add_pass(Pass {
-                    stage,
+                    stage: chunk as usize * group.size() + rank,
                     micro_batch: index as usize,
                     backward: backward != 0.0,
                     start,

@@ -12,8 +12,19 @@ const MESHES: [&[usize]; 12] =
     [&[1], &[2], &[2], &[2], &[3], &[3], &[4], &[1, 2], &[2, 2], &[2, 2], &[2, 2], &[2, 1, 2]];
 
 /// Everything that [`Parallelism::kinds`] can hold.
-pub const KINDS: [&str; 10] =
-    ["dp", "fsdp", "tp", "auto", "cp", "stages", "pipeline", "experts", "recompute by scope", "recompute by plan"];
+pub const KINDS: [&str; 11] = [
+    "dp",
+    "fsdp",
+    "tp",
+    "auto",
+    "cp",
+    "stages",
+    "pipeline",
+    "interleaved",
+    "experts",
+    "recompute by scope",
+    "recompute by plan",
+];
 
 /// The axis `dp` shards the rows of a batch, `cp` its length, `tp` the weights, and `pp` holds the stages.
 #[derive(Clone, Debug)]
@@ -65,7 +76,10 @@ impl Parallelism {
         let (mut plan, mut kinds) = (Plan::new(axis), vec![]);
         match axis {
             "pp" => {
-                plan = plan.stages(&stages(rng, model, size));
+                let most = if rng.bool() { size } else { rng.usize(size + 1..=3 * size) };
+                let stages = stages(rng, model, most);
+                plan = plan.stages(&stages);
+                kinds.extend((stages.len() > size).then_some("interleaved"));
                 self.pipeline = rng.usize(..3) > 0;
                 kinds.push(if self.pipeline { "pipeline" } else { "stages" });
             }
@@ -149,12 +163,12 @@ fn tensor_parallel(rng: &mut Rng, model: &Architecture) -> Plan {
     plan
 }
 
-/// Consecutive runs of the layers, one for each rank if there are enough. No stage names `positions`.
-fn stages(rng: &mut Rng, model: &Architecture, ranks: usize) -> Vec<String> {
+/// Consecutive runs of the layers, `most` of them if there are enough. No stage names `positions`.
+fn stages(rng: &mut Rng, model: &Architecture, most: usize) -> Vec<String> {
     let mut stages = vec!["embed".to_owned()];
     stages.extend((0..model.blocks.len()).map(|index| format!("layers.{index}")));
     stages.push("norm,head".into());
-    while stages.len() > ranks {
+    while stages.len() > most {
         let at = rng.usize(1..stages.len());
         let later = stages.remove(at);
         stages[at - 1] += &format!(",{later}");
