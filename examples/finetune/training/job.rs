@@ -31,6 +31,7 @@ pub fn open_model(args: &mut Args) -> Result<Pretrained> {
     if !args.data.is_empty() {
         args.seq = args.seq_of_rows(positions);
     } else if args.only_generates() {
+        // It serves only to find plans.
         args.seq = args.seq.min(positions);
     }
     let seq = args.seq;

@@ -108,12 +108,14 @@ fn load(job: &Job, model: &mut dyn Model, vs: &mut nn::VarStore, optimizer: Opti
     }
 }
 
-/// Generates what the job asks for. FSDP's units are gathered once, and not for each token.
+/// Generates what the job asks for.
 fn finish(job: &Job, model: &dyn Model, vs: &nn::VarStore, saver: &Saver, prints: bool) -> Result<()> {
     if job.inputs.request.is_some() {
         lora::freeze(vs, job.args.precision.kind());
     }
-    keep_gathered(|| generate(job, model, prints, || saver.should_stop()))
+    let run = || generate(job, model, prints, || saver.should_stop());
+    // FSDP's units are gathered once for an answer. A mere sample must not need more memory than the training did.
+    if job.args.generation.prompt.is_some() { keep_gathered(run) } else { run() }
 }
 
 /// The model, yet without its values, and the plans that have sharded it.
