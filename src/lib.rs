@@ -59,7 +59,7 @@ pub use layout::{Placement, Reduce};
 pub use mesh::{Mesh, World};
 pub use ops::{LossOptions, linear_cross_entropy, ops_with_rules, packed_attention, register_rule};
 pub use parallel::experts::{mixture_of_experts, mixture_of_linear_experts};
-pub use plan::{Estimate, Plan, Setup, Traffic, Workload};
+pub use plan::{Constraints, Estimate, Plan, Setup, Traffic, Workload};
 pub use rules::Rule;
 pub use scopes::{is_loss_parallel_active, loss_parallel, no_fallback, no_gather, registry, strict};
 pub use trace::{Collective, CollectiveKind, Fallback, Trace, trace};

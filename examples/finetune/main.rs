@@ -18,7 +18,7 @@ use anyhow::{Result, ensure};
 use tch::Device;
 use tch_dtensor::Launcher;
 
-use training::args::{Args, Hardware};
+use training::args::{Args, Hardware, Planner};
 use training::job::{Job, open_model};
 use training::optimizer::Method;
 use training::{plain, planning, sharded};
@@ -35,21 +35,26 @@ fn run(mut args: Args) -> Result<()> {
         ranks.is_multiple_of(dp * cp * pp),
         "--pp {pp} times --dp {dp} and --cp {cp} does not divide the {ranks} ranks"
     );
+    ensure!(args.memory.is_none_or(|gib| gib > 0.0), "--memory must be a positive number of GiB");
+    let is_written = args.is_given("plan") && args.plan == Planner::Written;
+    ensure!(
+        args.memory.is_none() || !is_written,
+        "--memory is the limit of --plan auto, and cannot go with --plan written"
+    );
     if args.estimate {
-        ensure!(args.memory.is_none_or(|gib| gib > 0.0), "--memory must be a positive number of GiB");
         let pretrained = open_model(&mut args)?;
         pretrained.warn_of_ignored_keys();
         return planning::estimate(&args, &pretrained, ranks);
     }
     // Bad input is refused, and files are downloaded, before the ranks start.
-    let job = Job::new(args)?;
-    let Args { plain, save, resume, export, optimizer, .. } = &job.args;
-    if !plain {
+    let mut job = Job::new(args)?;
+    if !job.args.plain {
         return Ok(launcher.launch(ranks, |world| {
-            let mesh = world.mesh(&planning::axes(&job.args, world.size()))?;
-            sharded::run(&job, &world, Some(&mesh))
+            let setup = planning::setup(&mut job, &world)?;
+            sharded::run(&job, &world, Some(&setup))
         })?);
     }
+    let Args { save, resume, export, optimizer, .. } = &job.args;
     // tch can neither save nor restore its optimizer, and has no Muon.
     if save.is_some() || resume.is_some() || export.is_some() || *optimizer == Method::Muon {
         return Ok(launcher.simulate(1, |world| sharded::run(&job, &world, None)).map(drop)?);

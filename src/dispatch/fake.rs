@@ -11,10 +11,12 @@ use super::shapes::{self, Form, Shapes};
 use crate::Result;
 use crate::context::{self, Mode};
 use crate::ffi::{
-    Handler, Meter, Op, Type, Value, Values, View, WeakStorage, deliver, is_fake, is_fake_mode, on_local_tensors,
+    Handler, Info, Meter, Op, Type, Value, Values, View, WeakStorage, Work, deliver, is_fake, is_fake_mode,
+    on_local_tensors,
 };
 use crate::graph::TensorMeta;
 use crate::ops::{How, OpSpec};
+use crate::rules::Algebra;
 
 /// A call whose operands have no more elements than this really runs, since programs read their counts and flags.
 const FEW: usize = 256;
@@ -38,13 +40,14 @@ impl Handler for FakeKernels {
         let Some(meter) = Meter::current().filter(|_| !is_real) else { return Ok(false) };
         let spec = cache::spec(op);
         let operands = Operands::of(&spec, arguments);
-        if !computes(&spec) || !operands.iter().all(|it| it.info.is_strided_on_cpu()) {
+        if !operands.iter().all(|it| it.info.is_strided_on_cpu()) {
             return Ok(false);
         }
-        if let Some(count) = spec.multiplications {
-            let read = operands.iter().filter(|it| !op.arguments[spec.tensors[it.slot].0].out);
-            meter.usage().multiplications += count(&Vec::from_iter(read.map(|it| it.info.shape())));
+        meter.usage().work.calls += 1.0;
+        if !computes(&spec) {
+            return Ok(false);
         }
+        add_work(&mut meter.usage().work, &spec, &operands);
         // A model may hold tensors of the program, which must not get values that follow from zeros.
         let is_harmless = |it: &Operand| it.tensor.numel() <= FEW && (!it.written || is_fake(&it.tensor));
         let is_small = operands.iter().all(is_harmless) && !op.random && !spec.quirks.shaped_by_data;
@@ -55,12 +58,42 @@ impl Handler for FakeKernels {
         // Its kernel may refuse zeros, as an integer division does.
         let real = if is_small { with_real_kernel(op, || run(&spec, &operands)).ok() } else { None };
         let written = || spec.returned.iter().map(|index| index.map(|index| arguments[index].clone())).collect();
+        // Finding a form may take calls of its own, but only the first time in a process.
+        let work = meter.usage().work;
         let results = real.or_else(written).map_or_else(|| fake_results(&spec, &operands), Ok)?;
+        meter.usage().work = work;
         for result in results.iter().flat_map(Value::items).filter_map(Value::tensor).filter(|it| is_fake(it)) {
-            meter.usage().results.push(WeakStorage::of(&result));
+            let (storage, mut usage) = (WeakStorage::of(&result), meter.usage());
+            usage.results.push(storage);
+            usage.work.bytes += bytes(&result.info());
         }
         Ok(deliver(results, returns))
     }
+}
+
+/// Counts a call's multiplications, and the bytes that it reads.
+fn add_work(work: &mut Work, spec: &OpSpec, operands: &Operands) {
+    let read = || operands.iter().filter(|it| !spec.op.arguments[spec.tensors[it.slot].0].out);
+    if let Some(count) = spec.multiplications {
+        let count = count(&Vec::from_iter(read().map(|it| it.info.shape())));
+        work.multiplications += count;
+        if read().any(|it| it.info.itemsize() <= 2) {
+            work.narrow_multiplications += count;
+        }
+    }
+    let unread = usize::from(spec.quirks.algebra == Algebra::Constant || spec.quirks.assigns);
+    work.bytes += read().skip(unread).map(|it| bytes(&it.info)).sum::<f64>();
+    // The results are counted later, but an op that writes lists returns nothing.
+    if spec.op.returns.is_empty() {
+        work.bytes += operands.iter().filter(|it| it.written).map(|it| bytes(&it.info)).sum::<f64>();
+    }
+}
+
+/// A broadcast dim counts once.
+fn bytes(info: &Info) -> f64 {
+    let sizes =
+        info.shape().iter().zip(info.strides()).map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+    sizes.product::<i64>() as f64 * info.itemsize() as f64
 }
 
 /// Makes a run in fake mode fail if the shapes of this call on DTensors depend on values.

@@ -22,13 +22,27 @@ const MAPPED: usize = 64 << 10;
 /// libtorch's own for CPU tensors.
 const ALIGNMENT: usize = 64;
 
+/// What the skipped kernels would have done.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    /// Of any op on tensors, views included.
+    pub calls: f64,
+    /// Read or written.
+    pub bytes: f64,
+    pub multiplications: f64,
+    /// Those of the `multiplications` whose factors have 16 bits or fewer.
+    pub narrow_multiplications: f64,
+}
+
 /// What a run in fake mode would really have taken.
 #[derive(Default)]
 pub(crate) struct Usage {
     /// The bytes of its live tensors.
     pub held: usize,
     pub peak: usize,
-    pub multiplications: f64,
+    pub work: Work,
+    /// Whether tokens were routed to experts, which fake mode does evenly.
+    pub has_experts: bool,
     /// The first op whose shapes depend on values, which fake tensors lack.
     pub needs_values: Option<&'static str>,
     /// The storages that its kernels have left without true values.

@@ -32,7 +32,7 @@ pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use elements::{host_bytes, integer_range};
 pub(crate) use extensions::{extension, set_extension};
-pub(crate) use fake::{Meter, is_fake, is_fake_mode};
+pub(crate) use fake::{Meter, Work, is_fake, is_fake_mode};
 pub(crate) use generators::{with_cpu_generator, with_generators};
 pub(crate) use info::{Geometry, Info, Payload, is_float_dtype};
 pub(crate) use keys::{

@@ -9,6 +9,9 @@ use crate::layout::{Cut, Dims};
 use crate::scopes::Scopes;
 use crate::tensor::{RecordedCall, flatten};
 
+/// The name of the node for a layer of experts. It has the layouts and the cost of the program's call, but not its values.
+pub(crate) const EXPERTS: &str = "mixture_of_experts";
+
 /// All of a tensor but its values.
 #[derive(Clone)]
 pub(crate) struct TensorMeta {
@@ -20,6 +23,10 @@ pub(crate) struct TensorMeta {
 impl TensorMeta {
     pub(crate) fn of(info: &Info) -> Self {
         Self { geometry: info.geometry(), dtype: info.dtype(), itemsize: info.itemsize() }
+    }
+
+    pub(crate) fn bytes(&self) -> f64 {
+        self.geometry.elements() as f64 * self.itemsize as f64
     }
 
     /// A new plain tensor on the CPU. In fake mode it holds zeros.
@@ -59,7 +66,6 @@ pub(crate) struct Node {
     pub call: RecordedCall<Source>,
     /// The shapes of its results.
     pub shapes: Vec<Dims>,
-    pub multiplications: f64,
     /// The operands that it writes.
     pub(super) written: Vec<Source>,
     pub(super) grad_enabled: bool,
@@ -91,17 +97,40 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
-    /// The loss for these variables and inputs.
-    pub(crate) fn replay(&self, variables: &[Tensor], inputs: &[Tensor]) -> Result<Tensor> {
+    /// The loss for these variables and inputs. `before` gets the index of each node that is about to run.
+    pub(crate) fn replay(
+        &self,
+        variables: &[Tensor],
+        inputs: &[Tensor],
+        mut before: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Tensor> {
         let tensor = |results: &[Vec<Value>], source| match source {
             Source::Variable(index) => Value::from(&variables[index]),
             Source::Input(index) => Value::from(&inputs[index]),
             Source::Result(node, index) => results[node][index].clone(),
         };
         let mut results = Vec::new();
-        for node in &self.nodes {
+        for (index, node) in self.nodes.iter().enumerate() {
+            before(index)?;
             results.push(flatten(&node.run(|source| tensor(&results, source))?));
         }
         Ok(tensor(&results, self.loss).to_tensor().unwrap_or_default())
+    }
+
+    /// For each layer of experts, the variables that are its stacks.
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = Vec<usize>> {
+        let layers = self.nodes.iter().filter(|it| it.call.callee.name() == EXPERTS);
+        // The tokens, their choices and their gates come first.
+        layers.map(|node| node.call.inputs.iter().skip(3).filter_map(|&it| self.stack_behind(it)).collect())
+    }
+
+    /// The variable that an operand is, or is made of by calls that keep its dim 0, as casts and most views do.
+    fn stack_behind(&self, source: Source) -> Option<usize> {
+        let Source::Result(node, result) = source else {
+            return if let Source::Variable(index) = source { Some(index) } else { None };
+        };
+        let Node { call, shapes, .. } = &self.nodes[node];
+        let variable = self.stack_behind(*call.inputs.first()?)?;
+        (self.variables[variable].geometry.shape.first() == shapes.get(result)?.first()).then_some(variable)
     }
 }

@@ -23,12 +23,9 @@ use crate::{Error, Result};
 
 const NO_VALUES: &CStr =
     c"this tensor was made while a step was traced for a plan, and has no values; do not keep it or \
-    call backward, and read only single numbers that follow from no deferred variable";
+    call backward, and read only single numbers that follow neither from a deferred variable nor from experts";
 
-struct Tracing {
-    meter: Meter,
-    tracer: RefCell<Tracer>,
-}
+struct Tracing(RefCell<Tracer>);
 
 impl Mode for Tracing {}
 
@@ -65,7 +62,7 @@ struct Known {
 }
 
 /// The calls by which `loss` follows from `variables`. `op` is the name for errors.
-pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() -> Tensor) -> Result<Graph> {
+pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() -> Result<Tensor>) -> Result<Graph> {
     if ffi::is_tracing() {
         return Err(Error::invalid(op, "it was called inside a step that is being traced"));
     }
@@ -85,9 +82,9 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
     let plain = variables.iter().filter(|it| Info::of(it).is_some_and(|info| !info.is_wrapper()));
     let plain = Vec::from_iter(plain.map(|it| (it.shallow_clone(), it.data())));
     let (loss, tracer) = {
-        let mode = context::enter(Tracing { meter: tracer.meter.clone(), tracer: tracer.into() });
+        let mode = context::enter(Tracing(tracer.into()));
         let loss = tch::with_grad(|| catch_unwind(AssertUnwindSafe(|| ffi::tracing(true, loss))));
-        (loss, mode.tracer.take())
+        (loss, mode.0.take())
     };
     tracer.forbid_fakes();
     tracer.undo_writes(variables)?;
@@ -107,7 +104,7 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
             format!("the step initialises a trainable variable with {initialiser}, and a traced step writes to none");
         return Err(Error::refused(op, reason, "Run the step that initialises it before this call"));
     }
-    let loss = loss.unwrap_or_else(|panic| resume_unwind(panic));
+    let loss = loss.unwrap_or_else(|panic| resume_unwind(panic))?;
     let reads_variables = tracer.nodes.iter().any(|it| it.variables().next().is_some());
     let Some(source) = tracer.find(&loss).filter(|_| reads_variables).map(|it| it.source) else {
         return Err(Error::invalid(op, "the loss does not follow from the variables"));
@@ -121,28 +118,14 @@ pub(crate) fn trace_step(op: &str, variables: &[&Tensor], loss: impl FnOnce() ->
 
 /// Fails if a run in fake mode has met an op whose shapes depend on values.
 pub(crate) fn check_shapes_known(op: &str, meter: &Meter) -> Result<()> {
-    match meter.usage().needs_values {
-        Some(cause) => Err(lacking_values(op, cause)),
-        None => Ok(()),
-    }
-}
-
-/// Fails in fake mode or in a traced step. Call it in a function whose shapes depend on values.
-pub(crate) fn need_values(function: &'static str) -> Result<()> {
-    let Some(meter) = Meter::current().or_else(|| Some(context::current::<Tracing>()?.meter.clone())) else {
-        return Ok(());
-    };
-    let cause = *meter.usage().needs_values.get_or_insert(function);
-    Err(lacking_values(function, cause))
-}
-
-fn lacking_values(op: &str, cause: &str) -> Error {
+    let Some(cause) = meter.usage().needs_values else { return Ok(()) };
     let reason = format!("the step calls {cause}, whose shapes depend on values, and planning runs no kernels");
-    Error::refused(op, reason, "Plan a step that does without it, or write the plan by hand")
+    Err(Error::refused(op, reason, "Plan a step that does without it, or write the plan by hand"))
 }
 
 fn reading_deferred(op: &str) -> Error {
-    let reason = "the step reads a number that follows from a deferred variable, and might keep a wrong one";
+    let reason =
+        "the step reads a number that follows from a deferred variable or from experts, and might keep a wrong one";
     Error::refused(op, reason, "Call Workload::plan, which traces a model of its own, or plan a step without that read")
 }
 
@@ -175,7 +158,7 @@ fn with_tracer<T>(f: impl FnOnce(&mut Tracer) -> T) -> Option<T> {
         return None;
     }
     let mode = context::current::<Tracing>()?;
-    Some(ffi::tracing(false, || f(&mut mode.tracer.borrow_mut())))
+    Some(ffi::tracing(false, || f(&mut mode.0.borrow_mut())))
 }
 
 impl Tracer {
@@ -320,14 +303,12 @@ impl Tracer {
         let mut node = Node {
             call,
             shapes: Vec::new(),
-            multiplications: 0.0,
             written,
             grad_enabled: grad_enabled(),
             autocast: autocast_kind(Device::Cpu).or(autocast_kind(Device::Cuda(0))).unwrap_or(Kind::Float),
             scopes: Scopes::current(),
         };
         let fake = |source| fakes.iter().find(|(other, _)| *other == source).map(|(_, it)| it.clone()).into();
-        self.meter.usage().multiplications = 0.0;
         // tch reads a tensor through its pointer, so only the kernels may have a fake's.
         let operands = Vec::from_iter(fakes.iter().filter_map(|(_, it)| storage(&*it.tensor()?)));
         operands.iter().for_each(WeakStorage::allow);
@@ -339,7 +320,6 @@ impl Tracer {
             }
         }
         let results = results?;
-        node.multiplications = self.meter.usage().multiplications;
         for (index, result) in flatten(&results).iter().enumerate() {
             let Some(tensor) = result.to_tensor() else { continue };
             node.shapes.push(tensor.size().into());

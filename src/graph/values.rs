@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tch::kind::FLOAT_CPU;
 use tch::{Device, Tensor};
 
-use super::calls::{Node, Source, storage};
+use super::calls::{EXPERTS, Node, Source, storage};
 use crate::Result;
 use crate::ffi::{self, Info, Value, View, WeakStorage};
 use crate::tensor::convert::full_tensor;
@@ -21,7 +21,7 @@ const OVERFLOW_TESTS: [&str; 3] = ["isinf", "isnan", "isfinite"];
 pub(super) struct RealValues {
     /// The program's own variables and inputs.
     originals: Vec<(Source, Tensor)>,
-    /// Whatever follows from a deferred tensor is missing.
+    /// Whatever follows from a deferred tensor or from experts is missing.
     values: FxHashMap<Source, Value>,
     /// By its identity, each storage of a value that a skipped call would have written.
     spoilt: FxHashMap<usize, WeakStorage>,
@@ -105,7 +105,7 @@ impl RealValues {
                 self.copy_original(index)?;
             }
         }
-        if inputs.iter().all(|&source| self.get(source).is_some()) {
+        if node.call.callee.name() != EXPERTS && inputs.iter().all(|&source| self.get(source).is_some()) {
             return Ok(flatten(&node.run(|source| self.values[&source].clone())?));
         }
         if OVERFLOW_TESTS.contains(&node.call.callee.name()) {

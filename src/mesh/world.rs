@@ -9,7 +9,7 @@ use tch::Device;
 
 use super::grid::Grid;
 use super::random::{self, Stream, StreamState};
-use crate::comm::{Communicator, Group, JobKind, RankStop};
+use crate::comm::{Communicator, Group, JobKind, RankStop, Settings};
 use crate::context::{self, Mode};
 use crate::divergence::{InputLog, Replicas};
 use crate::ffi::{self, devices};
@@ -147,6 +147,15 @@ impl World {
     /// The GPU memory in bytes that each rank may count on, in a job on GPUs. It is the same on every rank.
     pub(crate) fn gpu_memory(&self) -> Option<usize> {
         self.0.gpu_memory.get().copied()
+    }
+
+    /// The number of ranks on this rank's host.
+    pub(crate) fn local_size(&self) -> usize {
+        self.0.communicator.endpoint.local_world_size()
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        self.0.communicator.settings
     }
 
     /// Keeps `value` alive for as long as the world lives. It must not hold the world, which would then never be dropped.

@@ -32,9 +32,10 @@ pub(crate) fn fewest_elements() -> Result<i64> {
     Ok(if CPU.onednn == OneDnn::All { 0 } else { FEWEST_ELEMENTS })
 }
 
-/// Whether products in this dtype are faster by way of f32.
+/// Whether products in this dtype are faster by way of f32. A simulation counts the same work on every CPU.
 pub(super) fn lacks_instructions(kind: Kind, device: Device) -> bool {
-    device == Device::Cpu && is_narrow(kind) && !if kind == Kind::Half { CPU.has_f16 } else { CPU.has_bf16 }
+    let has_instructions = if kind == Kind::Half { CPU.has_f16 } else { CPU.has_bf16 };
+    device == Device::Cpu && is_narrow(kind) && !has_instructions && !is_fake_mode()
 }
 
 /// What multiplies in place of libtorch's choice. The first two give f32, and the last the operands' dtype.

@@ -31,12 +31,15 @@ pub struct Plan {
     pub(super) recomputed: Vec<String>,
     /// The first mistake in building the plan, which `apply` reports.
     pub(super) mistake: Option<String>,
+    /// Lines that are printed before the plan.
+    pub(super) comments: Vec<String>,
 }
 
 impl Plan {
     /// An empty plan for the mesh axis of this name. It replicates every plain variable: that is data parallelism.
     pub fn new(axis: &str) -> Self {
-        Self { axis: axis.into(), directives: vec![], layers: vec![], recomputed: vec![], mistake: None }
+        let (directives, layers, recomputed, mistake, comments) = Default::default();
+        Self { axis: axis.into(), directives, layers, recomputed, mistake, comments }
     }
 
     /// Splits the output features of the layers that match, which are shaped like `nn::Linear`: dim 0 of their `weight`

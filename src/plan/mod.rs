@@ -9,5 +9,5 @@ mod directive;
 mod layers;
 mod printing;
 
-pub use auto::{Estimate, Setup, Traffic, Workload};
+pub use auto::{Constraints, Estimate, Setup, Traffic, Workload};
 pub use builder::Plan;

@@ -6,9 +6,14 @@ use super::builder::Plan;
 use super::directive::{Directive, Parts, Style};
 use crate::Placement;
 
-/// An expression with one entry on each line. It needs `Plan` and `Placement` in scope.
+pub(super) fn write_comments(f: &mut fmt::Formatter<'_>, comments: &[String]) -> fmt::Result {
+    comments.iter().flat_map(|it| it.lines()).try_for_each(|line| writeln!(f, "// {line}"))
+}
+
+/// An expression with one entry on each line, after any comments on how it was found. It needs `Plan` and `Placement` in scope.
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_comments(f, &self.comments)?;
         write!(f, "Plan::new({:?})", self.axis)?;
         for entry in self.directives.chunk_by(|_, next| matches!(next.style, Style::Stage(1..))) {
             let Directive { glob, style, heads, parts } = &entry[0];

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, LossOptions, Mesh, World, autocast, linear_cross_entropy, no_gather, variables};
+use tch_dtensor::{DTensor, LossOptions, Mesh, Plan, World, autocast, linear_cross_entropy, no_gather, variables};
 
 use crate::model::{Config, Model};
 use crate::plans;
@@ -104,8 +104,9 @@ pub fn two_ranks_train_experts(world: World) -> Result<()> {
     );
     for stages in [2, 1] {
         let mesh = world.mesh(&[("pp", stages), ("dp", 2 / stages)])?;
-        let (config, mut vs, model) = build(&json, mesh.device());
-        [plans::stages(&config, stages, 8), plans::expert_parallel()]
+        let (_, mut vs, model) = build(&json, mesh.device());
+        let globs = if stages == 2 { &["model.{embed_tokens,layers.0}", "model.{layers.1,norm}"][..] } else { &["*"] };
+        [Plan::new("pp").stages(globs), plans::expert_parallel()]
             .iter()
             .try_for_each(|plan| plan.apply(&mut vs, &mesh))?;
         let (mut optimizer, mut losses) = (AdamW::new(&vs, nn::AdamW::default(), RATE)?, Vec::new());

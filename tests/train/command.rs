@@ -132,7 +132,7 @@ fn experts_keep_the_losses_of_one_device_on_any_mesh_and_are_exported_one_by_one
         assert_close(&losses(&folder, 0, &format!("--steps 2 {flags}")), &expected[..2]);
     }
     let mut parts = losses(&folder, 0, "--steps 2 --ranks 8 --pp 2 --dp 2 --ep --fsdp --accumulate 3 --save run");
-    parts.extend(losses(&folder, 2, "--steps 3 --ranks 3 --dp 3 --ep --resume run --save run"));
+    parts.extend(losses(&folder, 2, "--steps 3 --ranks 3 --plan auto --ep --resume run --save run"));
     parts.extend(losses(&folder, 3, "--steps 4 --ranks 4 --pp 4 --resume run"));
     assert_close(&parts, &expected);
 
@@ -157,11 +157,20 @@ fn an_estimate_needs_only_the_config() -> Result<()> {
             true,
             &["(\"dp\", 256)", ".colwise(", "fully_shard", "\npeak ", "\ndp "][..],
         ),
-        ("--plan auto", true, &[".place(\"model.layers.*.mlp.up_proj.weight\", Placement::Shard(0))", "\ntp "]),
+        (
+            "--plan auto --dp 1 --cp 1 --pp 1",
+            true,
+            &[".place(\"model.layers.*.mlp.up_proj.weight\", Placement::Shard(0))", "\ntp ", "\nstep ", "on CPUs"],
+        ),
         ("--ranks 6 --memory 1", true, &["world.mesh(", "\nactivations "]),
         ("--memory 1e-6", false, &["nothing fits", "too much"]),
         ("--memory nan", false, &["--memory must be a positive number"]),
-        ("--memory 1 --dp 2", false, &["cannot be used with"]),
+        (
+            "--ranks 4 --memory 1 --cp 2 --recompute --accumulate 3 --device cuda",
+            true,
+            &["(\"cp\", 2)", ".recompute(", "micro_batches = 3", "on GPUs"],
+        ),
+        ("--memory 1 --plan written", false, &["cannot go with"]),
     ] {
         let output = run(&folder, &format!("--estimate {flags}"));
         let text = String::from_utf8_lossy(if succeeds { &output.stdout } else { &output.stderr });

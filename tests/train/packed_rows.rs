@@ -105,7 +105,7 @@ fn packing_composes_with_every_kind_of_parallelism() -> Result<()> {
             let others = [
                 flags.contains("fsdp").then(|| Plan::new("dp").fully_shard("*")),
                 flags.contains("ep").then(plans::expert_parallel),
-                (pp > 1).then(|| plans::stages(&config, pp, SEQ)),
+                (pp > 1).then(|| crate::planning::stages(&config, pp)),
                 flags.contains("recompute").then(|| plans::recomputed(&config)),
             ];
             for plan in [tensor_parallel].into_iter().chain(others.into_iter().flatten()) {

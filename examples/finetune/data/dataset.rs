@@ -35,6 +35,9 @@ pub trait Dataset: Sync {
 
     /// The greatest id of a token.
     fn greatest(&self) -> i64;
+
+    /// How a step is split and padded may change once the mesh is known. What a step reads does not depend on either.
+    fn sizes_mut(&mut self) -> &mut Sizes;
 }
 
 /// Consecutive windows of a text.
@@ -66,6 +69,10 @@ impl Dataset for Windows {
 
     fn greatest(&self) -> i64 {
         self.tokens.greatest()
+    }
+
+    fn sizes_mut(&mut self) -> &mut Sizes {
+        &mut self.sizes
     }
 }
 
@@ -163,5 +170,9 @@ impl Dataset for Packed {
 
     fn greatest(&self) -> i64 {
         self.rows.greatest
+    }
+
+    fn sizes_mut(&mut self) -> &mut Sizes {
+        &mut self.sizes
     }
 }

@@ -48,47 +48,13 @@ pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
 }
 
 pub fn recomputed(config: &Config) -> Plan {
-    Plan::new("tp").recompute(&format!("{}.*", layer_names(config).1))
+    Plan::new("tp").recompute(match config {
+        Config::Gpt2(_) => "transformer.h.*",
+        Config::Llama(_) => "model.layers.*",
+    })
 }
 
 /// Gives each group along "dp" its own experts.
 pub fn expert_parallel() -> Plan {
     Plan::new("dp").place(EXPERTS, Shard(0))
-}
-
-/// The layers before the blocks, the blocks' common path, and the layers after them.
-fn layer_names(config: &Config) -> (&'static str, &'static str, &'static str) {
-    match config {
-        Config::Gpt2(_) => ("transformer.wte,transformer.wpe", "transformer.h", "transformer.ln_f,lm_head"),
-        Config::Llama(_) => ("model.embed_tokens", "model.layers", "model.norm,lm_head"),
-    }
-}
-
-/// Stages along "pp" that have about the same work on windows of `seq` tokens. There may be one more than blocks.
-pub fn stages(config: &Config, stages: usize, seq: i64) -> Plan {
-    let (before, blocks, after) = layer_names(config);
-    let mut globs = Vec::from_iter((0..config.layers()).map(|layer| format!("{blocks}.{layer}")));
-    globs.push(format!("{{{after}}}"));
-    globs[0] = format!("{{{before},{}}}", globs[0]);
-    let costs = costs(config, seq).into_iter().map(|cost| cost as f64);
-    Plan::new("pp").balanced_stages(&Vec::from_iter(globs.into_iter().zip(costs)), stages)
-}
-
-/// The multiplications per token of each block, and then of the head.
-fn costs(config: &Config, seq: i64) -> Vec<i64> {
-    let (width, blocks) = match config {
-        Config::Gpt2(c) => {
-            let block = c.n_embd * (4 * c.n_embd + seq + 2 * c.n_inner.unwrap_or(4 * c.n_embd));
-            (c.n_embd, vec![block; c.n_layer as usize])
-        }
-        Config::Llama(c) => {
-            let (queries, keys) = (c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim);
-            let inner = |layer| {
-                c.experts(layer).map_or(c.intermediate_size, |it| it.num_experts_per_tok * it.moe_intermediate_size)
-            };
-            let block = |layer| c.hidden_size * (2 * queries + 2 * keys + 3 * inner(layer)) + queries * seq;
-            (c.hidden_size, (0..c.num_hidden_layers).map(block).collect())
-        }
-    };
-    [blocks, vec![width * config.vocabulary()]].concat()
 }

@@ -101,15 +101,14 @@ pub struct Args {
     /// Keep the optimizer's state in the host's memory and update there, which spares a GPU's memory
     #[arg(long, conflicts_with_all = ["plain", "estimate"])]
     pub offload: bool,
-    /// Where the tensor-parallel plan comes from
+    /// Where the mesh and the plans come from
     #[arg(long, value_enum, default_value_t = Planner::Written)]
     pub plan: Planner,
-    /// Print the plans, and the memory and traffic of a step; train nothing, and read only the model's config.json
+    /// Print the plans, and the memory, traffic and time of a step; train nothing, and read only the model's config.json
     #[arg(long, conflicts_with_all = ["plain", "json"])]
     pub estimate: bool,
-    /// With --estimate, recommend a mesh and plans for --ranks that have this much memory each
-    #[arg(long, value_name = "GIB", requires = "estimate")]
-    #[arg(conflicts_with_all = ["dp", "cp", "pp", "ep", "fsdp", "recompute", "plan", "accumulate"])]
+    /// Plan as --plan auto does, for ranks whose tensors may take this much memory each [default: four fifths of what a rank has]
+    #[arg(long, value_name = "GIB", conflicts_with = "plain")]
     pub memory: Option<f64>,
     /// Micro-batches to split each batch into
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(i64).range(1..))]
@@ -184,6 +183,11 @@ impl Args {
         self.is_completed || self.is_given(field)
     }
 
+    /// Whether the planner chooses what the flags leave open.
+    pub fn is_planned(&self) -> bool {
+        self.plan == Planner::Auto || self.memory.is_some()
+    }
+
     /// Whether the run does nothing but answer `--prompt`. It then reads no data, and has no optimizer.
     pub fn only_generates(&self) -> bool {
         let writes = [&self.save, &self.export, &self.metrics, &self.trace].iter().any(|path| path.is_some());
@@ -210,11 +214,11 @@ impl Args {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Planner {
-    /// The model's family has one in plans.rs
+    /// The flags give the mesh, and plans.rs has each family's plan
     Written,
-    /// The plan is found by tracing a step
+    /// The planner chooses all that the flags leave open
     Auto,
 }
 

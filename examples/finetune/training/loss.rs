@@ -25,7 +25,9 @@ pub fn of_batch(
         let tokens = mesh.map_or(Ok(tokens.shallow_clone()), shard)?;
         Ok(tokens.f_to_device_(device, Kind::Int64, true, false)?)
     };
-    let Some(rows) = &batch.rows else { return of_windows(args, model, &feed(&batch.inputs)?, &feed(&batch.targets)?) };
+    let Some(rows) = &batch.rows else {
+        return of_all_tokens(args, model, [&feed(&batch.inputs)?, &feed(&batch.targets)?], None);
+    };
     let (sequences, seq) = batch.inputs.size2()?;
     // The head reads only the tokens that count. They are chosen within blocks that each lie on one rank, so none is sent.
     let (dp, cp) = (i64::from(args.dp), i64::from(args.cp));
@@ -46,8 +48,13 @@ pub fn of_batch(
     dpo.loss(model, |model| dpo::log_probabilities(&loss(model, Reduction::None)?, &answers, batch.terms))
 }
 
-pub fn of_windows(args: &Args, model: &dyn Model, inputs: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    args.precision.apply(|| head(model, &model.hidden(inputs, None), targets, Reduction::Mean))
+pub fn of_all_tokens(
+    args: &Args,
+    model: &dyn Model,
+    [inputs, targets]: [&Tensor; 2],
+    packing: Option<&Packing>,
+) -> Result<Tensor> {
+    args.precision.apply(|| head(model, &model.hidden(inputs, packing), targets, Reduction::Mean))
 }
 
 /// The head and the loss are one call, which never holds all the logits.

@@ -1,55 +1,111 @@
-//! The mesh and the plans that the flags ask for, and what they would cost.
+//! The mesh and the plans that the flags ask for or leave to the planner, and what they would cost.
 
 use anyhow::Result;
-use tch::{Kind, Tensor};
-use tch_dtensor::{Plan, Setup, Workload};
+use tch::{Device, Kind, Tensor};
+use tch_dtensor::{Constraints, Plan, Setup, Workload, World};
 
-use super::args::{Args, Planner};
+use super::args::{Args, Hardware};
+use super::job::Job;
 use super::loss;
-use crate::models::model::Config;
-use crate::models::plans;
 use crate::models::pretrained::Pretrained;
+use crate::models::{Packing, plans};
 
-pub fn axes(args: &Args, ranks: usize) -> [(&'static str, usize); 4] {
-    let [dp, cp, pp] = [args.dp, args.cp, args.pp].map(usize::from);
-    [("pp", pp), ("dp", dp), ("cp", cp), ("tp", ranks / pp / dp / cp)]
-}
-
-/// The plan along "tp", followed by the others.
-pub fn with_others(args: &Args, config: &Config, tensor_parallel: Plan) -> Vec<Plan> {
-    let plans = [
-        Some(tensor_parallel),
-        args.fsdp.then(|| Plan::new("dp").fully_shard("*")),
-        (args.fsdp && args.cp > 1).then(|| Plan::new("cp").fully_shard("*")),
-        args.ep.then(plans::expert_parallel),
-        (args.pp > 1).then(|| plans::stages(config, args.pp.into(), args.seq)),
-        args.recompute.then(|| plans::recomputed(config)),
-    ];
-    plans.into_iter().flatten().collect()
-}
-
-/// Prints the setup and its estimate. With `--memory` it chooses that setup too.
-pub fn estimate(args: &Args, pretrained: &Pretrained, ranks: usize) -> Result<()> {
-    let config = &pretrained.config;
-    let tokens = (&[args.batch, args.seq][..], Kind::Int64);
-    let workload = Workload::new(&[tokens, tokens], |root| {
-        let model = pretrained.build(root, args.precision.kind());
-        move |batch: &[Tensor]| loss::of_windows(args, &*model, &batch[0], &batch[1]).unwrap()
-    });
-    let (setup, estimate) = match args.memory {
-        Some(gib) => workload.recommend(ranks, (gib * f64::from(1 << 30)) as usize)?,
-        None => {
-            let axes @ [.., (_, tp)] = axes(args, ranks);
-            let tensor_parallel = match args.plan {
-                Planner::Written => plans::tensor_parallel(config, tp as i64),
-                Planner::Auto => workload.plan("tp", tp)?,
-            };
-            let setup =
-                Setup::new(&axes, with_others(args, config, tensor_parallel)).micro_batches(args.accumulate as usize);
-            let estimate = workload.estimate(&setup)?;
-            (setup, estimate)
+/// The run's setup. Where the planner has chosen it, the job's flags and batches now follow it.
+pub fn setup(job: &mut Job, world: &World) -> Result<Setup> {
+    let Job { args, pretrained, inputs, .. } = job;
+    let workload = workload(args, pretrained, inputs.has_pairs);
+    // The planner knows the costs of training, which say nothing of a run that only generates.
+    if !args.is_planned() || args.only_generates() {
+        return of_flags(args, pretrained, &workload, world.size());
+    }
+    let setup = workload.choose(world, &constraints(args))?;
+    drop(workload);
+    if world.rank() == 0 && !args.json {
+        eprintln!("{setup}");
+    }
+    for (axis, size) in &setup.axes {
+        match &**axis {
+            "pp" => args.pp = u16::try_from(*size)?,
+            "dp" => args.dp = u16::try_from(*size)?,
+            "cp" => args.cp = u16::try_from(*size)?,
+            _ => {}
         }
+    }
+    args.accumulate = setup.micro_batches as i64;
+    for data in inputs.training.iter_mut().chain(&mut inputs.held_out) {
+        let sizes = data.sizes_mut();
+        (sizes.micro_batches, sizes.unit) = (setup.micro_batches, args.cp.into());
+    }
+    Ok(setup)
+}
+
+/// Prints the setup and its estimate.
+pub fn estimate(args: &Args, pretrained: &Pretrained, ranks: usize) -> Result<()> {
+    let workload = workload(args, pretrained, false);
+    let (setup, estimate) = if args.is_planned() {
+        workload.recommend_with(ranks, &constraints(args))?
+    } else {
+        let setup = of_flags(args, pretrained, &workload, ranks)?;
+        let estimate = workload.estimate(&setup)?;
+        (setup, estimate)
     };
     println!("{setup}\n\nComputed, not measured:\n\n{estimate}");
     Ok(())
+}
+
+/// A step on full sequences. With pairs, each holds two rows of `--seq` tokens.
+fn workload<'a>(args: &'a Args, pretrained: &'a Pretrained, has_pairs: bool) -> Workload<'a> {
+    let length = if has_pairs { 2 * args.seq } else { args.seq };
+    let tokens = (&[args.batch, length][..], Kind::Int64);
+    let workload = Workload::new(&[tokens, tokens], move |root| {
+        let model = pretrained.build(root, args.precision.kind());
+        move |batch: &[Tensor]| {
+            let packing =
+                has_pairs.then(|| Packing::new(&vec![vec![args.seq; 2]; batch[0].size()[0] as usize], length));
+            loss::of_all_tokens(args, &*model, [&batch[0], &batch[1]], packing.as_ref())
+        }
+    });
+    workload.device(if args.device == Hardware::Cuda { Device::Cuda(0) } else { Device::Cpu })
+}
+
+/// The flags that were given.
+fn constraints(args: &Args) -> Constraints {
+    let mut fixed = Constraints::new();
+    for (axis, ranks) in [("pp", args.pp), ("dp", args.dp), ("cp", args.cp)] {
+        if args.is_given(axis) {
+            fixed = fixed.axis(axis, ranks.into());
+        }
+    }
+    if args.is_given("accumulate") {
+        fixed = fixed.micro_batches(args.accumulate as usize);
+    }
+    if args.fsdp {
+        fixed = fixed.fsdp(true);
+    }
+    if args.ep {
+        fixed = fixed.expert_parallel(true);
+    }
+    if args.recompute {
+        fixed = fixed.recompute(true);
+    }
+    if let Some(gib) = args.memory {
+        fixed = fixed.memory((gib * f64::from(1 << 30)) as usize);
+    }
+    fixed
+}
+
+/// What the flags and their defaults say. The ranks that they leave are tensor-parallel.
+fn of_flags(args: &Args, pretrained: &Pretrained, workload: &Workload, ranks: usize) -> Result<Setup> {
+    let (config, [pp, dp, cp]) = (&pretrained.config, [args.pp, args.dp, args.cp].map(usize::from));
+    let tp = ranks / pp / dp / cp;
+    let plans = [
+        Some(if args.is_planned() { workload.plan("tp", tp)? } else { plans::tensor_parallel(config, tp as i64) }),
+        args.fsdp.then(|| Plan::new("dp").fully_shard("*")),
+        (args.fsdp && cp > 1).then(|| Plan::new("cp").fully_shard("*")),
+        args.ep.then(plans::expert_parallel),
+        (pp > 1).then(|| workload.stages("pp", pp)).transpose()?,
+        args.recompute.then(|| plans::recomputed(config)),
+    ];
+    let axes = [("pp", pp), ("dp", dp), ("cp", cp), ("tp", tp)];
+    Ok(Setup::new(&axes, plans.into_iter().flatten()).micro_batches(args.accumulate as usize))
 }

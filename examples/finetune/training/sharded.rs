@@ -8,22 +8,21 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tch::{Kind, Tensor, nn};
 use tch_dtensor::optim::Optimizer;
-use tch_dtensor::{DTensor, Mesh, Plan, World, deferred, keep_gathered, trace};
+use tch_dtensor::{DTensor, Mesh, Setup, World, deferred, keep_gathered, trace};
 
-use super::args::Planner;
 use super::dpo::{Dpo, Rewards};
 use super::job::Job;
+use super::loss;
 use super::optimizer::MOST_NORM;
 use super::report::Progress;
 use super::saves::{self, Saver};
-use super::{loss, planning};
 use crate::data::batch::MicroBatch;
 use crate::generation::decoding::generate;
+use crate::models::lora;
 use crate::models::model::Model;
-use crate::models::{lora, plans};
 
-/// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no mesh the variables stay plain, which checkpoints allow too.
-pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
+/// Trains on a mesh with the axes "pp", "dp", "cp" and "tp". With no setup the variables stay plain, which checkpoints allow too.
+pub fn run(job: &Job, world: &World, setup: Option<&Setup>) -> Result<()> {
     let (args, prints) = (&job.args, world.rank() == 0);
     let mut saver = Saver::new(job, world)?;
     // Only rank 0 writes the timeline, and another host need not have its folder.
@@ -32,8 +31,8 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     }
     tch::manual_seed(args.seed as i64);
     let mut vs = nn::VarStore::new(world.device());
-    let (model, plans) = build(job, &mut vs, mesh)?;
-    let mut trainer = Trainer { job, model, dpo: None, mesh };
+    let (model, mesh) = build(world, setup, &mut vs, |root| job.build(root))?;
+    let mut trainer = Trainer { job, model, dpo: None, mesh: mesh.as_ref() };
     if args.only_generates() {
         if prints {
             job.pretrained.warn_of_ignored_keys();
@@ -45,7 +44,7 @@ pub fn run(job: &Job, world: &World, mesh: Option<&Mesh>) -> Result<()> {
     if args.offload {
         optimizer.offload();
     }
-    trainer.dpo = Dpo::new(job, &mut *trainer.model, || reference(job, world, mesh, &plans))?;
+    trainer.dpo = Dpo::new(job, &mut *trainer.model, || reference(job, world, setup))?;
     let first = load(job, &mut *trainer.model, &mut vs, Some(&mut *optimizer))?;
 
     let mut progress = Progress::new(job, first, prints)?;
@@ -118,36 +117,22 @@ fn finish(job: &Job, model: &dyn Model, vs: &nn::VarStore, saver: &Saver, prints
     if job.args.generation.prompt.is_some() { keep_gathered(run) } else { run() }
 }
 
-/// The model, yet without its values, and the plans that have sharded it.
-fn build(job: &Job, vs: &mut nn::VarStore, mesh: Option<&Mesh>) -> Result<(Box<dyn Model>, Vec<Plan>)> {
-    let (args, config) = (&job.args, &job.pretrained.config);
-    let build = || job.build(&vs.root());
-    let Some(mesh) = mesh else { return Ok((build(), Vec::new())) };
-    let model = deferred(build);
-    let tensor_parallel = match args.plan {
-        Planner::Written => plans::tensor_parallel(config, mesh.size("tp")? as i64),
-        Planner::Auto => {
-            let tokens = Tensor::f_zeros([1, args.seq], (Kind::Int64, mesh.device()))?;
-            Plan::auto("tp", vs, mesh, || loss::of_windows(args, &*model, &tokens, &tokens).unwrap())?
-        }
-    };
-    let plans = planning::with_others(args, config, tensor_parallel);
-    for plan in &plans {
-        plan.apply(vs, mesh)?;
-    }
-    Ok((model, plans))
+/// The model that `make` builds in `vs`, yet without its values, and the mesh on which the `setup` has sharded it.
+fn build(
+    world: &World,
+    setup: Option<&Setup>,
+    vs: &mut nn::VarStore,
+    make: impl FnOnce(&nn::Path) -> Box<dyn Model>,
+) -> Result<(Box<dyn Model>, Option<Mesh>)> {
+    let Some(setup) = setup else { return Ok((make(&vs.root()), None)) };
+    let model = deferred(|| make(&vs.root()));
+    Ok((model, Some(setup.apply(vs, world)?)))
 }
 
 /// The pretrained model once more, frozen, and sharded as the one that is trained.
-fn reference(job: &Job, world: &World, mesh: Option<&Mesh>, plans: &[Plan]) -> Result<Box<dyn Model>> {
+fn reference(job: &Job, world: &World, setup: Option<&Setup>) -> Result<Box<dyn Model>> {
     let mut vs = nn::VarStore::new(world.device());
-    let build = || lora::frozen(&job.pretrained.config, &vs.root(), Kind::Float);
-    let model = if mesh.is_some() { deferred(build) } else { build() };
-    if let Some(mesh) = mesh {
-        for plan in plans {
-            plan.apply(&mut vs, mesh)?;
-        }
-    }
+    let (model, _) = build(world, setup, &mut vs, |root| lora::frozen(&job.pretrained.config, root, Kind::Float))?;
     job.pretrained.load(&vs)?;
     Ok(model)
 }

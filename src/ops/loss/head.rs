@@ -13,6 +13,7 @@ use super::rows::wide;
 use super::targets::{LossOptions, Targets, width};
 use crate::ffi::autograd::grad_enabled;
 use crate::ffi::devices::{autocast_operand, gpu_memory};
+use crate::ffi::is_fake_mode;
 use crate::fingerprint::hash;
 use crate::graph::trace_function;
 use crate::layout::{Axes, Cut, Layout, Part};
@@ -233,6 +234,7 @@ impl Pass {
         let chunk = empty(&[step.min(rows), classes], kind)?;
         let tiled = device == Device::Cpu
             && CPU.is_amd
+            && !is_fake_mode()
             && Kernel::of(kind, device, [step.min(rows), features, classes]).is_none();
         let tile = if tiled { TILE } else { classes.max(1) };
 

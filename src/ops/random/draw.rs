@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::bits::Bits;
 use crate::Result;
-use crate::ffi::Value;
+use crate::ffi::{Value, is_fake_mode};
 use crate::layout::{Dims, Ranges, part_of, strides};
 use crate::mesh::{SPLIT_MIX_STEP, split_mix};
 use crate::ops::site::KernelCall;
@@ -102,6 +102,9 @@ fn fill_on_cpu<T: Element + Copy>(
     global_strides: &[i64],
     value: impl Fn(u64) -> T,
 ) -> Result<()> {
+    if is_fake_mode() {
+        return Ok(out.shallow_clone().f_zero_().map(drop)?);
+    }
     // Unsplit trailing dims merge into the index ranges of the last split dim.
     let last = site.layout().cuts().map(|(_, cut)| cut.dim).max();
     let rows = (0..last.unwrap_or(0)).fold(vec![0], |rows, dim| {

@@ -108,7 +108,7 @@ impl Closure<'_> {
 }
 
 /// `result`, if it is a plain tensor with a row for each of the `rows`.
-fn checked(result: Tensor, rows: &Tensor) -> Result<Tensor> {
+pub(super) fn checked(result: Tensor, rows: &Tensor) -> Result<Tensor> {
     let count = rows.size()[0];
     let problem = match Info::of(&result) {
         None => "an undefined tensor".into(),

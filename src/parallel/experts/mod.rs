@@ -4,6 +4,7 @@ mod closure;
 mod grouped;
 mod placing;
 mod route;
+mod stand_in;
 
 use tch::{Device, Kind, Tensor};
 
@@ -11,7 +12,9 @@ use self::closure::{Closure, Expert};
 use self::grouped::LinearExpert;
 use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
+use self::stand_in::StandIn;
 use super::{call_function, recompute};
+use crate::ffi::Meter;
 use crate::parallel::fsdp::Temporaries;
 use crate::rules::refusal::Refusal;
 use crate::scopes::{self, Move};
@@ -86,8 +89,17 @@ pub fn mixture_of_linear_experts(
 /// `grouped` is the same expert in a form that takes the rows of several.
 fn call(per_token: [&Tensor; 3], stacks: &[&Tensor], expert: Expert, grouped: Option<LinearExpert>) -> Result<Tensor> {
     check_shapes(per_token, stacks)?;
-    graph::need_values(OP)?;
     let operands = [&per_token, stacks].concat();
+    if ffi::is_tracing() {
+        let stand_in = StandIn::of(expert, per_token[0], stacks)?;
+        let again = move |all: &[Option<Tensor>]| {
+            let all = Vec::from_iter(all.iter().flatten());
+            call([all[0], all[1], all[2]], &all[3..], &|rows, weights| stand_in.apply(rows, weights), None)
+        };
+        if let Some(result) = graph::trace_function(OP, &Vec::from_iter(operands.iter().copied().map(Some)), again) {
+            return result;
+        }
+    }
     call_function(OP, (&operands, &[]), (0, &[]), |operands, label| mix(operands, label, expert, grouped))
 }
 
@@ -154,7 +166,15 @@ fn mix(operands: &[Tensor], label: &Label, expert: Expert, grouped: Option<Linea
 /// The experts that this rank's tokens have chosen. All ranks that hold tokens learn of an index that is out of range.
 fn choices(label: &Label, placing: &ExpertLayouts, chosen: &Tensor) -> Result<Vec<i64>> {
     let local = placing.of_tokens(chosen)?.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?;
-    let chosen = Vec::<i64>::try_from(local.f_flatten(0, 1)?)?;
+    let experts = placing.experts.shape[0];
+    let chosen = match Meter::current() {
+        // Fake tokens have no choices, so they take the experts in turn.
+        Some(meter) => {
+            meter.usage().has_experts = true;
+            Vec::from_iter((0..experts).cycle().take(local.numel()))
+        }
+        None => Vec::<i64>::try_from(local.f_flatten(0, 1)?)?,
+    };
     // The complement reverses the order, so one reduction finds both ends.
     let ends = Tensor::f_from_slice(&[!chosen.iter().min().unwrap_or(&0), *chosen.iter().max().unwrap_or(&0)])?;
     if let Some(mesh) = placing.mesh.as_ref().filter(|it| !placing.tokens.is_absent(it.coords())) {
@@ -162,7 +182,7 @@ fn choices(label: &Label, placing: &ExpertLayouts, chosen: &Tensor) -> Result<Ve
             mesh.group(axis).all_reduce(label, &ends, Reduce::Max)?;
         }
     }
-    let (ends, experts) = ([!ends.f_int64_value(&[0])?, ends.f_int64_value(&[1])?], placing.experts.shape[0]);
+    let ends = [!ends.f_int64_value(&[0])?, ends.f_int64_value(&[1])?];
     let Some(index) = ends.into_iter().find(|end| !(0..experts).contains(end)) else { return Ok(chosen) };
     let error = Error::invalid(OP, format!("the expert index {index} is out of range for {experts} experts"));
     // Other stages do not see the indices, and learn of it as the job's failure.

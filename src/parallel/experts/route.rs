@@ -6,11 +6,13 @@ use tch::Tensor;
 
 use crate::ffi::autograd::attach;
 use crate::ffi::devices::upload;
+use crate::ffi::is_fake_mode;
+use crate::graph::EXPERTS;
 use crate::layout::{Layout, Part, Ranges};
 use crate::trace::Label;
 use crate::{Mesh, Result};
 
-pub(super) const OP: &str = "mixture_of_experts";
+pub(super) const OP: &str = EXPERTS;
 
 /// Some rows of a tensor, in a new order.
 struct Permutation {
@@ -78,8 +80,10 @@ impl Route {
                 let own = Vec::from_iter(rows.iter().map(|it| it.len() as i64));
                 let all =
                     mesh.group(axis).all_gather(label, &Tensor::f_from_slice(&own)?, &vec![own.len(); shares.len()])?;
+                // A simulated rank is alone, and takes the others' tokens to choose as its own do.
+                let all = if is_fake_mode() { own.repeat(shares.len()) } else { Vec::try_from(all)? };
                 let (mut received, mut arrived) = (Vec::new(), 0);
-                for theirs in Vec::<i64>::try_from(all)?.chunks(own.len()) {
+                for theirs in all.chunks(own.len()) {
                     received.push(experts_in(mine).map(|expert| theirs[expert] as usize).sum());
                     for expert in experts_in(mine) {
                         next[expert].extend(arrived..arrived + theirs[expert]);

@@ -1,47 +1,7 @@
-//! A way to spread a step over ranks, and what it costs.
+//! What a step costs with a setup.
 
 use std::fmt;
-
-use crate::Plan;
-
-/// A mesh with its plans, for a [`Workload`](crate::Workload). It prints as Rust.
-///
-/// Three axis names are special. `"dp"` shards dim 0 of each micro-batch, `"cp"` shards dim 1, and the micro-batches
-/// run through [`Mesh::pipeline`](crate::Mesh::pipeline) along `"pp"`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Setup {
-    /// As for [`World::mesh`](crate::World::mesh).
-    pub axes: Vec<(String, usize)>,
-    /// In the order in which they are applied.
-    pub plans: Vec<Plan>,
-    /// The number of parts into which the batch is split along dim 0.
-    pub micro_batches: usize,
-}
-
-impl Setup {
-    /// A setup with one micro-batch.
-    pub fn new(axes: &[(&str, usize)], plans: impl IntoIterator<Item = Plan>) -> Self {
-        let axes = axes.iter().map(|&(name, size)| (name.into(), size)).collect();
-        Self { axes, plans: plans.into_iter().collect(), micro_batches: 1 }
-    }
-
-    /// Splits the batch into this many micro-batches.
-    #[must_use]
-    pub fn micro_batches(self, count: usize) -> Self {
-        Self { micro_batches: count, ..self }
-    }
-}
-
-impl fmt::Display for Setup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "let mesh = world.mesh(&{:?})?;", self.axes)?;
-        for plan in &self.plans {
-            writeln!(f, "{plan}\n    .apply(&mut vs, &mesh)?;")?;
-        }
-        write!(f, "let micro_batches = {};", self.micro_batches)
-    }
-}
+use std::time::Duration;
 
 /// What a training step costs a rank. It prints as a table.
 ///
@@ -62,7 +22,15 @@ pub struct Estimate {
     pub peak: usize,
     /// One entry for each axis that has collectives, in the mesh's order, and then one for `"world"`.
     pub traffic: Vec<Traffic>,
-    pub(super) multiplications: f64,
+    /// The time of a step, by a table of prices for the kind of device and link. It serves to compare setups; a real machine may be
+    /// several times faster or slower.
+    pub time: Duration,
+    /// What the step does that makes a pipeline's stages take turns, if anything. They then compute one at a time.
+    pub turns: Option<&'static str>,
+    pub(super) is_on_gpus: bool,
+    pub(super) has_experts: bool,
+    /// A measure of how long the estimate took.
+    pub(super) simulated_calls: f64,
 }
 
 /// A step's collectives along one axis, as a [`trace`](crate::trace) counts them on the stage that moves the most bytes there.
@@ -75,12 +43,6 @@ pub struct Traffic {
     pub collectives: usize,
     /// The sum of their [`bytes`](crate::Collective::bytes).
     pub bytes: usize,
-}
-
-impl Traffic {
-    pub(super) fn along(axis: &str) -> Self {
-        Self { axis: axis.into(), collectives: 0, bytes: 0 }
-    }
 }
 
 /// `1.50 KiB` for 1536.
@@ -102,6 +64,14 @@ impl fmt::Display for Estimate {
         write!(f, "\n{:<12} {:>12} {:>12}", "axis", "bytes", "collectives")?;
         for Traffic { axis, collectives, bytes } in &self.traffic {
             write!(f, "\n{axis:<12} {:>12} {collectives:>12}", in_units(*bytes))?;
+        }
+        let devices = if self.is_on_gpus { "GPUs" } else { "CPUs" };
+        write!(f, "\n\n{:<12} {:>12} on {devices}", "step", format!("{:.2?}", self.time))?;
+        if self.has_experts {
+            write!(f, "\nThe experts are taken to be evenly loaded.")?;
+        }
+        if let Some(cause) = self.turns {
+            write!(f, "\nThe stages take turns, because the step {cause}.")?;
         }
         Ok(())
     }

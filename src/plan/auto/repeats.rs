@@ -1,5 +1,7 @@
 //! Finds the layers that repeat in a graph. They share their placements, so a search needs only two of them.
 
+use std::ops::Range;
+
 use crate::graph::{Graph, Node, Source};
 
 /// For each call, how many similar later calls are tried as its counterpart in the next layer.
@@ -13,36 +15,52 @@ struct Run {
     period: usize,
 }
 
-/// The graph without the middle of its longest run of equal layers. Also returns each variable's *representative*, the
-/// variable whose placement it takes.
+/// The graph without the middle of each run of equal layers, as an encoder's and a decoder's. Also returns each variable's
+/// *representative*, the variable whose placement it takes.
 pub(super) fn shortened(full: &Graph) -> (Graph, Vec<usize>) {
-    let Run { start, length, period } = longest_run(full);
+    let runs = runs(full, 0..full.nodes.len());
     let mut representatives = Vec::from_iter(0..full.variables.len());
-    for index in start..start + length {
-        for (earlier, later) in full.nodes[index].variables().zip(full.nodes[index + period].variables()) {
-            representatives[later] = representatives[earlier];
+    for &Run { start, length, period } in &runs {
+        for index in start..start + length {
+            for (earlier, later) in full.nodes[index].variables().zip(full.nodes[index + period].variables()) {
+                representatives[later] = representatives[earlier];
+            }
         }
     }
-    // Keep the first period and the last whole one. Of 5 layers with 10 calls each, calls `10..40` are dropped.
-    let dropped = start + period..start + period * (length / period.max(1)).max(1);
-    let moved = |source| match source {
-        Source::Result(call, index) if call >= dropped.end => Source::Result(call - dropped.len(), index),
-        Source::Result(call, index) if call >= dropped.start => Source::Result(start + (call - start) % period, index),
-        other => other,
-    };
-    let kept = full.nodes.iter().enumerate().filter(|(index, _)| !dropped.contains(index));
-    let mut short =
-        Graph { nodes: kept.map(|(_, call)| call.clone()).collect(), loss: moved(full.loss), ..full.clone() };
-    for source in short.nodes.iter_mut().flat_map(|node| &mut node.call.inputs) {
-        *source = moved(*source);
+    let mut short = full.clone();
+    for &run in runs.iter().rev() {
+        drop_middle(&mut short, run);
     }
     (short, representatives)
 }
 
-fn longest_run(graph: &Graph) -> Run {
+/// Keeps the first period and the last whole one. Of 5 layers with 10 calls each, calls `10..40` are dropped.
+fn drop_middle(graph: &mut Graph, Run { start, length, period }: Run) {
+    let dropped = start + period..start + period * (length / period).max(1);
+    graph.nodes.drain(dropped.clone());
+    for source in graph.nodes.iter_mut().flat_map(|node| &mut node.call.inputs).chain([&mut graph.loss]) {
+        match source {
+            Source::Result(call, _) if *call >= dropped.end => *call -= dropped.len(),
+            Source::Result(call, _) if *call >= dropped.start => *call = start + (*call - start) % period,
+            _ => {}
+        }
+    }
+}
+
+/// The longest run among these calls, and those before and after it that have a middle to drop, in their order.
+fn runs(graph: &Graph, among: Range<usize>) -> Vec<Run> {
+    let run @ Run { start, length, period } = longest_run(graph, among.clone());
+    if length == 0 {
+        return Vec::new();
+    }
+    let long_runs = |among| Vec::from_iter(runs(graph, among).into_iter().filter(|it| it.length >= 2 * it.period));
+    [long_runs(among.start..start), vec![run], long_runs(start + length + period..among.end)].concat()
+}
+
+fn longest_run(graph: &Graph, among: Range<usize>) -> Run {
     let calls = &graph.nodes;
     let is_matrix = |variable: &usize| graph.variables[*variable].geometry.shape.len() > 1;
-    let readers = Vec::from_iter((0..calls.len()).filter(|&it| calls[it].variables().any(|it| is_matrix(&it))));
+    let readers = Vec::from_iter(among.clone().filter(|&it| calls[it].variables().any(|it| is_matrix(&it))));
     let mut periods = Vec::new();
     for (position, &first) in readers.iter().enumerate() {
         // A layer has two matrices at least, so that one can be split by its outputs and the next by its inputs.
@@ -53,8 +71,8 @@ fn longest_run(graph: &Graph) -> Run {
     periods.dedup();
     let mut best = Run::default();
     for period in periods {
-        let mut start = 0;
-        for index in 0..calls.len() - period {
+        let mut start = among.start;
+        for index in among.start..among.end - period {
             if !is_repeated(graph, index, period) {
                 start = index + 1;
             } else if index + 1 - start > best.length && 2 * (index + 1 - start) > period {

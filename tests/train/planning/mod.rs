@@ -1,4 +1,8 @@
-//! Found plans beside written ones, and estimates beside real ranks.
+//! Found plans beside written ones.
+
+mod choosing;
+mod estimates;
+mod shapes;
 
 use std::cell::OnceCell;
 
@@ -6,13 +10,13 @@ use anyhow::Result;
 use tch::nn::{self, ModuleT, RNN, VarStore};
 use tch::{Device, Kind, Reduction, Tensor};
 use tch_dtensor::optim::AdamW;
-use tch_dtensor::{DTensor, Launcher, Mesh, Placement, Plan, Setup, Workload, deferred, simulate, trace, variables};
+use tch_dtensor::{DTensor, Mesh, Placement, Plan, Setup, Workload, deferred, simulate, trace, variables};
 
+use self::shapes::Loss;
 use crate::common::{assert_close, config_json, device, fill};
 use crate::model::Config;
 use crate::plans;
 
-type Loss = Box<dyn Fn(&[Tensor]) -> Tensor>;
 type Model<'a> = &'a (dyn Fn(&nn::Path) -> Loss + Sync);
 
 const BATCH: [i64; 2] = [12, 8];
@@ -34,6 +38,10 @@ fn family(config: &Config) -> impl Fn(&nn::Path) -> Loss + Sync {
         let model = config.build(root);
         Box::new(move |batch| cross_entropy(model.logits(&batch[0]), &batch[0]))
     }
+}
+
+pub fn stages(config: &Config, count: usize) -> Plan {
+    Workload::new(&[(&BATCH, Kind::Int64)], family(config)).stages("pp", count).unwrap()
 }
 
 /// Four blocks whose variables are numbered through. Each has 6, 3 and 3 heads in one projection, and a fused gate.
@@ -284,16 +292,9 @@ fn a_plan_prints_as_the_code_that_made_it() {
 #[test]
 fn shapes_that_depend_on_values_are_an_error_that_names_the_op() -> Result<()> {
     type Body = fn(&Tensor) -> Tensor;
-    let cases: [(Body, &str); 5] = [
+    let cases: [(Body, &str); 4] = [
         (|w| w.gt(0).nonzero().get(0).sum(None) * w.sum(None), "nonzero"),
         (|w| w.masked_select(&w.gt(0)).sum(None), "masked_select"),
-        (
-            |w| {
-                tch_dtensor::mixture_of_experts(w, &w.argmax(1, true), &w.narrow(1, 0, 1), &[w], |x, w| x * &w[0])
-                    .unwrap()
-            },
-            "mixture_of",
-        ),
         (|w| w * 2, "one number"),
         (|_| Tensor::from(1.0), "does not follow from the variables"),
     ];
@@ -306,7 +307,7 @@ fn shapes_that_depend_on_values_are_an_error_that_names_the_op() -> Result<()> {
         }
         Ok(())
     })?;
-    for (body, cause) in &cases[..3] {
+    for (body, cause) in &cases[..2] {
         let workload = Workload::new(&[(&[2], Kind::Float)], |root| {
             let weight = root.ones("w", &[4, 4]);
             move |_: &[Tensor]| body(&weight)
@@ -315,139 +316,4 @@ fn shapes_that_depend_on_values_are_an_error_that_names_the_op() -> Result<()> {
         assert!(error.contains(cause), "{error}");
     }
     Ok(())
-}
-
-/// Per rank, the bytes of its variables and of their gradients, and the axis and bytes of each collective of a second step.
-#[expect(clippy::type_complexity)]
-fn really_run(model: Model, setup: &Setup) -> Result<Vec<([usize; 3], Vec<(String, usize)>)>> {
-    let axes = Vec::from_iter(setup.axes.iter().map(|(name, size)| (&**name, *size)));
-    Ok(Launcher::new().cuda(false).simulate(axes.iter().map(|it| it.1).product(), |world| {
-        let (mesh, (mut vs, loss)) = (world.mesh(&axes)?, filled(model, Device::Cpu));
-        setup.plans.iter().try_for_each(|plan| plan.apply(&mut vs, &mesh))?;
-        let mut optimizer = AdamW::new(&vs, nn::AdamW::default(), 0.01)?;
-        let shard = |tokens: Tensor, (axis, dim)| mesh.shard(&tokens, axis, dim).unwrap_or(tokens);
-        let batches = tokens().to_device(Device::Cpu).tensor_split(setup.micro_batches as i64, 0).into_iter();
-        let batches = Vec::from_iter(batches.map(|it| [[("dp", 0), ("cp", 1)].into_iter().fold(it, shard)]));
-        let mut step = || -> Result<_> {
-            optimizer.zero_grad();
-            match mesh.size("pp") {
-                Ok(2..) => drop(mesh.pipeline("pp", batches.len(), |index| loss(&batches[index]))?),
-                _ => batches.iter().for_each(|batch| loss(batch).backward()),
-            }
-            Ok(optimizer.clip_and_step(1.0).map(drop)?)
-        };
-        step()?;
-        let (result, record) = trace(step);
-        let all = || variables(&vs).into_iter().map(|(_, it)| it);
-        // The step has left the gradients sharded as the moments are, so whole ones take another pass.
-        let of_moment = held(all().map(|it| it.grad()));
-        optimizer.zero_grad();
-        loss(&batches[0]).backward();
-        let collectives = record.collectives().iter().map(|it| (it.axis.clone(), it.bytes)).collect();
-        result.map(|()| ([held(all()), held(all().map(|it| it.grad())), 2 * of_moment], collectives))
-    })?)
-}
-
-fn assert_like_real_ranks(workload: &Workload, model: Model, setup: &Setup) -> Result<()> {
-    let (estimate, real) = (workload.estimate(setup)?, really_run(model, setup)?);
-    let parts = [estimate.weights, estimate.gradients, estimate.optimizer];
-    assert!(real.iter().any(|(held, _)| *held == parts), "{setup}\n{estimate}");
-    assert!(
-        estimate.activations > 0
-            && estimate.peak > estimate.weights + estimate.optimizer + estimate.activations.max(estimate.gradients)
-    );
-    for axis in setup.axes.iter().map(|(name, _)| &**name).chain(["world"]) {
-        let along = |all: &[(String, usize)]| {
-            all.iter().filter(|it| it.0 == axis).fold((0, 0), |sum, it| (sum.0 + it.1, sum.1 + 1))
-        };
-        let computed =
-            estimate.traffic.iter().find(|it| it.axis == axis).map_or((0, 0), |it| (it.bytes, it.collectives));
-        assert_eq!(Some(computed), real.iter().map(|(_, all)| along(all)).max(), "along {axis}:\n{setup}");
-    }
-    Ok(())
-}
-
-#[test]
-#[ignore = "slow tier: scripts/test --all"]
-fn an_estimate_has_the_collectives_and_the_state_of_real_ranks() -> Result<()> {
-    for name in ["gpt2", "llama"] {
-        let config = Config::parse(&config_json(name))?;
-        let (model, fully) = (family(&config), || Plan::new("dp").fully_shard("*"));
-        let (split, staged) =
-            (|ranks| plans::tensor_parallel(&config, ranks), |stages| plans::stages(&config, stages, 8));
-        let workload = Workload::new(&[(&BATCH, Kind::Int64)], &model);
-        for setup in [
-            Setup::new(&[("tp", 3)], [split(3)]),
-            Setup::new(&[("dp", 2), ("tp", 2)], [split(2)]).micro_batches(6),
-            Setup::new(&[("dp", 3), ("tp", 2)], [split(2), fully(), plans::recomputed(&config)]).micro_batches(4),
-            Setup::new(&[("cp", 2), ("dp", 2)], [fully()]).micro_batches(5),
-            Setup::new(&[("pp", 3)], [staged(3)]).micro_batches(12),
-            Setup::new(&[("dp", 2), ("pp", 2)], [staged(2), fully()]).micro_batches(6),
-        ] {
-            assert_like_real_ranks(&workload, &model, &setup)?;
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn an_estimate_knows_which_indices_need_no_check() -> Result<()> {
-    let model = |root: &nn::Path| -> Loss {
-        let weight = root.ones("weight", &[37, 4]);
-        Box::new(move |batch| batch[0].one_hot(37).to_kind(Kind::Float).matmul(&weight).sin().mean(None))
-    };
-    let setup = Setup::new(&[("dp", 2)], [Plan::new("dp")]).micro_batches(4);
-    assert_like_real_ranks(&Workload::new(&[(&BATCH, Kind::Int64)], model), &model, &setup)
-}
-
-#[test]
-fn activations_are_what_backward_needs() -> Result<()> {
-    const MIB: usize = 1 << 20;
-    let workload = Workload::new(&[(&[4096, 256], Kind::Float)], |root| {
-        let scales = Vec::from_iter((0..8).map(|layer| (root / layer).ones("scale", &[256])));
-        // Each product saves its input, and each sine too.
-        move |batch: &[Tensor]| {
-            scales.iter().fold(batch[0].shallow_clone(), |x, scale| (x * scale).sin().sin()).sum(None)
-        }
-    });
-    let in_mib = |axes, plan| workload.estimate(&Setup::new(axes, [plan])).map(|it| it.activations / MIB);
-    assert_eq!(in_mib(&[("dp", 1)], Plan::new("dp"))?, 8 * 3 * 4);
-    assert_eq!(in_mib(&[("dp", 4)], Plan::new("dp"))?, 8 * 3);
-    assert_eq!(in_mib(&[("dp", 4)], Plan::new("dp").recompute("*"))?, 8);
-    Ok(())
-}
-
-#[test]
-#[ignore = "slow tier: scripts/test --all"]
-fn a_recommendation_fits_and_runs_or_says_by_how_much_it_does_not() -> Result<()> {
-    let config = Config::parse(&config_json("llama3"))?;
-    let model = family(&config);
-    let workload = Workload::new(&[(&BATCH, Kind::Int64)], &model);
-    let (roomy, most) = workload.recommend(4, usize::MAX)?;
-    let (tight, less) = workload.recommend(4, most.peak / 2)?;
-    assert!(less.peak <= most.peak / 2 && less.weights < most.weights, "{tight}\n{less}");
-    [roomy, tight].iter().try_for_each(|setup| assert_like_real_ranks(&workload, &model, setup))?;
-    let error = workload.recommend(4, 1024).unwrap_err().to_string();
-    assert!(error.contains("nothing fits in 1.00 KiB") && error.contains("KiB too much"), "{error}");
-    Ok(())
-}
-
-#[test]
-fn bad_setups_are_refused_with_their_cause() {
-    let workload = Workload::new(&[(&BATCH, Kind::Int64)], nameless);
-    for (setup, cause) in [
-        (Setup::new(&[("dp", 0)], []), "1 to 65536 ranks, not 0"),
-        (Setup::new(&[("dp", 1 << 40), ("tp", 1 << 40)], []), "1 to 65536 ranks"),
-        (Setup::new(&[], []), "at least one axis"),
-        (Setup::new(&[("dp", 2)], []).micro_batches(13), "12 cannot be split into 13"),
-        (Setup::new(&[("dp", 2)], [Plan::new("tp")]), "no axis \"tp\""),
-        (Setup::new(&[("tp", 2)], [Plan::new("tp").colwise("up")]), "\"up\" matches no layer"),
-    ] {
-        let error = workload.estimate(&setup).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
-    }
-    let estimate =
-        |batch| Workload::new(batch, nameless).estimate(&Setup::new(&[("dp", 2)], [])).unwrap_err().to_string();
-    assert!(estimate(&[]).contains("a batch needs tensors"));
-    assert!(estimate(&[(&BATCH, Kind::Float)]).contains("the step panicked"));
 }

@@ -1,0 +1,166 @@
+//! One simulated rank of a job, and the measurements of its passes and updates.
+
+use std::ops::Range;
+
+use tch::{Tensor, nn};
+
+use super::hardware::{Cost, Hardware};
+use super::setup::{Setup, is_split, shard};
+use super::workload::{Loss, Workload};
+use crate::ffi::{Meter, Work, unobserved};
+use crate::optim::{AdamW, Optimizer};
+use crate::parallel::pipeline;
+use crate::tensor::{Sharded, deferred};
+use crate::variable::Variable;
+use crate::{Collective, CollectiveKind, Mesh, Result, trace};
+
+pub(super) struct Rank<'a, 'model> {
+    workload: &'a Workload<'model>,
+    setup: &'a Setup,
+    hardware: &'a Hardware,
+    mesh: Mesh,
+    meter: &'a Meter,
+    loss: Loss<'model>,
+    variables: Vec<Variable>,
+    optimizer: AdamW,
+}
+
+/// The measurements of the forward and backward passes of some micro-batches.
+pub(super) struct Passes {
+    pub cost: Cost,
+    pub collectives: Vec<Collective>,
+    /// Between the starts of the last two forward passes: the cost, and the indices of the collectives.
+    pub last_round: (Cost, Range<usize>),
+    /// The most bytes that the passes had added at the end of a forward pass, without the gradients.
+    pub activations: usize,
+    /// The most bytes that they had added at any moment.
+    pub added: usize,
+    /// What the step does that makes the stages take turns, worded to follow "the closure".
+    pub turns: Option<&'static str>,
+}
+
+/// A moment of a simulation: the work so far, and the number of collectives in the open trace.
+type Moment = (Work, usize);
+
+impl<'a, 'model> Rank<'a, 'model> {
+    /// Builds the model and applies the plans. `mesh` is the simulation's, with the axes of `setup`.
+    pub(super) fn new(
+        workload: &'a Workload<'model>,
+        setup: &'a Setup,
+        hardware: &'a Hardware,
+        (mesh, meter): (&Mesh, &'a Meter),
+    ) -> Result<Self> {
+        let (mut vs, loss) = workload.build();
+        let mesh = setup.apply(&mut vs, mesh.world())?;
+        let variables = Variable::all(&vs.variables_);
+        for variable in &variables {
+            deferred::realize_empty(&variable.tensor)?;
+        }
+        let optimizer = AdamW::new(&vs, nn::AdamW::default(), 1e-3)?;
+        Ok(Self { workload, setup, hardware, mesh, meter, loss, variables, optimizer })
+    }
+
+    /// Runs micro-batches with these numbers of samples.
+    pub(super) fn passes(&self, sizes: &[usize]) -> Result<Passes> {
+        let before = self.restart_peak();
+        let gradients_before = self.gradients()?;
+        let batches = sizes.iter().map(|&samples| self.micro_batch(samples)).collect::<Result<Vec<_>>>()?;
+        let (mut starts, mut after_forward) = (Vec::new(), 0);
+        let mut forward = |index: usize| {
+            starts.push(self.now());
+            let loss = (self.loss)(&batches[index])?;
+            // A pipeline would take a look at the gradients as a reason for a turn.
+            let gradients = unobserved(|| self.gradients())?;
+            after_forward = after_forward.max(self.meter.usage().held.saturating_sub(gradients));
+            Ok(loss)
+        };
+        let (turns, record) = trace(|| -> Result<_> {
+            if is_split(&self.mesh, "pp") {
+                return Ok(pipeline::run(&self.mesh, self.mesh.axis("pp")?, sizes.len(), &mut forward)?.turns);
+            }
+            for index in 0..sizes.len() {
+                forward(index)?.f_backward()?;
+            }
+            Ok(Vec::new())
+        });
+        let (turns, collectives) = (turns?.first().map(|it| it.cause), record.collectives().to_vec());
+        let cost = |from: Moment, to: Moment| {
+            self.hardware.cost_of(to.0) - self.hardware.cost_of(from.0) + self.cost_of(&collectives[from.1..to.1])
+        };
+        let (last_but_one, last) = (starts[starts.len().saturating_sub(2)], starts[starts.len() - 1]);
+        Ok(Passes {
+            cost: cost(starts[0], (self.now().0, collectives.len())),
+            last_round: (cost(last_but_one, last), last_but_one.1..last.1),
+            activations: (after_forward + gradients_before).saturating_sub(before),
+            added: self.meter.usage().peak - before,
+            collectives,
+            turns,
+        })
+    }
+
+    /// The collectives of one forward pass.
+    pub(super) fn forward(&self, samples: usize) -> Result<Vec<Collective>> {
+        let batch = self.micro_batch(samples)?;
+        let (loss, record) = trace(|| (self.loss)(&batch));
+        loss.map(|_| record.collectives().to_vec())
+    }
+
+    /// Clips, updates and drops the gradients.
+    pub(super) fn update(&mut self) -> Result<(Cost, Vec<Collective>)> {
+        let before = self.now().0;
+        let (norm, record) = trace(|| self.optimizer.clip_and_step(1.0));
+        drop(norm?);
+        self.optimizer.zero_grad();
+        // Nothing is left to compute beside these collectives.
+        let Cost { prefetches, waits, .. } = self.cost_of(record.collectives());
+        let work = self.hardware.cost_of(self.now().0) - self.hardware.cost_of(before);
+        Ok((Cost { waits: waits + prefetches, ..work }, record.collectives().to_vec()))
+    }
+
+    pub(super) fn weights(&self) -> Result<usize> {
+        bytes(self.variables.iter().map(|it| it.tensor.shallow_clone()))
+    }
+
+    pub(super) fn gradients(&self) -> Result<usize> {
+        bytes(self.variables.iter().map(|it| it.tensor.grad()))
+    }
+
+    pub(super) fn moments(&self) -> Result<usize> {
+        let states = self.optimizer.state().by_variable.values();
+        bytes(states.flat_map(|it| &it.buffers).map(Tensor::shallow_clone))
+    }
+
+    /// Lets the meter's peak start from what is held now, and returns that.
+    fn restart_peak(&self) -> usize {
+        let mut usage = self.meter.usage();
+        usage.peak = usage.held;
+        usage.held
+    }
+
+    fn micro_batch(&self, samples: usize) -> Result<Vec<Tensor>> {
+        self.workload.micro_batch(samples)?.iter().map(|it| shard(&self.mesh, it)).collect()
+    }
+
+    fn now(&self) -> Moment {
+        (self.meter.usage().work, self.mesh.world().recorder().collectives())
+    }
+
+    fn cost_of(&self, collectives: &[Collective]) -> Cost {
+        let (axes, mut cost) = (self.setup.named_sizes(), Cost::default());
+        for it in collectives {
+            let is_fsdp =
+                it.variable.is_some() && matches!(it.kind, CollectiveKind::AllGather | CollectiveKind::ReduceScatter);
+            *if is_fsdp { &mut cost.prefetches } else { &mut cost.waits } += self.hardware.seconds_of(it, &axes);
+        }
+        cost
+    }
+}
+
+/// The total bytes of this rank's shards of these tensors, some of which may be undefined.
+fn bytes(tensors: impl Iterator<Item = Tensor>) -> Result<usize> {
+    let of = |tensor: Tensor| {
+        let local = Sharded::of(&tensor)?.map_or(tensor, |it| it.shard.local().shallow_clone());
+        Ok(local.numel() * local.f_kind()?.elt_size_in_bytes())
+    };
+    tensors.filter(Tensor::defined).map(of).sum()
+}

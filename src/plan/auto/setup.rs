@@ -1,0 +1,132 @@
+//! A way to spread a step over ranks.
+
+use std::fmt;
+
+use tch::Tensor;
+use tch::nn::VarStore;
+
+use crate::plan::printing::write_comments;
+use crate::tensor::convert::full_tensor;
+use crate::{Error, IntoLoss, Mesh, Plan, Result, World};
+
+/// A mesh with its plans, for a [`Workload`](crate::Workload). It prints as Rust.
+///
+/// Three axis names are special. `"dp"` shards dim 0 of each micro-batch, `"cp"` shards dim 1, and the micro-batches
+/// run through [`Mesh::pipeline`](crate::Mesh::pipeline) along `"pp"`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// As for [`World::mesh`](crate::World::mesh).
+    pub axes: Vec<(String, usize)>,
+    /// In the order in which they are applied.
+    pub plans: Vec<Plan>,
+    /// The number of parts into which the batch is split along dim 0.
+    pub micro_batches: usize,
+    /// What the search for this setup had to leave out, each with its reason. They print as comments.
+    pub skipped: Vec<String>,
+}
+
+impl Setup {
+    /// A setup with one micro-batch.
+    pub fn new(axes: &[(&str, usize)], plans: impl IntoIterator<Item = Plan>) -> Self {
+        let axes = axes.iter().map(|&(name, size)| (name.into(), size)).collect();
+        Self { axes, plans: plans.into_iter().collect(), micro_batches: 1, skipped: Vec::new() }
+    }
+
+    /// Splits the batch into this many micro-batches.
+    #[must_use]
+    pub fn micro_batches(self, count: usize) -> Self {
+        Self { micro_batches: count, ..self }
+    }
+
+    /// Makes the mesh, and applies the plans to `vs`. Every rank must call it.
+    pub fn apply(&self, vs: &mut VarStore, world: &World) -> Result<Mesh> {
+        let mesh = world.mesh(&self.named_sizes())?;
+        if self.plans.is_empty() {
+            // An empty plan replicates every variable.
+            Plan::new(&mesh.names()[0]).apply(vs, &mesh)?;
+        }
+        for plan in &self.plans {
+            plan.apply(vs, &mesh)?;
+        }
+        Ok(mesh)
+    }
+
+    /// Runs forward and backward of a batch whose loss is a mean over its samples, and returns that mean.
+    ///
+    /// Every rank passes the whole `batch`. `loss` gets each micro-batch, sharded and on the mesh's device, and its result counts by
+    /// the micro-batch's share of the samples. The gradients are added to those that the variables have.
+    pub fn backward<L: IntoLoss>(
+        &self,
+        mesh: &Mesh,
+        batch: &[Tensor],
+        mut loss: impl FnMut(&[Tensor]) -> L,
+    ) -> Result<f64> {
+        let shapes = Vec::from_iter(batch.iter().map(|it| if it.defined() { it.size() } else { Vec::new() }));
+        let samples = samples_of("backward", &shapes)?;
+        let sizes = split(samples, self.micro_batches.clamp(1, samples));
+        let mut weighted = |index: usize| -> Result<Tensor> {
+            let (start, size) = (sizes[..index].iter().sum::<usize>() as i64, sizes[index] as i64);
+            let part = |whole: &Tensor| Ok(shard(mesh, &whole.f_narrow(0, start, size)?)?.f_to_device(mesh.device())?);
+            let mean = loss(&batch.iter().map(part).collect::<Result<Vec<_>>>()?).into_loss()?;
+            Ok(mean.f_mul_scalar(size as f64 / samples as f64)?)
+        };
+        if is_split(mesh, "pp") {
+            return Ok(mesh.pipeline("pp", sizes.len(), weighted)?.iter().sum());
+        }
+        // The losses are read at the end, so that the host waits for a GPU only once.
+        let mut losses = Vec::new();
+        for index in 0..sizes.len() {
+            let loss = weighted(index)?;
+            loss.f_backward()?;
+            losses.push(loss.f_detach()?);
+        }
+        losses.iter().map(|loss| Ok(f64::try_from(full_tensor(loss)?)?)).sum()
+    }
+
+    pub(super) fn named_sizes(&self) -> Vec<(&str, usize)> {
+        self.axes.iter().map(|(name, size)| (&**name, *size)).collect()
+    }
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_comments(f, &Vec::from_iter(self.skipped.iter().map(|it| format!("Skipped {it}"))))?;
+        writeln!(f, "let mesh = world.mesh(&{:?})?;", self.axes)?;
+        for plan in &self.plans {
+            writeln!(f, "{plan}\n    .apply(&mut vs, &mesh)?;")?;
+        }
+        write!(f, "let micro_batches = {};", self.micro_batches)
+    }
+}
+
+/// The number of samples in a batch of tensors with these shapes.
+pub(super) fn samples_of(op: &str, shapes: &[Vec<i64>]) -> Result<usize> {
+    let first = shapes.first().and_then(|it| it.first());
+    let is_sound = shapes.iter().all(|it| it.first() == first && it.iter().all(|&size| size > 0));
+    let problem = || format!("a batch needs tensors with elements and the same size in dim 0, not {shapes:?}");
+    match first {
+        Some(&samples) if is_sound => Ok(samples as usize),
+        _ => Err(Error::invalid(op, problem())),
+    }
+}
+
+/// The samples in each of `count` micro-batches: `[3, 2, 2]` for 7 and 3.
+pub(super) fn split(samples: usize, count: usize) -> Vec<usize> {
+    (0..count).map(|index| (samples + count - 1 - index) / count).collect()
+}
+
+pub(super) fn is_split(mesh: &Mesh, axis: &str) -> bool {
+    mesh.size(axis).is_ok_and(|ranks| ranks > 1)
+}
+
+/// A tensor of a micro-batch, sharded along `"dp"` and `"cp"`.
+pub(super) fn shard(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
+    let mut tensor = tensor.shallow_clone();
+    for (axis, dim) in [("dp", 0), ("cp", 1)] {
+        if is_split(mesh, axis) && dim < tensor.dim() as i64 {
+            tensor = mesh.shard(&tensor, axis, dim)?;
+        }
+    }
+    Ok(tensor)
+}
