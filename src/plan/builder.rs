@@ -73,7 +73,8 @@ impl Plan {
     /// names all its variables.
     ///
     /// Give the stages in the order in which the model reads them. Every stage holds a variable that no glob names, or that is tied
-    /// under names on several stages. No two globs may match one name.
+    /// under names on several stages. No two globs may match one name. With more globs than ranks, the `k`th goes to
+    /// `At(k % ranks)`, and each rank interleaves its stages.
     pub fn stages(self, globs: &[impl AsRef<str>]) -> Self {
         let mut plan =
             globs.iter().enumerate().fold(self, |plan, (stage, glob)| plan.with(glob.as_ref(), Style::Stage(stage)));
@@ -150,6 +151,12 @@ impl Plan {
         let (call, is_valid) =
             (format!("fused_heads({counts:?})"), counts.iter().min().is_some_and(|&least| least > 0));
         self.amend(call, is_valid, |directive| directive.parts = Some(Parts::Heads(counts.into())))
+    }
+
+    /// The number of stages that its entries name.
+    pub(super) fn stage_count(&self) -> usize {
+        let stages = self.directives.iter().map(|it| if let Style::Stage(stage) = it.style { stage + 1 } else { 0 });
+        stages.max().unwrap_or(0)
     }
 
     fn with(mut self, glob: &str, style: Style) -> Self {

@@ -23,12 +23,13 @@ pub struct Estimate {
     /// One entry for each axis that has collectives, in the mesh's order, and then one for `"world"`.
     pub traffic: Vec<Traffic>,
     /// The time of a step, by a table of prices for the kind of device and link. It serves to compare setups; a real machine may be
-    /// several times faster or slower.
+    /// several times faster or slower. Interleaved stages count as one stage for each rank.
     pub time: Duration,
     /// What the step does that makes a pipeline's stages take turns, if anything. They then compute one at a time.
     pub turns: Option<&'static str>,
     pub(super) is_on_gpus: bool,
     pub(super) has_experts: bool,
+    pub(super) is_interleaved: bool,
     /// A measure of how long the estimate took.
     pub(super) simulated_calls: f64,
 }
@@ -69,6 +70,9 @@ impl fmt::Display for Estimate {
         write!(f, "\n\n{:<12} {:>12} on {devices}", "step", format!("{:.2?}", self.time))?;
         if self.has_experts {
             write!(f, "\nThe experts are taken to be evenly loaded.")?;
+        }
+        if self.is_interleaved {
+            write!(f, "\nThat time leaves out what interleaving gains or loses.")?;
         }
         if let Some(cause) = self.turns {
             write!(f, "\nThe stages take turns, because the step {cause}.")?;

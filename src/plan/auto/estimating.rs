@@ -1,7 +1,7 @@
 //! Simulates a training step on one rank of each pipeline stage, and joins their costs.
 //!
 //! A pipeline is simulated until it is full, and then for one more micro-batch. The remaining micro-batches count as
-//! multiples of that last one.
+//! multiples of that last one. Interleaved stages have a longer period, and are simulated to the end.
 
 use std::time::Duration;
 
@@ -41,10 +41,12 @@ impl Workload<'_> {
         // Simulate one rank of each pipeline stage. Along every other axis the first rank has the largest shards.
         let from_stages = Vec::from_iter(axes.iter().skip_while(|(name, _)| *name != "pp").map(|&(_, size)| size));
         let (&stages, later) = from_stages.split_first().unwrap_or((&1, &[]));
+        let is_interleaved = setup.plans.iter().any(|it| it.axis == "pp" && it.stage_count() > stages) && stages > 1;
         let of_stage = |stage: usize| {
             simulate_rank(OP, &axes, stage * later.iter().product::<usize>(), |mesh, meter| {
                 // Once the pipeline is full, each further micro-batch of one size repeats the last.
-                let run = if samples.is_multiple_of(count) { count.min(stages - stage + 2) } else { count };
+                let repeats = samples.is_multiple_of(count) && !is_interleaved;
+                let run = if repeats { count.min(stages - stage + 2) } else { count };
                 let rank = Rank::new(self, setup, hardware, (mesh, meter))?;
                 Stage::of(rank, meter, &split(samples, count)[..run], count, hardware)
             })
@@ -54,7 +56,8 @@ impl Workload<'_> {
             let odd = scope.spawn(|| of_half(1));
             (of_half(0), odd.join().expect("a simulation catches its panics"))
         });
-        Ok(joined(Vec::from_iter(even?.into_iter().chain(odd?)), &axes, count, hardware))
+        let estimate = joined(Vec::from_iter(even?.into_iter().chain(odd?)), &axes, count, hardware);
+        Ok(Estimate { is_interleaved, ..estimate })
     }
 }
 
@@ -92,6 +95,7 @@ impl Stage {
             turns,
             is_on_gpus: hardware.is_gpu,
             has_experts: usage.has_experts,
+            is_interleaved: false,
             simulated_calls: usage.work.calls,
         };
         Ok(Self { estimate, pass: (cost + round * (count - run) as f64) * (1.0 / count as f64), update })

@@ -75,7 +75,7 @@ impl TracedStep {
             graph,
             layers: layers_of(&variables),
             requires_grad: variables.iter().map(|it| it.tensor.requires_grad()).collect(),
-            names: variables.into_iter().map(|it| it.names).collect(),
+            names: variables.iter().map(Variable::paths).collect(),
             is_weight,
         })
     }

@@ -75,6 +75,7 @@ fn an_estimate_has_the_collectives_and_the_state_of_real_ranks() -> Result<()> {
             Setup::new(&[("dp", 3), ("tp", 2)], [split(2), fully(), plans::recomputed(&config)]).micro_batches(4),
             Setup::new(&[("cp", 2), ("dp", 2)], [fully()]).micro_batches(5),
             Setup::new(&[("pp", 3)], [staged(3)]).micro_batches(12),
+            Setup::new(&[("pp", 2)], [staged(4)]).micro_batches(6),
             Setup::new(&[("dp", 2), ("pp", 2)], [staged(2), fully()]).micro_batches(6),
         ] {
             assert_like_real_ranks(&workload, &model, &setup)?;
