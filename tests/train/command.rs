@@ -146,6 +146,22 @@ fn experts_keep_the_losses_of_one_device_on_any_mesh_and_are_exported_one_by_one
 
 #[test]
 #[ignore = "slow tier: scripts/test --all"]
+fn a_planned_run_keeps_its_losses_when_it_resumes_with_less_memory() -> Result<()> {
+    let folder = workspace("llama3")?;
+    let expected = losses(&folder, 0, "--plain --batch 8 --steps 4");
+    let printed = String::from_utf8(run(&folder, "--estimate --plan auto --batch 8").stdout)?;
+    let peak = printed.lines().find_map(|line| line.strip_prefix("peak")?.strip_suffix("KiB")).unwrap();
+    let tight = format!("--batch 8 --memory {}", peak.trim().parse::<f64>()? / 2.5 / f64::from(1 << 20));
+    let leaner = String::from_utf8(run(&folder, &format!("--estimate {tight}")).stdout)?;
+    assert!(printed.contains("micro_batches = 1;") && !leaner.contains("micro_batches = 1;"), "{printed}{leaner}");
+    let mut parts = losses(&folder, 0, "--plan auto --batch 8 --steps 2 --save run");
+    parts.extend(losses(&folder, 2, &format!("{tight} --steps 4 --resume run")));
+    assert_close(&parts, &expected);
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --all"]
 fn an_estimate_needs_only_the_config() -> Result<()> {
     let folder = workspace("llama3")?;
     ["model/model.safetensors", "model/tokenizer.json", "text.txt"]
