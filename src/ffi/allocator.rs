@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::{fake, sys};
 
-/// Below this size malloc reuses memory well.
+/// Below this size, local tensors reuse the spare blocks of their threads.
 const THRESHOLD: usize = 64 << 10;
 /// Blocks are multiples of this, which is a multiple of the page size on every system.
 const GRAIN: usize = 64 << 10;

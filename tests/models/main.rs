@@ -1,5 +1,6 @@
 //! tch's own models, unedited, on a sharded batch.
 
+mod reinforce;
 mod script;
 
 use anyhow::Result;

@@ -1,10 +1,10 @@
-//! Ranks that diverge, on every back end, and the switches that hold for a whole process.
+//! Ranks that diverge, on every back end.
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use tch::nn::{self, Module, OptimizerConfig};
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::{DTensor, Placement, Plan, World, release_memory, variables};
+use tch_dtensor::{DTensor, Placement, Plan, World, variables};
 
 use crate::job::{Job, Mode};
 use crate::{trial, trial_in};
@@ -25,18 +25,7 @@ pub fn trials() -> Vec<Trial> {
     trials.push(trial("one_variable_turns_the_comparison_off", || {
         Job::start(Mode::TwoHosts, "divergence: shuffle", &[("TCH_DTENSOR_COMPARE", "0")]).succeeds();
     }));
-    trials.push(trial("freed_memory_goes_back_on_request_or_at_once", || {
-        for (switch, kept) in [("1", 48..80), ("0", -16..16)] {
-            let job = Job::start(Mode::Launched, "divergence: memory", &[("TCH_DTENSOR_ALLOCATOR", switch)]).succeeds();
-            let [dropped, released] = ["dropped", "released"].map(|name| job.printed(name)[0].parse::<i64>().unwrap());
-            assert!(kept.contains(&dropped) && released < 16, "{dropped} and {released} MiB with {switch}");
-        }
-    }));
     trials
-}
-
-fn resident_mib() -> Result<i64> {
-    Ok(std::fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).unwrap_or_default().parse::<i64>()? / 256)
 }
 
 pub fn run(scenario: &str, world: &World) -> Result<()> {
@@ -60,20 +49,13 @@ pub fn run(scenario: &str, world: &World) -> Result<()> {
                 optimizer.backward_step(&layer.forward(&mesh.shard_batch(&x, "dp")?).sum(None));
             }
         }
-        "harmless" => {
+        _ => {
             let nudged = if world.rank() == 3 { batch.nextafter(&(&batch * 2)) } else { batch };
             (0..3).for_each(|_| optimizer.backward_step(&layer.forward(&nudged).square().sum(None)));
             let whole: Result<Vec<_>, _> = variables(&vs).iter().map(|(_, v)| v.full_tensor()).collect();
             let squares = |tensors: Vec<Tensor>| tensors.iter().map(|it| it.square().sum(None)).sum::<Tensor>();
             let (ours, expected) = (squares(own_order.into_iter().map(|(_, v)| v).collect()), squares(whole?));
             ensure!((f64::try_from(ours)? - f64::try_from(expected)?).abs() < 1e-4);
-        }
-        _ => {
-            let before = resident_mib()?;
-            drop(Tensor::ones([16 << 20], (Kind::Float, Device::Cpu)));
-            let dropped = resident_mib()? - before;
-            release_memory();
-            println!("dropped={dropped} released={}", resident_mib()? - before);
         }
     }
     Ok(())

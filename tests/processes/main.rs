@@ -7,6 +7,7 @@ mod fsdp;
 mod job;
 mod kernels;
 mod launching;
+mod memory;
 mod overlap;
 mod scenarios;
 mod sequences;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
     let trials = starting::trials().into_iter().chain(failures::trials()).chain(divergence::trials());
     let trials = trials.chain(kernels::trials()).chain(fsdp::trials()).chain(sequences::trials());
     let trials = trials.chain(stages::trials()).chain(stopping::trials()).chain(overlap::trials());
-    let trials = trials.chain(clusters::trials().into_iter().map(slow)).chain(launching::trials());
+    let trials =
+        trials.chain(clusters::trials().into_iter().map(slow)).chain(launching::trials()).chain(memory::trials());
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

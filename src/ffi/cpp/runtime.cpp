@@ -43,7 +43,7 @@ c10::DataPtr take_small(size_t bytes) {
 struct BlockAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const bool is_fake = c10::impl::tls_local_dispatch_key_set().included_.has(kFakeMode);
-    const bool is_small = bytes > 0 && bytes <= kSmallestBlock << (kSmallSizes - 1);
+    const bool is_small = bytes > 0 && bytes < kSmallestBlock << (kSmallSizes - 1);
     if (is_small && !is_fake && this_thread.on_local_tensors && threshold != SIZE_MAX) return take_small(bytes);
     void* block = is_fake ? take_fake(bytes) : bytes >= threshold ? take(bytes) : nullptr;
     return block ? c10::DataPtr(block, block, give, c10::Device(c10::kCPU)) : small->allocate(bytes);

@@ -93,8 +93,9 @@ struct ThreadObjects {
   at::Generator generator;
 };
 
-// Small blocks have 64, 128, 256 or more bytes, up to 16 KiB.
-constexpr size_t kSmallestBlock = 64, kSmallSizes = 9;
+// Small blocks have 64, 128, 256 or more bytes, up to 64 KiB. Few sizes also let a tensor that grows, such as a key/value cache, reuse
+// its blocks. With a new size each time, malloc's heap would grow for ever.
+constexpr size_t kSmallestBlock = 64, kSmallSizes = 11;
 
 // Each block holds the address of the next.
 struct SpareBlocks {

@@ -65,6 +65,8 @@ pub(super) fn all() -> Vec<Sample> {
         "4@,3,5 2,5 2" => |x, w, b| x.linear(w, Some(b));
         "3,4@,5 2,5 2" => |x, w, b| x.linear(w, Some(b));
         "2,3,4 6@,4 6@" => |x, w, b| x.linear(w, Some(b));
+        "2,1,4 6@,4 6@" => |x, w, b| tch::no_grad(|| x.linear(w, Some(b)));
+        "f32:2,3,4@ f32:6,4@ f32:6" => |x, w, b| tch::no_grad(|| [x.linear(w, Some(b)), x.linear(w, NONE)]);
         "5@,2,3,4 4,2" => |a, b| a.matmul(b);
         "5@,1,3,4 2,4,2" => |a, b| a.matmul(b);
         "2,4@,3,2 2,4@,2,3" => |a, b| a.matmul(b);

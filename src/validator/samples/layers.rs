@@ -23,6 +23,8 @@ pub(super) fn all() -> Vec<Sample> {
         "5@,2,4" => |x| x.layer_norm([2, 4], NONE, NONE, 1e-5, true);
         "bf16:2,5@,4 bf16:4 bf16:4" => |x, w, b| x.layer_norm([4], Some(w), Some(b), 1e-5, true);
         "2,5@,4 4" => |x, w| [x.rms_norm([4], Some(w), 1e-5), x.rms_norm([4], NONE, None)];
+        "f32:2,5@,4 f32:4" => |x, w| tch::no_grad(|| [x.rms_norm([4], Some(w), 1e-5), x.rms_norm([4], NONE, None)]);
+        "2@,3,4 3,4" => |x, w| tch::no_grad(|| x.rms_norm([3, 4], Some(w), 1e-5));
         "5@,4,3 4 4" => |x, w, b| [x.group_norm(2, Some(w), Some(b), 1e-5, true), x.group_norm(4, NONE, NONE, 1e-5, true)];
         "4@,2,2,3 2 2" => |x, w, b| x.group_norm(1, Some(w), Some(b), 1e-5, true);
         "4@,3,5 3 3" => |x, w, b| x.instance_norm(Some(w), Some(b), NONE, NONE, true, 0.1, 1e-5, true);

@@ -16,7 +16,7 @@ pub(in crate::validator) fn refused() -> Vec<Sample> {
         "4,3" => |a| a.topk(5, 0, true, true);
         "k:4,3" => |a| a.multinomial(4, false);
         "k:4,3" => |a| (a - 0.2).multinomial(2, true);
-        "k:4,3" => |a| (a * 0).multinomial(1, false);
+        "k:4,3" => |a| a.zeros_like().multinomial(1, false);
         "n:4,3" => |a| a.abs().multinomial(1, true);
         "4,3" => |a| a.sum_dim_intlist(&[0, 0][..], false, None);
         "0,3" => |a| a.amax(0, false);
