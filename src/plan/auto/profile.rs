@@ -35,6 +35,8 @@ pub(super) struct Profile {
     weights: f64,
     gradients: f64,
     moments: f64,
+    /// The bytes that FSDP would gather, which under autocast are those of the casts.
+    gathered: f64,
 }
 
 /// What a prediction must know of a step besides its profile.
@@ -82,6 +84,7 @@ impl Profile {
             let (both, few, gradients) = (both.each_ref(), few as f64, rank.gradients()? as f64);
             let update = Cost { waits: 0.0, ..rank.update()?.0 };
             let (weights, moments) = (rank.weights()? as f64, rank.moments()? as f64);
+            let is_narrow = meter.usage().work.narrow_multiplications > 0.0;
             Ok(Self {
                 cp: base.sizes[2],
                 recomputes: base.recomputes,
@@ -92,6 +95,7 @@ impl Profile {
                 weights,
                 gradients,
                 moments,
+                gathered: if is_narrow { weights / 2.0 } else { weights },
             })
         })
     }
@@ -124,7 +128,7 @@ impl Profile {
         let mut update = self.update * (1.0 / stages);
         update.kernels /= dp as f64 * more_cp;
         if is_fsdp {
-            pass.prefetches += among_replicas(2.0 * self.weights + self.gradients);
+            pass.prefetches += among_replicas(2.0 * self.gathered + self.gradients);
         } else {
             update.waits += among_replicas(2.0 * self.gradients / stages);
         }

@@ -140,10 +140,13 @@ impl<'a, 'model> Search<'a, 'model> {
                 (Some(next), _) => next,
                 (None, Some(_)) => break,
                 // Nothing seems to fit. That may be wrong, and the error is to say by how much.
-                (None, None) => match self.least(&mut open, |it| Some(it.bytes)) {
-                    Some(next @ (_, it)) if leanest.is_none_or(|(_, peak)| it.bytes * margin < peak as f64) => next,
-                    _ => break,
-                },
+                (None, None) => {
+                    let Some((candidate, it)) = self.least(&mut open, |it| Some(it.bytes)) else { break };
+                    if it.bytes > limit as f64 && leanest.is_some_and(|(_, peak)| it.bytes * margin >= peak as f64) {
+                        break;
+                    }
+                    (candidate, it)
+                }
             };
             open.retain(|it| *it != candidate);
             let Some(estimate) = self.estimate(candidate) else { continue };
