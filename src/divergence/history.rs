@@ -54,21 +54,44 @@ pub(crate) struct Notes {
     pub uniform: bool,
 }
 
-/// From this many on, a written span joins the one before it. A key/value cache would otherwise add one for every token.
-const MOST_SPANS: usize = 1024;
+/// After so many spans that were written one behind the other, the next ones join the last. A key/value cache would otherwise add one
+/// for every token.
+const LONGEST_RUN: usize = 1024;
+
+/// Memory that was written through a view.
+#[derive(Clone, Copy)]
+struct Span {
+    end: i64,
+    /// What it adds to the fingerprint.
+    part: Fingerprint,
+    /// How many spans were written before it, each ending where the next begins.
+    run: usize,
+}
 
 #[derive(Default)]
 struct Details {
     notes: Notes,
-    /// The spans of memory that were written through views: by their starts, their ends and what they add to the
-    /// fingerprint. They do not overlap, so ranks may write different spans in any order.
-    spans: BTreeMap<i64, (i64, Fingerprint)>,
+    /// By their starts. They do not overlap, so ranks may write different spans in any order.
+    spans: BTreeMap<i64, Span>,
 }
 
 impl Details {
-    fn overlapping(&self, span: &Range<i64>) -> impl Iterator<Item = (i64, i64, Fingerprint)> {
-        let before_end = self.spans.range(..span.end).rev();
-        before_end.map(|(&start, &(end, part))| (start, end, part)).take_while(|&(_, end, _)| end > span.start)
+    fn overlapping(&self, range: &Range<i64>) -> impl Iterator<Item = (i64, Span)> {
+        let before_end = self.spans.range(..range.end).rev();
+        before_end.map(|(&start, &span)| (start, span)).take_while(|(_, span)| span.end > range.start)
+    }
+
+    fn insert(&mut self, range: Range<i64>, part: Fingerprint) {
+        let previous = self.spans.range_mut(..range.start).next_back().map(|(_, span)| span);
+        match previous.filter(|previous| previous.end == range.start) {
+            Some(previous) if previous.run == LONGEST_RUN => {
+                (previous.end, previous.part) = (range.end, previous.part + part)
+            }
+            previous => {
+                let run = previous.map_or(0, |previous| previous.run + 1);
+                self.spans.insert(range.start, Span { end: range.end, part, run });
+            }
+        }
     }
 }
 
@@ -114,7 +137,7 @@ impl History {
             inputs: self.inputs.load(Relaxed),
         };
         if self.has_details() {
-            memory = memory + self.with_details(|details| details.overlapping(&span()).map(|(.., part)| part).sum());
+            memory = memory + self.with_details(|details| details.overlapping(&span()).map(|(_, it)| it.part).sum());
         }
         if view == 0 { memory } else { memory.with(view) }
     }
@@ -158,17 +181,12 @@ impl History {
     }
 
     #[cold]
-    fn write_span(&self, fingerprint: Fingerprint, effect: Effect, view: u64, mut span: Range<i64>) {
+    fn write_span(&self, fingerprint: Fingerprint, effect: Effect, view: u64, span: Range<i64>) {
         self.has_details.store(true, Relaxed);
         self.with_details(|details| {
             details.notes = Notes::default();
-            if details.spans.len() >= MOST_SPANS
-                && let Some((&previous, _)) = details.spans.range(..=span.start).next_back()
-            {
-                span.start = previous;
-            }
             let (mut merged, mut before) = (span.clone(), Fingerprint::NONE);
-            for (start, end, part) in details.overlapping(&span).collect::<Vec<_>>() {
+            for (start, Span { end, part, .. }) in details.overlapping(&span).collect::<Vec<_>>() {
                 details.spans.remove(&start);
                 (merged, before) = (merged.start.min(start)..merged.end.max(end), before + part);
             }
@@ -177,7 +195,7 @@ impl History {
                 None => before.with(view).then(fingerprint),
             };
             if !merged.is_empty() {
-                details.spans.insert(merged.start, (merged.end, part));
+                details.insert(merged, part);
             }
         });
     }

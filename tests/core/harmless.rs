@@ -175,3 +175,18 @@ fn the_comparison_adds_no_collective_to_a_step() {
         }
     });
 }
+
+#[test]
+fn ranks_may_write_thousands_of_rows_in_any_order() {
+    const ROWS: i64 = 1500;
+    on_mesh(&[2], |mesh| {
+        let (rows, table) = (values(&[ROWS, 2], 0), place(&values(&[ROWS, 2], 1), mesh, &[S(1)]));
+        let source = place(&rows, mesh, &[S(1)]);
+        // Rank 0 writes one row behind the other, as a key/value cache is written.
+        for row in (0..ROWS).map(|it| if rank(mesh) == 0 { it } else { it * 7 % ROWS }) {
+            table.get(row).copy_(&source.get(row));
+        }
+        assert_same(&table.get(3), &rows.get(3), "a row");
+        assert_same(&table, &rows, "the table");
+    });
+}

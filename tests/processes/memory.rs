@@ -28,7 +28,9 @@ fn resident_mib() -> Result<i64> {
     Ok(std::fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).unwrap_or_default().parse::<i64>()? / 256)
 }
 
-pub fn free_a_tensor() -> Result<()> {
+pub fn free_a_tensor(world: &World) -> Result<()> {
+    let _first_dtensor =
+        Tensor::ones([1], FLOAT_CPU).distribute(&world.mesh(&[("tp", world.size())])?, &[Placement::Replicate])?;
     let before = resident_mib()?;
     drop(Tensor::ones([16 << 20], FLOAT_CPU));
     let dropped = resident_mib()? - before;

@@ -48,7 +48,7 @@ pub fn main(scenario: &str) -> ExitCode {
         "none" => launch(0, |_| Ok(())),
         _ => launch(RANKS, |world| match scenario.split_once(": ") {
             Some(("divergence", scenario)) => crate::divergence::run(scenario, &world),
-            Some(("memory", "freed")) => crate::memory::free_a_tensor(),
+            Some(("memory", "freed")) => crate::memory::free_a_tensor(&world),
             Some(("memory", _)) => crate::memory::decode(&world),
             Some(("kernels", "large products")) => crate::kernels::run_large(&world),
             Some(("kernels", _)) => crate::kernels::run(&world),
