@@ -130,4 +130,4 @@ impl Part {
 }
 
 /// One [`Part`] per mesh axis.
-pub(crate) type Parts = SmallVec<[Part; 3]>;
+pub(crate) type Parts = SmallVec<[Part; 4]>;

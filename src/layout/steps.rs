@@ -63,6 +63,9 @@ impl Layout {
     /// Nested cuts come off from the last axis to the first, and go on from the first to the last. So `[8]` goes from
     /// `[Shard(0), Shard(0)]` to `[Replicate, Shard(0)]` in three: axis 1 gathers, axis 0 gathers, and axis 1 slices.
     pub(crate) fn steps_to(&self, target: &Layout) -> Vec<Step> {
+        if self.parts == target.parts {
+            return Vec::new();
+        }
         let (mut now, target) = (self.for_movement(), target.for_movement());
         let mut steps = Vec::new();
         let mut take_step = |now: &mut Layout, axis: usize, part: Part| {

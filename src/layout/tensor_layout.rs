@@ -16,7 +16,7 @@ pub(crate) struct Layout {
     /// The global shape.
     pub shape: Dims,
     /// The size of each mesh axis.
-    pub mesh: SmallVec<[usize; 3]>,
+    pub mesh: SmallVec<[usize; 4]>,
     pub parts: Parts,
 }
 

@@ -25,11 +25,11 @@ pub fn tensor_parallel(config: &Config, ranks: i64) -> Plan {
                 .place("*.mlp.c_proj.{weight,lora_A.weight}", Shard(0))
         }
         Config::Llama(config) => {
-            // A rank gets whole groups: a key/value head with all the query heads that read it. Where that leaves the busiest
-            // rank more query heads than it need have, only those are split, and each rank computes all keys and values.
+            // A rank gets whole groups: a key/value head with all the query heads that read it. If splitting only the query heads
+            // spares the busiest rank a quarter of them, that is worth computing all keys and values on each rank.
             let (queries, groups) = (config.num_attention_heads, config.num_key_value_heads);
             let most = |count: i64| (count + ranks - 1) / ranks;
-            let (split, heads) = match most(queries) < most(groups) * (queries / groups) {
+            let (split, heads) = match 4 * most(queries) <= 3 * most(groups) * (queries / groups) {
                 true => ("*.self_attn.q_{proj,proj.lora_B}", queries),
                 false => ("*.self_attn.{q,k,v}_{proj,proj.lora_B}", groups),
             };
