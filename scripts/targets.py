@@ -199,6 +199,8 @@ def pipeline(ours: Figures, theirs: Figures) -> Iterator[Row]:
     overhead, parallel = beside(ours, "pipeline/step")
     yield Row("pipeline", parallel + overhead, None, parallel, "data-parallel", multiple_at_most=1.25)
     yield Row("pipeline on both sides", parallel + overhead, get(theirs, "pipeline/step"), charted=False)
+    overhead, plain = beside(ours, "pipeline/interleaved")
+    yield Row("four stages on two ranks", plain + overhead, None, plain, "two stages", multiple_at_most=1 / 1.07)
     one, two, eight = (get(ours, f"pipeline/{count}", "extra_bytes") for count in (1, 2, 8))
     yield Row("pipeline, extra memory of 2 micro-batches", two, None, one, "1 micro-batch", "B")
     yield Row("pipeline, extra memory of 8 micro-batches", eight, None, two, "2 micro-batches", "B", None, 1.1)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use tch_dtensor::{DTensor, Reduce, World};
+use tch_dtensor::{DTensor, Placement, Plan, Reduce, World, copy_variables};
 
 use crate::numerics::offloaded_and_not;
 use crate::support::{on_gpus, this_test, values};
@@ -16,6 +16,26 @@ use crate::training::{two_ranks_train, two_ranks_train_experts};
 #[test]
 fn both_families_get_the_cpus_losses() {
     on_gpus().launch(2, two_ranks_train).unwrap();
+}
+
+#[test]
+fn variables_are_copied_between_plans_and_from_the_cpu() {
+    let rank = |world: World| {
+        let mesh = world.mesh(&[("a", 2)])?;
+        let [(cpu, expected), (mut rows, _), (mut columns, ours)] =
+            [(Device::Cpu, 0), (mesh.device(), 1), (mesh.device(), 2)].map(|(device, phase)| {
+                let vs = tch::nn::VarStore::new(device);
+                let weight = vs.root().var_copy("w", &values(phase, &[5, 6]));
+                (vs, weight)
+            });
+        Plan::new("a").fully_shard("*").apply(&mut rows, &mesh)?;
+        Plan::new("a").place("w", Placement::Shard(1)).apply(&mut columns, &mesh)?;
+        copy_variables(&cpu, &mut rows)?;
+        copy_variables(&rows, &mut columns)?;
+        assert!(ours.full_tensor()?.to(Device::Cpu).equal(&expected));
+        Ok(())
+    };
+    on_gpus().launch(2, rank).unwrap();
 }
 
 #[test]

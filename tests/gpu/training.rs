@@ -102,10 +102,11 @@ pub fn two_ranks_train_experts(world: World) -> Result<()> {
         r#""llama""#,
         r#""qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8"#,
     );
-    for stages in [2, 1] {
-        let mesh = world.mesh(&[("pp", stages), ("dp", 2 / stages)])?;
+    let two = ["model.{embed_tokens,layers.0}", "model.{layers.1,norm}"];
+    let interleaved = ["model.{embed_tokens,layers.0}", "model.layers.1", "model.norm"];
+    for (pp, globs) in [(2, &two[..]), (2, &interleaved), (1, &["*"])] {
+        let mesh = world.mesh(&[("pp", pp), ("dp", 2 / pp)])?;
         let (_, mut vs, model) = build(&json, mesh.device());
-        let globs = if stages == 2 { &["model.{embed_tokens,layers.0}", "model.{layers.1,norm}"][..] } else { &["*"] };
         [Plan::new("pp").stages(globs), plans::expert_parallel()]
             .iter()
             .try_for_each(|plan| plan.apply(&mut vs, &mesh))?;
