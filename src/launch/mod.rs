@@ -22,4 +22,5 @@ mod watchdog;
 
 pub use launcher::{Launcher, launch, simulate};
 pub(crate) use options::default_timeout;
+pub(crate) use os::limit_this_thread;
 pub(crate) use rank::{cause_of, quietly};

@@ -20,7 +20,7 @@ pub(super) fn die_with_parent(command: &mut Command) {
 }
 
 /// Limits the threads of the ops that this thread runs. `tch::set_num_threads` would also limit all later threads.
-pub(super) fn limit_this_thread(threads: i32) {
+pub(crate) fn limit_this_thread(threads: i32) {
     // libtorch applies its default count on a thread's first use. Trigger that now, so that it does not undo the limit.
     tch::get_num_threads();
     for name in [c"omp_set_num_threads", c"MKL_Set_Num_Threads_Local"] {

@@ -39,6 +39,8 @@ pub(super) fn simulate_rank<T: Send>(
     let meter = Meter::default();
     dispatch::install_fake_mode()?;
     let run = || {
+        // Only tiny kernels really run, and OpenMP's threads would spin between them.
+        launch::limit_this_thread(1);
         let settings = Settings {
             device: Device::Cpu,
             share_gpu: false,

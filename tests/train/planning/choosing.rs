@@ -192,11 +192,11 @@ fn bad_constraints_are_refused_on_every_rank() -> Result<()> {
         ] {
             assert_names(workload.choose(&world, &constraints), &[cause]);
         }
-        let terabytes = Workload::new(&[(&[2, 1 << 20], Kind::Float)], |root| {
-            let weight = root.ones("weight", &[1 << 20, 1 << 21]);
+        let terabytes = Workload::new(&[(&[1 << 22, 1 << 20], Kind::Float)], |root| {
+            let weight = root.ones("weight", &[1 << 20, 2]);
             move |batch: &[Tensor]| batch[0].mm(&weight).mean(None)
         });
-        assert_names(terabytes.choose(&world, &new().axis("tp", 2)), &["nothing fits", "TiB too much"]);
+        assert_names(terabytes.choose(&world, &new().micro_batches(1)), &["nothing fits", "TiB too much"]);
         Ok(())
     })?;
     Ok(())
