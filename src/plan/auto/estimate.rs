@@ -54,6 +54,12 @@ pub(super) fn in_units(bytes: usize) -> String {
     }
 }
 
+/// `1.6s` for 1.647 seconds. More digits would claim too much.
+fn in_two_digits(time: Duration) -> String {
+    let unit = 10u128.pow(time.as_nanos().checked_ilog10().unwrap_or(0).saturating_sub(1));
+    format!("{:?}", Duration::from_nanos(((time.as_nanos() + unit / 2) / unit * unit) as u64))
+}
+
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { weights, gradients, optimizer, activations, peak, .. } = *self;
@@ -67,7 +73,7 @@ impl fmt::Display for Estimate {
             write!(f, "\n{axis:<12} {:>12} {collectives:>12}", in_units(*bytes))?;
         }
         let devices = if self.is_on_gpus { "GPUs" } else { "CPUs" };
-        write!(f, "\n\n{:<12} {:>12} on {devices}", "step", format!("{:.2?}", self.time))?;
+        write!(f, "\n\n{:<12} {:>12} on {devices}", "step", in_two_digits(self.time))?;
         if self.has_experts {
             write!(f, "\nThe experts are taken to be evenly loaded.")?;
         }
