@@ -41,7 +41,7 @@ fn training(world: &World, (shape, size): (Shape, Size), setup: &Setup) -> Resul
     let mut step = move || {
         world.barrier()?;
         let began = Instant::now();
-        setup.backward(&mesh, &batch, &loss)?;
+        shapes::backward(&mesh, setup.micro_batches, &batch, &loss)?;
         drop(optimizer.clip_and_step(1.0)?);
         optimizer.zero_grad();
         let seconds = Tensor::from(began.elapsed().as_secs_f64());

@@ -52,7 +52,7 @@ impl Workload<'_> {
     ///     let mut vs = nn::VarStore::new(world.device());
     ///     let loss = model(&vs.root());
     ///     let mesh = setup.apply(&mut vs, &world)?;
-    ///     assert_eq!(setup.backward(&mesh, &[Tensor::ones([64, 8], FLOAT_CPU)], &loss)?, 256.0);
+    ///     assert_eq!(f64::try_from(loss(&[mesh.shard_batch(&Tensor::ones([64, 8], FLOAT_CPU), "dp")?]))?, 256.0);
     ///     Ok(())
     /// })?;
     /// # Ok::<(), tch_dtensor::Error>(())

@@ -6,8 +6,7 @@ use tch::Tensor;
 use tch::nn::VarStore;
 
 use crate::plan::printing::write_comments;
-use crate::tensor::convert::full_tensor;
-use crate::{Error, IntoLoss, Mesh, Plan, Result, World};
+use crate::{Error, Mesh, Plan, Result, World};
 
 /// A mesh with its plans, for a [`Workload`](crate::Workload). It prints as Rust.
 ///
@@ -50,38 +49,6 @@ impl Setup {
             plan.apply(vs, &mesh)?;
         }
         Ok(mesh)
-    }
-
-    /// Runs forward and backward of a batch whose loss is a mean over its samples, and returns that mean.
-    ///
-    /// Every rank passes the whole `batch`. `loss` gets each micro-batch, sharded and on the mesh's device, and its result counts by
-    /// the micro-batch's share of the samples. The gradients are added to those that the variables have.
-    pub fn backward<L: IntoLoss>(
-        &self,
-        mesh: &Mesh,
-        batch: &[Tensor],
-        mut loss: impl FnMut(&[Tensor]) -> L,
-    ) -> Result<f64> {
-        let shapes = Vec::from_iter(batch.iter().map(|it| if it.defined() { it.size() } else { Vec::new() }));
-        let samples = samples_of("backward", &shapes)?;
-        let sizes = split(samples, self.micro_batches.clamp(1, samples));
-        let mut weighted = |index: usize| -> Result<Tensor> {
-            let (start, size) = (sizes[..index].iter().sum::<usize>() as i64, sizes[index] as i64);
-            let part = |whole: &Tensor| Ok(shard(mesh, &whole.f_narrow(0, start, size)?)?.f_to_device(mesh.device())?);
-            let mean = loss(&batch.iter().map(part).collect::<Result<Vec<_>>>()?).into_loss()?;
-            Ok(mean.f_mul_scalar(size as f64 / samples as f64)?)
-        };
-        if is_split(mesh, "pp") {
-            return Ok(mesh.pipeline("pp", sizes.len(), weighted)?.iter().sum());
-        }
-        // The losses are read at the end, so that the host waits for a GPU only once.
-        let mut losses = Vec::new();
-        for index in 0..sizes.len() {
-            let loss = weighted(index)?;
-            loss.f_backward()?;
-            losses.push(loss.f_detach()?);
-        }
-        losses.iter().map(|loss| Ok(f64::try_from(full_tensor(loss)?)?)).sum()
     }
 
     pub(super) fn named_sizes(&self) -> Vec<(&str, usize)> {

@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 use tch_dtensor::optim::Sgd;
 use tch_dtensor::{Constraints, Plan, Setup, Workload, World, mixture_of_experts, simulate};
 
-use super::shapes::{Loss, Shape, Size};
+use super::shapes::{Loss, Shape, Size, backward};
 use crate::common::{assert_close, assert_names, device, values};
 
 const SMALL: Size = Size { width: 16, layers: 2, samples: 6, side: 2 };
@@ -42,7 +42,7 @@ fn losses(world: &World, shape: Shape, setup: &Setup) -> Result<Vec<f64>> {
     let (mesh, mut optimizer) = (setup.apply(&mut vs, world)?, Sgd::new(&vs, nn::Sgd::default(), LR)?);
     let step = |_| {
         optimizer.zero_grad();
-        let loss = setup.backward(&mesh, &shape.batch(SMALL), &loss)?;
+        let loss = backward(&mesh, setup.micro_batches, &shape.batch(SMALL), &loss)?;
         optimizer.step()?;
         Ok(loss)
     };

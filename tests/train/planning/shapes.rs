@@ -1,7 +1,7 @@
 //! Models that the planner was not designed for, in ordinary tch. `benches/planning.rs` runs them at a larger size.
 
 use tch::{Device, Kind, Reduction, Tensor, nn};
-use tch_dtensor::{Workload, mixture_of_linear_experts};
+use tch_dtensor::{Mesh, Result, Workload, mixture_of_linear_experts};
 
 pub type Loss = Box<dyn Fn(&[Tensor]) -> Tensor>;
 
@@ -57,6 +57,20 @@ impl Shape {
         let forms = Vec::from_iter(forms.iter().map(|(shape, kind)| (&shape[..], *kind)));
         Workload::new(&forms, move |root| self.model(root, size))
     }
+}
+
+/// Forward and backward of a batch, whose mean loss it returns.
+pub fn backward(mesh: &Mesh, micro_batches: usize, batch: &[Tensor], loss: &Loss) -> Result<f64> {
+    let parts = Vec::from_iter(batch.iter().map(|it| it.tensor_split(micro_batches as i64, 0)));
+    let shard = |part: &Tensor| {
+        let rows = mesh.shard_batch(&part.to_device(mesh.device()), "dp")?;
+        if rows.dim() > 1 { mesh.shard(&rows, "cp", 1) } else { Ok(rows) }
+    };
+    let losses = mesh.pipeline("pp", micro_batches, |index| -> Result<Tensor> {
+        let part = parts.iter().map(|it| shard(&it[index])).collect::<Result<Vec<_>>>()?;
+        Ok(loss(&part) * (part[0].size()[0] as f64 / batch[0].size()[0] as f64))
+    })?;
+    Ok(losses.iter().sum())
 }
 
 fn linear(path: nn::Path, inputs: i64, outputs: i64) -> nn::Linear {
