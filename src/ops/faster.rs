@@ -23,7 +23,7 @@ const FEWEST_ELEMENTS: i64 = 2048;
 const FEWEST_MULTIPLICATIONS: i64 = 1 << 22;
 const SHORTEST_SIDE: i64 = 16;
 /// The kernel for a few rows takes up to so many, if the matrix has enough elements to pay for the call.
-const FEW_ROWS: i64 = 8;
+pub(super) const FEW_ROWS: i64 = 8;
 const SMALLEST_MATRIX: i64 = 1 << 15;
 
 /// The number of elements in the smallest product that is worth inspecting.

@@ -6,18 +6,19 @@ use tch::{Device, Kind, Tensor};
 
 use super::cpu::CPU;
 use super::entry::one;
-use super::faster::common_kind;
+use super::faster::{FEW_ROWS, common_kind};
 use super::simd::{Rows, dot_products};
 use crate::Result;
 use crate::ffi::{Op, Value, Values};
 
-/// Takes contiguous f32 rows and a weight. Any other call is left to libtorch.
+/// Takes a few contiguous f32 rows and a weight. Any other call is left to libtorch, so that a batch gets the same bits as in training.
 pub(super) fn on_cpu(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let operands: Vec<Tensor> = arguments.iter().filter_map(Value::to_tensor).collect();
     let ([input, weight], [width]) = (&operands[..], arguments[1].items()) else { return Ok(None) };
     let (shape, width) = (input.size(), width.int().unwrap_or(0));
     let fits = shape.last() == Some(&width) && weight.size() == [width] && input.is_contiguous() && width > 0;
-    if !fits || !CPU.own_gemv || common_kind(&operands) != Some(Kind::Float) {
+    let has_few_rows = input.numel() as i64 <= FEW_ROWS.saturating_mul(width);
+    if !fits || !has_few_rows || !CPU.own_gemv || common_kind(&operands) != Some(Kind::Float) {
         return Ok(None);
     }
     one(normalized(input, weight, arguments[3].float().map_or(f32::EPSILON, |it| it as f32))?)

@@ -46,7 +46,9 @@ fn assert_follows_trl(folder: &TempDir, name: &str, flags: &str) {
     let output = run(folder, &format!("{RECIPE} {flags} --steps 4 --json --metrics metrics.jsonl --overwrite"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     for (figure, expected) in trl(name) {
-        assert_close(&metric(folder, &figure), &expected);
+        // The first step's rewards are all 0, so rounding decides their order.
+        let first = usize::from(figure == "reward_accuracy");
+        assert_close(&metric(folder, &figure)[first..], &expected[first..]);
     }
 }
 
