@@ -15,12 +15,11 @@ use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Constraints, Estimate, Reduce, Setup, World, launch};
 
 /// Few tokens for their weights, and many.
-const WIDE: Size = Size { width: 384, layers: 2, samples: 2, side: 6 };
-const LONG: Size = Size { width: 128, layers: 3, samples: 4, side: 12 };
+const WIDE: Size = Size { width: 256, layers: 2, samples: 2, side: 5 };
+const LONG: Size = Size { width: 96, layers: 2, samples: 4, side: 12 };
 /// Data parallelism cannot share these evenly.
-const ODD: Size = Size { width: 256, layers: 2, samples: 3, side: 8 };
-/// The fastest of so many steps counts in the first round. The chosen setup and the fastest few then run in turns.
-const STEPS: usize = 2;
+const ODD: Size = Size { width: 192, layers: 2, samples: 3, side: 8 };
+/// After two steps of each setup, the chosen one and the fastest few run in turns.
 const FINALISTS: usize = 3;
 const TURNS: usize = 7;
 
@@ -80,7 +79,7 @@ fn run_all(world: &World, model @ (shape, size): (Shape, Size)) -> Result<Vec<En
         for count in 1..=most {
             let (name, setup) = (format!("{name} x{count}"), setup.clone().micro_batches(count));
             let (estimate, mut step) = (workload.estimate(&setup)?, training(world, model, &setup)?);
-            let seconds = (0..STEPS).try_fold(f64::INFINITY, |least, _| step().map(|it| it.min(least)))?;
+            let seconds = step()?.min(step()?);
             entries.push(Entry { name, setup, estimate, seconds });
         }
     }
