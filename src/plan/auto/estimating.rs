@@ -64,8 +64,11 @@ impl Workload<'_> {
 impl Stage {
     /// Measures micro-batches of these `sizes`, and extends that to `count` of them.
     fn of(mut rank: Rank, meter: &Meter, sizes: &[usize], count: usize, hardware: &Hardware) -> Result<Self> {
-        // A warm-up step makes the optimizer's state, and lets FSDP learn its prefetch order.
-        rank.passes(&sizes[..1])?;
+        // A warm-up step makes the optimizer's state, and lets FSDP learn its prefetch order. It has each size of
+        // micro-batch, since the first call with new shapes may run probes, which would count as work.
+        let mut distinct = sizes.to_vec();
+        distinct.dedup();
+        rank.passes(&distinct)?;
         rank.update()?;
         let Passes { cost, collectives, last_round: (round, repeated), activations, turns, .. } = rank.passes(sizes)?;
         let gradients = rank.gradients()?;

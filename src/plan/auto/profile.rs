@@ -79,7 +79,8 @@ impl Profile {
         let few = workload.samples(op)?.min(2);
         simulate_rank(op, &setup.named_sizes(), 0, |mesh, meter| {
             let mut rank = Rank::new(workload, setup, hardware, (mesh, meter))?;
-            rank.passes(&[few])?;
+            // This makes the gradients, and runs the probes that new shapes need.
+            rank.passes(&[few, 2 * few])?;
             let both = [rank.passes(&[few])?, rank.passes(&[2 * few])?];
             let (both, few, gradients) = (both.each_ref(), few as f64, rank.gradients()? as f64);
             let update = Cost { waits: 0.0, ..rank.update()?.0 };

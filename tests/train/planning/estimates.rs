@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor, nn};
 use tch_dtensor::optim::AdamW;
 use tch_dtensor::{Launcher, Plan, Setup, Workload, trace, variables};
 
-use super::shapes::Loss;
+use super::shapes::{Loss, Shape, Size};
 use super::{BATCH, Model, family, filled, held, nameless, stages, tokens};
 use crate::common::config_json;
 use crate::model::Config;
@@ -209,5 +209,14 @@ fn stages_are_balanced_by_forward_and_backward() -> Result<()> {
     let plan = workload.stages("pp", 2)?.to_string();
     assert!(plan.ends_with(r#"["{0,1,2,3,4,5,6}", "{7,8,9}"])"#), "{plan}");
     assert!(workload.stages("pp", 11).unwrap_err().to_string().contains("10 layers cannot make 11 stages"));
+    Ok(())
+}
+
+#[test]
+fn micro_batches_of_unequal_sizes_take_no_longer_than_their_work() -> Result<()> {
+    let workload = Shape::UNet.workload(Size { width: 1024, layers: 0, samples: 3, side: 16 }).device(Device::Cpu);
+    let setup = Setup::new(&[("pp", 2)], [workload.stages("pp", 2)?]);
+    let [whole, split] = [1, 2].map(|count| workload.estimate(&setup.clone().micro_batches(count)).unwrap().time);
+    assert!(split < whole, "{split:?} for {whole:?}");
     Ok(())
 }
