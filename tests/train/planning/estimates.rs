@@ -214,7 +214,7 @@ fn stages_are_balanced_by_forward_and_backward() -> Result<()> {
 
 #[test]
 fn micro_batches_of_unequal_sizes_take_no_longer_than_their_work() -> Result<()> {
-    let workload = Shape::UNet.workload(Size { width: 1024, layers: 0, samples: 3, side: 16 }).device(Device::Cpu);
+    let workload = Shape::UNet.workload(Size { width: 192, layers: 0, samples: 3, side: 8 }).device(Device::Cpu);
     let setup = Setup::new(&[("pp", 2)], [workload.stages("pp", 2)?]);
     let [whole, split] = [1, 2].map(|count| workload.estimate(&setup.clone().micro_batches(count)).unwrap().time);
     assert!(split < whole, "{split:?} for {whole:?}");
