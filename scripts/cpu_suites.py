@@ -12,9 +12,10 @@ CPUS = (
     {"TCH_DTENSOR_CPU": "intel,narrow", "TCH_DTENSOR_ONEDNN": "0", "ATEN_CPU_CAPABILITY": "avx2"},
     {"TCH_DTENSOR_CPU": "amd,no-narrow", "TCH_DTENSOR_ONEDNN": "0", "ATEN_CPU_CAPABILITY": "default"},
 )
-# The tests that are left out take long, and compute in f64.
+# These tests take long, and no choice of kernel reaches them.
+IN_F64 = ("programs::", "layouts::", "families::", "beside_every_other_plan", "gradients_and_running", "a_replay_comm")
 SUITES = {
-    "core": ("--skip=programs::", "--skip=layouts::", "--skip=families::"),
+    "core": tuple(f"--skip={name}" for name in IN_F64),
     "loss": (),
     "models": (),
     "tch_dtensor": ("validator::every_sample",),
