@@ -118,7 +118,7 @@ def peer(group: str) -> Figures:
 
 def traffic(example: Path) -> Figures:
     """Prints the mesh that the example recommends for a model too large to run, and measures that planning."""
-    flags = "--estimate --ranks 1024 --memory 80 --batch 1024 --seq 4096 --precision bf16"
+    flags = "--estimate --device cuda --ranks 1024 --memory 80 --batch 1024 --seq 4096 --precision bf16"
     began = time.perf_counter()
     printed, peak = peaks.output_and_peak(example, "--model", environment.ROOT / "benches/llama-70b", *flags.split())
     seconds = time.perf_counter() - began
@@ -171,7 +171,8 @@ def our_side(group: str, programs: dict[str, Path], settings: Settings) -> Figur
             return texts.measure(programs["finetune"], settings.megabytes)
         case "auto_plan":
             written = finetuning.ours(programs["finetune"], "f32", "tp")
-            return finetuning.in_turns({"plan/written": [written], "plan/auto": [[*written, "--plan", "auto"]]})
+            auto = [*written, "--plan=auto", "--dp=1", "--cp=1", "--pp=1", "--accumulate=1"]
+            return finetuning.in_turns({"plan/written": [written], "plan/auto": [auto]})
         case "traffic":
             return traffic(programs["finetune"])
         case "first_build":
