@@ -25,8 +25,9 @@ pub(super) fn multinomial(op: &'static Op, arguments: &[Value]) -> Result<Option
         if replaces && count > 1 { with_replacement(&weights, count)? } else { without_replacement(&weights, count)? };
 
     let holds = positive.f_gt(0)?;
-    if is_checked_on_device(&holds, Some(required(&holds, &op.name)?.mesh())) {
-        assert_on_device(&holds, &op.name, PROBLEM)?;
+    let sharded = required(&holds, &op.name)?;
+    if is_checked_on_device(&holds, Some(sharded.mesh())) {
+        assert_on_device(&sharded.local(&op.name)?, &op.name, PROBLEM)?;
     } else if holds.f_all()?.f_int64_value(&[])? == 0 && !is_fake_mode() {
         return Err(Error::invalid(&op.name, PROBLEM));
     }
