@@ -19,8 +19,8 @@ use crate::context::{self, Mode};
 
 /// Smaller blocks come from the heap, since a process may have only so many mappings.
 const MAPPED: usize = 64 << 10;
-/// libtorch's own for CPU tensors.
-const ALIGNMENT: usize = 64;
+/// Enough for any dtype. With more, malloc would fail to reuse freed blocks, and a large simulation would grow by gigabytes.
+const ALIGNMENT: usize = 16;
 
 /// What the skipped kernels would have done.
 #[derive(Clone, Copy, Default)]
