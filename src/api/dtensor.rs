@@ -5,7 +5,8 @@ use tch::Tensor;
 use crate::ffi::autograd::{grad_enabled, leaf_of};
 use crate::layout::{Axes, Layout};
 use crate::parallel::gradients::shard_gradient;
-use crate::parallel::{pipeline, recompute};
+use crate::parallel::pipeline::{self, Lazy};
+use crate::parallel::recompute;
 use crate::tensor::convert::{self, placed, required};
 use crate::tensor::local::{self, all_values, as_asked, reduce_unasked, watch_replicas};
 use crate::tensor::{Shard, Sharded, Terms, dtype_name, layout_for};
@@ -154,6 +155,8 @@ impl DTensor for Tensor {
     }
 
     fn placements(&self) -> Option<Vec<Placement>> {
+        // An error has ended the job, and the next call gives it.
+        pipeline::compute(self).ok()?;
         ffi::inspect(|| {
             let shard = ffi::Info::of(self).and_then(|info| info.payload::<Shard>());
             if let Some(shard) = shard.filter(|it| !it.pending().is_empty()) {
@@ -164,13 +167,16 @@ impl DTensor for Tensor {
     }
 
     fn mesh(&self) -> Option<Mesh> {
-        ffi::inspect(|| placed(self)).map(|(mesh, ..)| mesh)
+        ffi::inspect(|| placed(self).map(|(mesh, ..)| mesh).or_else(|| Lazy::of(self).map(|it| it.mesh.clone())))
     }
 
     fn describe(&self) -> String {
         ffi::inspect(|| match placed(self) {
             Some((mesh, layout, _)) => layout.describe(&dtype_name(self), mesh.names()),
-            None if self.defined() => format!("{}{:?} plain", dtype_name(self), self.size()),
+            None if self.defined() => {
+                let place = Lazy::of(self).map_or("plain".into(), |it| format!("lazy, on stage {}", it.stage));
+                format!("{}{:?} {place}", dtype_name(self), self.size())
+            }
             None => "undefined".into(),
         })
     }

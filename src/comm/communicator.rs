@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tch::Device;
 
 use super::backend::{Backend, Connector, PostedFingerprint};
 use super::check_queue::CheckQueue;
+use super::fake_backend::FakeBackend;
 use super::group::{Group, GroupContext};
-use super::settings::Settings;
-use super::shared::{Endpoint, Shared};
+use super::settings::{JobKind, Settings};
+use super::shared::{Endpoint, Segment, Shared};
 use crate::divergence::{Comparison, InputLog, Mark, Report, Verdict};
 use crate::fingerprint::Fingerprint;
 use crate::trace::Recorder;
@@ -28,6 +30,25 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
+    /// For one rank of a job whose other ranks do not exist. `compare` turns the divergence check on.
+    pub(crate) fn fake(rank: usize, size: usize, device: Device, compare: bool) -> Result<Self> {
+        let settings = Settings {
+            device,
+            // So that it needs no NCCL.
+            share_gpu: true,
+            timeout: Duration::MAX,
+            force_c10d: false,
+            check: false,
+            compare,
+            overlap: true,
+            kind: JobKind::Joined,
+        };
+        let endpoint = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
+        // Only the recorder of rank 0 logs warnings, and those of such a job would mislead.
+        let recorder = Recorder::new(usize::MAX);
+        Ok(Self { rank, size, settings, recorder, endpoint, network: Some(Arc::new(FakeBackend)) })
+    }
+
     /// The group of all ranks. Making a group does not communicate.
     pub(crate) fn world_group(&self, inputs: Arc<InputLog>) -> Arc<Group> {
         let (rank, settings, endpoint) = (self.rank, self.settings, self.endpoint.clone());

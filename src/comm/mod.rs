@@ -11,6 +11,7 @@ mod coalesced;
 mod communicated;
 mod communicator;
 mod divergence;
+mod fake_backend;
 mod group;
 mod markers;
 mod network;

@@ -12,6 +12,8 @@ use crate::context::{self, Mode};
 #[derive(Default)]
 pub(crate) struct Waits {
     listener: Option<fn([usize; 2])>,
+    /// Whether any rank has waited for another.
+    pub has_waited: Cell<bool>,
     /// How long this rank waited for tensors that others sent.
     pub receiving: Cell<Duration>,
 }
@@ -28,7 +30,9 @@ impl Waits {
 
 #[inline]
 pub(super) fn note_wait(pair: [usize; 2]) {
-    if let Some(listener) = context::current::<Waits>().and_then(|waits| waits.listener) {
+    let Some(waits) = context::current::<Waits>() else { return };
+    waits.has_waited.set(true);
+    if let Some(listener) = waits.listener {
         listener(pair);
     }
 }

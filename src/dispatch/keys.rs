@@ -11,6 +11,7 @@ use crate::ops::{OpSpec, Override};
 use crate::parallel::pipeline::{self, Access};
 use crate::parallel::recompute;
 use crate::rules::Algebra;
+use crate::tensor::Callee;
 use crate::trace::Label;
 use crate::{Result, graph};
 
@@ -20,7 +21,7 @@ pub(super) struct Top;
 
 impl Handler for Top {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        if let Some(results) = graph::trace_op(op, arguments) {
+        if let Some(results) = graph::trace_call(&Callee::Op(op), arguments) {
             return Ok(deliver(results?, returns));
         }
         let spec = cache::spec(op);
@@ -34,6 +35,11 @@ impl Handler for Top {
         } else if ffi::is_observed() {
             let accesses = operands.iter().map(|it| (&*it.tensor, access(&spec, arguments, it)));
             pipeline::before_call(&SmallVec::<[_; 4]>::from_iter(accesses))?;
+            drop(operands);
+            if deliver(pipeline::record(&Callee::Op(op), arguments)?, returns) {
+                return Ok(true);
+            }
+            operands = Operands::of(&spec, arguments);
         } else if reads_number(&spec) {
             pipeline::before_reading_number(&operands[0].tensor)?;
         }
@@ -135,6 +141,13 @@ pub(super) struct Low;
 
 impl Handler for Low {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
+        // tch calls its factories, such as `zeros_like`, below the top key.
+        if ffi::is_observed()
+            && pipeline::has_lazy(arguments)
+            && deliver(pipeline::record(&Callee::Op(op), arguments)?, returns)
+        {
+            return Ok(true);
+        }
         if (recompute::is_recording() || recompute::has_layers())
             && let Some(outcome) = recompute::with_tape(|tape| recording::handle(tape, op, arguments, returns))
         {

@@ -113,7 +113,16 @@ pub(crate) fn realize(tensor: &Tensor) -> Result<()> {
     let real = placeholder.real(&tensor.size())?.to_tensor().unwrap_or_default();
     assert_eq!(real.size(), tensor.size(), "a placeholder keeps its shape");
     let _lock = REALIZING.write();
-    adopt(tensor, &real)
+    // Making the real tensor may have filled this one.
+    if self::placeholder(tensor).is_some() { adopt(tensor, &real) } else { Ok(()) }
+}
+
+/// Turns a placeholder into `real`, which has its shape. Unlike [`realize`], this gives it the autograd history of `real`.
+pub(crate) fn fill_placeholder(tensor: &Tensor, real: Value) -> Result<()> {
+    assert!(placeholder(tensor).is_some() && real.tensor().is_some_and(|it| it.size() == tensor.size()));
+    let _lock = REALIZING.write();
+    // SAFETY: both are live tensors, and nothing borrows a placeholder's payload.
+    check(unsafe { sys::dt_become(tensor.as_ptr(), &real) })
 }
 
 #[cfg(test)]

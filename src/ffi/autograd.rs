@@ -9,7 +9,7 @@ use super::keys::eagerly;
 use super::sys::{self, Outcome, TensorPtr, Value, slice};
 use super::value::TensorRef;
 use super::wrapper::alias;
-use crate::Result;
+use crate::{Error, Result};
 
 unsafe extern "C" {
     fn dt_set_tag(output: TensorPtr, tag: u64);
@@ -130,6 +130,12 @@ where
     // SAFETY: the shim owns the box from here on, also if it fails.
     check(unsafe { sys::dt_attach(&mut output, &inputs, &saved, state, drop_box::<F>, run::<F>) })?;
     Ok(output.to_tensor().unwrap_or_default())
+}
+
+/// `tensor`, which is in no graph, as one that needs a gradient and is no leaf. A backward pass that reaches it fails with `why`.
+pub(crate) fn with_unusable_history(tensor: Tensor, why: &'static str) -> Result<Tensor> {
+    let leaf = Tensor::from(0.0).f_set_requires_grad(true)?;
+    tch::with_grad(|| attach(tensor, &[&leaf], &[], move |_, _, _| Err(Error::invalid("backward", why))))
 }
 
 /// Gives the node that [`attach`] has made for `output` a number other than 0, which [`visit_graph`] shows.

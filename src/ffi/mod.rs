@@ -27,7 +27,7 @@ mod value;
 mod wrapper;
 mod writers;
 
-pub(crate) use adopt::{Exclusive, Placeholder, inspect, placeholder, realize, wrap_placeholder};
+pub(crate) use adopt::{Exclusive, Placeholder, fill_placeholder, inspect, placeholder, realize, wrap_placeholder};
 pub use allocator::release_memory;
 pub(crate) use allocator::reuse_large_blocks;
 pub(crate) use elements::{host_bytes, integer_range};
@@ -50,6 +50,6 @@ pub(crate) use threads::parallel_for;
 pub(crate) use unboxed::{Unboxed, UnboxedHandler, describe_call, install_unboxed};
 pub(crate) use value::{TensorRef, Values, View, values};
 pub(crate) use wrapper::{
-    Storage, Template, WeakStorage, WeakTensor, alias, free_memory, meta, restore_memory, version, wrap,
+    Storage, Template, WeakStorage, WeakTensor, alias, borrows_memory, free_memory, meta, restore_memory, version, wrap,
 };
 pub(crate) use writers::commit_open_files;

@@ -70,6 +70,8 @@ pub(crate) enum AutogradEvent {
     RequiresGrad,
     /// The tensor gets other memory.
     SetData,
+    /// A graph is to lead to the wrapper, or a backward pass to start or end at it.
+    Edge,
 }
 
 #[repr(i32)]
@@ -268,6 +270,8 @@ unsafe extern "C" {
         top: bool,
     ) -> bool;
     pub(super) fn dt_adopt(tensor: TensorPtr, source: TensorPtr) -> bool;
+    pub(super) fn dt_become(tensor: TensorPtr, source: &Value) -> bool;
+    pub(super) fn dt_borrows_memory(tensor: TensorPtr) -> bool;
     pub(super) fn dt_alias(out: &mut Value, tensor: TensorPtr, counter: TensorPtr) -> bool;
     pub(super) fn dt_version(tensor: TensorPtr) -> i64;
     pub(super) fn dt_host_memory(tensor: TensorPtr) -> *const c_void;

@@ -100,6 +100,13 @@ pub(crate) fn free_memory(tensor: &Tensor, why: &CStr) {
     or_panic(unsafe { sys::dt_memory_free(tensor.as_ptr(), why.as_ptr()) })
 }
 
+/// Whether libtorch did not allocate the tensor's memory, which may then be gone before the tensor is.
+pub(crate) fn borrows_memory(tensor: &Tensor) -> bool {
+    assert!(Info::of(tensor).is_some_and(|info| info.is_strided()));
+    // SAFETY: a live tensor that has a storage.
+    unsafe { sys::dt_borrows_memory(tensor.as_ptr()) }
+}
+
 /// Undoes [`free_memory`]. The new memory is uninitialised.
 pub(crate) fn restore_memory(tensor: &Tensor) -> Result<()> {
     assert!(Info::of(tensor).is_some_and(|info| info.is_strided()));

@@ -1,9 +1,10 @@
 //! A forward pass as a list of calls, which can be made again on other tensors.
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::Result;
-use crate::ffi::devices::with_autocast;
+use crate::ffi::autograd::grad_enabled;
+use crate::ffi::devices::{autocast_kind, with_autocast};
 use crate::ffi::{Geometry, Info, Op, Value, Values, WeakStorage};
 use crate::layout::{Cut, Dims};
 use crate::scopes::Scopes;
@@ -60,6 +61,26 @@ pub(crate) struct Input {
     pub cuts: Vec<(String, Cut)>,
 }
 
+/// The modes that the program sets for its calls.
+#[derive(Clone, Copy)]
+pub(crate) struct CallModes {
+    grad_enabled: bool,
+    autocast: Kind,
+    scopes: Scopes,
+}
+
+impl CallModes {
+    pub(crate) fn current() -> Self {
+        let autocast = autocast_kind(Device::Cpu).or(autocast_kind(Device::Cuda(0))).unwrap_or(Kind::Float);
+        Self { grad_enabled: grad_enabled(), autocast, scopes: Scopes::current() }
+    }
+
+    pub(crate) fn run<T>(self, f: impl FnOnce() -> T) -> T {
+        let run = || self.scopes.enter(|| with_autocast(self.autocast, f));
+        if self.grad_enabled { tch::with_grad(run) } else { tch::no_grad(run) }
+    }
+}
+
 /// A call, with the modes that it ran in.
 #[derive(Clone)]
 pub(crate) struct Node {
@@ -68,16 +89,13 @@ pub(crate) struct Node {
     pub shapes: Vec<Dims>,
     /// The operands that it writes.
     pub(super) written: Vec<Source>,
-    pub(super) grad_enabled: bool,
-    pub(super) autocast: Kind,
-    pub(super) scopes: Scopes,
+    pub(super) modes: CallModes,
 }
 
 impl Node {
     /// Its results, with the operands that `tensor` gives.
     pub(super) fn run(&self, tensor: impl Fn(Source) -> Value) -> Result<Values> {
-        let _guard = (!self.grad_enabled).then(tch::no_grad_guard);
-        self.scopes.enter(|| with_autocast(self.autocast, || self.call.replay(|&source| Ok(tensor(source)))))
+        self.modes.run(|| self.call.replay(|&source| Ok(tensor(source))))
     }
 
     /// The variables among its operands.

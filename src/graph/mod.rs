@@ -5,5 +5,5 @@ mod calls;
 mod tracer;
 mod values;
 
-pub(crate) use calls::{EXPERTS, Graph, Node, Source, TensorMeta};
-pub(crate) use tracer::{check_shapes_known, trace_function, trace_op, trace_step};
+pub(crate) use calls::{CallModes, EXPERTS, Graph, Node, Source, TensorMeta};
+pub(crate) use tracer::{check_shapes_known, trace_call, trace_step};

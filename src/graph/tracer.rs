@@ -5,18 +5,15 @@
 use std::cell::RefCell;
 use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
-use super::calls::{Graph, Input, Node, Source, TensorMeta, storage};
+use super::calls::{CallModes, Graph, Input, Node, Source, TensorMeta, storage};
 use super::values::RealValues;
 use crate::context::{self, Mode};
-use crate::ffi::autograd::{attach, grad_enabled};
-use crate::ffi::devices::autocast_kind;
-use crate::ffi::{self, Info, Meter, Op, Value, Values, View, WeakStorage};
-use crate::scopes::Scopes;
+use crate::ffi::autograd::with_unusable_history;
+use crate::ffi::{self, Info, Meter, Value, Values, View, WeakStorage};
 use crate::tensor::convert::placed;
 use crate::tensor::{Callee, RecordedCall, Shard, flatten};
 use crate::{Error, Result};
@@ -134,31 +131,13 @@ fn meta_of(op: &str, tensor: &Tensor) -> Result<TensorMeta> {
     Ok(TensorMeta::of(&info.ok_or_else(|| Error::invalid(op, "a step can be planned only if its tensors are dense"))?))
 }
 
-/// The results of a call, if this thread is being traced.
-pub(crate) fn trace_op(op: &'static Op, arguments: &[Value]) -> Option<Result<Values>> {
-    with_tracer(|tracer| tracer.call(Callee::Op(op), arguments))
-}
-
-/// As [`trace_op`], for a function of the crate that is no op. `function` gives its one result for these operands.
-pub(crate) fn trace_function(
-    name: &'static str,
-    operands: &[Option<&Tensor>],
-    function: impl Fn(&[Option<Tensor>]) -> Result<Tensor> + Send + Sync + 'static,
-) -> Option<Result<Tensor>> {
-    let callee = move |all: Values| Ok(ffi::values([function(&Vec::from_iter(all.iter().map(Value::to_tensor)))?]));
-    let call = |tracer: &mut Tracer| {
-        tracer.call(Callee::Function(name, Arc::new(callee)), &ffi::values(operands.iter().copied()))
-    };
-    Some(with_tracer(call)?.map(|all| all[0].to_tensor().unwrap_or_default()))
-}
-
-/// The calls that `f` makes are not traced.
-fn with_tracer<T>(f: impl FnOnce(&mut Tracer) -> T) -> Option<T> {
+/// The results of a call, if this thread is being traced. The calls that make it up are not traced.
+pub(crate) fn trace_call(callee: &Callee, arguments: &[Value]) -> Option<Result<Values>> {
     if !ffi::is_tracing() {
         return None;
     }
     let mode = context::current::<Tracing>()?;
-    Some(ffi::tracing(false, || f(&mut mode.0.borrow_mut())))
+    Some(ffi::tracing(false, || mode.0.borrow_mut().call(callee.clone(), arguments)))
 }
 
 impl Tracer {
@@ -174,9 +153,7 @@ impl Tracer {
     fn stand_in_for(&mut self, tensor: &Tensor, meta: &TensorMeta, source: Source) -> Result<Tensor> {
         let mut fake = self.meter.run(|| meta.make())?;
         if tensor.requires_grad() {
-            let leaf = Tensor::from(0.0).f_set_requires_grad(true)?;
-            let backward = |_: &_, _: &_, _: &_| Err(Error::invalid("backward", "the step is being traced for a plan"));
-            fake = tch::with_grad(|| attach(fake, &[&leaf], &[], backward))?;
+            fake = with_unusable_history(fake, "the step is being traced for a plan")?;
         }
         self.learn(tensor, source, &fake);
         if let Some(values) = &mut self.values {
@@ -300,14 +277,7 @@ impl Tracer {
             fakes.push((known.source, Value::from(&known.fake)));
             Ok(known.source)
         })?;
-        let mut node = Node {
-            call,
-            shapes: Vec::new(),
-            written,
-            grad_enabled: grad_enabled(),
-            autocast: autocast_kind(Device::Cpu).or(autocast_kind(Device::Cuda(0))).unwrap_or(Kind::Float),
-            scopes: Scopes::current(),
-        };
+        let mut node = Node { call, shapes: Vec::new(), written, modes: CallModes::current() };
         let fake = |source| fakes.iter().find(|(other, _)| *other == source).map(|(_, it)| it.clone()).into();
         // tch reads a tensor through its pointer, so only the kernels may have a fake's.
         let operands = Vec::from_iter(fakes.iter().filter_map(|(_, it)| storage(&*it.tensor()?)));

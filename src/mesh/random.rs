@@ -52,6 +52,13 @@ impl Stream {
         position
     }
 
+    /// Moves past this many keys, as if they had been drawn.
+    pub(crate) fn skip(&mut self, keys: u64) {
+        if keys > 0 {
+            (self.offset, self.state) = (self.offset + keys, StreamState::Drawn);
+        }
+    }
+
     /// The next key.
     pub(super) fn draw(&mut self) -> u64 {
         (self.offset, self.state) = (self.offset + 1, StreamState::Drawn);

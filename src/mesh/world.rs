@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use rustc_hash::FxHashMap;
 use tch::Device;
@@ -33,6 +34,7 @@ pub(super) struct RankState {
     gpu_memory: OnceLock<usize>,
     stop: Mutex<RankStop>,
     kept_alive: Mutex<Vec<Arc<dyn Send + Sync>>>,
+    fake_pair: OnceCell<World>,
 }
 
 /// The thread that runs a rank's function is in this mode.
@@ -54,7 +56,7 @@ impl World {
         random::take_seed();
         devices::observe_seeds(on_seed);
         let stream = Mutex::new(Stream { seed, offset: 0, state: StreamState::Untouched });
-        let (meshes, replicas, serials, lock, gpu_memory, stop, kept_alive) = Default::default();
+        let (meshes, replicas, serials, lock, gpu_memory, stop, kept_alive, fake_pair) = Default::default();
         Self(Arc::new(RankState {
             communicator,
             group,
@@ -67,12 +69,20 @@ impl World {
             gpu_memory,
             stop,
             kept_alive,
+            fake_pair,
         }))
     }
 
     /// The world whose rank runs its function on this thread.
     pub(crate) fn of_this_thread() -> Option<Self> {
         context::current::<Self>().as_deref().cloned()
+    }
+
+    /// A job of two ranks on this rank's device, of which this is the first and the other does not exist. It is kept, since the cache
+    /// of decisions knows a mesh by its identity.
+    pub(crate) fn fake_pair(&self) -> Result<&Self> {
+        random::follow_seed(&self.0.stream);
+        self.0.fake_pair.get_or_try_init(|| Ok(Self::new(Communicator::fake(0, 2, self.device(), false)?, 0)))
     }
 
     /// This rank's number, from 0.

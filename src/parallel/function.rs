@@ -1,13 +1,32 @@
 //! The path of a call for the crate's functions that are no ops of libtorch.
 
+use std::sync::Arc;
+
 use tch::Tensor;
 
-use super::pipeline::{Access, before_call, colocate, replicate_number};
+use super::pipeline::{Access, before_call, colocate, record, replicate_number};
 use crate::ffi::devices::autocast_scope;
+use crate::ffi::{Value, Values};
 use crate::fingerprint::hash;
-use crate::tensor::{Sharded, label_of};
+use crate::graph::trace_call;
+use crate::tensor::{Callee, Sharded, label_of};
 use crate::trace::Label;
 use crate::{Result, ffi};
+
+/// The result of a call that a trace or a pipeline has recorded, to make it later by `function`. `None` if it is to run now.
+pub(crate) fn record_function(
+    name: &'static str,
+    operands: &[Option<&Tensor>],
+    function: impl Fn(&[Option<Tensor>]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Option<Tensor>> {
+    let function = move |all: Values| Ok(ffi::values([function(&Vec::from_iter(all.iter().map(Value::to_tensor)))?]));
+    let (callee, arguments) = (Callee::Function(name, Arc::new(function)), ffi::values(operands.iter().copied()));
+    let results = match trace_call(&callee, &arguments) {
+        Some(results) => Some(results?),
+        None => record(&callee, &arguments)?,
+    };
+    Ok(results.and_then(|all| all[0].to_tensor()))
+}
 
 /// Does for a function what the dispatcher does for an op, and then runs `kernel` on the `operands` with the call's label.
 ///

@@ -10,4 +10,4 @@ pub(crate) mod overlap;
 pub(crate) mod pipeline;
 pub(crate) mod recompute;
 
-pub(crate) use function::call_function;
+pub(crate) use function::{call_function, record_function};

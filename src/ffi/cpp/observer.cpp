@@ -37,8 +37,8 @@ Tensor& c10::TensorImpl::mutable_grad() {
 
 void c10::TensorImpl::set_requires_grad(bool wanted) {
   static auto* const original = shadowed<void(TensorImpl*, bool)>("_ZN3c1010TensorImpl17set_requires_gradEb");
-  // A tensor without autograd's metadata has never been a leaf of a graph.
-  if (autograd_meta() && wanted != requires_grad()) announce(AutogradEvent::RequiresGrad, this);
+  // A plain tensor without autograd's metadata has never been a leaf of a graph.
+  if ((autograd_meta() || payload_of(*this)) && wanted != requires_grad()) announce(AutogradEvent::RequiresGrad, this);
   original(this, wanted);
 }
 
@@ -46,6 +46,12 @@ void at::TensorBase::set_data(const TensorBase& data) const {
   static auto* const original = shadowed<void(const TensorBase*, const TensorBase&)>("_ZNK2at10TensorBase8set_dataERKS0_");
   if (defined()) announce(AutogradEvent::SetData, unsafeGetTensorImpl());
   original(this, data);
+}
+
+torch::autograd::Edge torch::autograd::impl::gradient_edge(const Tensor& tensor) {
+  static auto* const original = shadowed<Edge(const Tensor&)>("_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE");
+  if (payload_of(*tensor.unsafeGetTensorImpl())) announce(AutogradEvent::Edge, tensor.unsafeGetTensorImpl());
+  return original(tensor);
 }
 
 #define DTENSOR_EXECUTE "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_"

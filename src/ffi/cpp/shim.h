@@ -80,7 +80,7 @@ Function* shadowed(const char* symbol) {
 
 enum Outcome : int32_t { Done, Passed, Failed };
 
-enum class AutogradEvent : int32_t { Gradient, Backward, RequiresGrad, SetData };
+enum class AutogradEvent : int32_t { Gradient, Backward, RequiresGrad, SetData, Edge };
 using Observer = Outcome (*)(AutogradEvent, const Tensor*);
 
 // The parts of a thread's state that have destructors.

@@ -115,6 +115,16 @@ class Wrapper final : public c10::TensorImpl {
   TensorImpl* next_;
 };
 
+// libtorch has no way to take a tensor's autograd metadata from it. An explicit instantiation may name a private member.
+using AutogradMetaField = std::unique_ptr<c10::AutogradMetaInterface> c10::TensorImpl::*;
+AutogradMetaField autograd_meta_field();
+
+template <AutogradMetaField field>
+struct ExposeField {
+  friend AutogradMetaField autograd_meta_field() { return field; }
+};
+template struct ExposeField<&c10::TensorImpl::autograd_meta_>;
+
 }  // namespace
 
 void dtensor::destroy_spare_wrappers() { Wrapper::destroy_spares(); }
@@ -137,6 +147,21 @@ bool dt_template(IValue* out, const Geometry* geometry) noexcept {
     new (out) IValue(Wrapper::make(inner, storage ? storage->toStorage() : inner.storage(), model ? *model->unsafeToTensorImpl() : inner, *payload, top));
   });
 }
+
+// Gives `tensor` all of `value`, with its place in autograd's graph. If anything else holds that tensor, it becomes a view of it.
+bool dt_become(const Tensor* tensor, const IValue* value) noexcept {
+  return guarded([&] {
+    const Tensor& source = value->toTensor();
+    const c10::AutoGradMode differentiable(true);
+    const Tensor donor = source.use_count() == 1 ? source : source.alias();
+    auto& impl = *tensor->unsafeGetTensorImpl();
+    impl.shallow_copy_from(source.getIntrusivePtr());
+    impl.set_version_counter(source.unsafeGetTensorImpl()->version_counter());
+    impl.set_autograd_meta(std::move(donor.unsafeGetTensorImpl()->*autograd_meta_field()));
+  });
+}
+
+bool dt_borrows_memory(const Tensor* tensor) noexcept { return !tensor->unsafeGetTensorImpl()->unsafe_storage().allocator(); }
 
 // All bytes of a storage as a tensor, which is undefined if nothing holds the storage.
 bool dt_weak_storage_bytes(IValue* out, c10::StorageImpl* weak) noexcept {

@@ -8,9 +8,8 @@ use super::documents::Documents;
 use super::operands::{Attention, KEY, OP, QUERY, VALUE};
 use crate::ffi::devices::{autocast_operand, without_autocast};
 use crate::ffi::{Op, Value};
-use crate::graph::trace_function;
 use crate::layout::Ranges;
-use crate::parallel::call_function;
+use crate::parallel::{call_function, record_function};
 use crate::tensor::Sharded;
 use crate::{Error, Result};
 
@@ -54,8 +53,8 @@ pub fn packed_attention(
         let [query, key, value] = [QUERY, KEY, VALUE].map(|index| all[index].as_ref().expect("it was defined"));
         packed_attention(query, key, value, &owned, window, scale)
     };
-    if let Some(result) = trace_function(NAME, &[Some(query), Some(key), Some(value)], again) {
-        return result;
+    if let Some(result) = record_function(NAME, &[Some(query), Some(key), Some(value)], again)? {
+        return Ok(result);
     }
     call_function(NAME, (&[query, key, value], &[]), (documents.fingerprint(), scale.as_slice()), |operands, _| {
         let operands = operands.iter().map(autocast_operand).collect::<Result<Vec<_>>>()?;

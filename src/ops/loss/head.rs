@@ -15,11 +15,10 @@ use crate::ffi::autograd::grad_enabled;
 use crate::ffi::devices::{autocast_operand, gpu_memory};
 use crate::ffi::is_fake_mode;
 use crate::fingerprint::hash;
-use crate::graph::trace_function;
 use crate::layout::{Axes, Cut, Layout, Part};
 use crate::ops::cpu::CPU;
 use crate::ops::faster::{Kernel, lacks_instructions, multiply_into};
-use crate::parallel::call_function;
+use crate::parallel::{call_function, record_function};
 use crate::scopes::Move;
 use crate::tensor::{Sharded, attach};
 use crate::trace::Label;
@@ -88,8 +87,8 @@ pub fn linear_cross_entropy(
         linear_cross_entropy(hidden, weight, all[3].as_ref(), target, &options)
     };
     let operands = [Some(hidden), Some(weight), Some(target), bias, options.weight.as_ref()];
-    if let Some(loss) = trace_function(OP, &operands, again) {
-        return loss;
+    if let Some(loss) = record_function(OP, &operands, again)? {
+        return Ok(loss);
     }
     let head = Vec::from_iter([hidden, weight].into_iter().chain(bias));
     let others = Vec::from_iter([target].into_iter().chain(&options.weight));

@@ -13,13 +13,13 @@ use self::grouped::LinearExpert;
 use self::placing::ExpertLayouts;
 use self::route::{OP, Route};
 use self::stand_in::StandIn;
-use super::{call_function, recompute};
+use super::{call_function, recompute, record_function};
 use crate::ffi::Meter;
 use crate::parallel::fsdp::Temporaries;
 use crate::rules::refusal::Refusal;
 use crate::scopes::{self, Move};
 use crate::trace::Label;
-use crate::{Error, Mesh, Reduce, Result, ffi, graph};
+use crate::{Error, Mesh, Reduce, Result, ffi};
 
 /// Per token, the sum of its chosen experts' results, each times its gate. It is differentiable, and drops no token.
 ///
@@ -96,8 +96,8 @@ fn call(per_token: [&Tensor; 3], stacks: &[&Tensor], expert: Expert, grouped: Op
             let all = Vec::from_iter(all.iter().flatten());
             call([all[0], all[1], all[2]], &all[3..], &|rows, weights| stand_in.apply(rows, weights), None)
         };
-        if let Some(result) = graph::trace_function(OP, &Vec::from_iter(operands.iter().copied().map(Some)), again) {
-            return result;
+        if let Some(result) = record_function(OP, &Vec::from_iter(operands.iter().copied().map(Some)), again)? {
+            return Ok(result);
         }
     }
     call_function(OP, (&operands, &[]), (0, &[]), |operands, label| mix(operands, label, expert, grouped))

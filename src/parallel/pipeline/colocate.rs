@@ -102,7 +102,7 @@ fn follow(pipeline: &Pipeline, operands: &[Operand], there: Owner) -> Result<()>
     let axis = pipeline.axis;
     let stage = there.stage(pipeline.mesh.sizes()[axis]);
     let is_sent = |it: &Operand| it.part(axis).owner().is_some_and(|here| here.member != there.member);
-    if stage > pipeline.progress.borrow().stage() && operands.iter().any(is_sent) {
+    if stage > pipeline.running.borrow().progress.stage() && operands.iter().any(is_sent) {
         // A new stage ends the region of a recomputed layer, which would then miss this call's writes.
         for operand in operands.iter().filter(|it| it.written) {
             recompute::before_raw_write(operand.tensor)?;
@@ -111,7 +111,7 @@ fn follow(pipeline: &Pipeline, operands: &[Operand], there: Owner) -> Result<()>
     }
     let is_differentiated = |it: &&Operand| grad_enabled() && it.tensor.requires_grad() && !it.is_variable();
     for operand in operands.iter().filter(is_differentiated).filter(|it| it.part(axis) == Part::Replicate) {
-        let mut progress = pipeline.progress.borrow_mut();
+        let progress = &mut pipeline.running.borrow_mut().progress;
         progress.note_replicated_read(there.member);
         if operand.shard.is_none() {
             progress.note_plain_read(operand.tensor)?;

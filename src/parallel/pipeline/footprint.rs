@@ -11,7 +11,7 @@ use crate::tensor::{Memory, Shard};
 
 /// A set of memories, by identity. Its weak references keep an identity from being used again, and hold no data.
 #[derive(Default)]
-struct Footprint {
+pub(super) struct Footprint {
     global: FxHashMap<usize, Weak<Memory>>,
     /// Those of plain tensors and of local ones, which a plain tensor may alias.
     local: FxHashMap<usize, WeakStorage>,
@@ -22,18 +22,20 @@ fn memories(tensor: &Tensor) -> (Option<&Arc<Memory>>, Option<WeakStorage>) {
     let Some(info) = Info::of(tensor).filter(|it| it.is_strided() && !it.is_number()) else { return (None, None) };
     match info.payload::<Shard>() {
         Some(shard) => (Some(&shard.memory), Some(WeakStorage::of(&shard.local()))),
+        // It has no memory yet.
+        None if info.is_wrapper() => (None, None),
         None => (None, Some(WeakStorage::of(tensor))),
     }
 }
 
 impl Footprint {
-    fn insert(&mut self, tensor: &Tensor) {
+    pub(super) fn insert(&mut self, tensor: &Tensor) {
         let (global, local) = memories(tensor);
         self.global.extend(global.map(|it| (Arc::as_ptr(it).addr(), Arc::downgrade(it))));
         self.local.extend(local.map(|it| (it.identity(), it)));
     }
 
-    fn contains(&self, tensor: &Tensor) -> bool {
+    pub(super) fn contains(&self, tensor: &Tensor) -> bool {
         let (global, local) = memories(tensor);
         global.is_some_and(|it| self.global.contains_key(&Arc::as_ptr(it).addr()))
             || local.is_some_and(|it| self.local.contains_key(&it.identity()))
@@ -42,9 +44,7 @@ impl Footprint {
 
 #[derive(Default)]
 pub(super) struct Footprints {
-    /// What the running forward pass has read.
-    running: Footprint,
-    /// The same for each micro-batch whose backward pass some stage has put off.
+    /// What each micro-batch has read whose backward pass some stage has put off.
     waiting: VecDeque<Footprint>,
     /// By identity, the leaves that the forward passes have used.
     leaves: FxHashMap<usize, WeakTensor>,
@@ -53,18 +53,18 @@ pub(super) struct Footprints {
 }
 
 impl Footprints {
-    pub(super) fn note_read(&mut self, tensor: &Tensor) {
-        self.running.insert(tensor);
-    }
-
     pub(super) fn note_leaf(&mut self, identity: usize, leaf: &Tensor) {
         self.leaves.entry(identity).or_insert_with(|| WeakTensor::of(leaf));
     }
 
     /// No stage is to have more than the last `lead` micro-batches waiting.
-    pub(super) fn end_pass(&mut self, lead: usize) {
-        self.waiting.push_back(std::mem::take(&mut self.running));
+    pub(super) fn end_micro_batch(&mut self, reads: Footprint, lead: usize) {
+        self.waiting.push_back(reads);
         self.waiting.drain(..self.waiting.len().saturating_sub(lead));
+        self.note_gradients();
+    }
+
+    pub(super) fn note_gradients(&mut self) {
         self.leaves.retain(|_, leaf| leaf.get().is_some());
         for leaf in self.leaves.values().filter_map(WeakTensor::get) {
             self.gradients.insert(&leaf.grad());
@@ -81,10 +81,6 @@ impl Footprints {
 
     pub(super) fn is_read_by_waiting_pass(&self, tensor: &Tensor) -> bool {
         self.waiting.iter().any(|it| it.contains(tensor))
-    }
-
-    pub(super) fn is_read_by_running_pass(&self, tensor: &Tensor) -> bool {
-        self.running.contains(tensor)
     }
 
     pub(super) fn is_gradient(&self, tensor: &Tensor) -> bool {

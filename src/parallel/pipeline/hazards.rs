@@ -2,16 +2,16 @@
 //!
 //! Every rank sees every call before it runs, and judges it by facts that all ranks share.
 
-use std::rc::Rc;
-
 use tch::Tensor;
 
-use super::running::{Hazard, Pipeline};
-use crate::ffi::autograd::{grad_enabled, in_backward, leaf_of};
+use super::lazy::compute;
+use super::running::{Pipeline, running};
+use super::turn::Hazard;
+use crate::Result;
+use crate::ffi::autograd::{grad_enabled, leaf_of};
 use crate::ffi::{self, AutogradEvent, Info, Observer};
 use crate::parallel::recompute;
 use crate::tensor::Shard;
-use crate::{Result, context};
 
 /// What a call does with an operand.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,11 +22,6 @@ pub(crate) enum Access {
     Write,
     /// It writes running statistics, which its backward does not read.
     Statistics,
-}
-
-/// The pipeline whose closure makes this thread's calls. Those of a backward pass that the closure starts need no more turns.
-fn running() -> Option<Rc<Pipeline>> {
-    context::current::<Pipeline>().filter(|_| !in_backward())
 }
 
 fn shard_of(tensor: &Tensor) -> Option<&Shard> {
@@ -49,7 +44,7 @@ pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
     let may_be_replayed =
         recompute::is_recording() || grad_enabled() && operands.iter().any(|(tensor, _)| shard_of(tensor).is_some());
     if operands.iter().any(|&(tensor, access)| joins_stages_in_backward(&pipeline, tensor, access)) {
-        pipeline.progress.borrow_mut().is_unsplittable = true;
+        pipeline.running.borrow_mut().progress.is_unsplittable = true;
     }
     let mut footprints = pipeline.footprints.borrow_mut();
     for &(tensor, access) in operands {
@@ -59,7 +54,7 @@ pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
             Access::Pass | Access::Statistics => false,
         };
         if is_read_again {
-            footprints.note_read(tensor);
+            pipeline.running.borrow_mut().reads.insert(tensor);
         }
         if is_differentiated
             && tensor.requires_grad()
@@ -76,19 +71,26 @@ pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
 fn joins_stages_in_backward(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> bool {
     let shard = shard_of(tensor).filter(|it| it.sharding.mesh == pipeline.mesh);
     if shard.is_some_and(|it| it.memory.name().is_variable()) {
-        return access == Access::Write && pipeline.footprints.borrow().is_read_by_running_pass(tensor);
+        return access == Access::Write && pipeline.running.borrow().reads.contains(tensor);
     }
     let is_on_all_stages = shard.is_none_or(|it| it.sharding.parts[pipeline.axis].owner().is_none());
     is_on_all_stages && grad_enabled() && tensor.requires_grad() && leaf_of(tensor).is_some()
 }
 
+/// Whether a backward pass or a recorded call that a plain loop would have run by now may read the tensor.
+fn is_read_later(pipeline: &Pipeline, tensor: &Tensor) -> bool {
+    let running = pipeline.running.borrow();
+    pipeline.footprints.borrow().is_read_by_waiting_pass(tensor)
+        || pipeline.suspended.borrow().iter().any(|it| it.reads.contains(tensor))
+        || pipeline.is_recording() && !running.recording.is_empty() && running.reads.contains(tensor)
+}
+
 fn hazard_of(pipeline: &Pipeline, tensor: &Tensor, access: Access) -> Option<Hazard> {
-    let footprints = pipeline.footprints.borrow();
     if access == Access::Pass {
         None
-    } else if footprints.is_gradient(tensor) {
+    } else if pipeline.footprints.borrow().is_gradient(tensor) {
         Some(Hazard::Gradient)
-    } else if access != Access::Read && footprints.is_read_by_waiting_pass(tensor) {
+    } else if access != Access::Read && is_read_later(pipeline, tensor) {
         Some(Hazard::Write)
     } else if shard_of(tensor)
         .is_some_and(|it| it.sharding.mesh == pipeline.mesh && it.sharding.fsdp_axes.contains(pipeline.axis))
@@ -107,7 +109,7 @@ pub(crate) fn after_from_local(tensor: &Tensor) {
         && shard_of(tensor)
             .is_some_and(|it| it.sharding.mesh == pipeline.mesh && it.sharding.parts[pipeline.axis].owner().is_none())
     {
-        pipeline.progress.borrow_mut().broadcasts = true;
+        pipeline.running.borrow_mut().progress.broadcasts = true;
     }
 }
 
@@ -117,17 +119,16 @@ pub(super) struct Events;
 impl Observer for Events {
     fn before(event: AutogradEvent, tensor: &Tensor) -> Result<()> {
         let Some(pipeline) = running() else { return Ok(()) };
+        compute(tensor)?;
         // A variable may also have a gradient that waits beside a shared copy.
-        let is_in_use = || {
-            shard_of(tensor).is_some_and(|it| it.memory.name().is_variable())
-                || pipeline.footprints.borrow().is_read_by_waiting_pass(tensor)
-        };
+        let is_in_use =
+            || shard_of(tensor).is_some_and(|it| it.memory.name().is_variable()) || is_read_later(&pipeline, tensor);
         match event {
             AutogradEvent::Gradient => pipeline.take_turn(Hazard::Gradient),
             AutogradEvent::Backward => pipeline.take_turn(Hazard::Backward),
             AutogradEvent::RequiresGrad if is_in_use() => pipeline.take_turn(Hazard::RequiresGrad),
             AutogradEvent::SetData if is_in_use() => pipeline.take_turn(Hazard::Write),
-            AutogradEvent::RequiresGrad | AutogradEvent::SetData => Ok(()),
+            AutogradEvent::RequiresGrad | AutogradEvent::SetData | AutogradEvent::Edge => Ok(()),
         }
     }
 }
@@ -136,8 +137,9 @@ impl Observer for Events {
 pub(super) fn before_wait([waiter, other]: [usize; 2]) {
     let Some(pipeline) = running() else { return };
     let sizes = &pipeline.mesh.sizes()[pipeline.axis..];
-    let stage_of =
-        |rank: usize| pipeline.progress.borrow().stage_of(rank / sizes[1..].iter().product::<usize>() % sizes[0]);
+    let stage_of = |rank: usize| {
+        pipeline.running.borrow().progress.stage_of(rank / sizes[1..].iter().product::<usize>() % sizes[0])
+    };
     if stage_of(other) > stage_of(waiter) {
         // A failed turn has ended the job, so the wait fails too.
         let _ = pipeline.take_turn(Hazard::WaitForLaterStage);

@@ -7,26 +7,36 @@
 //! All ranks run every call, so they build the same graph. A rank that is absent from the operands skips the kernel.
 //!
 //! The [`order`] of the passes puts off backward passes, which a plain loop runs at once. [`hazards`] finds the calls that could tell the
-//! difference, and before such a call all stages work off their [`backlog`].
+//! difference, and before such a call all stages take a [`turn`], in which they work off their [`backlog`]. With interleaved stages the order
+//! also puts off forward passes, by a [`recording`] of the closure's calls.
 
+mod absent;
 mod backlog;
 mod colocate;
 mod footprint;
 mod hazards;
 mod late_gradients;
+mod lazy;
+mod losses;
+mod micro_batch;
 mod numbers;
 mod order;
 mod origin;
 mod progress;
+mod record;
+mod recording;
 mod running;
 mod schedule;
 mod send;
 mod shared_variables;
 mod stage_copy;
 mod timeline;
+mod turn;
 
 pub(crate) use colocate::colocate;
 pub(crate) use hazards::{Access, after_from_local, before_call};
 pub(crate) use late_gradients::{runs_along, take_gradient};
+pub(crate) use lazy::{Lazy, compute, has_lazy};
 pub(crate) use numbers::{before_reading_number, replicate_number};
+pub(crate) use record::record;
 pub(crate) use schedule::run;

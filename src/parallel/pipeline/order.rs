@@ -1,16 +1,18 @@
 //! The order in which each rank runs its forward and backward passes.
 //!
-//! A rank has one stage in each *chunk* of the model: stage `k` is chunk `k / ranks` of rank `k % ranks`. Forward passes come in
-//! the closure's order, a micro-batch at a time. Backward passes come in Megatron's: one micro-batch for each rank goes through the
-//! last chunk, and then those go through the chunk before. A simulation of equal stages merges the two, so that a rank runs a
-//! backward pass where it would otherwise wait. An order that the simulation has run cannot deadlock.
+//! A rank has one stage in each *chunk* of the model: stage `k` is chunk `k / ranks` of rank `k % ranks`. As in Megatron, a group of
+//! one micro-batch for each rank goes through the first chunk, and then through the next. Backward passes take the chunks in
+//! reverse. A simulation of equal stages merges the two, so that a rank runs a backward pass where it would otherwise wait. An order
+//! that the simulation has run cannot deadlock.
 //!
 //! With one chunk this is 1F1B. With two ranks and two chunks, where `f1.2` is the forward pass of micro-batch 1 on stage 2:
 //!
 //! | Rank | Passes |
 //! |---|---|
-//! | 0 | `f0.0 f0.2 f1.0 f1.2 b0.2 f2.0 b1.2 f2.2 b0.0 ..` |
-//! | 1 | `f0.1 f0.3 f1.1 b0.3 f1.3 b1.3 f2.1 b0.1 f2.3 ..` |
+//! | 0 | `f0.0 f1.0 f0.2 f1.2 b0.2 f2.0 b1.2 f3.0 b0.0 f2.2 ..` |
+//! | 1 | `f0.1 f1.1 f0.3 b0.3 f1.3 b1.3 f2.1 b0.1 f3.1 b1.1 ..` |
+//!
+//! Forward passes that cannot be [recorded](super::recording) come in groups of one: `f0.0 f0.2 f1.0 f1.2 ..`.
 
 const FORWARD_TIME: usize = 1;
 const BACKWARD_TIME: usize = 2;
@@ -18,6 +20,8 @@ const BACKWARD_TIME: usize = 2;
 /// The same on all ranks. It has no end, and is simulated as far as it is asked for.
 pub(super) struct Order {
     chunks: usize,
+    /// How many micro-batches go through a chunk before the first of them goes on.
+    group: usize,
     time: usize,
     ranks: Vec<Simulated>,
 }
@@ -32,30 +36,38 @@ struct Simulated {
 }
 
 impl Order {
-    pub(super) fn new(ranks: usize, chunks: usize) -> Self {
-        Self { chunks, time: 0, ranks: vec![Simulated::default(); ranks] }
+    pub(super) fn new(ranks: usize, chunks: usize, group: usize) -> Self {
+        Self { chunks, group, time: 0, ranks: vec![Simulated::default(); ranks] }
     }
 
     pub(super) fn chunks(&self) -> usize {
         self.chunks
     }
 
+    /// The micro-batch and the chunk of the `k`th pass, if micro-batches go through the chunks in groups of this size.
+    fn pass(&self, k: usize, group: usize) -> (usize, usize) {
+        (k / (group * self.chunks) * group + k % group, k / group % self.chunks)
+    }
+
+    /// The inverse of [`pass`](Self::pass).
+    fn number_of(&self, micro_batch: usize, chunk: usize, group: usize) -> usize {
+        (micro_batch / group * self.chunks + chunk) * group + micro_batch % group
+    }
+
     /// The micro-batch and the chunk of each rank's `k`th backward pass.
     pub(super) fn backward(&self, k: usize) -> (usize, usize) {
-        let ranks = self.ranks.len();
-        let (group, within) = (k / (ranks * self.chunks), k % (ranks * self.chunks));
-        (group * ranks + within % ranks, self.chunks - 1 - within / ranks)
+        let (micro_batch, from_last) = self.pass(k, self.ranks.len());
+        (micro_batch, self.chunks - 1 - from_last)
     }
 
     /// The inverse of [`backward`](Self::backward).
     pub(super) fn number_of_backward(&self, micro_batch: usize, chunk: usize) -> usize {
-        let ranks = self.ranks.len();
-        (micro_batch / ranks * self.chunks + self.chunks - 1 - chunk) * ranks + micro_batch % ranks
+        self.number_of(micro_batch, self.chunks - 1 - chunk, self.ranks.len())
     }
 
     /// How many backward passes a rank runs before this forward pass.
     pub(super) fn backwards_before(&mut self, rank: usize, micro_batch: usize, chunk: usize) -> usize {
-        let forward = micro_batch * self.chunks + chunk;
+        let forward = self.number_of(micro_batch, chunk, self.group);
         while self.ranks[rank].forwards.len() <= forward {
             for rank in 0..self.ranks.len() {
                 self.start_next_pass(rank);
@@ -79,7 +91,7 @@ impl Order {
         }
         let stages = ranks * self.chunks;
         let has_run_forward = |micro_batch: usize, stage: usize| {
-            let pass = self.ranks[stage % ranks].forwards.get(micro_batch * self.chunks + stage / ranks);
+            let pass = self.ranks[stage % ranks].forwards.get(self.number_of(micro_batch, stage / ranks, self.group));
             pass.is_some_and(|&(end, _)| end <= now)
         };
         let has_run_backward = |micro_batch: usize, stage: usize| {
@@ -87,7 +99,8 @@ impl Order {
             pass.is_some_and(|&end| end <= now)
         };
         let (forwards, backwards) = (own.forwards.len(), own.backwards.len());
-        let (micro_batch, stage) = (forwards / self.chunks, forwards % self.chunks * ranks + rank);
+        let (micro_batch, chunk) = self.pass(forwards, self.group);
+        let stage = chunk * ranks + rank;
         let can_run_forward =
             forwards - backwards < stages - rank && (stage == 0 || has_run_forward(micro_batch, stage - 1));
         let (micro_batch, chunk) = self.backward(backwards);
@@ -108,12 +121,12 @@ impl Order {
 
 #[cfg(test)]
 mod tests {
-    use super::Order;
+    use super::{BACKWARD_TIME, FORWARD_TIME, Order};
 
     #[test]
     fn one_chunk_gives_1f1b() {
         for ranks in 1..10 {
-            let mut order = Order::new(ranks, 1);
+            let mut order = Order::new(ranks, 1, ranks);
             for (rank, index) in (0..ranks).flat_map(|rank| (0..40usize).map(move |index| (rank, index))) {
                 assert_eq!(order.backwards_before(rank, index, 0), index.saturating_sub(ranks - 1 - rank));
                 assert_eq!(order.unfinished_before(index), index.min(ranks - 1));
@@ -122,9 +135,22 @@ mod tests {
     }
 
     #[test]
-    fn several_chunks_go_on_and_leave_the_first_rank_a_backlog() {
+    fn several_chunks_give_megatrons_warm_up_and_never_stall_after_it() {
         for (ranks, chunks) in (2..9).flat_map(|ranks| (2..6).map(move |chunks| (ranks, chunks))) {
-            let mut order = Order::new(ranks, chunks);
+            let mut order = Order::new(ranks, chunks, ranks);
+            for (rank, forward) in (0..ranks).flat_map(|rank| (0..200).map(move |forward| (rank, forward))) {
+                let ((micro_batch, chunk), warm_up) = (order.pass(forward, ranks), ranks * chunks - 1 - rank);
+                assert_eq!(order.backwards_before(rank, micro_batch, chunk), forward.saturating_sub(warm_up));
+            }
+            let ends = &order.ranks[0].forwards[ranks * chunks..];
+            assert!(ends.windows(2).all(|pair| pair[1].0 - pair[0].0 == FORWARD_TIME + BACKWARD_TIME));
+        }
+    }
+
+    #[test]
+    fn groups_of_one_go_on_and_leave_the_first_rank_a_backlog() {
+        for (ranks, chunks) in (2..9).flat_map(|ranks| (2..6).map(move |chunks| (ranks, chunks))) {
+            let mut order = Order::new(ranks, chunks, 1);
             for index in 1..40 {
                 assert!((1..2 * ranks).contains(&order.unfinished_before(index)), "{chunks} chunks on {ranks} ranks");
             }

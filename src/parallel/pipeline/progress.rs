@@ -1,4 +1,6 @@
-//! How far the running closure has come through the stages.
+//! How far a micro-batch has come through the stages.
+
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use tch::Tensor;
@@ -16,12 +18,12 @@ pub(super) fn mark_as_wrapping(copy: &Tensor) {
 
 /// The same on all ranks, but for the values of autograd's sequence numbers.
 pub(super) struct Progress {
-    pub micro_batch: usize,
     ranks: usize,
     /// The last stage that has been reached. The first chunk counts as reached from the start.
     stage: usize,
-    /// The sequence numbers at the closure's start, and where it reached each stage after the first chunk.
-    began: u64,
+    /// The sequence numbers of its own calls. Other micro-batches have those between the ranges, and the last has no end.
+    own: Vec<Range<u64>>,
+    /// The sequence numbers at which it reached each stage after the first chunk.
     entries: Vec<u64>,
     /// The first rank to have read a value that needs a gradient, is on all ranks and is no variable; and whether another has.
     readers: Option<(usize, bool)>,
@@ -34,14 +36,12 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(micro_batch: usize, ranks: usize) -> Self {
-        let (began, entries) = (next_sequence_number(), Vec::new());
+    pub(super) fn new(ranks: usize) -> Self {
         Self {
-            micro_batch,
             ranks,
             stage: ranks - 1,
-            began,
-            entries,
+            own: Vec::from([next_sequence_number()..u64::MAX]),
+            entries: Vec::new(),
             readers: None,
             has_reversed: false,
             is_unsplittable: false,
@@ -51,6 +51,20 @@ impl Progress {
 
     pub(super) fn stage(&self) -> usize {
         self.stage
+    }
+
+    pub(super) fn chunk(&self) -> usize {
+        self.stage / self.ranks
+    }
+
+    pub(super) fn suspend(&mut self) {
+        self.own.last_mut().expect("there is one from the start").end = next_sequence_number();
+    }
+
+    /// Ends a suspension. All ranks then count as being in their next stage.
+    pub(super) fn enter_next_chunk(&mut self) {
+        self.own.push(next_sequence_number()..u64::MAX);
+        (0..self.ranks).for_each(|_| self.enter_next_stage());
     }
 
     pub(super) fn enter_next_stage(&mut self) {
@@ -89,11 +103,13 @@ impl Progress {
 
     /// Whether all stages must run the backward pass of `loss` together, with this many chunks on each rank.
     pub(super) fn needs_turn(&self, loss: &Tensor, chunks: usize) -> Result<bool> {
-        Ok(self.broadcasts || chunks > 1 && self.is_unsplittable || self.has_unsplittable_graph(loss)?)
+        let is_joint =
+            || Ok(self.broadcasts || chunks > 1 && self.is_unsplittable || self.has_unsplittable_graph(loss)?);
+        if self.has_reversed { Ok(false) } else { is_joint() }
     }
 
-    /// Whether the graph of `loss` has a part that cannot run a chunk at a time. That is a send to an earlier rank from before this
-    /// closure. Or it is local values that differ by rank and live across the start of a stage, since `to_local` looks at all of
+    /// Whether the graph of `loss` has a part that cannot run a chunk at a time. That is a send to an earlier rank from outside this
+    /// micro-batch. Or it is local values that differ by rank and live across the start of a stage, since `to_local` looks at all of
     /// their graph to place its gradient.
     fn has_unsplittable_graph(&self, loss: &Tensor) -> Result<bool> {
         let stage_at = |sequence_number: u64| self.entries.partition_point(|&entry| entry <= sequence_number);
@@ -102,7 +118,7 @@ impl Progress {
         visit_nodes(Some(loss), |node| {
             let mut reentry = reentries.remove(&node.identity);
             if node.tag != 0 {
-                is_needed |= node.tag == WRAPS && node.sequence_number < self.began;
+                is_needed |= node.tag == WRAPS && !self.own.iter().any(|it| it.contains(&node.sequence_number));
                 is_needed |= reentry.is_some_and(|stage| stage > stage_at(node.sequence_number));
                 // The low bits of a border's tag are the axes along which the values differ.
                 reentry = (node.tag as u32 != 0).then(|| stage_at(node.sequence_number));

@@ -1,7 +1,7 @@
 //! When a rank has run which pass.
 
 use std::cell::{Cell, RefCell};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::comm::Waits;
 use crate::{Result, context};
@@ -23,6 +23,11 @@ pub(super) struct Timeline {
 impl Timeline {
     pub(super) fn begin_forward(&self) {
         self.forward_began.set(now());
+    }
+
+    /// Takes a time of waiting off the running forward pass.
+    pub(super) fn leave_out(&self, waited: Duration) {
+        self.forward_began.update(|began| began + waited.as_secs_f64());
     }
 
     pub(super) fn end_forward(&self, micro_batch: usize, chunk: usize) {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashSet;
 use tch::Tensor;
@@ -46,6 +46,8 @@ struct Open {
     began_after: u64,
     /// `None` for a [`scope`].
     visit: Option<Visit>,
+    /// No other region of the process has it.
+    number: u64,
 }
 
 /// One pass through a layer, with the identities of the variables that it has read.
@@ -64,8 +66,10 @@ pub(crate) fn is_recording() -> bool {
 
 /// Runs `f` on this thread's tape, unless this is called from within another such function.
 pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
-    let mode = context::current::<Recomputing>().unwrap_or_else(|| {
+    if !IS_USED.load(Relaxed) {
         IS_USED.store(true, Relaxed);
+    }
+    let mode = context::current::<Recomputing>().unwrap_or_else(|| {
         let mode = Rc::new(Recomputing::default());
         context::replace(Some(mode.clone()));
         mode
@@ -94,6 +98,25 @@ pub(crate) fn scope<T>(f: impl FnOnce() -> T) -> T {
         }
     }
     ffi::intercept_all(f)
+}
+
+/// The number of the outermost [`scope`] that this thread is in.
+pub(crate) fn current_scope() -> Option<u64> {
+    let mode = context::current::<Recomputing>()?;
+    mode.0.try_borrow().ok()?.open.iter().find(|it| it.visit.is_none()).map(|it| it.number)
+}
+
+/// Runs `f` outside the open regions, even in the middle of a call. It may have regions of its own.
+pub(crate) fn outside_regions<T>(f: impl FnOnce() -> T) -> T {
+    let _mode = context::enter(Recomputing::default());
+    f()
+}
+
+/// A backward pass ends the region of a recomputed layer. The ranks that run none must end theirs too, to record the same calls.
+pub(crate) fn end_layer() {
+    if is_recording() {
+        with_tape(Tape::leave_layer);
+    }
 }
 
 /// Call it before the crate writes to a program's tensor other than by an op.
@@ -148,7 +171,9 @@ impl Tape {
     }
 
     fn begin(&mut self, visit: Option<Visit>) {
-        self.open.push(Open { region: Arc::default(), began_after: self.calls, visit });
+        static BEGUN: AtomicU64 = AtomicU64::new(0);
+        let number = BEGUN.fetch_add(1, Relaxed);
+        self.open.push(Open { region: Arc::default(), began_after: self.calls, visit, number });
     }
 
     fn close(&mut self) {

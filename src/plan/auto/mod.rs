@@ -15,7 +15,6 @@
 mod constraints;
 mod estimate;
 mod estimating;
-mod fake_backend;
 mod hardware;
 mod layers;
 mod memory;

@@ -3,16 +3,11 @@
 //! In fake mode the allocator gives the thread zero pages that are never touched, and the [`Meter`] counts them. So a
 //! simulation measures the memory of a model that would not fit on this machine.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use tch::Device;
 
-use super::fake_backend::FakeBackend;
-use crate::comm::{Communicator, Endpoint, JobKind, Segment, Settings};
+use crate::comm::Communicator;
 use crate::ffi::{Meter, with_cpu_generator};
 use crate::graph::check_shapes_known;
-use crate::trace::Recorder;
 use crate::{Error, Mesh, Result, World, context, dispatch, launch};
 
 /// The engine looks at every rank's shard, so its time grows with their number.
@@ -41,23 +36,8 @@ pub(super) fn simulate_rank<T: Send>(
     let run = || {
         // Only tiny kernels really run, and OpenMP's threads would spin between them.
         launch::limit_this_thread(1);
-        let settings = Settings {
-            device: Device::Cpu,
-            share_gpu: false,
-            timeout: Duration::MAX,
-            force_c10d: false,
-            check: false,
-            compare: true,
-            overlap: true,
-            kind: JobKind::Joined,
-        };
-        let endpoint = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
-        // Give the recorder a rank other than 0, which alone logs. A search tries many layouts that would cause
-        // warnings.
-        let recorder = Recorder::new(usize::MAX);
-        recorder.adopt_thread();
-        let communicator =
-            Communicator { rank, size, settings, recorder, endpoint, network: Some(Arc::new(FakeBackend)) };
+        let communicator = Communicator::fake(rank, size, Device::Cpu, true)?;
+        communicator.recorder.adopt_thread();
         let world = context::enter(World::new(communicator, 0));
         let result = with_cpu_generator(0, || meter.run(|| f(&world.mesh(axes)?, &meter)));
         dispatch::forget();

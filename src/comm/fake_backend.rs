@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tch::{Device, Tensor};
 
-use crate::comm::backend::{Backend, Channel, Connector, Envelope, PostedFingerprint};
-use crate::comm::call::CollectiveCall;
+use super::backend::{Backend, Channel, Connector, Envelope, PostedFingerprint};
+use super::call::CollectiveCall;
 use crate::{Reduce, Result};
 
 /// Moves nothing: reductions keep this rank's term, and whatever would arrive is zeros.

@@ -1,0 +1,103 @@
+//! The results of a [recorded](super::recording) call, which have a shape and get their values when the call is made.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tch::Tensor;
+
+use crate::ffi::autograd::with_unusable_history;
+use crate::ffi::{self, Info, Placeholder, Storage, Value};
+use crate::tensor::{Shard, dtype_name};
+use crate::{Error, Mesh, Result};
+
+const OP: &str = "pipeline";
+
+/// A forward pass, by its micro-batch and its chunk.
+pub(super) type PassId = (usize, usize);
+
+/// The one pass that may write a memory, which all its views share. Once another pass has read it, none may.
+pub(super) type Writer = Arc<Mutex<Option<PassId>>>;
+
+/// The payload of a lazy tensor.
+pub(crate) struct Lazy {
+    pub mesh: Mesh,
+    pub stage: usize,
+    pub(super) writer: Writer,
+    /// Makes all recorded calls.
+    compute: fn() -> Result<()>,
+    like: Value,
+    storage: Storage,
+    /// For the aliases that `data()` and tch's factories make without an op.
+    values: OnceLock<Value>,
+}
+
+impl Placeholder for Lazy {
+    fn stand_ins(&self) -> (&Value, &Storage) {
+        (&self.like, &self.storage)
+    }
+
+    fn real(&self, _: &[i64]) -> Result<Value> {
+        if self.is_waiting() {
+            (self.compute)()?;
+        }
+        let reason = "this tensor has no values yet, since a later interleaved stage computes it";
+        self.values
+            .get()
+            .cloned()
+            .ok_or_else(|| Error::refused(OP, reason, "Read it in the closure, or after the pipeline"))
+    }
+}
+
+impl Lazy {
+    /// A lazy tensor with the form of `model`.
+    pub(super) fn like(
+        model: &Tensor,
+        mesh: &Mesh,
+        stage: usize,
+        writer: Writer,
+        compute: fn() -> Result<()>,
+    ) -> Result<Tensor> {
+        let info = Info::of(model).expect("a result is defined");
+        let like = info.payload::<Shard>().map_or_else(|| model.into(), |shard| shard.local.clone());
+        let why =
+            c"this tensor has no values yet, since a later interleaved stage computes it; call full_tensor() on it";
+        let storage = Storage::forbidden(&like, 0, why);
+        let lazy = Self { mesh: mesh.clone(), stage, writer, compute, like, storage, values: OnceLock::new() };
+        let tensor = ffi::wrap_placeholder(lazy, &(&info.geometry()).into()).to_tensor().unwrap_or_default();
+        if model.requires_grad() { with_unusable_history(tensor, "a lazy tensor has no graph yet") } else { Ok(tensor) }
+    }
+
+    pub(crate) fn of(tensor: &Tensor) -> Option<Arc<Self>> {
+        (ffi::placeholder(tensor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// Whether its call is still to be made.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.values.get().is_none()
+    }
+
+    /// Turns a lazy tensor into the result that its call has given.
+    pub(super) fn fill(tensor: &Tensor, result: Value) -> Result<()> {
+        let lazy = Self::of(tensor).expect("a call is made once");
+        let form = |it: &Tensor| (it.size(), dtype_name(it), it.requires_grad());
+        let (expected, found) = (form(tensor), result.tensor().map(|it| form(&it)));
+        if found.as_ref() != Some(&expected) {
+            let reason =
+                format!("a result's shape, dtype and requires_grad are {found:?}, and were to be {expected:?}");
+            return Err(Error::refused(OP, reason, "Give each rank one stage"));
+        }
+        ffi::fill_placeholder(tensor, result)?;
+        let _ = lazy.values.set(ffi::alias(tensor, None)?.into());
+        Ok(())
+    }
+}
+
+/// Gives a lazy tensor its values, by a turn if its call is still to be made. Any other tensor stays as it is.
+pub(crate) fn compute(tensor: &Tensor) -> Result<()> {
+    Lazy::of(tensor).map_or(Ok(()), |_| ffi::realize(tensor))
+}
+
+pub(crate) fn has_lazy(arguments: &[Value]) -> bool {
+    arguments.iter().flat_map(Value::items).filter_map(Value::tensor).any(|it| Lazy::of(&it).is_some())
+}
