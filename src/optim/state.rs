@@ -30,7 +30,7 @@ pub struct State {
     pub(crate) by_variable: BTreeMap<String, VariableState>,
     pub(super) overlap: Arc<Overlap>,
     /// Whether the buffers and the updates are on the CPU, wherever the variables are.
-    pub(super) is_offloaded: bool,
+    pub(crate) is_offloaded: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -17,7 +17,6 @@ use crate::command::{assert_refused, bare_command, losses, losses_of, run, works
 use crate::common::{assert_close, config_json, device, fill, fixture, listing, values};
 use crate::example_models::lora::{Lora, is_adapter, skeleton};
 use crate::model::Config;
-use crate::models::edited;
 use crate::plans;
 
 const CONFIG: &str = "adapter_config.json";
@@ -229,24 +228,6 @@ fn a_bf16_base_changes_the_losses_by_rounding_and_is_merged_unrounded() -> Resul
         let [merged, model] = [merged, model].map(|it| BTreeMap::from_iter(Tensor::read_safetensors(it).unwrap()));
         assert!(merged == model, "{name}");
     }
-    Ok(())
-}
-
-#[test]
-fn the_estimate_counts_no_gradient_or_state_for_the_base_and_half_its_bytes_in_bf16() -> Result<()> {
-    let folder = workspace("llama")?;
-    let wide = edited("llama", &json!({"hidden_size": 3072, "intermediate_size": 8192}));
-    fs::write(folder.path().join("model/config.json"), wide)?;
-    let [whole, adapted] = ["", "--lora 1 --precision bf16"].map(|flags| {
-        let printed = String::from_utf8(run(&folder, &format!("--estimate {flags}")).stdout).unwrap();
-        ["weights", "gradients", "optimizer"].map(|row| {
-            let line = printed.lines().find(|line| line.starts_with(row)).expect(&printed);
-            let [_, number, unit] = line.split_whitespace().collect::<Vec<_>>()[..] else { panic!("{line}") };
-            number.parse::<f64>().unwrap() * 1024f64.powi("BKMG".find(&unit[..1]).unwrap() as i32)
-        })
-    });
-    let [weights, gradients, state] = [0, 1, 2].map(|row| adapted[row] / whole[row]);
-    assert!((0.5..0.51).contains(&weights) && gradients < 0.01 && state < 0.01, "{adapted:?} beside {whole:?}");
     Ok(())
 }
 

@@ -38,6 +38,7 @@ mod contents;
 #[path = "../support/device.rs"]
 mod device;
 mod families;
+mod flag_costs;
 mod generation;
 mod hub;
 mod integrity;

@@ -9,6 +9,11 @@ use super::rows::Rows;
 /// The target of a token that the loss leaves out, as in libtorch.
 pub const IGNORED: i64 = -100;
 
+/// Kernels are compiled and kept for each width, so there are only eight widths between two powers of two.
+pub fn padded(tokens: usize) -> usize {
+    tokens.next_multiple_of(tokens.next_power_of_two().div_ceil(16))
+}
+
 /// Sequences on the CPU.
 pub struct MicroBatch {
     pub inputs: Tensor,
@@ -38,8 +43,7 @@ impl MicroBatch {
         let lengths: Vec<Vec<i64>> = sequences.iter().map(lengths_of).collect();
         let totals = lengths.iter().map(|lengths| lengths.iter().sum::<i64>() as usize);
         let longest = totals.clone().max().unwrap_or_default();
-        // Kernels are compiled and kept for each width, so there are only eight widths between two powers of two.
-        let width = longest.next_multiple_of(longest.next_power_of_two().div_ceil(16)).next_multiple_of(unit);
+        let width = padded(longest).next_multiple_of(unit);
         let (mut inputs, mut targets, mut numbers, mut number) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (sequence, count) in sequences.iter().zip(1..) {
             for &row in sequence {

@@ -74,6 +74,17 @@ pub fn begins_with_row(text: &Text) -> bool {
     matches!(first, Ok(Some((_, row))) if Row::is_row(&row))
 }
 
+/// Whether these files and folders hold preferences, which the first row decides.
+pub fn are_pairs(paths: &[PathBuf]) -> Result<bool> {
+    for path in json_rows::files(paths)? {
+        if let Some((line, row)) = JsonRows::new(&Text::open(Some(&path))?)?.next_row()? {
+            let row = Row::parse(&row).with_context(|| format!("{}:{line}", path.display()))?;
+            return Ok(matches!(row, Row::Pair(_)));
+        }
+    }
+    Ok(false)
+}
+
 impl Rows {
     /// Reads these files and folders. No row that is kept has more than `seq` tokens.
     pub fn open(paths: &[PathBuf], labeller: &Labeller, seq: usize, too_long: TooLong) -> Result<Self> {

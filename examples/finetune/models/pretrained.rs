@@ -81,6 +81,11 @@ impl Pretrained {
         }
     }
 
+    /// DPO's reference for a run without LoRA, yet without its values.
+    pub fn build_reference(&self, root: &nn::Path) -> Box<dyn Model> {
+        lora::frozen(&self.config, root, Kind::Float)
+    }
+
     /// Whether a run trains this variable, and so whether its checkpoints hold it.
     pub fn trains(&self, variable: &str) -> bool {
         self.lora.is_none() || lora::is_adapter(variable)

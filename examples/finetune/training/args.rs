@@ -6,7 +6,9 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use tch::Kind;
+use tch::nn::VarStore;
 use tch_dtensor::autocast;
+use tch_dtensor::optim::Optimizer;
 
 use super::dpo::BETA;
 use super::optimizer::{Method, WEIGHT_DECAY};
@@ -99,12 +101,12 @@ pub struct Args {
     #[arg(long)]
     pub recompute: bool,
     /// Keep the optimizer's state in the host's memory and update there, which spares a GPU's memory
-    #[arg(long, conflicts_with_all = ["plain", "estimate"])]
+    #[arg(long, conflicts_with = "plain")]
     pub offload: bool,
     /// Where the mesh and the plans come from
     #[arg(long, value_enum, default_value_t = Planner::Written)]
     pub plan: Planner,
-    /// Print the plans, and the memory, traffic and time of a step; train nothing, and read only the model's config.json
+    /// Print the plans, and the memory, traffic and time of a step; train nothing, and read only the model's config.json and the first row of --data
     #[arg(long, conflicts_with_all = ["plain", "json"])]
     pub estimate: bool,
     /// Plan as --plan auto does, for ranks whose tensors may take this much memory each [default: four fifths of what a rank has]
@@ -207,6 +209,14 @@ impl Args {
     pub fn resumes_in_place(&self) -> bool {
         let resolved = |folder: &PathBuf| folder.canonicalize().or_else(|_| std::path::absolute(folder)).ok();
         self.resume.as_ref().zip(self.save.as_ref()).is_some_and(|(resume, save)| resolved(resume) == resolved(save))
+    }
+
+    pub fn build_optimizer(&self, vs: &VarStore) -> tch_dtensor::Result<Box<dyn Optimizer>> {
+        let mut optimizer = self.optimizer.build(vs, self.lr, self.weight_decay)?;
+        if self.offload {
+            optimizer.offload();
+        }
+        Ok(optimizer)
     }
 
     pub fn lr_at(&self, step: u64) -> f64 {

@@ -5,20 +5,48 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tch::{Kind, Tensor};
+use tch::{Kind, Tensor, nn};
 use tch_dtensor::DTensor;
 
 use super::job::Job;
 use crate::models::linear::Adapter;
 use crate::models::model::Model;
+use crate::models::pretrained::Pretrained;
 
 pub const BETA: f64 = 0.1;
 
 /// The model as the run began.
-enum Reference {
+pub enum Reference {
     Model(Box<dyn Model>),
     /// What each linear layer had: no adapter, or a copy of the one from `--adapter`. The frozen base is the model's.
     Adapters(Vec<Option<Adapter>>),
+}
+
+impl Reference {
+    /// A reference without values, for the planner. It leaves out the copy of an `--adapter`, which is small.
+    pub fn unloaded(pretrained: &Pretrained, model: &mut dyn Model, root: &nn::Path) -> Self {
+        match pretrained.lora {
+            Some(_) => Self::without_adapters(model),
+            None => Self::Model(pretrained.build_reference(root)),
+        }
+    }
+
+    fn without_adapters(model: &mut dyn Model) -> Self {
+        Self::Adapters(model.linears().iter().map(|_| None).collect())
+    }
+
+    /// Calls `forward` on the reference of this `model`, without gradients.
+    pub fn run<T>(&mut self, model: &mut dyn Model, forward: impl FnOnce(&dyn Model) -> T) -> T {
+        tch::no_grad(|| match self {
+            Self::Model(reference) => forward(&**reference),
+            Self::Adapters(adapters) => {
+                swap_adapters(model, adapters);
+                let found = forward(model);
+                swap_adapters(model, adapters);
+                found
+            }
+        })
+    }
 }
 
 pub struct Dpo {
@@ -53,7 +81,7 @@ impl Dpo {
         let copy = |Adapter { a, b, scale }: &Adapter| Adapter { a: a.copy(), b: b.copy(), scale: *scale };
         let reference = match (&job.pretrained.lora, &job.pretrained.adapter) {
             (None, _) => Reference::Model(pretrained()?),
-            (Some(_), None) => Reference::Adapters(model.linears().iter().map(|_| None).collect()),
+            (Some(_), None) => Reference::without_adapters(model),
             (Some(_), Some(stored)) => {
                 stored.load(model)?;
                 let _guard = tch::no_grad_guard();
@@ -69,15 +97,7 @@ impl Dpo {
         model: &mut dyn Model,
         log_probabilities: impl Fn(&dyn Model) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let of_reference = tch::no_grad(|| match &mut self.reference {
-            Reference::Model(reference) => log_probabilities(&**reference),
-            Reference::Adapters(adapters) => {
-                swap_adapters(model, adapters);
-                let found = log_probabilities(model);
-                swap_adapters(model, adapters);
-                found
-            }
-        })?;
+        let of_reference = self.reference.run(model, &log_probabilities)?;
         let rewards = log_probabilities(model)?.f_sub(&of_reference)?.f_mul_scalar(self.beta)?;
         self.rewards.push(rewards.f_detach()?);
         let margins = rewards.f_select(1, 0)?.f_sub(&rewards.f_select(1, 1)?)?;

@@ -26,7 +26,7 @@ pub fn of_batch(
         Ok(tokens.f_to_device_(device, Kind::Int64, true, false)?)
     };
     let Some(rows) = &batch.rows else {
-        return of_all_tokens(args, model, [&feed(&batch.inputs)?, &feed(&batch.targets)?], None);
+        return of_all_tokens(args, model, [&feed(&batch.inputs)?, &feed(&batch.targets)?], None, Reduction::Mean);
     };
     let (sequences, seq) = batch.inputs.size2()?;
     // The head reads only the tokens that count. They are chosen within blocks that each lie on one rank, so none is sent.
@@ -53,8 +53,9 @@ pub fn of_all_tokens(
     model: &dyn Model,
     [inputs, targets]: [&Tensor; 2],
     packing: Option<&Packing>,
+    reduction: Reduction,
 ) -> Result<Tensor> {
-    args.precision.apply(|| head(model, &model.hidden(inputs, packing), targets, Reduction::Mean))
+    args.precision.apply(|| head(model, &model.hidden(inputs, packing), targets, reduction))
 }
 
 /// The head and the loss are one call, which never holds all the logits.

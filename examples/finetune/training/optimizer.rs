@@ -1,9 +1,9 @@
 //! The optimizers that a run can take.
 
-use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use tch::nn::{self, VarStore};
+use tch_dtensor::Result;
 use tch_dtensor::optim::{AdamW, Muon, MuonConfig, Optimizer, Sgd};
 
 pub const WEIGHT_DECAY: f64 = 0.01;

@@ -13,7 +13,7 @@ use super::report;
 use crate::data::batch::{IGNORED, MicroBatch};
 use crate::generation::decoding::generate;
 use crate::models::Packing;
-use crate::models::lora::{freeze, frozen, is_adapter};
+use crate::models::lora::{freeze, is_adapter};
 use crate::models::model::Model;
 use crate::models::pretrained::stored_name;
 
@@ -43,7 +43,7 @@ fn train(job: &Job, model: &mut dyn Model, vs: &nn::VarStore) -> Result<()> {
 
     let dpo = Dpo::new(job, model, || {
         let vs = nn::VarStore::new(device);
-        let reference = frozen(&job.pretrained.config, &vs.root(), Kind::Float);
+        let reference = job.pretrained.build_reference(&vs.root());
         load(job, &vs).map(|()| reference)
     })?;
     let mut objective = Objective { job, model, dpo };

@@ -1,12 +1,19 @@
 //! The mesh and the plans that the flags ask for or leave to the planner, and what they would cost.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use anyhow::Result;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, Reduction, Tensor, nn};
 use tch_dtensor::{Constraints, Plan, Setup, Workload, World};
 
 use super::args::{Args, Hardware};
+use super::dpo::Reference;
 use super::job::Job;
 use super::loss;
+use crate::data::batch::padded;
+use crate::data::rows::are_pairs;
+use crate::models::model::Model;
 use crate::models::pretrained::Pretrained;
 use crate::models::{Packing, plans};
 
@@ -41,7 +48,7 @@ pub fn setup(job: &mut Job, world: &World) -> Result<Setup> {
 
 /// Prints the setup and its estimate.
 pub fn estimate(args: &Args, pretrained: &Pretrained, ranks: usize) -> Result<()> {
-    let workload = workload(args, pretrained, false);
+    let workload = workload(args, pretrained, are_pairs(&args.data)?);
     let (setup, estimate) = if args.is_planned() {
         workload.recommend_with(ranks, &constraints(args))?
     } else {
@@ -55,17 +62,36 @@ pub fn estimate(args: &Args, pretrained: &Pretrained, ranks: usize) -> Result<()
 
 /// A step on full sequences. With pairs, each holds two rows of `--seq` tokens.
 fn workload<'a>(args: &'a Args, pretrained: &'a Pretrained, has_pairs: bool) -> Workload<'a> {
-    let length = if has_pairs { 2 * args.seq } else { args.seq };
-    let tokens = (&[args.batch, length][..], Kind::Int64);
-    let workload = Workload::new(&[tokens, tokens], move |root| {
-        let model = pretrained.build(root, args.precision.kind());
-        move |batch: &[Tensor]| {
-            let packing =
-                has_pairs.then(|| Packing::new(&vec![vec![args.seq; 2]; batch[0].size()[0] as usize], length));
-            loss::of_all_tokens(args, &*model, [&batch[0], &batch[1]], packing.as_ref())
-        }
-    });
-    workload.device(if args.device == Hardware::Cuda { Device::Cuda(0) } else { Device::Cpu })
+    let (has_rows, rows) = (!args.data.is_empty(), if has_pairs { 2 } else { 1 });
+    let length = if has_rows { padded(rows * args.seq as usize) as i64 } else { args.seq };
+    let shape = [args.batch, length];
+    let batch = [(&shape[..], Kind::Int64); 2];
+    let build = |root: &nn::Path| pretrained.build(root, args.precision.kind());
+    let loss = move |model: &dyn Model, batch: &[Tensor]| {
+        let packing = has_rows.then(|| Packing::new(&vec![vec![args.seq; rows]; batch[0].size()[0] as usize], length));
+        let of_tokens =
+            |reduction| loss::of_all_tokens(args, model, [&batch[0], &batch[1]], packing.as_ref(), reduction);
+        // DPO needs each token's loss, for which backward computes the logits again.
+        if has_pairs { Ok(of_tokens(Reduction::None)?.f_mean(None)?) } else { of_tokens(Reduction::Mean) }
+    };
+    let workload = if has_pairs {
+        Workload::with_reference(&batch, move |root, second_root| {
+            let model = Rc::new(RefCell::new(build(root)));
+            let reference = RefCell::new(Reference::unloaded(pretrained, &mut **model.borrow_mut(), second_root));
+            let shared = model.clone();
+            (
+                move |batch: &[Tensor]| loss(&**model.borrow(), batch),
+                move |batch: &[Tensor]| reference.borrow_mut().run(&mut **shared.borrow_mut(), |it| loss(it, batch)),
+            )
+        })
+    } else {
+        Workload::new(&batch, move |root| {
+            let model = build(root);
+            move |batch: &[Tensor]| loss(&*model, batch)
+        })
+    };
+    let device = if args.device == Hardware::Cuda { Device::Cuda(0) } else { Device::Cpu };
+    workload.optimizer(|vs| args.build_optimizer(vs)).saves_in_background(args.save_every.is_some()).device(device)
 }
 
 /// The flags that were given.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use tch::{Kind, Tensor, nn};
+use tch::{Tensor, nn};
 use tch_dtensor::optim::Optimizer;
 use tch_dtensor::{DTensor, Mesh, Setup, World, deferred, keep_gathered, trace};
 
@@ -40,10 +40,7 @@ pub fn run(job: &Job, world: &World, setup: Option<&Setup>) -> Result<()> {
         load(job, &mut *trainer.model, &mut vs, None)?;
         return finish(job, &*trainer.model, &vs, &saver, prints);
     }
-    let mut optimizer = args.optimizer.build(&vs, args.lr, args.weight_decay)?;
-    if args.offload {
-        optimizer.offload();
-    }
+    let mut optimizer = args.build_optimizer(&vs)?;
     trainer.dpo = Dpo::new(job, &mut *trainer.model, || reference(job, world, setup))?;
     let first = load(job, &mut *trainer.model, &mut vs, Some(&mut *optimizer))?;
 
@@ -132,7 +129,7 @@ fn build(
 /// The pretrained model once more, frozen, and sharded as the one that is trained.
 fn reference(job: &Job, world: &World, setup: Option<&Setup>) -> Result<Box<dyn Model>> {
     let mut vs = nn::VarStore::new(world.device());
-    let (model, _) = build(world, setup, &mut vs, |root| lora::frozen(&job.pretrained.config, root, Kind::Float))?;
+    let (model, _) = build(world, setup, &mut vs, |root| job.pretrained.build_reference(root))?;
     job.pretrained.load(&vs)?;
     Ok(model)
 }

@@ -10,11 +10,11 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The rank's shards of the variables.
+    /// The rank's shards of the variables, a reference model's included.
     pub weights: usize,
     /// The rank's shards of the gradients.
     pub gradients: usize,
-    /// The rank's parts of AdamW's two moments, which data-parallel replicas share.
+    /// The rank's parts of the optimizer's state, which data-parallel replicas share. Offloaded from a GPU, it counts as 0.
     pub optimizer: usize,
     /// The most that forward passes have saved for backward, including casts and gathered weights.
     pub activations: usize,

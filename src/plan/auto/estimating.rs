@@ -86,13 +86,13 @@ impl Stage {
             traffic[known].collectives += times;
             traffic[known].bytes += times * bytes;
         }
-        let (weights, optimizer, usage) = (rank.weights()?, rank.moments()?, meter.usage());
+        let (weights, optimizer, peak, usage) = (rank.weights()?, rank.moments()?, rank.peak()?, meter.usage());
         let estimate = Estimate {
             weights,
             gradients,
             optimizer,
             activations,
-            peak: usage.peak,
+            peak,
             traffic,
             time: Duration::ZERO,
             turns,

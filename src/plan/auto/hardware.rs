@@ -37,6 +37,8 @@ const GLOO_BETWEEN_HOSTS: Link = Link { bytes_per_second: 5e8, latency: 1e-3 };
 const NCCL_WITHIN_A_HOST: Link = Link { bytes_per_second: 2e11, latency: 2e-5 };
 const NCCL_BETWEEN_HOSTS: Link = Link { bytes_per_second: 2.5e10, latency: 5e-5 };
 const GPUS_PER_HOST: usize = 8;
+/// The bytes a second between a GPU and its host's pageable memory.
+pub(super) const GPU_TO_HOST: f64 = 1e10;
 
 /// The devices of a job's ranks, and the links between them.
 #[derive(Clone, Copy)]
@@ -74,6 +76,11 @@ impl Hardware {
     /// For a job that is not running: hosts of eight GPUs, or ranks that share this thread's share of the host.
     pub(super) fn assumed(device: Device, ranks: usize) -> Self {
         if device == Device::Cpu { Self::cpus(tch::get_num_threads() as usize / ranks) } else { Self::gpus() }
+    }
+
+    /// The CPU on which a GPU's rank runs an offloaded update, which is bound by memory.
+    pub(super) fn host() -> Self {
+        Self::cpus(THREADS_THAT_FILL_MEMORY as usize)
     }
 
     fn cpus(threads: usize) -> Self {

@@ -34,6 +34,7 @@ pub(super) struct Profile {
     update: Cost,
     weights: f64,
     gradients: f64,
+    /// With a background save's copy, which replicas share alike.
     moments: f64,
     /// The bytes that FSDP would gather, which under autocast are those of the casts.
     gathered: f64,
@@ -84,7 +85,7 @@ impl Profile {
             let both = [rank.passes(&[few])?, rank.passes(&[2 * few])?];
             let (both, few, gradients) = (both.each_ref(), few as f64, rank.gradients()? as f64);
             let update = Cost { waits: 0.0, ..rank.update()?.0 };
-            let (weights, moments) = (rank.weights()? as f64, rank.moments()? as f64);
+            let (weights, moments) = (rank.weights()? as f64, (rank.moments()? + rank.being_saved()?) as f64);
             let is_narrow = meter.usage().work.narrow_multiplications > 0.0;
             Ok(Self {
                 cp: base.sizes[2],

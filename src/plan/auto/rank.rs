@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use tch::{Tensor, nn};
+use tch::Tensor;
 
-use super::hardware::{Cost, Hardware};
+use super::hardware::{Cost, GPU_TO_HOST, Hardware};
 use super::setup::{Setup, is_split, shard};
-use super::workload::{Loss, Workload};
+use super::workload::{Forward, Workload};
 use crate::ffi::{Meter, Work, unobserved};
-use crate::optim::{AdamW, Optimizer};
+use crate::optim::Optimizer;
 use crate::parallel::pipeline;
 use crate::tensor::{Sharded, deferred};
 use crate::variable::Variable;
@@ -20,9 +20,9 @@ pub(super) struct Rank<'a, 'model> {
     hardware: &'a Hardware,
     mesh: Mesh,
     meter: &'a Meter,
-    loss: Loss<'model>,
+    forward: Forward<'model>,
     variables: Vec<Variable>,
-    optimizer: AdamW,
+    optimizer: Box<dyn Optimizer>,
 }
 
 /// The measurements of the forward and backward passes of some micro-batches.
@@ -50,14 +50,18 @@ impl<'a, 'model> Rank<'a, 'model> {
         hardware: &'a Hardware,
         (mesh, meter): (&Mesh, &'a Meter),
     ) -> Result<Self> {
-        let (mut vs, loss) = workload.build();
+        let ([mut vs, mut reference], forward) = workload.build();
         let mesh = setup.apply(&mut vs, mesh.world())?;
-        let variables = Variable::all(&vs.variables_);
+        let mut variables = Variable::all(&vs.variables_);
+        if !reference.is_empty() {
+            setup.apply(&mut reference, mesh.world())?;
+            variables.extend(Variable::all(&reference.variables_));
+        }
         for variable in &variables {
             deferred::realize_empty(&variable.tensor)?;
         }
-        let optimizer = AdamW::new(&vs, nn::AdamW::default(), 1e-3)?;
-        Ok(Self { workload, setup, hardware, mesh, meter, loss, variables, optimizer })
+        let optimizer = (workload.optimizer)(&vs)?;
+        Ok(Self { workload, setup, hardware, mesh, meter, forward, variables, optimizer })
     }
 
     /// Runs micro-batches with these numbers of samples.
@@ -68,7 +72,7 @@ impl<'a, 'model> Rank<'a, 'model> {
         let (mut starts, mut after_forward) = (Vec::new(), 0);
         let mut forward = |index: usize| {
             starts.push(self.now());
-            let loss = (self.loss)(&batches[index])?;
+            let loss = self.loss(&batches[index])?;
             // A pipeline would take a look at the gradients as a reason for a turn.
             let gradients = unobserved(|| self.gradients())?;
             after_forward = after_forward.max(self.meter.usage().held.saturating_sub(gradients));
@@ -101,8 +105,15 @@ impl<'a, 'model> Rank<'a, 'model> {
     /// The collectives of one forward pass.
     pub(super) fn forward(&self, samples: usize) -> Result<Vec<Collective>> {
         let batch = self.micro_batch(samples)?;
-        let (loss, record) = trace(|| (self.loss)(&batch));
+        let (loss, record) = trace(|| self.loss(&batch));
         loss.map(|_| record.collectives().to_vec())
+    }
+
+    fn loss(&self, batch: &[Tensor]) -> Result<Tensor> {
+        if let Some(reference) = &self.forward.reference {
+            drop(tch::no_grad(|| reference(batch))?);
+        }
+        (self.forward.loss)(batch)
     }
 
     /// Clips, updates and drops the gradients.
@@ -113,7 +124,12 @@ impl<'a, 'model> Rank<'a, 'model> {
         self.optimizer.zero_grad();
         // Nothing is left to compute beside these collectives.
         let Cost { prefetches, waits, .. } = self.cost_of(record.collectives());
-        let work = self.hardware.cost_of(self.now().0) - self.hardware.cost_of(before);
+        let hardware = if self.is_offloaded() { Hardware::host() } else { *self.hardware };
+        let mut work = hardware.cost_of(self.now().0) - hardware.cost_of(before);
+        if self.is_offloaded() {
+            // A rank's part of each gradient and weight goes to the host, and the weight comes back.
+            work.kernels += 3.0 * self.updated()? as f64 / GPU_TO_HOST;
+        }
         Ok((Cost { waits: waits + prefetches, ..work }, record.collectives().to_vec()))
     }
 
@@ -125,7 +141,34 @@ impl<'a, 'model> Rank<'a, 'model> {
         bytes(self.variables.iter().map(|it| it.tensor.grad()))
     }
 
+    /// The bytes of the optimizer's state on the rank's device.
     pub(super) fn moments(&self) -> Result<usize> {
+        if self.is_offloaded() { Ok(0) } else { self.state() }
+    }
+
+    /// The most bytes on the rank's device since the last passes began. The optimizer must have had its state by then.
+    pub(super) fn peak(&self) -> Result<usize> {
+        let (on_host, being_saved) = (self.state()? - self.moments()?, self.being_saved()?);
+        Ok(self.meter.usage().peak - on_host + being_saved)
+    }
+
+    /// The bytes that a background save holds on the rank's device. Replicas share the writing as they share the update.
+    pub(super) fn being_saved(&self) -> Result<usize> {
+        let holds_copy = self.workload.saves_in_background && !self.hardware.is_gpu;
+        Ok(if holds_copy { self.updated()? + self.state()? } else { 0 })
+    }
+
+    /// The bytes of the parts of the weights that this rank updates, which are those of one buffer for each.
+    fn updated(&self) -> Result<usize> {
+        let states = self.optimizer.state().by_variable.values();
+        bytes(states.filter_map(|it| it.buffers.first()).map(Tensor::shallow_clone))
+    }
+
+    fn is_offloaded(&self) -> bool {
+        self.hardware.is_gpu && self.optimizer.state().is_offloaded
+    }
+
+    fn state(&self) -> Result<usize> {
         let states = self.optimizer.state().by_variable.values();
         bytes(states.flat_map(|it| &it.buffers).map(Tensor::shallow_clone))
     }

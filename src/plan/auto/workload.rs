@@ -8,14 +8,21 @@ use super::layers::Layers;
 use super::setup::samples_of;
 use super::simulation::{ranks_of, simulate_rank};
 use super::traced::TracedStep;
+use crate::optim::{AdamW, Optimizer};
 use crate::{IntoLoss, Plan, Result};
 
 pub(super) type Loss<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 
+/// The forward passes of a micro-batch.
+pub(super) struct Forward<'a> {
+    pub loss: Loss<'a>,
+    pub reference: Option<Loss<'a>>,
+}
+
 /// A model and the shape of its batch, for [choosing](Self::choose) how to spread a step over ranks, or estimating what it would
 /// cost on a mesh of any size. No kernels run.
 ///
-/// The step is forward and backward of each micro-batch, and then [`AdamW::clip_and_step`](crate::optim::AdamW::clip_and_step).
+/// The step is forward and backward of each micro-batch, and then the [optimizer](Self::optimizer)'s `clip_and_step`.
 ///
 /// ```
 /// use tch::{Kind, Tensor, nn};
@@ -32,7 +39,9 @@ pub(super) type Loss<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 pub struct Workload<'a> {
     shapes: Vec<Vec<i64>>,
     kinds: Vec<Kind>,
-    model: Box<dyn Fn(&nn::Path) -> Loss<'a> + Sync + 'a>,
+    model: Box<dyn Fn(&nn::Path, &nn::Path) -> Forward<'a> + Sync + 'a>,
+    pub(super) optimizer: Box<dyn Fn(&VarStore) -> Result<Box<dyn Optimizer>> + Sync + 'a>,
+    pub(super) saves_in_background: bool,
     device: Device,
 }
 
@@ -44,12 +53,48 @@ impl<'a> Workload<'a> {
         batch: &[(&[i64], Kind)],
         model: impl Fn(&nn::Path) -> F + Sync + 'a,
     ) -> Self {
+        Self::of(batch, move |root, _| Forward { loss: boxed(model(root)), reference: None })
+    }
+
+    /// As [`new`](Self::new), for a step that first runs each micro-batch through a reference model without gradients, as DPO does.
+    ///
+    /// `model` gets the roots of two stores, and returns the loss and the reference's forward pass. The second store is for the
+    /// reference's own variables, if it has any, under the model's names. Plans are found for the loss alone, and applied to both.
+    pub fn with_reference<F: Fn(&[Tensor]) -> L + 'a, R: Fn(&[Tensor]) -> L + 'a, L: IntoLoss>(
+        batch: &[(&[i64], Kind)],
+        model: impl Fn(&nn::Path, &nn::Path) -> (F, R) + Sync + 'a,
+    ) -> Self {
+        Self::of(batch, move |root, of_reference| {
+            let (loss, reference) = model(root, of_reference);
+            Forward { loss: boxed(loss), reference: Some(boxed(reference)) }
+        })
+    }
+
+    fn of(batch: &[(&[i64], Kind)], model: impl Fn(&nn::Path, &nn::Path) -> Forward<'a> + Sync + 'a) -> Self {
         let (shapes, kinds) = batch.iter().map(|&(shape, kind)| (shape.to_vec(), kind)).unzip();
-        let model = move |root: &nn::Path| -> Loss<'a> {
-            let loss = model(root);
-            Box::new(move |batch| loss(batch).into_loss())
-        };
-        Self { shapes, kinds, model: Box::new(model), device: Device::Cuda(0) }
+        let adamw = |vs: &VarStore| Ok(Box::new(AdamW::new(vs, nn::AdamW::default(), 1e-3)?) as Box<dyn Optimizer>);
+        Self {
+            shapes,
+            kinds,
+            model: Box::new(model),
+            optimizer: Box::new(adamw),
+            saves_in_background: false,
+            device: Device::Cuda(0),
+        }
+    }
+
+    /// Says how the step's optimizer is made, if it is not AdamW. If `make` [offloads](Optimizer::offload) it, its state takes
+    /// none of a GPU's memory, and its update takes a CPU's time.
+    #[must_use]
+    pub fn optimizer(self, make: impl Fn(&VarStore) -> Result<Box<dyn Optimizer>> + Sync + 'a) -> Self {
+        Self { optimizer: Box::new(make), ..self }
+    }
+
+    /// Says whether steps run beside [background saves](crate::checkpoint::Save::start). On CPUs the peak then includes a rank's
+    /// copy of its share of the trained weights and of the optimizer's state.
+    #[must_use]
+    pub fn saves_in_background(self, is_on: bool) -> Self {
+        Self { saves_in_background: is_on, ..self }
     }
 
     /// Says on which kind of device the step will run, for the calls that are given no [`World`](crate::World).
@@ -93,10 +138,11 @@ impl<'a> Workload<'a> {
         Ok(self.shapes.iter().zip(&self.kinds).map(zeros).collect::<Result<_, _>>()?)
     }
 
-    pub(super) fn build(&self) -> (VarStore, Loss<'a>) {
-        let vs = VarStore::new(Device::Cpu);
-        let loss = crate::deferred(|| (self.model)(&vs.root()));
-        (vs, loss)
+    /// The stores are the model's and the reference's.
+    pub(super) fn build(&self) -> ([VarStore; 2], Forward<'a>) {
+        let stores = [Device::Cpu; 2].map(VarStore::new);
+        let forward = crate::deferred(|| (self.model)(&stores[0].root(), &stores[1].root()));
+        (stores, forward)
     }
 
     /// Traces a forward pass on the fewest samples that any model accepts. That is two, because of batch norm.
@@ -112,8 +158,12 @@ impl<'a> Workload<'a> {
 
     fn traced_on(&self, op: &'static str, samples: usize) -> Result<TracedStep> {
         simulate_rank(op, &[(op, 1)], 0, |_, _| {
-            let ((vs, loss), batch) = (self.build(), self.micro_batch(samples)?);
+            let (([vs, _], Forward { loss, .. }), batch) = (self.build(), self.micro_batch(samples)?);
             TracedStep::of(op, &vs, || loss(&batch))
         })
     }
+}
+
+fn boxed<'a, L: IntoLoss>(forward: impl Fn(&[Tensor]) -> L + 'a) -> Loss<'a> {
+    Box::new(move |batch| forward(batch).into_loss())
 }
