@@ -18,17 +18,21 @@ const TEXT: &str = "shall i compare thee\nto a summer's day?\n\nthou art more lo
 
 /// A folder with `text.txt`, and with `model`, whose tokens are single characters.
 pub fn workspace(name: &str) -> Result<TempDir> {
+    workspace_of(&config_json(name))
+}
+
+pub fn workspace_of(config: &str) -> Result<TempDir> {
     let folder = tempdir()?;
     let model = folder.path().join("model");
     fs::create_dir(&model)?;
     fs::write(folder.path().join("text.txt"), TEXT)?;
-    fs::write(model.join("config.json"), config_json(name))?;
+    fs::write(model.join("config.json"), config)?;
     let vocab: Value = "_ \n'?.".chars().chain('a'..='z').enumerate().map(|(id, c)| (c.to_string(), id)).collect();
     let tokenizer =
         json!({"model": {"type": "BPE", "vocab": vocab, "merges": [], "unk_token": "_"}, "decoder": {"type": "Fuse"}});
     fs::write(model.join("tokenizer.json"), tokenizer.to_string())?;
     let vs = VarStore::new(Device::Cpu);
-    Config::parse(&config_json(name))?.build(&vs.root());
+    Config::parse(config)?.build(&vs.root());
     fill(&vs);
     // transformers stores each expert by itself.
     let stored = |(name, tensor): (String, Tensor)| match name.contains(".experts.") {

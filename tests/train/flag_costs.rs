@@ -56,7 +56,7 @@ fn the_estimate_counts_no_gradient_or_state_for_the_base_and_half_its_bytes_in_b
 fn the_estimate_counts_the_optimizer_where_it_is_kept_and_the_copy_of_a_background_save() -> Result<()> {
     let folder = wide_workspace()?;
     let [weights, peak] = estimated(&folder, "", ["weights", "peak"]);
-    assert_near(estimated(&folder, "--optimizer sgd", ["peak"])[0], peak - weights);
+    assert_near(estimated(&folder, "--optimizer sgd", ["optimizer"])[0], weights);
     if !device().is_cuda() {
         // A CPU rank's own memory is the host's.
         assert_near(estimated(&folder, "--offload --save run --save-every 2", ["peak"])[0], peak + 3.0 * weights);

@@ -12,23 +12,27 @@ use tempfile::TempDir;
 use tokenizers::Tokenizer;
 
 use crate::chats::chat_workspace;
-use crate::command::{assert_refused, bare_command, workspace};
+use crate::command::{assert_refused, bare_command, workspace, workspace_of};
 use crate::common::{config_json, device, fill, fixture, whole};
 use crate::example_generation::sampling::Sampling;
 use crate::example_generation::text_stream::TextStream;
 use crate::example_models::cache::Cache;
 use crate::lora::with_adapter;
 use crate::model::{Config, Model};
+use crate::models::edited;
 use crate::plans;
 
 /// A letter for each token of the tiny models.
 const LETTERS: &str = "_ \n'?.abcdefghijklmnopqrstuvwxyzABCDE";
 const PROMPT: &str = "a day?";
-const GREEDY: Sampling = Sampling { temperature: 0.0, top_k: None, top_p: 1.0, repetition_penalty: 1.0 };
+const GREEDY: Sampling = Sampling { temperature: 0.0, top_k: None, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 };
+
+fn recorded(section: &str) -> Value {
+    serde_json::from_slice::<Value>(&fs::read(fixture("generation.json")).unwrap()).unwrap()[section].take()
+}
 
 fn transformers(section: &str) -> BTreeMap<String, Vec<i64>> {
-    let all: Value = serde_json::from_slice(&fs::read(fixture("generation.json")).unwrap()).unwrap();
-    serde_json::from_value(all[section].clone()).unwrap()
+    serde_json::from_value(recorded(section)).unwrap()
 }
 
 fn text(tokens: &[i64]) -> String {
@@ -119,6 +123,8 @@ fn draws_come_from_the_likeliest_tokens_in_the_proportions_of_their_temperature(
         (Sampling { temperature: 1.0, top_p: 0.75, ..GREEDY }, [0.0, 0.4, 0.2, 0.3]),
         // Of the three likeliest, two have 7/9.
         (Sampling { temperature: 1.0, top_k: Some(3), top_p: 0.75, ..GREEDY }, [0.0, 0.4, 0.0, 0.3]),
+        // The temperature comes first: 0.04 is a quarter of 0.16.
+        (Sampling { temperature: 0.5, min_p: 0.3, ..GREEDY }, [0.0, 0.16, 0.0, 0.09]),
         (Sampling { temperature: 1e-300, top_p: 1e-300, ..GREEDY }, [0.0, 1.0, 0.0, 0.0]),
     ] {
         let counts = simulate(1, |world| {
@@ -160,7 +166,7 @@ fn text_appears_in_whole_characters_and_keeps_its_spaces() -> Result<()> {
 }
 
 #[test]
-fn a_prompt_is_answered_through_the_template_with_an_adapter_and_by_the_models_settings() -> Result<()> {
+fn a_prompt_is_answered_through_the_template_and_with_an_adapter() -> Result<()> {
     let others = transformers("others");
     assert_eq!(
         completion_of(&chat_workspace("llama3")?, "why?", "--steps 0 --max-new-tokens 10"),
@@ -168,15 +174,52 @@ fn a_prompt_is_answered_through_the_template_with_an_adapter_and_by_the_models_s
     );
     let folder = with_all_letters(with_adapter("mistral")?)?;
     assert_eq!(completion(&folder, "--adapter adapter --dp 2 --fsdp"), text(&others["adapter"]));
+    Ok(())
+}
 
-    let (folder, expected) = (with_all_letters(workspace("llama3")?)?, &others["penalty"]);
-    let settings =
-        json!({"repetition_penalty": 1.5, "eos_token_id": [2, expected[5]], "do_sample": true, "num_beams": 2});
-    fs::write(folder.path().join("model/generation_config.json"), settings.to_string())?;
-    let output =
-        bare_command(&folder, "--model model --steps 0 --temperature 0").args(["--prompt", PROMPT]).output()?;
-    assert_eq!(String::from_utf8(output.stdout)?, format!("{PROMPT}{}\n", text(&expected[..6])));
-    assert!(String::from_utf8(output.stderr)?.contains("no effect here: num_beams"));
+fn set_settings(folder: &TempDir, settings: &Value) {
+    fs::write(folder.path().join("model/generation_config.json"), settings.to_string()).unwrap();
+}
+
+#[test]
+fn a_models_settings_give_the_text_of_transformers() -> Result<()> {
+    let folder = with_all_letters(workspace("llama3")?)?;
+    for (name, case) in recorded("settings").as_object().unwrap() {
+        set_settings(&folder, &case["file"]);
+        let mesh = if ["ngrams", "min_p"].contains(&&**name) { "--ranks 2" } else { "--plain" };
+        let expected: Vec<i64> = serde_json::from_value(case["tokens"].clone())?;
+        assert_eq!(completion_of(&folder, PROMPT, &format!("--steps 0 {mesh}")), text(&expected), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn unimplemented_settings_are_refused_before_training_unless_a_temperature_is_given() -> Result<()> {
+    let (folder, refused) = (with_all_letters(workspace("llama3")?)?, recorded("refused"));
+    for (name, do_sample) in [("greedy", false), ("sampling", true)] {
+        let mut settings = refused[name].clone();
+        settings["do_sample"] = do_sample.into();
+        set_settings(&folder, &settings);
+        let mut parts = Vec::from_iter(refused[name].as_object().unwrap().keys().map(String::as_str));
+        parts.extend(["generation_config.json", "--temperature"]);
+        assert_refused(&folder, "--json --prompt a", &parts);
+    }
+    let mut command = bare_command(&folder, "--model model --steps 0 --plain --max-new-tokens 10 --temperature 0");
+    let output = command.args(["--prompt", PROMPT]).output()?;
+    assert_eq!(String::from_utf8(output.stdout)?, format!("{PROMPT}{}\n", text(&transformers("models")["llama3"])));
+    assert!(String::from_utf8(output.stderr)?.contains("without num_beams"));
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --all"]
+fn draws_come_from_fifty_tokens_unless_the_model_says_otherwise() -> Result<()> {
+    let folder = with_all_letters(workspace_of(&edited("llama", &json!({"vocab_size": 60})))?)?;
+    let [default, fifty, more] = [Value::Null, json!(50), json!(51)].map(|top_k| {
+        set_settings(&folder, &json!({"do_sample": true, "temperature": 99, "top_k": top_k}));
+        completion(&folder, "--plain")
+    });
+    assert!(default == fifty && default != more, "{default:?}, {fifty:?}, {more:?}");
     Ok(())
 }
 
@@ -234,7 +277,19 @@ fn bad_prompts_and_settings_are_refused_and_gpt2_stops_at_its_positions() -> Res
     assert_refused(&folder, "--prompt=", &["no token in --prompt"]);
     assert_refused(&folder, "--prompt a --temperature nan", &["--temperature"]);
     assert_refused(&folder, "--prompt a --top-p 0", &["--top-p 0"]);
-    fs::write(folder.path().join("model/generation_config.json"), r#"{"eos_token_id": "</s>"}"#)?;
-    assert_refused(&folder, "--prompt a", &["generation_config.json", "eos_token_id"]);
+    for (key, value) in [
+        ("eos_token_id", json!("</s>")),
+        ("no_repeat_ngram_size", json!(-1)),
+        ("min_p", json!(2)),
+        ("max_length", json!(1)),
+    ] {
+        set_settings(&folder, &json!({key: value}));
+        assert_refused(&folder, "--prompt a", &["generation_config.json", key]);
+    }
+    set_settings(&folder, &json!({"suppress_tokens": Vec::from_iter(0..LETTERS.len())}));
+    assert_refused(&folder, "--prompt a --steps 0 --plain --json", &["ban every token"]);
+    fs::remove_file(folder.path().join("model/generation_config.json"))?;
+    fs::write(folder.path().join("model/config.json"), edited("gpt2", &json!({"num_beams": 4})))?;
+    assert_refused(&folder, "--prompt a", &[" config.json of model sets num_beams"]);
     Ok(())
 }

@@ -20,8 +20,8 @@ pub fn generate(job: &Job, model: &dyn Model, prints: bool, should_stop: impl Fn
     tch::manual_seed(args.seed as i64);
     let mut stream = TextStream::new(&job.inputs.tokenizer, if request.is_chat { &[] } else { &request.prompt });
     let show = |text: &str| if prints && !args.json { print_now(text) } else { Ok(()) };
-    if let Some(warning) = request.warning.as_ref().filter(|_| prints) {
-        eprintln!("warning: {warning}");
+    if let Some(note) = request.note.as_ref().filter(|_| prints) {
+        eprintln!("note: {note}");
     }
     show(&request.heading)?;
 
@@ -35,7 +35,7 @@ pub fn generate(job: &Job, model: &dyn Model, prints: bool, should_stop: impl Fn
             break;
         }
         let logits = args.precision.apply(|| model.next_logits(&input, &mut cache));
-        input = request.sampling.choose(&logits, &tokens)?;
+        input = request.sampling.choose(&request.bans.apply(logits, &tokens)?, &tokens)?;
         let token = i64::try_from(&input)?;
         tokens.push(token);
         let piece = stream.push(token)?;

@@ -2,12 +2,16 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `request.rs` | The flags, the model's own settings, and the prompt's tokens. |
+//! | `settings.rs` | The model's own settings, and which of them are not implemented. |
+//! | `request.rs` | The flags, and the prompt's tokens. |
+//! | `bans.rs` | The tokens that may not come next. |
 //! | `sampling.rs` | Choosing a token by its logits. |
 //! | `decoding.rs` | The loop, and what it prints. |
 //! | `text_stream.rs` | Tokens as text, a piece at a time. |
 
+mod bans;
 pub mod decoding;
 pub mod request;
 pub mod sampling;
+mod settings;
 pub mod text_stream;

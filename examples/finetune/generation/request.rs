@@ -1,27 +1,20 @@
-//! What to generate: a prompt's tokens, and the settings from the flags and the model's `generation_config.json`.
-
-use std::collections::BTreeMap;
+//! What to generate: a prompt's tokens, and how the flags and the model's settings say to continue them.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use serde::Deserialize;
-use serde_json::Value;
 
+use super::bans::Bans;
 use super::sampling::Sampling;
+use super::settings::Settings;
 use super::text_stream::decode;
 use crate::data::labels::Labeller;
 use crate::models::model::Config;
 use crate::models::pretrained::Pretrained;
-use crate::models::python_json;
 
 const ANSWER_TOKENS: u64 = 256;
 const SAMPLE_TOKENS: u64 = 40;
 /// A sample draws from this many likeliest tokens.
 const SAMPLE_CHOICES: i64 = 40;
-/// The keys that change transformers' text and are not implemented.
-const UNIMPLEMENTED: &str = "bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff forced_bos_token_id \
-    forced_eos_token_id min_length min_new_tokens min_p no_repeat_ngram_size num_beams penalty_alpha sequence_bias \
-    stop_strings suppress_tokens typical_p";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -29,10 +22,10 @@ pub struct GenerationArgs {
     /// After the last step, answer this as a chat, or continue it if the model has no chat template; --steps 0 only generates
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "estimate")]
     pub prompt: Option<String>,
-    /// Stop after so many tokens, if no end token comes [default: 256]
+    /// Stop after so many tokens, if no end token comes [default: the model's limit, or else 256]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub max_new_tokens: Option<u64>,
-    /// 0 takes the likeliest token, and more draws more freely [default: the model's if it samples, or else 0]
+    /// 0 takes the likeliest token, and more draws more freely; either leaves out the model's unimplemented settings, such as num_beams [default: the model's if it samples, or else 0]
     #[arg(long, value_name = "X")]
     pub temperature: Option<f64>,
     /// Draw from the fewest likeliest tokens whose probabilities add up to this [default: the model's, or else 1]
@@ -53,55 +46,6 @@ impl GenerationArgs {
     }
 }
 
-/// The keys of `generation_config.json`, which older models have in `config.json`.
-#[derive(Deserialize)]
-struct Stored {
-    do_sample: Option<bool>,
-    temperature: Option<f64>,
-    top_k: Option<i64>,
-    top_p: Option<f64>,
-    repetition_penalty: Option<f64>,
-    bos_token_id: Option<i64>,
-    eos_token_id: Option<Ids>,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "eos_token_id must be a token's id, or a list of them")]
-enum Ids {
-    One(i64),
-    Several(Vec<i64>),
-}
-
-impl Stored {
-    fn read(pretrained: &Pretrained) -> Result<Self> {
-        let (file, json) = match pretrained.source.read("generation_config.json")? {
-            Some(json) => ("generation_config.json", json),
-            None => ("config.json", pretrained.source.read("config.json")?.unwrap_or_default()),
-        };
-        let stored: Self = python_json::parse(&json).with_context(|| format!("the model's {file}"))?;
-        for (key, value) in [
-            ("temperature", stored.temperature),
-            ("top_p", stored.top_p),
-            ("repetition_penalty", stored.repetition_penalty),
-        ] {
-            let is_valid = |value: f64| value > 0.0 || value == 0.0 && key != "repetition_penalty";
-            ensure!(value.is_none_or(is_valid), "the model's {file}: {key} must be positive");
-        }
-        Ok(stored)
-    }
-
-    /// The unimplemented keys that are switched on.
-    fn ignored_keys(&self) -> Vec<&'static str> {
-        let is_on = |key: &&str| {
-            let off = if ["num_beams", "typical_p"].contains(key) { 1.0 } else { 0.0 };
-            self.others.get(*key).is_some_and(|value| !value.is_null() && value.as_f64() != Some(off))
-        };
-        UNIMPLEMENTED.split_whitespace().filter(is_on).collect()
-    }
-}
-
 pub struct Request {
     pub prompt: Vec<i64>,
     /// Whether the new tokens are an answer, which begins a text of its own.
@@ -110,9 +54,10 @@ pub struct Request {
     pub heading: String,
     pub max_new_tokens: u64,
     pub end_tokens: Vec<i64>,
+    pub bans: Bans,
     pub sampling: Sampling,
     /// What the user is told before the first token.
-    pub warning: Option<String>,
+    pub note: Option<String>,
 }
 
 impl Request {
@@ -124,40 +69,50 @@ impl Request {
         labeller: &Labeller,
         end_of_rows: Option<i64>,
     ) -> Result<Self> {
-        let (stored, is_chat) = (Stored::read(pretrained)?, labeller.has_template());
+        let (settings, is_chat) = (Settings::read(pretrained)?, labeller.has_template());
         let mut prompt = Vec::from_iter(labeller.prompt(text).context("--prompt")?.into_iter().map(i64::from));
         if prompt.is_empty() {
-            let start = stored.bos_token_id.filter(|_| text.is_empty());
+            let start = settings.start_token.filter(|_| text.is_empty());
             prompt.push(start.ok_or_else(|| anyhow!("the tokenizer finds no token in --prompt"))?);
         }
-        let (name, config) = (&pretrained.source.name, &pretrained.config);
+        let (name, config, file) = (&pretrained.source.name, &pretrained.config, &settings.file);
         let (length, positions, vocabulary) = (prompt.len() as i64, config.positions(), config.vocabulary());
         ensure!(length <= positions, "--prompt has {length} tokens, but {name} takes at most {positions}");
         let fits = prompt.iter().all(|token| (0..vocabulary).contains(token));
         ensure!(fits, "the tokenizer of {name} gives tokens beyond the model's {vocabulary}");
 
-        let mut end_tokens = match &stored.eos_token_id {
-            Some(Ids::One(id)) => vec![*id],
-            Some(Ids::Several(ids)) => ids.clone(),
-            None => Vec::from_iter(labeller.end_token_id()),
-        };
+        let mut end_tokens = settings.end_tokens.clone().unwrap_or_else(|| Vec::from_iter(labeller.end_token_id()));
         end_tokens.extend(end_of_rows);
-        let samples = stored.do_sample == Some(true) || flags.top_p.is_some();
-        let sampling = Sampling {
-            temperature: flags.temperature.unwrap_or(if samples { stored.temperature.unwrap_or(1.0) } else { 0.0 }),
-            top_k: stored.top_k.filter(|&count| count > 0),
-            top_p: flags.top_p.or(stored.top_p).unwrap_or(1.0),
-            repetition_penalty: stored.repetition_penalty.unwrap_or(1.0),
+        let max_new_tokens = match (flags.max_new_tokens.or(settings.max_new_tokens), settings.max_length) {
+            (Some(count), _) => count,
+            (None, Some(most)) => {
+                let cause = format!("--prompt has {length} tokens, and {file} sets max_length to {most}");
+                ensure!(most > length as u64, "{cause}; give --max-new-tokens");
+                most - length as u64
+            }
+            (None, None) => ANSWER_TOKENS,
         };
-        let ignored = stored.ignored_keys().join(", ");
+        let (stored, samples) = (settings.sampling, settings.do_sample || flags.top_p.is_some());
+        let sampling = Sampling {
+            temperature: flags.temperature.unwrap_or(if samples { stored.temperature } else { 0.0 }),
+            top_p: flags.top_p.unwrap_or(stored.top_p),
+            ..stored
+        };
+        let left_out = settings.unimplemented(&sampling).join(", ");
+        ensure!(
+            left_out.is_empty() || flags.temperature.is_some(),
+            "{file} sets {left_out}, which this program does not implement; to decode without, give --temperature 0 for \
+             greedy text, or a higher one to sample"
+        );
         Ok(Self {
+            bans: settings.bans(prompt.len(), &end_tokens),
             prompt,
             is_chat,
             heading: if is_chat { String::new() } else { text.into() },
-            max_new_tokens: flags.max_new_tokens.unwrap_or(ANSWER_TOKENS),
+            max_new_tokens,
             end_tokens,
             sampling,
-            warning: (!ignored.is_empty()).then(|| format!("these generation settings have no effect here: {ignored}")),
+            note: (!left_out.is_empty()).then(|| format!("--temperature decodes without {left_out} of {file}")),
         })
     }
 
@@ -178,13 +133,15 @@ impl Request {
             heading: format!("Sample:\n{start}"),
             max_new_tokens: flags.max_new_tokens.unwrap_or(SAMPLE_TOKENS.min(room)),
             end_tokens: Vec::from_iter(end_of_rows),
+            bans: Bans::default(),
             sampling: Sampling {
                 temperature: flags.temperature.unwrap_or(1.0),
                 top_k: Some(SAMPLE_CHOICES),
                 top_p: flags.top_p.unwrap_or(1.0),
+                min_p: 0.0,
                 repetition_penalty: 1.0,
             },
-            warning: None,
+            note: None,
         })
     }
 }

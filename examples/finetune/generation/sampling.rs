@@ -1,4 +1,4 @@
-//! Chooses the next token, in transformers' order: the repetition penalty, the temperature, top-k and top-p.
+//! Chooses the next token, in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p.
 
 use anyhow::{Context, Result, ensure};
 use tch::{Kind, Tensor};
@@ -13,30 +13,40 @@ pub struct Sampling {
     pub top_k: Option<i64>,
     /// Draws from the fewest likeliest tokens whose probabilities add up to this.
     pub top_p: f64,
+    /// Draws no token whose probability is below this share of the likeliest's.
+    pub min_p: f64,
     /// Moves the logits of the tokens that have occurred down by this factor.
     pub repetition_penalty: f64,
 }
 
 impl Sampling {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
     /// The token, `[1, 1]`, that follows the `earlier` ones. `logits` is `[1, vocabulary]`.
     pub fn choose(&self, logits: &Tensor, earlier: &[i64]) -> Result<Tensor> {
         let logits = self.penalized(logits.f_to_kind(Kind::Float)?, earlier)?;
         let (greatest, likeliest) = logits.f_max_dim(-1, true)?;
         ensure!(f64::try_from(&greatest)?.is_finite(), NOT_FINITE);
-        if self.temperature == 0.0 {
+        if self.is_greedy() {
             return Ok(likeliest);
         }
         // With the greatest at 0, no temperature is so low that the logits overflow.
         let logits = (logits - greatest) / self.temperature.max(f32::MIN_POSITIVE.into());
         let (sorted, tokens) = match self.top_k {
             Some(count) => logits.f_topk(count.min(logits.size2()?.1), -1, true, true)?,
-            None if self.top_p < 1.0 => logits.f_sort(-1, true)?,
+            None if self.top_p < 1.0 || self.min_p > 0.0 => logits.f_sort(-1, true)?,
             None => return logits.f_softmax(-1, Kind::Float)?.f_multinomial(1, false).context(NOT_FINITE),
         };
         let mut probabilities = sorted.f_softmax(-1, Kind::Float)?;
         if self.top_p < 1.0 {
             let of_likelier = probabilities.f_cumsum(-1, Kind::Float)? - &probabilities;
             probabilities = probabilities.f_masked_fill(&of_likelier.f_gt(self.top_p)?, 0.0)?;
+        }
+        if self.min_p > 0.0 {
+            // The likeliest token's logit is 0, so each logit is the logarithm of that share.
+            probabilities = probabilities.f_masked_fill(&sorted.f_lt(self.min_p.ln())?, 0.0)?;
         }
         Ok(tokens.f_gather(-1, &probabilities.f_multinomial(1, false).context(NOT_FINITE)?, false)?)
     }

@@ -21,7 +21,7 @@ mod llama;
 mod llama_config;
 pub mod lora;
 pub mod model;
-mod options;
+pub mod options;
 mod packing;
 mod peft;
 pub mod plans;

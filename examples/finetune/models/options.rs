@@ -23,8 +23,8 @@ const HARMLESS: [&str; 7] = [
     // Heads for other tasks.
     "id2label label2id num_labels problem_type finetuning_task task_specific_params summary_*",
     // Generation.
-    "max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups temperature top_k top_p \
-     typical_p *_penalty *_ngram_size *_cutoff bad_words_ids *suppress_tokens num_return_sequences output_scores \
+    "max_length min_length *_new_tokens do_sample early_stopping num_beams num_beam_groups temperature top_k top_p \
+     min_p typical_p *_penalty *_ngram_size *_cutoff bad_words_ids *suppress_tokens num_return_sequences output_scores \
      return_dict_in_generate remove_invalid_values num_assistant_tokens* assistant_* target_lookbehind \
      cache_implementation",
     // Left over from the first releases of GPT-2 and Llama.
