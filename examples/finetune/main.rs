@@ -21,6 +21,7 @@ use tch_dtensor::Launcher;
 use training::args::{Args, Hardware, Planner};
 use training::job::{Job, open_model};
 use training::optimizer::Method;
+use training::start::Saved;
 use training::{plain, planning, sharded};
 
 fn run(mut args: Args) -> Result<()> {
@@ -42,6 +43,9 @@ fn run(mut args: Args) -> Result<()> {
         "--memory is the limit of --plan auto, and cannot go with --plan written"
     );
     if args.estimate {
+        if args.resume.is_some() {
+            Saved::find(&mut args)?;
+        }
         let pretrained = open_model(&mut args)?;
         pretrained.warn_of_ignored_keys();
         return planning::estimate(&args, &pretrained, ranks);

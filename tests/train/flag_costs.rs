@@ -7,7 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::chats::chat_workspace;
-use crate::command::{losses, run, workspace};
+use crate::command::{bare_command, losses, run, workspace};
 use crate::common::{device, fixture};
 use crate::models::edited;
 
@@ -90,7 +90,9 @@ fn a_planned_run_is_refused_if_only_its_reference_does_not_fit() -> Result<()> {
     let [weights, peak] = estimated(&folder, flags, ["weights", "peak"]);
     // The reference is half of the weights.
     let [enough, tight] = [0.25, -0.25].map(|share| (peak + share * weights) / f64::from(1 << 30));
-    assert_eq!(losses(&folder, 0, &format!("{flags} --memory {enough}")).len(), 1);
+    assert_eq!(losses(&folder, 0, &format!("{flags} --memory {enough} --save run")).len(), 1);
+    let resumed = bare_command(&folder, "--estimate --resume run --ranks 1 --accumulate 3 --recompute").output()?;
+    assert_eq!(resumed.stdout, run(&folder, &format!("--estimate {flags}")).stdout);
     let refusal = String::from_utf8(run(&folder, &format!("{flags} --memory {tight}")).stderr)?;
     assert!(refusal.contains("nothing fits"), "{refusal}");
     Ok(())
