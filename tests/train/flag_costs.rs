@@ -83,12 +83,12 @@ fn the_estimate_counts_the_weights_and_the_pass_of_a_reference() -> Result<()> {
 
 #[test]
 #[ignore = "slow tier: scripts/test --all"]
-fn a_planned_run_is_refused_if_only_its_reference_does_not_fit() -> Result<()> {
+fn a_run_on_pairs_and_its_checkpoint_are_planned_as_they_are_estimated() -> Result<()> {
     let folder = chat_workspace("llama")?;
     fs::copy(fixture("preferences/texts.jsonl"), folder.path().join("pairs.jsonl"))?;
     let flags = "--data pairs.jsonl --seq 16 --ranks 1 --accumulate 3 --recompute --steps 1";
     let [weights, peak] = estimated(&folder, flags, ["weights", "peak"]);
-    // The reference is half of the weights.
+    // The margin is half of the reference, which is half of the weights.
     let [enough, tight] = [0.25, -0.25].map(|share| (peak + share * weights) / f64::from(1 << 30));
     assert_eq!(losses(&folder, 0, &format!("{flags} --memory {enough} --save run")).len(), 1);
     let resumed = bare_command(&folder, "--estimate --resume run --ranks 1 --accumulate 3 --recompute").output()?;
