@@ -256,7 +256,11 @@ fn draws_follow_the_seed_and_not_the_mesh() -> Result<()> {
 #[test]
 #[ignore = "slow tier: scripts/test --all"]
 fn a_trained_model_answers_alike_after_its_last_step_and_from_its_checkpoint() -> Result<()> {
-    for (name, flags) in [("llama", "--dp 2 --fsdp --precision bf16"), ("gpt2", "--lora 2 --pp 2 --precision bf16")] {
+    for (name, flags) in [
+        ("llama", "--dp 2 --fsdp --precision bf16"),
+        ("llama", "--dp 2 --fsdp --plan auto"),
+        ("gpt2", "--lora 2 --pp 2 --precision bf16"),
+    ] {
         let folder = with_all_letters(workspace(name)?)?;
         // The model learns this text by heart, so rounding cannot change its choices.
         fs::write(folder.path().join("text.txt"), "abcd".repeat(10))?;

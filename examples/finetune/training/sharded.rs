@@ -110,8 +110,10 @@ fn finish(job: &Job, model: &dyn Model, vs: &nn::VarStore, saver: &Saver, prints
         lora::freeze(vs, job.args.precision.kind());
     }
     let run = || generate(job, model, prints, || saver.should_stop());
-    // FSDP's units are gathered once for an answer. A mere sample must not need more memory than the training did.
-    if job.args.generation.prompt.is_some() { keep_gathered(run) } else { run() }
+    // FSDP's units are gathered once for an answer. A mere sample must not need more memory than the training did, nor may a run
+    // whose setup was chosen to fit.
+    let was_fitted = job.args.is_planned() && !job.args.only_generates();
+    if job.args.generation.prompt.is_some() && !was_fitted { keep_gathered(run) } else { run() }
 }
 
 /// The model that `make` builds in `vs`, yet without its values, and the mesh on which the `setup` has sharded it.

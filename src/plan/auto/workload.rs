@@ -12,6 +12,9 @@ use crate::optim::{AdamW, Optimizer};
 use crate::{IntoLoss, Plan, Result};
 
 pub(super) type Loss<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
+/// Takes the roots of the model's store and of the reference's.
+type MakeModel<'a> = Box<dyn Fn(&nn::Path, &nn::Path) -> Forward<'a> + Sync + 'a>;
+type MakeOptimizer<'a> = Box<dyn Fn(&VarStore) -> Result<Box<dyn Optimizer>> + Sync + 'a>;
 
 /// The forward passes of a micro-batch.
 pub(super) struct Forward<'a> {
@@ -39,8 +42,8 @@ pub(super) struct Forward<'a> {
 pub struct Workload<'a> {
     shapes: Vec<Vec<i64>>,
     kinds: Vec<Kind>,
-    model: Box<dyn Fn(&nn::Path, &nn::Path) -> Forward<'a> + Sync + 'a>,
-    pub(super) optimizer: Box<dyn Fn(&VarStore) -> Result<Box<dyn Optimizer>> + Sync + 'a>,
+    model: MakeModel<'a>,
+    pub(super) optimizer: MakeOptimizer<'a>,
     pub(super) saves_in_background: bool,
     device: Device,
 }
