@@ -7,6 +7,7 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHasher;
 use tch::Kind;
 
+use super::waits::STAGES_IN_STEP;
 use crate::divergence::Mark;
 use crate::fingerprint::Fingerprint;
 use crate::trace::{CollectiveKind, Label};
@@ -14,6 +15,9 @@ use crate::{Error, Reduce};
 
 /// The label of the crate's own control messages, which no trace shows.
 pub(super) const INTERNAL: &Label = &Label::unchecked("");
+
+/// What errors call an empty message that checks where two stages are in the program.
+const MARKER: &str = "a marker";
 
 /// A collective as one rank enters it.
 pub(crate) struct CollectiveCall<'a> {
@@ -139,6 +143,7 @@ impl fmt::Display for CollectiveCall<'_> {
             Detail::Counts(counts) | Detail::ReduceCounts(counts, _) => write!(f, " in parts of {counts:?}")?,
             Detail::Coalesced(1, _) => {}
             Detail::Coalesced(count, _) => write!(f, " in {count} tensors")?,
+            Detail::Vote(point) if self.kind == CollectiveKind::Send => write!(f, " of {MARKER} where it {point}")?,
             Detail::Vote(function) => write!(f, " for {function}")?,
         }
         write!(f, "{}", self.label.name)?;
@@ -160,7 +165,8 @@ pub(super) type Entered<'a> = (usize, u64, &'a str);
 /// The error for two ranks that entered different calls. Its text is the same whichever rank notices.
 pub(super) fn mismatch(a: Entered, b: Entered) -> Error {
     let ((low, _, low_call), (rank, _, call)) = (a.min(b), a.max(b));
-    Error::Rank { rank, cause: format!("entered {call}, but rank {low} entered {low_call}; {}", remedy(a.1, b.1)) }
+    let remedy = if [call, low_call].iter().any(|it| it.contains(MARKER)) { STAGES_IN_STEP } else { remedy(a.1, b.1) };
+    Error::Rank { rank, cause: format!("entered {call}, but rank {low} entered {low_call}; {remedy}") }
 }
 
 /// For calls with these digests that should have been one.

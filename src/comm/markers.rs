@@ -56,7 +56,7 @@ impl Group {
         if self.on_channel(channel, Detail::Vote(point), is_marker)? {
             return Ok(());
         }
-        let cause = format!("{point}, but rank {} is at another call. {STAGES_IN_STEP}", self.members[channel.from]);
+        let cause = format!("{point}, but rank {} is at another call; {STAGES_IN_STEP}", self.members[channel.from]);
         Err(self.context.endpoint.fail(Error::Rank { rank: self.context.rank, cause }))
     }
 }

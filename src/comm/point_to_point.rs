@@ -109,7 +109,7 @@ impl Group {
         if digest != call.digest() {
             let (sender, remedy) = (call.members[0], remedy(digest, call.digest()));
             let cause = format!(
-                "waited for a {call}, but rank {sender} sent another tensor; {remedy}. {}",
+                "waited for a {call}, but rank {sender} sent another tensor; {remedy}. Also, {}",
                 waits::STAGES_IN_STEP
             );
             return fail(Error::Rank { rank: self.context.rank, cause });

@@ -44,5 +44,5 @@ pub(super) fn note_receiving(time: Duration) {
 }
 
 /// Why stages get out of step, for a program that is right on one device.
-pub(super) const STAGES_IN_STEP: &str = "All ranks must read a number that is still on its stage, and in a pipeline's \
+pub(super) const STAGES_IN_STEP: &str = "all ranks must read a number that is still on its stage, and in a pipeline's \
     closure all ranks or none must read a staged value, touch a gradient or run backward";

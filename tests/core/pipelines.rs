@@ -12,6 +12,7 @@ use tch_dtensor::{
     DTensor, Launcher, Mesh, Placement, Plan, Trace, World, autocast, no_gather, simulate, trace, variables,
 };
 
+use crate::pipeline_closures::passes_of;
 use crate::support::{assert_fails, assert_same, on_mesh, values};
 
 const VOCABULARY: i64 = 11;
@@ -347,20 +348,6 @@ fn each_stage_runs_ahead_by_the_number_of_later_ones_and_the_timeline_shows_all(
     });
 }
 
-/// The passes of a rank of `ranks` in a timeline, as in `f1.2` for micro-batch 1 on stage 2.
-fn passes_of(record: &Trace, rank: u64, ranks: u64) -> String {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    record.save_timeline(&file).unwrap();
-    let timeline: Value = serde_json::from_reader(file).unwrap();
-    let is_own = |pass: &&Value| pass["args"]["stage"].as_u64().is_some_and(|stage| stage % ranks == rank);
-    let mut passes = Vec::from_iter(timeline["traceEvents"].as_array().unwrap().iter().filter(is_own));
-    passes.sort_by(|a, b| a["ts"].as_f64().unwrap().total_cmp(&b["ts"].as_f64().unwrap()));
-    let name = |it: &Value| {
-        format!("{}{}.{}", &it["cat"].as_str().unwrap()[..1], it["args"]["micro_batch"], it["args"]["stage"])
-    };
-    Vec::from_iter(passes.into_iter().map(name)).join(" ")
-}
-
 #[test]
 fn ranks_take_further_stages_in_turn_and_interleave_their_passes() {
     let records = on_axes(&[("pp", 2), ("dp", 1)], |mesh| {
@@ -376,10 +363,38 @@ fn ranks_take_further_stages_in_turn_and_interleave_their_passes() {
         record
     });
     let expected = [
-        "f0.0 f0.2 f1.0 f1.2 b0.2 f2.0 b1.2 f2.2 b0.0 f3.0 b1.0 f3.2 b2.2 b3.2 b2.0 b3.0",
-        "f0.1 f0.3 f1.1 b0.3 f1.3 b1.3 f2.1 b0.1 f2.3 b1.1 f3.1 b2.3 f3.3 b3.3 b2.1 b3.1",
+        "f0.0 f1.0 f0.2 f1.2 b0.2 f2.0 b1.2 f3.0 b0.0 f2.2 b1.0 f3.2 b2.2 b3.2 b2.0 b3.0",
+        "f0.1 f1.1 f0.3 b0.3 f1.3 b1.3 f2.1 b0.1 f3.1 b1.1 f2.3 b2.3 f3.3 b3.3 b2.1 b3.1",
     ];
     assert_eq!([0, 1].map(|rank| passes_of(&records[0], rank, 2)), expected);
+}
+
+#[test]
+fn interleaved_stages_keep_megatrons_order_beside_every_other_plan() {
+    let tensor_parallel = Plan::new("tp").vocab("embed").colwise("*.up").heads(2).rowwise("*.down").heads(2);
+    let recomputed = || staged(&FIVE).recompute("layers.*");
+    type Axes = &'static [(&'static str, usize)];
+    let cases: [(Axes, Vec<Plan>, &str); 3] = [
+        (
+            &[("pp", 2), ("tp", 2)],
+            vec![recomputed(), tensor_parallel],
+            "f0.0 f1.0 f0.2 f1.2 f0.4 f1.4 b0.4 f2.0 b1.4 f3.0",
+        ),
+        (
+            &[("pp", 2), ("cp", 2)],
+            vec![staged(&FOUR), Plan::new("cp").fully_shard("*")],
+            "f0.0 f1.0 f0.2 f1.2 b0.2 f2.0",
+        ),
+        (&[("pp", 3)], vec![recomputed()], "f0.0 f1.0 f2.0 f0.3 f1.3 f2.3 b0.3 f3.0 b1.3 f4.0 b2.3 b0.0 f3.3"),
+    ];
+    for (axes, plans, start) in cases {
+        let step = |mesh: &Mesh| {
+            let model = Model { dropout: 0.25, ..Model::new(Kind::Float, Some(mesh), &plans) };
+            trace(|| autocast(Kind::BFloat16, || model.in_a_pipeline())).1
+        };
+        let order = passes_of(&on_axes(axes, step)[0], 0, axes[0].1 as u64);
+        assert!(order.starts_with(start), "{order} on {axes:?}");
+    }
 }
 
 #[test]

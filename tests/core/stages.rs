@@ -127,7 +127,7 @@ fn a_lone_read_of_a_number_that_stays_on_its_stage_ends_the_job_with_its_cause()
             sum.f_backward()?;
             Ok(x.f_sin()?.f_add(&y).map(drop)?)
         };
-        assert_fails(tch_dtensor::simulate(2, rank), &["All ranks must read a number that is still on its stage"]);
+        assert_fails(tch_dtensor::simulate(2, rank), &["all ranks must read a number that is still on its stage"]);
     }
 }
 

@@ -40,7 +40,7 @@ impl Progress {
         Self {
             ranks,
             stage: ranks - 1,
-            own: Vec::from([next_sequence_number()..u64::MAX]),
+            own: vec![Range { start: next_sequence_number(), end: u64::MAX }],
             entries: Vec::new(),
             readers: None,
             has_reversed: false,

@@ -1,148 +1,15 @@
 //! A pipeline's closure does what it would as the body of a plain loop.
 
-use serde_json::Value;
-use tch::nn::{self, ModuleT, OptimizerConfig};
-use tch::{Device, Kind, Tensor, no_grad};
-use tch_dtensor::optim::AdamW;
-use tch_dtensor::{
-    DTensor, Mesh, Placement, Plan, Reduce, World, autocast, no_gather, recompute, simulate, trace, variables,
-};
+mod lazy;
+mod program;
 
-use crate::support::{assert_fails, assert_same, values};
+use tch::nn::ModuleT;
+use tch::{Kind, Tensor, no_grad};
+use tch_dtensor::{DTensor, Placement, Plan, Reduce, autocast, no_gather, recompute, trace};
 
-const MICRO_BATCHES: usize = 5;
-
-/// Four layers for the stages, and tensors that are on no stage.
-struct Program {
-    vs: nn::VarStore,
-    layers: [Tensor; 4],
-    norm: nn::BatchNorm,
-    /// A variable that no stage names.
-    free: Tensor,
-    /// A variable in a store of its own, which is replicated.
-    critic: (nn::VarStore, Tensor, nn::Optimizer),
-    plain_leaf: Tensor,
-    plain_buffer: Tensor,
-    sgd: nn::Optimizer,
-    adamw: AdamW,
-    /// What the closure has kept from an earlier micro-batch, and what it has seen.
-    kept: Tensor,
-    seen: Vec<Tensor>,
-    mesh: Option<Mesh>,
-}
-
-/// Gives a micro-batch's loss.
-type Body = fn(&mut Program, usize) -> Tensor;
-
-impl Program {
-    fn new(mesh: Option<&Mesh>, plans: &[Plan]) -> Self {
-        let (mut vs, mut critic) = (nn::VarStore::new(Device::Cpu), nn::VarStore::new(Device::Cpu));
-        let layers = ["a", "b", "c", "d"].map(|name| (vs.root() / name).zeros("weight", &[4, 4]));
-        let (free, norm) =
-            (vs.root().zeros("free", &[4, 4]), nn::batch_norm1d(vs.root() / "b" / "norm", 4, Default::default()));
-        let score = critic.root().ones("score", &[4]);
-        vs.double();
-        critic.double();
-        for (seed, (name, mut variable)) in (0..).zip(variables(&vs)) {
-            let values = values(&variable.size(), seed) / 2;
-            no_grad(|| variable.copy_(&if name.ends_with("var") { values.abs() + 1 } else { values }));
-        }
-        if let Some(mesh) = mesh {
-            plans.iter().for_each(|plan| plan.apply(&mut vs, mesh).unwrap());
-            Plan::new("pp").apply(&mut critic, mesh).unwrap();
-        }
-        let sgd = |vs| nn::Sgd { momentum: 0.5, ..Default::default() }.build(vs, 0.25).unwrap();
-        let (sgd, critic_sgd) = (sgd(&vs), sgd(&critic));
-        Self {
-            adamw: AdamW::new(&vs, nn::AdamW::default().eps(1e-3), 0.05).unwrap(),
-            critic: (critic, score, critic_sgd),
-            plain_leaf: values(&[4], 40).set_requires_grad(true),
-            plain_buffer: values(&[4], 41),
-            kept: Tensor::new(),
-            seen: Vec::new(),
-            mesh: mesh.cloned(),
-            vs,
-            layers,
-            norm,
-            free,
-            sgd,
-        }
-    }
-
-    fn batch(&self, index: usize) -> Tensor {
-        let batch = values(&[4, 4], 20 + index as u64);
-        self.mesh.as_ref().and_then(|it| it.shard_batch(&batch, "dp").ok()).unwrap_or(batch)
-    }
-
-    fn front(&self, index: usize) -> Tensor {
-        self.batch(index).mm(&self.free).mm(&self.layers[0]).tanh().mm(&self.layers[1]).tanh()
-    }
-
-    /// The last stage reads the first layer too.
-    fn back(&self, hidden: &Tensor) -> Tensor {
-        hidden.mm(&self.layers[2]).tanh().mm(&self.layers[3]).mm(&self.layers[0].tr()).square().mean(None)
-    }
-
-    fn loss(&self, index: usize) -> Tensor {
-        self.back(&self.front(index))
-    }
-
-    fn passes(&mut self, body: Body) -> Vec<f64> {
-        let Some(mesh) = self.mesh.clone() else {
-            let losses = (0..MICRO_BATCHES).map(|index| body(self, index)).inspect(Tensor::backward);
-            return losses.map(|loss| loss.double_value(&[])).collect();
-        };
-        mesh.pipeline("pp", MICRO_BATCHES, |index| body(self, index)).unwrap()
-    }
-
-    /// All that two steps leave. The second begins with gradients that are zero, where the first has none.
-    fn outcome(mut self, body: Body) -> Vec<Tensor> {
-        for _ in 0..2 {
-            let losses = self.passes(body);
-            self.seen.push(Tensor::from_slice(&losses));
-            self.adamw.step().unwrap();
-            let stores = [&self.vs, &self.critic.0].into_iter().flat_map(variables).map(|(_, it)| it);
-            for mut leaf in stores.chain([self.plain_leaf.shallow_clone()]) {
-                let state = [leaf.grad(), leaf.detach()].into_iter().filter(Tensor::defined);
-                self.seen.extend(state.map(|it| it.full_tensor().unwrap().copy()));
-                leaf.zero_grad();
-            }
-        }
-        self.seen
-    }
-}
-
-fn stages(count: usize) -> Plan {
-    Plan::new("pp").stages([&["{a,b}", "{c,d}"][..], &["a", "b", "{c,d}"], &["a", "b", "c", "d"]][count - 2])
-}
-
-type Setup = (&'static [(&'static str, usize)], Vec<Plan>);
-
-fn on_setup<T: Send>((axes, plans): &Setup, f: impl Fn(Program) -> T + Sync) -> tch_dtensor::Result<Vec<T>> {
-    let rank = |world: World| Ok(f(Program::new(Some(&world.mesh(axes)?), plans)));
-    simulate(axes.iter().map(|it| it.1).product(), rank)
-}
-
-fn assert_like_a_loop(setups: &[Setup], bodies: &[(&str, Body)]) {
-    for &(name, body) in bodies {
-        for setup in setups {
-            let what = format!("{name} on {:?}", setup.0);
-            let compare = |program: Program| {
-                let (ours, expected) = (program.outcome(body), Program::new(None, &[]).outcome(body));
-                assert_eq!(ours.len(), expected.len(), "{what}");
-                for (index, (ours, expected)) in ours.iter().zip(&expected).enumerate() {
-                    assert_same(ours, expected, &format!("tensor {index}"));
-                }
-            };
-            on_setup(setup, compare).unwrap_or_else(|error| panic!("{what}: {error}"));
-        }
-    }
-}
-
-/// Three stages on three ranks, and four on two.
-fn both_schedules() -> [Setup; 2] {
-    [(&[("pp", 3)], vec![stages(3)]), (&[("pp", 2)], vec![stages(4)])]
-}
+pub use self::program::passes_of;
+use self::program::{Body, MICRO_BATCHES, Program, Setup, assert_like_a_loop, both_schedules, on_setup, stages};
+use crate::support::{assert_fails, values};
 
 const WAITS: &[(&str, Body)] = &[
     ("a write from a later stage", |it, index| {
@@ -380,7 +247,11 @@ fn a_closure_is_a_loops_body_beside_every_other_plan() {
         (&[("pp", 2), ("dp", 2), ("tp", 2)], vec![recomputed(2), tensor_parallel(), fully()]),
     ];
     // Each body gets one setup, and all of them with `PROGRAMS` set.
-    for (index, body) in [WAITS, WRITES, GRADIENTS, BACKWARD_PASSES, GRAPHS].concat().into_iter().enumerate() {
+    for (index, body) in [WAITS, WRITES, GRADIENTS, BACKWARD_PASSES, GRAPHS, lazy::RECORDED, lazy::UNRECORDED]
+        .concat()
+        .into_iter()
+        .enumerate()
+    {
         let one = std::slice::from_ref(&setups[index % setups.len()]);
         assert_like_a_loop(if std::env::var_os("PROGRAMS").is_some() { &setups } else { one }, &[body]);
     }
@@ -401,14 +272,9 @@ fn a_closure_that_leaves_earlier_micro_batches_alone_takes_no_turns() {
         loss
     };
     assert_like_a_loop(&both_schedules(), &[("harmless calls", body)]);
-    let first_stages_order = |mut program: Program| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        trace(|| program.passes(body)).1.save_timeline(&file).unwrap();
-        let timeline: Value = serde_json::from_reader(file).unwrap();
-        let passes = timeline["traceEvents"].as_array().unwrap().iter().filter(|it| it["args"]["stage"] == 0);
-        String::from_iter(passes.map(|it| &it["cat"].as_str().unwrap()[..1]))
-    };
-    assert_eq!(on_setup(&both_schedules()[0], first_stages_order).unwrap()[0], "fffbfbfbbb");
+    let first_ranks_order = |mut program: Program| passes_of(&trace(|| program.passes(body)).1, 0, 3);
+    let expected = "f0.0 f1.0 f2.0 b0.0 f3.0 b1.0 f4.0 b2.0 b3.0 b4.0";
+    assert_eq!(on_setup(&both_schedules()[0], first_ranks_order).unwrap()[0], expected);
 }
 
 #[test]
