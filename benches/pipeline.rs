@@ -1,7 +1,7 @@
 //! A training step of eight micro-batches on two stages, beside the same step data-parallel.
 //!
 //! The bubble of the 1F1B schedule alone makes the pipeline take 9/8 of the time. With four micro-batches, four interleaved stages
-//! are timed beside two, and their bubble leaves them 14/15 of the time.
+//! are timed beside two, and their bubble leaves them 9/10 of the time.
 //!
 //! `-- --footprint [ID]` times nothing and prints a JSON line per workload instead, with the peak memory that the passes add to the
 //! largest rank.

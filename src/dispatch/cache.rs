@@ -1,50 +1,15 @@
 //! Each thread's decisions, keyed by all that a rule can read.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
+use super::bounded::Bounded;
 use super::decision::{Decision, FastPath, joins_in_backward, number};
 use super::operands::Operands;
 use crate::ffi::{Op, Type, Value, View};
 use crate::ops::{self, OpSpec};
 use crate::{Mesh, Result};
-
-/// The most entries that a map keeps. A model makes a few hundred distinct calls.
-const CAPACITY: usize = 2048;
-
-/// A map that drops its oldest entry when it is full. A growing key/value cache adds entries for ever, and each new one then reuses
-/// an old one's memory.
-pub(super) struct Bounded<T> {
-    entries: FxHashMap<Arc<[i64]>, T>,
-    order: VecDeque<Arc<[i64]>>,
-}
-
-impl<T> Default for Bounded<T> {
-    fn default() -> Self {
-        Self { entries: FxHashMap::default(), order: VecDeque::new() }
-    }
-}
-
-impl<T: Clone> Bounded<T> {
-    #[inline]
-    pub(super) fn get(&self, key: &[i64]) -> Option<T> {
-        self.entries.get(key).cloned()
-    }
-
-    pub(super) fn insert(&mut self, key: Arc<[i64]>, value: T) {
-        if self.order.len() == CAPACITY
-            && let Some(oldest) = self.order.pop_front()
-        {
-            self.entries.remove(&oldest);
-        }
-        self.order.push_back(key.clone());
-        self.entries.insert(key, value);
-    }
-}
 
 #[derive(Default)]
 struct Cache {

@@ -4,7 +4,8 @@ use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use super::cache::{self, Bounded};
+use super::bounded::Bounded;
+use super::cache;
 use super::decision::describe;
 use super::operands::{Operand, Operands};
 use super::shapes::{self, Form, Shapes};

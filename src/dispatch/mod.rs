@@ -3,6 +3,7 @@
 //! Every op on a DTensor comes to [`keys::Low`], below autograd, unless the [`fast_path`] can finish it. Those that the table
 //! overrides come first to [`keys::High`], above autograd, and those on a tensor that one rank owns to [`keys::Top`].
 
+mod bounded;
 mod cache;
 mod call;
 mod decision;

@@ -8,7 +8,7 @@ use crate::rules::Algebra;
 use crate::rules::patterns::{dims, unary};
 use crate::rules::{Call, KernelKind, Number, Rule, Size, Token, When, letter, sig};
 use crate::tensor::deferred::Filler;
-use crate::tensor::movement::index_tensor;
+use crate::tensor::regions::index_tensor;
 use crate::{Reduce, Result};
 
 pub(super) fn register(table: &mut Table) {

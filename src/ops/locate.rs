@@ -8,7 +8,7 @@ use super::site::KernelCall;
 use crate::ffi::{Op, Value};
 use crate::layout::{Ranges, count, wrap_dim};
 use crate::tensor::Shard;
-use crate::tensor::movement::index_tensor;
+use crate::tensor::regions::index_tensor;
 use crate::{Error, Mesh, Result};
 
 /// Global indices as positions in this rank's shard. If the rank holds `4..8`, the indices `[5, 1]` have the positions

@@ -9,7 +9,7 @@ use super::site::{KernelCall, identity};
 use crate::ffi::{Op, Value, Values};
 use crate::rules::patterns::{along, dims, over, reduction_by, unary};
 use crate::rules::{Call, KernelKind, Rule};
-use crate::tensor::movement::index_tensor;
+use crate::tensor::regions::index_tensor;
 use crate::trace::Label;
 use crate::{Reduce, Result};
 

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::movement::positions;
+use super::regions::positions;
 use crate::ffi::autograd::attach;
 use crate::ffi::devices::upload;
 use crate::layout::{Ranges, count, intersect};

@@ -24,6 +24,7 @@ pub(crate) mod movement;
 mod parts;
 mod pending;
 mod record;
+pub(crate) mod regions;
 pub(crate) mod reshard;
 mod shard;
 mod sharded;

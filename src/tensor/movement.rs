@@ -1,18 +1,13 @@
 //! Carries out the steps between two layouts on a local tensor.
 
-use std::ops::Range;
-
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::copies::{copy_as, dtype_name};
+use super::regions::{Region, in_order, overlap, pack, shape, take, unpack, volumes};
 use crate::ffi::Geometry;
-use crate::ffi::devices::upload;
-use crate::layout::{Dims, Layout, Part, Ranges, Step, count, intersect, strides};
+use crate::layout::{Dims, Layout, Part, Step, strides};
 use crate::trace::{Label, Moved, Name};
 use crate::{Error, Mesh, Reduce, Result};
-
-/// The global indices that a local tensor holds, per dim.
-pub(super) type Region = Vec<Ranges>;
 
 /// The local tensor after `steps`. It may share the memory of `local`, which is never written.
 ///
@@ -151,126 +146,4 @@ fn change(label: &Label, tensor: &Tensor, step: &Step, order: &[i64], mesh: &Mes
             transfer.end_in_order(&group.all_gather(label, &sent, &counts)?)
         }
     }
-}
-
-pub(super) fn shape(region: &Region) -> Vec<i64> {
-    region.iter().map(|ranges| count(ranges)).collect()
-}
-
-pub(super) fn volume(region: &Region) -> usize {
-    region.iter().map(|ranges| count(ranges) as usize).product()
-}
-
-fn volumes(regions: &[Region]) -> Vec<usize> {
-    regions.iter().map(volume).collect()
-}
-
-pub(super) fn overlap(a: &Region, b: &Region) -> Region {
-    a.iter().zip(b).map(|(a, b)| intersect(a, b)).collect()
-}
-
-/// Where the indices `wanted` are among those `held`.
-pub(super) fn positions(held: &Ranges, wanted: &Ranges) -> Ranges {
-    let (mut found, mut index, mut before) = (Ranges::new(), 0, 0);
-    for range in wanted {
-        while held[index].end <= range.start {
-            before += held[index].end - held[index].start;
-            index += 1;
-        }
-        let start = before + range.start - held[index].start;
-        match found.last_mut() {
-            Some(last) if last.end == start => last.end += range.end - range.start,
-            _ => found.push(start..start + range.end - range.start),
-        }
-    }
-    found
-}
-
-/// The indices as a tensor on the device of `like`.
-pub(crate) fn index_tensor(ranges: &Ranges, like: &Tensor) -> Result<Tensor> {
-    let options = (Kind::Int64, like.device());
-    let is_shifted = |pair: &[Range<i64>], by| pair[1] == (pair[0].start + by..pair[0].end + by);
-    match &ranges[..] {
-        [range] => Ok(Tensor::f_arange_start(range.start, range.end, options)?),
-        // Evenly spaced, as the cut of a fused weight leaves them.
-        [first, second, ..] if ranges.windows(2).all(|pair| is_shifted(pair, second.start - first.start)) => {
-            let shifts = Tensor::f_arange(ranges.len() as i64, options)?.f_mul_scalar_(second.start - first.start)?;
-            let indices = shifts.f_unsqueeze(1)?.f_add(&Tensor::f_arange_start(first.start, first.end, options)?)?;
-            Ok(indices.f_flatten(0, 1)?)
-        }
-        _ => upload(&Tensor::f_from_slice(&Vec::from_iter(ranges.iter().cloned().flatten()))?, like.device()),
-    }
-}
-
-/// The part `wanted` of a tensor that holds `held`.
-pub(super) fn take(tensor: &Tensor, held: &Region, wanted: &Region) -> Result<Tensor> {
-    let mut part = tensor.shallow_clone();
-    for (dim, (held, wanted)) in held.iter().zip(wanted).enumerate().filter(|(_, (held, wanted))| held != wanted) {
-        let at = positions(held, wanted);
-        part = match &at[..] {
-            [] => part.f_narrow(dim as i64, 0, 0)?,
-            [range] => part.f_narrow(dim as i64, range.start, range.end - range.start)?,
-            _ => part.f_index_select(dim as i64, &index_tensor(&at, tensor)?)?,
-        };
-    }
-    Ok(part)
-}
-
-/// Writes `values` to the part `piece` of a tensor that holds `held`.
-pub(super) fn put(tensor: &Tensor, held: &Region, piece: &Region, values: &Tensor) -> Result<()> {
-    let (mut part, mut scattered) = (tensor.shallow_clone(), Vec::new());
-    for (dim, (held, wanted)) in held.iter().zip(piece).enumerate().filter(|(_, (held, wanted))| held != wanted) {
-        let at = positions(held, wanted);
-        match &at[..] {
-            [range] => part = part.f_narrow(dim as i64, range.start, range.end - range.start)?,
-            _ => scattered.push((dim as i64, at)),
-        }
-    }
-    scatter(part, &scattered, values)
-}
-
-/// Writes `values` to these positions along some dims of `part`, and to all of its other dims.
-fn scatter(mut part: Tensor, positions: &[(i64, Ranges)], values: &Tensor) -> Result<()> {
-    match positions {
-        [] => part.f_copy_(values)?,
-        [(dim, at)] => drop(part.f_index_copy_(*dim, &index_tensor(at, values)?, values)?),
-        [(dim, at), rest @ ..] => {
-            let mut start = 0;
-            for range in at {
-                let length = range.end - range.start;
-                scatter(part.f_narrow(*dim, range.start, length)?, rest, &values.f_narrow(*dim, start, length)?)?;
-                start += length;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Whether the pieces, laid end to end, already are `all` in row-major order.
-fn in_order(pieces: &[Region], all: &Region) -> bool {
-    let Some(dim) = all.iter().position(|ranges| count(ranges) != 1) else { return true };
-    let filled = || pieces.iter().filter(|piece| !shape(piece).contains(&0));
-    filled().all(|piece| piece[dim + 1..] == all[dim + 1..])
-        && filled().flat_map(|piece| &piece[dim]).is_sorted_by_key(|range| range.start)
-}
-
-fn pack(tensor: &Tensor, held: &Region, pieces: &[Region]) -> Result<Tensor> {
-    if in_order(pieces, held) {
-        return Ok(tensor.shallow_clone());
-    }
-    let flat = pieces.iter().map(|piece| Ok(take(tensor, held, piece)?.f_flatten(0, -1)?));
-    Ok(Tensor::f_cat(&flat.collect::<Result<Vec<_>>>()?, 0)?)
-}
-
-/// Puts together a tensor that holds `all` from pieces laid end to end.
-fn unpack(flat: &Tensor, pieces: &[Region], all: &Region) -> Result<Tensor> {
-    if in_order(pieces, all) {
-        return Ok(flat.f_view(&shape(all)[..])?);
-    }
-    let (out, mut start) = (flat.f_new_empty(shape(all), (flat.f_kind()?, flat.device()))?, 0);
-    for (piece, volume) in pieces.iter().zip(volumes(pieces)).filter(|(_, volume)| *volume > 0) {
-        put(&out, all, piece, &flat.f_narrow(0, start, volume as i64)?.f_view(&shape(piece)[..])?)?;
-        start += volume as i64;
-    }
-    Ok(out)
 }

@@ -39,7 +39,7 @@ impl Callee {
 
 /// A call without its operands. In place of each it holds an `I` that says where the operand comes from.
 ///
-/// Deferred tensors, FSDP, recomputation and tracing each link such calls into a graph of their own, with their own `I`.
+/// Deferred tensors, FSDP, recomputation, tracing and pipelines each link such calls into a graph of their own, with their own `I`.
 #[derive(Clone)]
 pub(crate) struct RecordedCall<I> {
     pub callee: Callee,

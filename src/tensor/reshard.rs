@@ -6,7 +6,7 @@
 use tch::{Kind, Tensor};
 
 use super::coalesced::BUCKET;
-use super::movement::{Region, overlap, put, shape, take, volume};
+use super::regions::{Region, overlap, put, shape, take, volume};
 use crate::fingerprint::Fingerprint;
 use crate::layout::{Layout, Part, count, part_of};
 use crate::trace::{Label, Moved};

@@ -9,7 +9,7 @@ use crate::ffi::{Value, is_fake_mode};
 use crate::layout::{Dims, Ranges, part_of, strides};
 use crate::mesh::{SPLIT_MIX_STEP, split_mix};
 use crate::ops::site::KernelCall;
-use crate::tensor::movement::index_tensor;
+use crate::tensor::regions::index_tensor;
 
 /// The most values that are generated at once. On a GPU each takes up to 64 bytes of temporaries.
 const CPU_PIECE: usize = 1 << 16;

@@ -101,7 +101,7 @@ pub const UNRECORDED: &[(&str, Body)] = &[
     }),
     ("a gradient that comes by a write", |it, index| {
         let hidden = third(it, index);
-        let total = hidden.detach() * 0;
+        let total = hidden.zeros_like();
         total.get(0).copy_(&hidden.get(1));
         assert!(total.requires_grad());
         total.square().sum(None)

@@ -5,6 +5,7 @@
 //! | `PROGRAMS=2000` | runs that many programs |
 //! | `SEED=17` | says where to begin; with `PROGRAMS=1` and the same `HABITS`, it repeats one program |
 //! | `HABITS=a,b` | draws only these habits; `HABITS=-a,-b` draws all others |
+//! | `KINDS=pipeline,interleaved` | skips the programs that lack one of these [kinds](parallelism::KINDS) of parallelism |
 //!
 //! To add a habit, see [`habits`].
 

@@ -41,6 +41,9 @@ pub fn check(habits: Vec<Habit>, count: u64) {
     for seed in seeds(count) {
         let mut program = Program::draw(seed, &habits, &others);
         kinds.extend(program.parallelism.kinds.clone());
+        if std::env::var("KINDS").is_ok_and(|wanted| !wanted.split(',').all(|it| program.parallelism.uses(it))) {
+            continue;
+        }
         let ending = judge(&program).unwrap_or_else(|problem| {
             let problem = drop_needless_habits(&mut program, problem);
             println!("{program}\nfailed: {problem}\n");
@@ -56,7 +59,7 @@ pub fn check(habits: Vec<Habit>, count: u64) {
     endings.iter().for_each(|(habit, counts)| println!("{habit}: {counts:?}"));
     println!("all programs: {totals:?}");
     assert!(failures.is_empty(), "{} programs failed:\n{}", failures.len(), failures.join("\n"));
-    if seeds(count).count() >= 500 && std::env::var("HABITS").is_err() {
+    if seeds(count).count() >= 500 && ["HABITS", "KINDS"].iter().all(|it| std::env::var(it).is_err()) {
         assert_eq!(kinds, BTreeSet::from(KINDS), "some kind of parallelism was never drawn");
         habits.iter().for_each(|it| assert!(endings.contains_key(&it.name), "{} was never drawn", it.name));
     }
