@@ -13,7 +13,10 @@ pub fn all() -> Vec<Habit> {
         habit("sgd_on_local_shards", |_| {
             at(Gradients, |run| {
                 for (_, w) in variables(&run.vs).iter().filter(|(_, w)| w.grad().defined()) {
-                    let _ = tch::no_grad(|| local(w).g_sub_(&(local(&w.grad()) * 0.05)));
+                    // A gradient that is only zeroed stays as the last step has sharded it.
+                    let placements = w.placements().filter(|_| run.zeroes_each_gradient);
+                    let gradient = placements.map_or_else(|| w.grad(), |it| w.grad().redistribute(&it).unwrap());
+                    let _ = tch::no_grad(|| local(w).g_sub_(&(local(&gradient) * 0.05)));
                 }
             })
         }),
