@@ -42,6 +42,7 @@ fn run(mut args: Args) -> Result<()> {
         args.memory.is_none() || !is_written,
         "--memory is the limit of --plan auto, and cannot go with --plan written"
     );
+    ensure!(args.interleave == 1 || !args.is_planned(), "--interleave cannot go with --plan auto or --memory");
     if args.estimate {
         if args.resume.is_some() {
             Saved::find(&mut args)?;

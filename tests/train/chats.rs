@@ -62,7 +62,7 @@ fn packed_chats_keep_their_losses_on_every_mesh() -> Result<()> {
         "",
         "--ranks 3 --cp 3 --recompute",
         "--ranks 4 --dp 2 --cp 2 --fsdp",
-        "--ranks 4 --dp 2 --pp 2 --accumulate 4",
+        "--ranks 4 --dp 2 --pp 2 --interleave 2 --accumulate 4",
         "--ranks 4 --dp 2 --plan auto",
     ] {
         assert_close(&losses(&folder, 0, &format!("{ALL_ROWS} {mesh}")), &expected("llama adamw 0.01", "loss"));

@@ -119,7 +119,7 @@ fn every_kind_of_parallelism_gives_the_losses_of_plain_tch() -> Result<()> {
             "--ranks 8 --dp 2 --pp 2 --fsdp --plan auto",
             "--ranks 8 --dp 2 --cp 2 --fsdp --recompute",
             "--ranks 3 --pp 3 --accumulate 3",
-            "--ranks 8 --dp 2 --pp 2 --fsdp --accumulate 2",
+            "--ranks 8 --dp 2 --pp 2 --interleave 2 --fsdp --accumulate 3",
         ] {
             assert_close(&losses(&folder, 0, flags), &expected);
         }
@@ -191,6 +191,7 @@ fn an_estimate_needs_only_the_config() -> Result<()> {
             &["(\"cp\", 2)", ".recompute(", "micro_batches = 3", "on GPUs"],
         ),
         ("--memory 1 --plan written", false, &["cannot go with"]),
+        ("--pp 2 --interleave 2 --plan auto", false, &["--interleave cannot go with"]),
     ] {
         let output = run(&folder, &format!("--estimate {flags}"));
         let text = String::from_utf8_lossy(if succeeds { &output.stdout } else { &output.stderr });

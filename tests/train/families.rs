@@ -36,7 +36,7 @@ fn exported_config(folder: &TempDir) -> Result<Value> {
 fn sliding_windows_keep_the_losses_of_plain_tch_under_every_flag() -> Result<()> {
     for (name, all_flags) in [
         ("mistral", ["--cp 2 --recompute", "--plan auto"]),
-        ("qwen2", ["--ranks 4 --cp 2 --fsdp", "--pp 2 --accumulate 3 --recompute"]),
+        ("qwen2", ["--ranks 4 --cp 2 --fsdp", "--pp 2 --interleave 2 --accumulate 3 --recompute"]),
         ("qwen3", ["--ranks 4 --dp 2 --fsdp --plan auto", "--ranks 4 --pp 2 --cp 2 --accumulate 2"]),
         ("qwen3_moe-sliding", ["--dp 2 --ep", "--ranks 4 --cp 2 --recompute"]),
     ] {

@@ -73,7 +73,7 @@ fn every_kind_of_pair_follows_trl_on_any_mesh() -> Result<()> {
             workspace("llama")?,
             "texts",
             TEXTS,
-            ["--ranks 4 --dp 2 --fsdp --recompute", "--ranks 4 --pp 2 --cp 2 --accumulate 3"],
+            ["--ranks 4 --dp 2 --fsdp --recompute", "--ranks 4 --pp 2 --interleave 2 --cp 2 --accumulate 3"],
         ),
         (workspace("qwen3_moe")?, "cut", CUT, ["--plain", "--ranks 4 --dp 2 --ep"]),
         (workspace("gpt2")?, "implicit", IMPLICIT, ["--plan auto", "--ranks 4 --pp 2 --dp 2 --fsdp --accumulate 2"]),

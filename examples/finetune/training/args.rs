@@ -91,6 +91,9 @@ pub struct Args {
     /// Pipeline stages, through which the --accumulate micro-batches run; times --dp and --cp, it must divide --ranks
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub pp: u16,
+    /// Stages on each rank of --pp, whose passes are interleaved
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "pp", value_parser = value_parser!(u16).range(1..))]
+    pub interleave: u16,
     /// Give each of the --dp groups its own experts
     #[arg(long)]
     pub ep: bool,

@@ -129,7 +129,7 @@ fn of_flags(args: &Args, pretrained: &Pretrained, workload: &Workload, ranks: us
         args.fsdp.then(|| Plan::new("dp").fully_shard("*")),
         (args.fsdp && cp > 1).then(|| Plan::new("cp").fully_shard("*")),
         args.ep.then(plans::expert_parallel),
-        (pp > 1).then(|| workload.stages("pp", pp)).transpose()?,
+        (pp > 1).then(|| workload.stages("pp", pp * usize::from(args.interleave))).transpose()?,
         args.recompute.then(|| plans::recomputed(config)),
     ];
     let axes = [("pp", pp), ("dp", dp), ("cp", cp), ("tp", tp)];
