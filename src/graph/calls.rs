@@ -62,7 +62,7 @@ pub(crate) struct Input {
 }
 
 /// The modes that the program sets for its calls.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct CallModes {
     grad_enabled: bool,
     autocast: Kind,

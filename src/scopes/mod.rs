@@ -11,7 +11,7 @@ use crate::rules::refusal::{Names, Refusal};
 use crate::tensor::Sharded;
 use crate::{Error, Mesh, Result};
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Scopes {
     strict: bool,
     loss_parallel: bool,

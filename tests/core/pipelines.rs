@@ -363,7 +363,7 @@ fn ranks_take_further_stages_in_turn_and_interleave_their_passes() {
         record
     });
     let expected = [
-        "f0.0 f1.0 f0.2 f1.2 b0.2 f2.0 b1.2 f3.0 b0.0 f2.2 b1.0 f3.2 b2.2 b3.2 b2.0 b3.0",
+        "f0.0 f1.0 f0.2 f1.2 f2.0 b0.2 f3.0 b1.2 f2.2 b0.0 f3.2 b1.0 b2.2 b3.2 b2.0 b3.0",
         "f0.1 f1.1 f0.3 b0.3 f1.3 b1.3 f2.1 b0.1 f3.1 b1.1 f2.3 b2.3 f3.3 b3.3 b2.1 b3.1",
     ];
     assert_eq!([0, 1].map(|rank| passes_of(&records[0], rank, 2)), expected);
@@ -378,14 +378,14 @@ fn interleaved_stages_keep_megatrons_order_beside_every_other_plan() {
         (
             &[("pp", 2), ("tp", 2)],
             vec![recomputed(), tensor_parallel],
-            "f0.0 f1.0 f0.2 f1.2 f0.4 f1.4 b0.4 f2.0 b1.4 f3.0",
+            "f0.0 f1.0 f0.2 f1.2 f0.4 f1.4 f2.0 b0.4 f3.0 b1.4",
         ),
         (
             &[("pp", 2), ("cp", 2)],
             vec![staged(&FOUR), Plan::new("cp").fully_shard("*")],
-            "f0.0 f1.0 f0.2 f1.2 b0.2 f2.0",
+            "f0.0 f1.0 f0.2 f1.2 f2.0 b0.2",
         ),
-        (&[("pp", 3)], vec![recomputed()], "f0.0 f1.0 f2.0 f0.3 f1.3 f2.3 b0.3 f3.0 b1.3 f4.0 b2.3 b0.0 f3.3"),
+        (&[("pp", 3)], vec![recomputed()], "f0.0 f1.0 f2.0 f0.3 f1.3 f2.3 f3.0 f4.0 b0.3 b1.3 f3.3 b2.3 f4.3"),
     ];
     for (axes, plans, start) in cases {
         let step = |mesh: &Mesh| {

@@ -2,13 +2,18 @@
 //!
 //! A rank that is absent from the operands skips all kernels, and still gets one device's shapes, strides, dtypes and errors.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use tch::Tensor;
 
 use crate::comm::Waits;
 use crate::ffi::autograd::with_unusable_history;
 use crate::ffi::{self, Info, Value, Values, View};
+use crate::fingerprint::hash;
+use crate::graph::CallModes;
 use crate::layout::{Axes, Layout, Owner, Part};
 use crate::parallel::recompute;
 use crate::tensor::{Memory, Pending, RecordedCall, Shard, Sharded, Sharding, flatten};
@@ -26,9 +31,61 @@ pub(super) struct AbsentCall {
     pub draws: u64,
 }
 
+/// A step's calls of ops, by all that their results' forms can depend on. Most come again in each layer and micro-batch.
+#[derive(Default)]
+pub(super) struct AbsentCalls(RefCell<FxHashMap<Key, Rc<AbsentCall>>>);
+
+type Key = (Vec<i64>, CallModes);
+
+impl AbsentCalls {
+    /// `None` if the call fails, needs its operands' values, changes their form, or gives anything but dense tensors. `arguments`
+    /// are those from which it was recorded.
+    pub(super) fn get(
+        &self,
+        call: &RecordedCall<Tensor>,
+        arguments: &[Value],
+        world: &World,
+    ) -> Result<Option<Rc<AbsentCall>>> {
+        let Some(op) = call.callee.op() else { return Ok(AbsentCall::of(call, world)?.map(Rc::new)) };
+        let mut key = (vec![op.index as i64], CallModes::current());
+        if arguments.iter().try_for_each(|it| write_key(&mut key.0, it)).is_none() {
+            return Ok(None);
+        }
+        if let Some(known) = self.0.borrow().get(&key) {
+            return Ok(Some(known.clone()));
+        }
+        let made = AbsentCall::of(call, world)?.map(Rc::new);
+        self.0.borrow_mut().extend(made.clone().map(|it| (key, it)));
+        Ok(made)
+    }
+}
+
+/// `None` for an argument that cannot be compared, such as a generator.
+fn write_key(key: &mut Vec<i64>, argument: &Value) -> Option<()> {
+    match argument.view() {
+        View::None => key.push(0),
+        View::Bool(flag) => key.extend([1, flag.into()]),
+        View::Int(number) => key.extend([2, number]),
+        View::Double(number) => key.extend([3, number.to_bits() as i64]),
+        View::Str(text) => key.extend([4, hash(text) as i64]),
+        View::Device(device) => key.extend([5, device]),
+        View::List(items) => {
+            key.extend([6, items.len() as i64]);
+            items.iter().try_for_each(|it| write_key(key, it))?;
+        }
+        View::Tensor(tensor) => {
+            let info = Some(tensor.info()).filter(Info::is_strided)?;
+            let flags = [info.is_number(), tensor.requires_grad(), tensor.device().is_cuda()];
+            key.extend([7, info.dtype().into(), info.offset(), info.shape().len() as i64]);
+            key.extend(flags.map(i64::from).iter().chain(info.shape()).chain(info.strides()));
+        }
+        View::Other => return None,
+    }
+    Some(())
+}
+
 impl AbsentCall {
-    /// `None` if the call fails, needs its operands' values, changes their form, or gives anything but dense tensors.
-    pub(super) fn of(call: &RecordedCall<Tensor>, world: &World) -> Result<Option<Self>> {
+    fn of(call: &RecordedCall<Tensor>, world: &World) -> Result<Option<Self>> {
         let mesh = world.fake_pair()?.mesh(&[("stage", 2)])?;
         let waits = context::enter(Waits::default());
         let made = ffi::unobserved(|| ffi::eagerly(|| recompute::outside_regions(|| Self::make(call, &mesh))));

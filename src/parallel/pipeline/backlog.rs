@@ -30,12 +30,12 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub(super) fn new(rank: usize, ranks: usize) -> Self {
-        Self { rank, ranks, order: Order::new(ranks, 1, 1), first: 0, micro_batches: Vec::new(), done: 0 }
+        Self { rank, ranks, order: Order::new(ranks, 1, false), first: 0, micro_batches: Vec::new(), done: 0 }
     }
 
     /// Call it with no pass waiting. Unless forward passes are `recorded`, each micro-batch ends before the next begins.
     pub(super) fn set_chunks(&mut self, chunks: usize, recorded: bool) {
-        self.order = Order::new(self.ranks, chunks, if recorded { self.ranks } else { 1 });
+        self.order = Order::new(self.ranks, chunks, recorded);
     }
 
     pub(super) fn chunks(&self) -> usize {

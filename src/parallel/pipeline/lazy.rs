@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tch::Tensor;
 
-use crate::ffi::autograd::with_unusable_history;
+use crate::ffi::autograd::attach;
 use crate::ffi::{self, Info, Placeholder, Storage, Value};
 use crate::tensor::{Shard, dtype_name};
 use crate::{Error, Mesh, Result};
@@ -65,7 +65,9 @@ impl Lazy {
         let storage = Storage::forbidden(&like, 0, why);
         let lazy = Self { mesh: mesh.clone(), stage, writer, compute, like, storage, values: OnceLock::new() };
         let tensor = ffi::wrap_placeholder(lazy, &(&info.geometry()).into()).to_tensor().unwrap_or_default();
-        if model.requires_grad() { with_unusable_history(tensor, "a lazy tensor has no graph yet") } else { Ok(tensor) }
+        // So that it needs a gradient if its call's result will.
+        let backward = |_: &_, _: &_, _: &_| Err(Error::invalid("backward", "a lazy tensor has no graph yet"));
+        tch::with_grad(|| attach(tensor, &[model], &[], backward))
     }
 
     pub(crate) fn of(tensor: &Tensor) -> Option<Arc<Self>> {

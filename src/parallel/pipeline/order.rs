@@ -1,18 +1,17 @@
 //! The order in which each rank runs its forward and backward passes.
 //!
-//! A rank has one stage in each *chunk* of the model: stage `k` is chunk `k / ranks` of rank `k % ranks`. As in Megatron, a group of
+//! A rank has one stage in each *chunk* of the model: stage `k` is chunk `k / ranks` of rank `k % ranks`. In Megatron's order, a group of
 //! one micro-batch for each rank goes through the first chunk, and then through the next. Backward passes take the chunks in
-//! reverse. A simulation of equal stages merges the two, so that a rank runs a backward pass where it would otherwise wait. An order
-//! that the simulation has run cannot deadlock.
-//!
-//! With one chunk this is 1F1B. With two ranks and two chunks, where `f1.2` is the forward pass of micro-batch 1 on stage 2:
+//! reverse. After a warm-up, a rank runs one of each in turn. With one chunk this is 1F1B. With two ranks and two chunks, where
+//! `f1.2` is the forward pass of micro-batch 1 on stage 2:
 //!
 //! | Rank | Passes |
 //! |---|---|
-//! | 0 | `f0.0 f1.0 f0.2 f1.2 b0.2 f2.0 b1.2 f3.0 b0.0 f2.2 ..` |
+//! | 0 | `f0.0 f1.0 f0.2 f1.2 f2.0 b0.2 f3.0 b1.2 f2.2 b0.0 ..` |
 //! | 1 | `f0.1 f1.1 f0.3 b0.3 f1.3 b1.3 f2.1 b0.1 f3.1 b1.1 ..` |
 //!
-//! Forward passes that cannot be [recorded](super::recording) come in groups of one: `f0.0 f0.2 f1.0 f1.2 ..`.
+//! Forward passes that cannot be [recorded](super::recording) come in the closure's order instead: `f0.0 f0.2 f1.0 f1.2 ..`. A
+//! simulation of equal stages then puts the backward passes where a rank would otherwise wait. An order that it has run cannot deadlock.
 
 const FORWARD_TIME: usize = 1;
 const BACKWARD_TIME: usize = 2;
@@ -20,8 +19,7 @@ const BACKWARD_TIME: usize = 2;
 /// The same on all ranks. It has no end, and is simulated as far as it is asked for.
 pub(super) struct Order {
     chunks: usize,
-    /// How many micro-batches go through a chunk before the first of them goes on.
-    group: usize,
+    is_recorded: bool,
     time: usize,
     ranks: Vec<Simulated>,
 }
@@ -36,40 +34,38 @@ struct Simulated {
 }
 
 impl Order {
-    pub(super) fn new(ranks: usize, chunks: usize, group: usize) -> Self {
-        Self { chunks, group, time: 0, ranks: vec![Simulated::default(); ranks] }
+    pub(super) fn new(ranks: usize, chunks: usize, is_recorded: bool) -> Self {
+        Self { chunks, is_recorded, time: 0, ranks: vec![Simulated::default(); ranks] }
     }
 
     pub(super) fn chunks(&self) -> usize {
         self.chunks
     }
 
-    /// The micro-batch and the chunk of the `k`th pass, if micro-batches go through the chunks in groups of this size.
-    fn pass(&self, k: usize, group: usize) -> (usize, usize) {
-        (k / (group * self.chunks) * group + k % group, k / group % self.chunks)
-    }
-
-    /// The inverse of [`pass`](Self::pass).
-    fn number_of(&self, micro_batch: usize, chunk: usize, group: usize) -> usize {
-        (micro_batch / group * self.chunks + chunk) * group + micro_batch % group
-    }
-
     /// The micro-batch and the chunk of each rank's `k`th backward pass.
     pub(super) fn backward(&self, k: usize) -> (usize, usize) {
-        let (micro_batch, from_last) = self.pass(k, self.ranks.len());
-        (micro_batch, self.chunks - 1 - from_last)
+        let ranks = self.ranks.len();
+        let (group, within) = (k / (ranks * self.chunks), k % (ranks * self.chunks));
+        (group * ranks + within % ranks, self.chunks - 1 - within / ranks)
     }
 
     /// The inverse of [`backward`](Self::backward).
     pub(super) fn number_of_backward(&self, micro_batch: usize, chunk: usize) -> usize {
-        self.number_of(micro_batch, self.chunks - 1 - chunk, self.ranks.len())
+        let ranks = self.ranks.len();
+        (micro_batch / ranks * self.chunks + self.chunks - 1 - chunk) * ranks + micro_batch % ranks
     }
 
     /// How many backward passes a rank runs before this forward pass.
     pub(super) fn backwards_before(&mut self, rank: usize, micro_batch: usize, chunk: usize) -> usize {
-        let forward = self.number_of(micro_batch, chunk, self.group);
+        let ranks = self.ranks.len();
+        if self.is_recorded {
+            // One pass for each later rank would fill the pipeline. The second hides slow sends.
+            let warm_up = (self.chunks - 1) * ranks + 2 * (ranks - 1 - rank);
+            return self.number_of_backward(micro_batch, self.chunks - 1 - chunk).saturating_sub(warm_up);
+        }
+        let forward = micro_batch * self.chunks + chunk;
         while self.ranks[rank].forwards.len() <= forward {
-            for rank in 0..self.ranks.len() {
+            for rank in 0..ranks {
                 self.start_next_pass(rank);
             }
             self.time += 1;
@@ -91,7 +87,7 @@ impl Order {
         }
         let stages = ranks * self.chunks;
         let has_run_forward = |micro_batch: usize, stage: usize| {
-            let pass = self.ranks[stage % ranks].forwards.get(self.number_of(micro_batch, stage / ranks, self.group));
+            let pass = self.ranks[stage % ranks].forwards.get(micro_batch * self.chunks + stage / ranks);
             pass.is_some_and(|&(end, _)| end <= now)
         };
         let has_run_backward = |micro_batch: usize, stage: usize| {
@@ -99,8 +95,7 @@ impl Order {
             pass.is_some_and(|&end| end <= now)
         };
         let (forwards, backwards) = (own.forwards.len(), own.backwards.len());
-        let (micro_batch, chunk) = self.pass(forwards, self.group);
-        let stage = chunk * ranks + rank;
+        let (micro_batch, stage) = (forwards / self.chunks, forwards % self.chunks * ranks + rank);
         let can_run_forward =
             forwards - backwards < stages - rank && (stage == 0 || has_run_forward(micro_batch, stage - 1));
         let (micro_batch, chunk) = self.backward(backwards);
@@ -121,12 +116,54 @@ impl Order {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::{HashMap, VecDeque};
+
     use super::{BACKWARD_TIME, FORWARD_TIME, Order};
+
+    /// The time of a step in Megatron's order, or `None` if it deadlocks. A micro-batch's `n`th pass is the forward one on stage `n`,
+    /// and then its backward ones follow.
+    fn time_of_step(ranks: usize, chunks: usize, count: usize) -> Option<usize> {
+        let (mut order, stages) = (Order::new(ranks, chunks, true), ranks * chunks);
+        let passes = count.next_multiple_of(ranks) * chunks;
+        let of_rank = |rank: usize| {
+            let (mut own, mut done) = (VecDeque::new(), 0);
+            for forward in 0..=passes {
+                let (index, chunk) = (forward / stages * ranks + forward % ranks, forward / ranks % chunks);
+                let due = if forward < passes { order.backwards_before(rank, index, chunk) } else { passes };
+                let backwards = (std::mem::replace(&mut done, due)..due).map(|it| order.backward(it));
+                own.extend(backwards.map(|(index, chunk)| (index, 2 * stages - 1 - chunk * ranks - rank)));
+                own.push_back((index, chunk * ranks + rank));
+            }
+            own.retain(|&(index, _)| index < count);
+            (own, 0)
+        };
+        let (mut all, mut ends) = (Vec::from_iter((0..ranks).map(of_rank)), HashMap::new());
+        while all.iter().any(|(left, _)| !left.is_empty()) {
+            let is_ready = |&(index, pass): &(usize, usize)| pass == 0 || ends.contains_key(&(index, pass - 1));
+            let (left, now) = all.iter_mut().find(|(left, _)| left.front().is_some_and(is_ready))?;
+            let (index, pass) = left.pop_front()?;
+            let start = if pass == 0 { *now } else { ends[&(index, pass - 1)] }.max(*now);
+            *now = start + if pass < stages { FORWARD_TIME } else { BACKWARD_TIME };
+            ends.insert((index, pass), *now);
+        }
+        ends.into_values().max()
+    }
+
+    #[test]
+    fn megatrons_order_divides_the_bubble_by_the_chunks_and_takes_any_count() {
+        for (ranks, chunks) in (2..7).flat_map(|ranks| (2..5).map(move |chunks| (ranks, chunks))) {
+            for count in 1..=3 * ranks {
+                let time = time_of_step(ranks, chunks, count).expect("no deadlock");
+                let ideal = (count * chunks + ranks - 1) * (FORWARD_TIME + BACKWARD_TIME);
+                assert!(time == ideal || !count.is_multiple_of(ranks), "{count} on {ranks} x {chunks}: {time}");
+            }
+        }
+    }
 
     #[test]
     fn one_chunk_gives_1f1b() {
         for ranks in 1..10 {
-            let mut order = Order::new(ranks, 1, ranks);
+            let mut order = Order::new(ranks, 1, false);
             for (rank, index) in (0..ranks).flat_map(|rank| (0..40usize).map(move |index| (rank, index))) {
                 assert_eq!(order.backwards_before(rank, index, 0), index.saturating_sub(ranks - 1 - rank));
                 assert_eq!(order.unfinished_before(index), index.min(ranks - 1));
@@ -135,22 +172,9 @@ mod tests {
     }
 
     #[test]
-    fn several_chunks_give_megatrons_warm_up_and_never_stall_after_it() {
+    fn unrecorded_chunks_go_on_and_leave_the_first_rank_a_backlog() {
         for (ranks, chunks) in (2..9).flat_map(|ranks| (2..6).map(move |chunks| (ranks, chunks))) {
-            let mut order = Order::new(ranks, chunks, ranks);
-            for (rank, forward) in (0..ranks).flat_map(|rank| (0..200).map(move |forward| (rank, forward))) {
-                let ((micro_batch, chunk), warm_up) = (order.pass(forward, ranks), ranks * chunks - 1 - rank);
-                assert_eq!(order.backwards_before(rank, micro_batch, chunk), forward.saturating_sub(warm_up));
-            }
-            let ends = &order.ranks[0].forwards[ranks * chunks..];
-            assert!(ends.windows(2).all(|pair| pair[1].0 - pair[0].0 == FORWARD_TIME + BACKWARD_TIME));
-        }
-    }
-
-    #[test]
-    fn groups_of_one_go_on_and_leave_the_first_rank_a_backlog() {
-        for (ranks, chunks) in (2..9).flat_map(|ranks| (2..6).map(move |chunks| (ranks, chunks))) {
-            let mut order = Order::new(ranks, chunks, 1);
+            let mut order = Order::new(ranks, chunks, false);
             for index in 1..40 {
                 assert!((1..2 * ranks).contains(&order.unfinished_before(index)), "{chunks} chunks on {ranks} ranks");
             }

@@ -1,11 +1,9 @@
 //! Chooses the calls of a closure that are [recorded](super::recording).
 
-use std::sync::Arc;
-
 use tch::Tensor;
 
 use super::absent::AbsentCall;
-use super::lazy::{Lazy, PassId, compute, has_lazy};
+use super::lazy::{Lazy, PassId, Writer, compute, has_lazy};
 use super::recording::Call;
 use super::running::{Pipeline, running};
 use super::turn::Hazard;
@@ -43,58 +41,62 @@ fn try_to_record(pipeline: &Pipeline, stage: usize, callee: &Callee, arguments: 
     let (world, chunk) = (pipeline.mesh.world(), stage / pipeline.place().1);
     let pass: PassId = (pipeline.running.borrow().index, chunk);
     let recorded = RecordedCall::new(callee.clone(), arguments, |_, operand| kept(operand))?;
-    let has_generator = arguments.iter().any(|it| matches!(it.view(), View::Other));
-    if has_generator || recorded.inputs.iter().any(|it| pipeline.footprints.borrow().is_gradient(it)) {
+    if recorded.inputs.iter().any(|it| pipeline.footprints.borrow().is_gradient(it)) {
         return Ok(None);
     }
-    let Some(absent) = AbsentCall::of(&recorded, world)? else { return Ok(None) };
-
-    // A call may write only what its own pass has made, and has not shown to another.
-    let writers = Vec::from_iter(recorded.inputs.iter().map(|it| Lazy::of(it).map(|it| it.writer.clone())));
-    let is_own = |operand: usize| writers[operand].as_ref().is_some_and(|it| *it.lock() == Some(pass));
-    if (0..writers.len()).any(|operand| absent.writes(operand) && !is_own(operand)) {
+    let absent = pipeline.absent_calls.get(&recorded, arguments, world)?;
+    let Some(absent) = absent.filter(|it| can_wait(pipeline, &recorded.inputs, it, pass, stage)) else {
         return Ok(None);
-    }
-    // A view must not become one of its base's copy on another stage.
-    let is_elsewhere = |base: usize| stage_of(pipeline, &recorded.inputs[base]) != Some(stage);
-    let mut results = absent.results.iter().flat_map(Value::items).filter_map(Value::tensor);
-    if results.any(|it| absent.base_of(&it).is_some_and(is_elsewhere)) {
-        return Ok(None);
-    }
-    for writer in writers.iter().flatten() {
-        writer.lock().take_if(|it| *it != pass);
+    };
+    for lazy in recorded.inputs.iter().filter_map(Lazy::of) {
+        lazy.writer.lock().take_if(|it| *it != pass);
     }
 
-    let (mut lazy, mut index) = (Vec::new(), 0);
-    let mut result_for = |item: &Value| {
-        index += 1;
-        let Some(model) = item.tensor() else { return Ok(item.clone()) };
-        if let Some(operand) = absent.operand_that_is(&model) {
-            return Ok(Value::from(&recorded.inputs[operand]));
+    let mut made = Vec::new();
+    let mut result_for = |index: usize, model: &Tensor| {
+        if let Some(operand) = absent.operand_that_is(model) {
+            return Ok(recorded.inputs[operand].shallow_clone());
         }
-        let writer = absent
-            .base_of(&model)
-            .map_or_else(|| Arc::new(Some(pass).into()), |base| writers[base].clone().unwrap_or_default());
-        let tensor = Lazy::like(&model, &pipeline.mesh, stage, writer, make_recorded_calls)?;
-        lazy.push((index - 1, tensor.shallow_clone()));
-        Ok(tensor.into())
+        let writer = match absent.base_of(model) {
+            Some(base) => Lazy::of(&recorded.inputs[base]).map_or_else(Writer::default, |it| it.writer.clone()),
+            None => Writer::new(Some(pass).into()),
+        };
+        let lazy = Lazy::like(model, &pipeline.mesh, stage, writer, make_recorded_calls)?;
+        made.push((index, lazy.shallow_clone()));
+        Ok(lazy)
     };
-    let result_for = |result: &Value| match result.view() {
-        View::List(items) => {
-            Ok(Value::list(Some(result), &items.iter().map(&mut result_for).collect::<Result<Values>>()?))
-        }
-        _ => result_for(result),
-    };
-    let results =
-        ffi::unobserved(|| ffi::eagerly(|| absent.results.iter().map(result_for).collect::<Result<Values>>()))?;
+    let results = ffi::unobserved(|| map_tensors(&absent.results, &mut result_for))?;
 
     let position = *world.stream().lock();
     world.stream().lock().skip(absent.draws);
     let mut running = pipeline.running.borrow_mut();
     recorded.inputs.iter().for_each(|it| running.reads.insert(it));
     let (modes, scope, draws) = (CallModes::current(), recompute::current_scope(), (position, absent.draws));
-    running.recording.push(chunk, Call { recorded, stage, results: lazy, modes, scope, draws });
+    running.recording.push(chunk, Call { recorded, stage, results: made, modes, scope, draws });
     Ok(Some(results))
+}
+
+/// A call may write only what its own pass has made and has shown to no other. And it may take no view of another stage's tensor,
+/// since that could become a view of its copy.
+fn can_wait(pipeline: &Pipeline, operands: &[Tensor], call: &AbsentCall, pass: PassId, stage: usize) -> bool {
+    let is_own = |operand: &Tensor| Lazy::of(operand).is_some_and(|it| *it.writer.lock() == Some(pass));
+    let results = call.results.iter().flat_map(Value::items).filter_map(Value::tensor);
+    operands.iter().enumerate().all(|(index, operand)| !call.writes(index) || is_own(operand))
+        && results.filter_map(|it| call.base_of(&it)).all(|base| stage_of(pipeline, &operands[base]) == Some(stage))
+}
+
+/// `results` with each tensor replaced. `f` gets its index among the flattened results.
+fn map_tensors(results: &[Value], f: &mut impl FnMut(usize, &Tensor) -> Result<Tensor>) -> Result<Values> {
+    let mut count = 0;
+    let mut map = |item: &Value| {
+        count += 1;
+        item.tensor().map_or_else(|| Ok(item.clone()), |tensor| f(count - 1, &tensor).map(Value::from))
+    };
+    let map = |result: &Value| match result.view() {
+        View::List(items) => Ok(Value::list(Some(result), &items.iter().map(&mut map).collect::<Result<Values>>()?)),
+        _ => map(result),
+    };
+    results.iter().map(map).collect()
 }
 
 /// An operand as a later pass can read it.

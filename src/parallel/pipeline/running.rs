@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use super::absent::AbsentCalls;
 use super::backlog::Backlog;
 use super::footprint::Footprints;
 use super::late_gradients::LateGradients;
@@ -32,6 +33,7 @@ pub(super) struct Pipeline {
     pub backlog: RefCell<Backlog>,
     /// Whether closures are to be recorded from their second chunk on. The first turn ends that.
     pub records: Cell<bool>,
+    pub absent_calls: AbsentCalls,
     pub footprints: RefCell<Footprints>,
     pub shared: SharedVariables,
     pub late: Guard<LateGradients>,
@@ -68,6 +70,7 @@ impl Pipeline {
             suspended: RefCell::default(),
             backlog: Backlog::new(rank, ranks).into(),
             records: Cell::new(ranks > 1),
+            absent_calls: AbsentCalls::default(),
             footprints: RefCell::default(),
             shared: SharedVariables::default(),
             late: context::enter(LateGradients::new(mesh, axis)),

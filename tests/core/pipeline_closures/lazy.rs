@@ -147,7 +147,7 @@ fn recorded_calls_give_a_loops_numbers_in_megatrons_order() {
     assert_like_a_loop(&[two_ranks()], RECORDED);
     for &(name, body) in RECORDED {
         let expected =
-            "f0.0 f1.0 f0.2 f1.2 b0.2 f2.0 b1.2 f3.0 b0.0 f2.2 b1.0 f3.2 b2.2 f4.0 b3.2 b2.0 f4.2 b3.0 b4.2 b4.0";
+            "f0.0 f1.0 f0.2 f1.2 f2.0 b0.2 f3.0 b1.2 f2.2 b0.0 f3.2 b1.0 f4.0 b2.2 b3.2 f4.2 b2.0 b3.0 b4.2 b4.0";
         assert_eq!(first_ranks_order(body), expected, "{name}");
     }
 }
