@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::estimate::{Estimate, Traffic};
 use super::hardware::{Cost, Hardware};
 use super::rank::{Passes, Rank};
-use super::setup::{Setup, split};
+use super::setup::Setup;
 use super::simulation::{ranks_of, simulate_rank};
 use super::workload::Workload;
 use crate::CollectiveKind::AllGather;
@@ -42,13 +42,15 @@ impl Workload<'_> {
         let from_stages = Vec::from_iter(axes.iter().skip_while(|(name, _)| *name != "pp").map(|&(_, size)| size));
         let (&stages, later) = from_stages.split_first().unwrap_or((&1, &[]));
         let is_interleaved = setup.plans.iter().any(|it| it.axis == "pp" && it.stage_count() > stages) && stages > 1;
+        // As `tensor_split` does: 3, 2 and 2 for 7 samples.
+        let sizes = Vec::from_iter((0..count).map(|index| (samples + count - 1 - index) / count));
         let of_stage = |stage: usize| {
             simulate_rank(OP, &axes, stage * later.iter().product::<usize>(), |mesh, meter| {
                 // Once the pipeline is full, each further micro-batch of one size repeats the last.
                 let repeats = samples.is_multiple_of(count) && !is_interleaved;
                 let run = if repeats { count.min(stages - stage + 2) } else { count };
                 let rank = Rank::new(self, setup, hardware, (mesh, meter))?;
-                Stage::of(rank, meter, &split(samples, count)[..run], count, hardware)
+                Stage::of(rank, meter, &sizes[..run], count, hardware)
             })
         };
         let of_half = |first: usize| (first..stages).step_by(2).map(of_stage).collect::<Result<Vec<_>>>();

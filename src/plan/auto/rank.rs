@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::hardware::{Cost, GPU_TO_HOST, Hardware};
-use super::setup::{Setup, is_split, shard};
+use super::setup::Setup;
 use super::workload::{Forward, Workload};
 use crate::ffi::{Meter, Work, unobserved};
 use crate::optim::Optimizer;
@@ -79,8 +79,8 @@ impl<'a, 'model> Rank<'a, 'model> {
             Ok(loss)
         };
         let (turns, record) = trace(|| -> Result<_> {
-            if is_split(&self.mesh, "pp") {
-                return Ok(pipeline::run(&self.mesh, self.mesh.axis("pp")?, sizes.len(), &mut forward)?.turns);
+            if let Ok(axis) = self.mesh.axis("pp") {
+                return Ok(pipeline::run(&self.mesh, axis, sizes.len(), &mut forward)?.turns);
             }
             for index in 0..sizes.len() {
                 forward(index)?.f_backward()?;
@@ -181,7 +181,13 @@ impl<'a, 'model> Rank<'a, 'model> {
     }
 
     fn micro_batch(&self, samples: usize) -> Result<Vec<Tensor>> {
-        self.workload.micro_batch(samples)?.iter().map(|it| shard(&self.mesh, it)).collect()
+        let mut batch = self.workload.micro_batch(samples)?;
+        for (axis, dim) in [("dp", 0), ("cp", 1)].into_iter().filter(|(axis, _)| self.mesh.axis(axis).is_ok()) {
+            for tensor in batch.iter_mut().filter(|it| dim < it.dim() as i64) {
+                *tensor = self.mesh.shard(tensor, axis, dim)?;
+            }
+        }
+        Ok(batch)
     }
 
     fn now(&self) -> Moment {

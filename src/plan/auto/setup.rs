@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use tch::Tensor;
 use tch::nn::VarStore;
 
 use crate::plan::printing::write_comments;
-use crate::{Error, Mesh, Plan, Result, World};
+use crate::{Mesh, Plan, Result, World};
 
 /// A mesh with its plans, for a [`Workload`](crate::Workload). It prints as Rust.
 ///
@@ -65,35 +64,4 @@ impl fmt::Display for Setup {
         }
         write!(f, "let micro_batches = {};", self.micro_batches)
     }
-}
-
-/// The number of samples in a batch of tensors with these shapes.
-pub(super) fn samples_of(op: &str, shapes: &[Vec<i64>]) -> Result<usize> {
-    let first = shapes.first().and_then(|it| it.first());
-    let is_sound = shapes.iter().all(|it| it.first() == first && it.iter().all(|&size| size > 0));
-    let problem = || format!("a batch needs tensors with elements and the same size in dim 0, not {shapes:?}");
-    match first {
-        Some(&samples) if is_sound => Ok(samples as usize),
-        _ => Err(Error::invalid(op, problem())),
-    }
-}
-
-/// The samples in each of `count` micro-batches: `[3, 2, 2]` for 7 and 3.
-pub(super) fn split(samples: usize, count: usize) -> Vec<usize> {
-    (0..count).map(|index| (samples + count - 1 - index) / count).collect()
-}
-
-pub(super) fn is_split(mesh: &Mesh, axis: &str) -> bool {
-    mesh.size(axis).is_ok_and(|ranks| ranks > 1)
-}
-
-/// A tensor of a micro-batch, sharded along `"dp"` and `"cp"`.
-pub(super) fn shard(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
-    let mut tensor = tensor.shallow_clone();
-    for (axis, dim) in [("dp", 0), ("cp", 1)] {
-        if is_split(mesh, axis) && dim < tensor.dim() as i64 {
-            tensor = mesh.shard(&tensor, axis, dim)?;
-        }
-    }
-    Ok(tensor)
 }

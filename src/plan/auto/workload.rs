@@ -5,11 +5,10 @@ use tch::{Device, Kind, Tensor};
 
 use super::hardware::Hardware;
 use super::layers::Layers;
-use super::setup::samples_of;
 use super::simulation::{ranks_of, simulate_rank};
 use super::traced::TracedStep;
 use crate::optim::{AdamW, Optimizer};
-use crate::{IntoLoss, Plan, Result};
+use crate::{Error, IntoLoss, Plan, Result};
 
 pub(super) type Loss<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 /// Takes the roots of the model's store and of the reference's.
@@ -126,7 +125,10 @@ impl<'a> Workload<'a> {
     }
 
     pub(super) fn samples(&self, op: &str) -> Result<usize> {
-        samples_of(op, &self.shapes)
+        let (shapes, first) = (&self.shapes, self.shapes.first().and_then(|it| it.first()));
+        let is_sound = shapes.iter().all(|it| it.first() == first && it.iter().all(|&size| size > 0));
+        let problem = || format!("a batch needs tensors with elements and the same size in dim 0, not {shapes:?}");
+        first.filter(|_| is_sound).map(|&it| it as usize).ok_or_else(|| Error::invalid(op, problem()))
     }
 
     /// The longest dim 1 in the batch, which context parallelism would shard.
