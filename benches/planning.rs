@@ -20,8 +20,8 @@ const LONG: Size = Size { width: 96, layers: 2, samples: 4, side: 12 };
 /// Data parallelism cannot share these evenly.
 const ODD: Size = Size { width: 192, layers: 2, samples: 3, side: 8 };
 /// After two steps of each setup, the chosen one and the fastest few run in turns.
-const FINALISTS: usize = 3;
-const TURNS: usize = 7;
+const FINALISTS: usize = 4;
+const TURNS: usize = 11;
 
 struct Entry {
     name: String,
@@ -92,7 +92,8 @@ fn code_of(setup: &Setup) -> String {
     setup.to_string().lines().filter(|line| !line.starts_with("//")).collect()
 }
 
-/// The chosen entry, the fastest that fits, and the ratio of their median times.
+/// The chosen entry, the fastest that fits, and the ratio of their times. A shared machine's speed drifts, so that is the
+/// median of the ratios within each turn.
 fn compare<'a>(
     world: &World,
     model @ (shape, size): (Shape, Size),
@@ -105,15 +106,17 @@ fn compare<'a>(
     let others = entries.iter().filter(|it| it.estimate.peak <= limit && it.name != chosen.name);
     let finalists = Vec::from_iter([chosen].into_iter().chain(others.take(FINALISTS)));
     let mut steps = finalists.iter().map(|it| training(world, model, &it.setup)).collect::<Result<Vec<_>>>()?;
-    let mut times = vec![Vec::new(); steps.len()];
+    let mut ratios = vec![Vec::new(); steps.len()];
     for _ in 0..TURNS {
-        for (step, times) in steps.iter_mut().zip(&mut times) {
-            times.push(step()?);
+        // The first of two steps fills the caches, which the other setups have used meanwhile.
+        let times = steps.iter_mut().map(|step| step().and_then(|_| step())).collect::<Result<Vec<_>>>()?;
+        for (ratios, time) in ratios.iter_mut().zip(&times) {
+            ratios.push(times[0] / time);
         }
     }
-    let medians = Vec::from_iter(times.iter_mut().map(|it| *it.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1));
-    let (best, least) = finalists.into_iter().zip(&medians).min_by(|a, b| a.1.total_cmp(b.1)).expect("one was chosen");
-    Ok((chosen, best, medians[0] / least))
+    let medians = ratios.iter_mut().map(|it| *it.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1);
+    let (best, ratio) = finalists.into_iter().zip(medians).max_by(|a, b| a.1.total_cmp(&b.1)).expect("one was chosen");
+    Ok((chosen, best, ratio))
 }
 
 fn main() -> Result<()> {

@@ -1,7 +1,8 @@
 //! The prices that turn counted work and collectives into time.
 //!
-//! They come from a table and never from a timing, so the same job always gets the same plan. The CPU's are fitted
-//! to all setups of `benches/planning.rs` on an AMD Zen 5. The GPU's are those of an H100's data sheet, less the usual losses, and have not been measured.
+//! They come from a table and never from a timing, so the same job always gets the same plan. The CPU's are fitted on an
+//! AMD Zen 5 to the models of `benches/planning.rs`, at other sizes than it runs. The GPU's are those of an H100's data sheet, less
+//! the usual losses, and have not been measured.
 
 use std::ops::{Add, Mul, Sub};
 
@@ -19,19 +20,21 @@ struct Rates {
     calls: f64,
 }
 
-const CPU_THREAD: Rates = Rates { multiplications: 9e10, narrow_multiplications: 1.6e11, bytes: 2e10, calls: 3.5e5 };
+const CPU_THREAD: Rates = Rates { multiplications: 9e10, narrow_multiplications: 1.6e11, bytes: 1.7e10, calls: 6e5 };
 const GPU: Rates = Rates { multiplications: 2e13, narrow_multiplications: 3e14, bytes: 2.5e12, calls: 2.5e5 };
 /// Memory's bandwidth stops growing at about this many threads of a rank.
 const THREADS_THAT_FILL_MEMORY: f64 = 4.0;
+/// Recomputation records each call and finds it again in backward, which makes dispatch take this many times as long.
+pub(super) const RECORDING: f64 = 1.45;
 
 #[derive(Clone, Copy)]
 struct Link {
     bytes_per_second: f64,
-    /// The seconds that each collective takes besides.
+    /// The seconds that each collective takes besides, with the wait for the slower rank.
     latency: f64,
 }
 
-const SHARED_MEMORY: Link = Link { bytes_per_second: 1e10, latency: 2e-5 };
+const SHARED_MEMORY: Link = Link { bytes_per_second: 1e10, latency: 4e-5 };
 const GLOO_WITHIN_A_HOST: Link = Link { bytes_per_second: 1e9, latency: 1e-3 };
 const GLOO_BETWEEN_HOSTS: Link = Link { bytes_per_second: 5e8, latency: 1e-3 };
 const NCCL_WITHIN_A_HOST: Link = Link { bytes_per_second: 2e11, latency: 2e-5 };
@@ -142,16 +145,18 @@ impl Hardware {
     }
 }
 
+impl Cost {
+    fn zip(self, other: Self, f: impl Fn(f64, f64) -> f64) -> Self {
+        let (dispatch, kernels) = (f(self.dispatch, other.dispatch), f(self.kernels, other.kernels));
+        Self { dispatch, kernels, prefetches: f(self.prefetches, other.prefetches), waits: f(self.waits, other.waits) }
+    }
+}
+
 impl Add for Cost {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self {
-            dispatch: self.dispatch + other.dispatch,
-            kernels: self.kernels + other.kernels,
-            prefetches: self.prefetches + other.prefetches,
-            waits: self.waits + other.waits,
-        }
+        self.zip(other, f64::add)
     }
 }
 
@@ -159,13 +164,7 @@ impl Mul<f64> for Cost {
     type Output = Self;
 
     fn mul(self, factor: f64) -> Self {
-        let Self { dispatch, kernels, prefetches, waits } = self;
-        Self {
-            dispatch: dispatch * factor,
-            kernels: kernels * factor,
-            prefetches: prefetches * factor,
-            waits: waits * factor,
-        }
+        self.zip(self, |part, _| part * factor)
     }
 }
 
@@ -173,6 +172,6 @@ impl Sub for Cost {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        self + other * -1.0
+        self.zip(other, f64::sub)
     }
 }

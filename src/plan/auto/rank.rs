@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::hardware::{Cost, GPU_TO_HOST, Hardware};
+use super::hardware::{Cost, GPU_TO_HOST, Hardware, RECORDING};
 use super::setup::Setup;
 use super::workload::{Forward, Workload};
 use crate::ffi::{Meter, Work, unobserved};
@@ -64,9 +64,10 @@ impl<'a, 'model> Rank<'a, 'model> {
         Ok(Self { workload, setup, hardware, mesh, meter, forward, variables, optimizer })
     }
 
-    /// Runs micro-batches with these numbers of samples.
+    /// Runs micro-batches with these numbers of samples: through a pipeline if the mesh has the axis `"pp"`, else in a plain loop.
     pub(super) fn passes(&self, sizes: &[usize]) -> Result<Passes> {
-        let before = self.restart_peak();
+        let before = self.meter.usage().held;
+        self.meter.usage().peak = before;
         let gradients_before = self.gradients()?;
         let batches = sizes.iter().map(|&samples| self.micro_batch(samples)).collect::<Result<Vec<_>>>()?;
         let (mut starts, mut after_forward) = (Vec::new(), 0);
@@ -88,8 +89,10 @@ impl<'a, 'model> Rank<'a, 'model> {
             Ok(Vec::new())
         });
         let (turns, collectives) = (turns?.first().map(|it| it.cause), record.collectives().to_vec());
+        let slowdown = if self.setup.plans.iter().all(|it| it.recomputed.is_empty()) { 1.0 } else { RECORDING };
         let cost = |from: Moment, to: Moment| {
-            self.hardware.cost_of(to.0) - self.hardware.cost_of(from.0) + self.cost_of(&collectives[from.1..to.1])
+            let work = self.hardware.cost_of(to.0) - self.hardware.cost_of(from.0);
+            Cost { dispatch: work.dispatch * slowdown, ..work } + self.cost_of(&collectives[from.1..to.1])
         };
         let (last_but_one, last) = (starts[starts.len().saturating_sub(2)], starts[starts.len() - 1]);
         Ok(Passes {
@@ -171,13 +174,6 @@ impl<'a, 'model> Rank<'a, 'model> {
     fn state(&self) -> Result<usize> {
         let states = self.optimizer.state().by_variable.values();
         bytes(states.flat_map(|it| &it.buffers).map(Tensor::shallow_clone))
-    }
-
-    /// Lets the meter's peak start from what is held now, and returns that.
-    fn restart_peak(&self) -> usize {
-        let mut usage = self.meter.usage();
-        usage.peak = usage.held;
-        usage.held
     }
 
     fn micro_batch(&self, samples: usize) -> Result<Vec<Tensor>> {

@@ -323,6 +323,8 @@ impl<'a, 'model> Search<'a, 'model> {
     }
 }
 
+/// Every candidate runs through a pipeline, so the reason leaves that out.
 fn reason_of(error: &Error) -> String {
-    without_cpp_stack(&error.first_line()).into()
+    let line = error.first_line();
+    without_cpp_stack(line.split_once("failed in a pipeline: ").map_or(&line, |(_, cause)| cause)).into()
 }

@@ -25,8 +25,8 @@ fn really_run(model: Model, setup: &Setup) -> Result<Vec<([usize; 3], Vec<(Strin
         let mut step = || -> Result<_> {
             optimizer.zero_grad();
             match mesh.size("pp") {
-                Ok(2..) => drop(mesh.pipeline("pp", batches.len(), |index| loss(&batches[index]))?),
-                _ => batches.iter().for_each(|batch| loss(batch).backward()),
+                Ok(_) => drop(mesh.pipeline("pp", batches.len(), |index| loss(&batches[index]))?),
+                Err(_) => batches.iter().for_each(|batch| loss(batch).backward()),
             }
             Ok(optimizer.clip_and_step(1.0).map(drop)?)
         };
@@ -90,7 +90,7 @@ fn an_estimate_knows_which_indices_need_no_check() -> Result<()> {
         let weight = root.ones("weight", &[37, 4]);
         Box::new(move |batch| batch[0].one_hot(37).to_kind(Kind::Float).matmul(&weight).sin().mean(None))
     };
-    let setup = Setup::new(&[("dp", 2)], [Plan::new("dp")]).micro_batches(4);
+    let setup = Setup::new(&[("pp", 1), ("dp", 2)], [Plan::new("dp")]).micro_batches(4);
     assert_like_real_ranks(&Workload::new(&[(&BATCH, Kind::Int64)], model), &model, &setup)
 }
 
