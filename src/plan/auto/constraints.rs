@@ -162,10 +162,8 @@ impl Constraints {
 
     /// The numbers of micro-batches worth trying, if each data-parallel rank has this many samples.
     fn counts(&self, samples: usize) -> Vec<usize> {
-        match self.micro_batches {
-            Some(count) => vec![count],
-            None => (1..=samples).filter(|&it| samples.is_multiple_of(it) || it.is_power_of_two()).collect(),
-        }
+        let is_tried = |&count: &usize| count <= 8 || samples.is_multiple_of(count) || count.is_power_of_two();
+        self.micro_batches.map_or_else(|| (1..=samples).filter(is_tried).collect(), |count| vec![count])
     }
 }
 

@@ -108,7 +108,9 @@ impl Profile {
         let Candidate { sizes: [pp, dp, cp, tp], is_fsdp, is_expert_parallel, recomputes, micro_batches } = *candidate;
         let (stages, count, replicas) = (pp as f64, micro_batches as f64, dp * cp);
         let more_cp = (cp / self.cp) as f64;
-        let samples = facts.samples.div_ceil(micro_batches).div_ceil(dp) as f64 / more_cp;
+        // A rank's samples in the smallest micro-batch, and in an average one: 2 and 7/3, if 7 are split in three.
+        let fewest = (facts.samples / micro_batches).div_ceil(dp) as f64 / more_cp;
+        let samples = fewest.max(facts.samples as f64 / count / dp as f64 / more_cp);
         let recomputes_more = recomputes && !self.recomputes;
         // The shares of the variables that replicas have in common, and that a rank computes with.
         let common = if is_expert_parallel { 1.0 - facts.experts } else { 1.0 };
@@ -138,7 +140,7 @@ impl Profile {
         let passes = pipeline_seconds(pass, pass * facts.slowest_stage[pp], micro_batches, facts.takes_turns);
 
         let [activations, added] =
-            [&self.activations, &self.added].map(|it| if recomputes_more { 0.0 } else { it.at(samples) * used });
+            [&self.activations, &self.added].map(|it| if recomputes_more { 0.0 } else { it.at(fewest) * used });
         // The first stage holds its share of as many micro-batches as there are stages.
         let of_passes = (activations * count.min(stages) / stages).max(added / stages);
         let gradients = held * self.gradients / stages;

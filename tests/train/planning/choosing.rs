@@ -152,7 +152,8 @@ fn mlp(finish: fn(Tensor) -> Result<Tensor>) -> Workload<'static> {
 #[test]
 fn a_setup_that_fails_is_skipped_with_its_reason() -> Result<()> {
     let workload = mlp(|x| {
-        anyhow::ensure!(!tch_dtensor::DTensor::describe(&x).contains("@dp"), "no data parallelism, please");
+        let replicas = tch_dtensor::DTensor::mesh(&x).and_then(|mesh| mesh.size("dp").ok());
+        anyhow::ensure!(replicas != Some(2), "no data parallelism, please");
         Ok(x.sin().mean(None))
     });
     assert_eq!(size_of(&mlp(|x| Ok(x.sin().mean(None))).recommend(2, usize::MAX)?.0, "dp"), 2);
@@ -174,6 +175,17 @@ fn a_batch_whose_samples_affect_each_other_is_not_split() -> Result<()> {
     for workload in [normed, contrastive] {
         assert_names(workload.recommend(1, limit), &["nothing fits", "Skipped micro-batches", "combines the samples"]);
     }
+    Ok(())
+}
+
+#[test]
+fn micro_batches_of_unequal_sizes_are_chosen_if_they_are_the_fewest_that_fit() -> Result<()> {
+    let workload = Workload::new(&[(&[5, 4096, 64], Kind::Float)], |root| {
+        let weight = root.ones("weight", &[64, 64]);
+        move |batch: &[Tensor]| (0..8).fold(batch[0].shallow_clone(), |x, _| x.matmul(&weight).sin()).mean(None)
+    });
+    let limit = workload.recommend_with(1, &Constraints::new().micro_batches(3))?.1.peak;
+    assert_eq!(workload.recommend(1, limit)?.0.micro_batches, 3);
     Ok(())
 }
 
