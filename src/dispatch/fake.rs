@@ -82,6 +82,7 @@ fn add_work(work: &mut Work, spec: &OpSpec, operands: &Operands) {
             work.narrow_multiplications += count;
         }
     }
+    work.convolutions += f64::from(spec.quirks.convolves);
     let unread = usize::from(spec.quirks.algebra == Algebra::Constant || spec.quirks.assigns);
     work.bytes += read().skip(unread).map(|it| bytes(&it.info)).sum::<f64>();
     // The results are counted later, but an op that writes lists returns nothing.

@@ -32,6 +32,8 @@ pub(crate) struct Work {
     pub multiplications: f64,
     /// Those of the `multiplications` whose factors have 16 bits or fewer.
     pub narrow_multiplications: f64,
+    /// Calls, forward and backward.
+    pub convolutions: f64,
 }
 
 /// What a run in fake mode would really have taken.

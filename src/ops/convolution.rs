@@ -11,11 +11,13 @@ pub(super) fn register(table: &mut Table) {
         .ops("convolution")
         .rule(|call| convolution(call, "n ~, o ~, o -> n o ~"))
         .faster(in_f32)
+        .quirk(|it| it.convolves = true)
         .multiplications(|shapes| multiplications(shapes[0], shapes[1]));
     table
         .ops("convolution_backward")
         .rule(|call| convolution(call, "n o ~, n ~, o ~ -> n ~, o ~, o"))
         .faster(in_f32)
+        .quirk(|it| it.convolves = true)
         .multiplications(|shapes| 2.0 * multiplications(shapes[1], shapes[2]));
     for (names, signature) in [
         ("reflection_pad1d replication_pad1d", "* _ -> * _"),

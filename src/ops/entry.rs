@@ -89,6 +89,8 @@ pub(crate) struct Quirks {
     pub algebra: Algebra,
     /// The op concatenates its operands along an existing dim.
     pub concatenates: bool,
+    /// The op is a convolution, whose kernel takes long to set up.
+    pub convolves: bool,
     /// The op copies one operand into another.
     pub assigns: bool,
     /// The op's operands are sent to one stage before libtorch decomposes it. Otherwise each piece would send its own

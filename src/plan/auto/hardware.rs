@@ -18,10 +18,14 @@ struct Rates {
     narrow_multiplications: f64,
     bytes: f64,
     calls: f64,
+    /// Seconds that a convolution's kernel takes to set up, whatever its size.
+    set_up: f64,
 }
 
-const CPU_THREAD: Rates = Rates { multiplications: 9e10, narrow_multiplications: 1.6e11, bytes: 1.7e10, calls: 6e5 };
-const GPU: Rates = Rates { multiplications: 2e13, narrow_multiplications: 3e14, bytes: 2.5e12, calls: 2.5e5 };
+const CPU_THREAD: Rates =
+    Rates { multiplications: 9e10, narrow_multiplications: 1.6e11, bytes: 1.7e10, calls: 6e5, set_up: 7e-5 };
+const GPU: Rates =
+    Rates { multiplications: 2e13, narrow_multiplications: 3e14, bytes: 2.5e12, calls: 2.5e5, set_up: 0.0 };
 /// Memory's bandwidth stops growing at about this many threads of a rank.
 const THREADS_THAT_FILL_MEMORY: f64 = 4.0;
 /// Recomputation records each call and finds it again in backward, which makes dispatch take this many times as long.
@@ -92,7 +96,7 @@ impl Hardware {
             multiplications: one.multiplications * threads,
             narrow_multiplications: one.narrow_multiplications * threads,
             bytes: one.bytes * threads.min(THREADS_THAT_FILL_MEMORY),
-            calls: one.calls,
+            ..one
         };
         let (within_a_host, between_hosts) = (SHARED_MEMORY, GLOO_BETWEEN_HOSTS);
         Self { is_gpu: false, rates, ranks_per_host: usize::MAX, within_a_host, between_hosts }
@@ -108,10 +112,12 @@ impl Hardware {
         waits + if self.is_gpu { dispatch.max(kernels).max(prefetches) } else { dispatch + kernels + prefetches }
     }
 
-    pub(super) fn cost_of(&self, Work { calls, bytes, multiplications, narrow_multiplications }: Work) -> Cost {
+    pub(super) fn cost_of(&self, work: Work) -> Cost {
+        let Work { calls, bytes, multiplications, narrow_multiplications, convolutions } = work;
         let kernels = (multiplications - narrow_multiplications) / self.rates.multiplications
             + narrow_multiplications / self.rates.narrow_multiplications
-            + bytes / self.rates.bytes;
+            + bytes / self.rates.bytes
+            + convolutions * self.rates.set_up;
         Cost { dispatch: calls / self.rates.calls, kernels, ..Cost::default() }
     }
 

@@ -220,3 +220,21 @@ fn micro_batches_of_unequal_sizes_take_no_longer_than_their_work() -> Result<()>
     assert!(split < whole, "{split:?} for {whole:?}");
     Ok(())
 }
+
+#[test]
+fn each_micro_batch_pays_for_setting_up_its_convolutions() -> Result<()> {
+    // A convolution of one pixel does the work of a linear layer.
+    let added_by_splitting = |layer: fn(&Tensor, &Tensor) -> Tensor| -> Result<f64> {
+        let workload = Workload::new(&[(&[8, 32, 1], Kind::Float)], |root| {
+            let weights = Vec::from_iter((0..8).map(|index| (root / index).ones("weight", &[32, 32, 1])));
+            move |batch: &[Tensor]| weights.iter().fold(batch[0].shallow_clone(), |x, it| layer(&x, it)).sum(None)
+        });
+        let workload = workload.device(Device::Cpu);
+        let time = |count| workload.estimate(&Setup::new(&[("dp", 1)], []).micro_batches(count)).map(|it| it.time);
+        Ok((time(8)? - time(1)?).as_secs_f64())
+    };
+    let convolution = added_by_splitting(|x, weight| x.conv1d(weight, None::<Tensor>, 1, 0, 1, 1))?;
+    let linear = added_by_splitting(|x, weight| x.flatten(1, -1).mm(&weight.squeeze_dim(2)))?;
+    assert!(convolution > linear, "{convolution} s for {linear} s");
+    Ok(())
+}
