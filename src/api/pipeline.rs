@@ -39,6 +39,6 @@ impl Mesh {
         mut loss: impl FnMut(usize) -> L,
     ) -> Result<Vec<f64>> {
         dispatch::install()?;
-        Ok(pipeline::run(self, self.axis(axis)?, count, &mut |index| loss(index).into_loss())?.losses)
+        Ok(pipeline::run(self, self.axis(axis)?, count, &mut |index| loss(index).into_loss(), &|| Ok(()))?.losses)
     }
 }

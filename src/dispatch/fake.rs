@@ -76,7 +76,7 @@ impl Handler for FakeKernels {
 fn add_work(work: &mut Work, spec: &OpSpec, operands: &Operands) {
     let read = || operands.iter().filter(|it| !spec.op.arguments[spec.tensors[it.slot].0].out);
     if let Some(count) = spec.multiplications {
-        let count = count(&Vec::from_iter(read().map(|it| it.info.shape())));
+        let count = count(spec.op, operands.arguments, &Vec::from_iter(read().map(|it| it.info.shape())));
         work.multiplications += count;
         if read().any(|it| it.info.itemsize() <= 2) {
             work.narrow_multiplications += count;

@@ -141,10 +141,10 @@ pub(super) struct Low;
 
 impl Handler for Low {
     fn handle(op: &'static Op, arguments: &mut [Value], returns: &mut [Value]) -> Result<bool> {
-        // tch calls its factories, such as `zeros_like`, below the top key.
+        // tch calls its factories, such as `zeros_like`, below the top key and autograd.
         if ffi::is_observed()
             && pipeline::has_lazy(arguments)
-            && deliver(pipeline::record(&Callee::Op(op), arguments)?, returns)
+            && deliver(tch::no_grad(|| pipeline::record(&Callee::Op(op), arguments))?, returns)
         {
             return Ok(true);
         }

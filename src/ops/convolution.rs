@@ -3,7 +3,7 @@
 use super::entry::{Table, elements, one};
 use super::faster::in_f32;
 use crate::Result;
-use crate::ffi::{Op, Value, Values};
+use crate::ffi::{Op, Value, Values, View};
 use crate::rules::{Call, Rule, Size, sig};
 
 pub(super) fn register(table: &mut Table) {
@@ -12,13 +12,13 @@ pub(super) fn register(table: &mut Table) {
         .rule(|call| convolution(call, "n ~, o ~, o -> n o ~"))
         .faster(in_f32)
         .quirk(|it| it.convolves = true)
-        .multiplications(|shapes| multiplications(shapes[0], shapes[1]));
+        .multiplications(|op, arguments, shapes| multiplications(op, arguments, shapes[0], shapes[1]));
     table
         .ops("convolution_backward")
         .rule(|call| convolution(call, "n o ~, n ~, o ~ -> n ~, o ~, o"))
         .faster(in_f32)
         .quirk(|it| it.convolves = true)
-        .multiplications(|shapes| 2.0 * multiplications(shapes[1], shapes[2]));
+        .multiplications(|op, arguments, shapes| 2.0 * multiplications(op, arguments, shapes[1], shapes[2]));
     for (names, signature) in [
         ("reflection_pad1d replication_pad1d", "* _ -> * _"),
         (
@@ -65,7 +65,15 @@ fn global_pool(op: &Op, arguments: &[Value], spatial: usize) -> Result<Option<Va
     one(input.f_mean_dim(&Vec::from_iter(2..input.dim() as i64)[..], true, None)?)
 }
 
-/// The count for a stride of 1, where the whole weight is applied at each position of the input.
-fn multiplications(input: &[i64], weight: &[i64]) -> f64 {
-    elements(input) / input.get(1).map_or(1.0, |&channels| channels.max(1) as f64) * elements(weight)
+/// The whole weight is applied once for each stride of the input. A transposed convolution applies it at every position.
+fn multiplications(op: &Op, arguments: &[Value], input: &[i64], weight: &[i64]) -> f64 {
+    let argument = |name| op.argument(arguments, name).expect("a convolution has it");
+    let is_transposed = matches!(argument("transposed").view(), View::Bool(true));
+    // One number stands for all dims.
+    let strides = argument("stride").items().iter().filter_map(Value::int).cycle();
+    let positions = input.iter().skip(2).zip(strides).map(|(&size, stride)| match is_transposed {
+        true => size as f64,
+        false => (size as f64 / stride.max(1) as f64).ceil(),
+    });
+    elements(&input[..1.min(input.len())]) * positions.product::<f64>() * elements(weight)
 }

@@ -23,8 +23,8 @@ pub(crate) type Kernel = fn(&mut KernelCall) -> Result<Vec<Tensor>>;
 pub(crate) type Replacement = fn(&'static Op, &[Value]) -> Result<Option<Values>>;
 /// As [`Replacement`], with the call's label for the DTensors and collectives that it makes itself.
 pub(crate) type LabelledReplacement = fn(&'static Op, &[Value], &Label) -> Result<Option<Values>>;
-/// About how many multiplications a call takes, from the shapes of the operands that it reads.
-pub(crate) type Multiplications = fn(&[&[i64]]) -> f64;
+/// About how many multiplications a call takes, from its arguments and the shapes of the operands that it reads.
+pub(crate) type Multiplications = fn(&Op, &[Value], &[&[i64]]) -> f64;
 /// Whether a call with these arguments reaches past this operand into its storage.
 pub(crate) type StorageTest = fn(&[Value], &Sharded) -> bool;
 /// Replaces plain arguments with equal ones that the op's kernel accepts.

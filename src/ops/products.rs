@@ -3,6 +3,7 @@
 use super::backward::whole_if;
 use super::entry::{Table, elements};
 use super::faster::{in_f32, linear, matrix_product};
+use crate::ffi::{Op, Value};
 use crate::layout::wrap_dim;
 use crate::rules::patterns::{dims, without};
 use crate::rules::{Call, Rule, sig};
@@ -42,7 +43,7 @@ pub(super) fn register(table: &mut Table) {
     table.ops("_trilinear").rule(trilinear);
 }
 
-fn of_last_two(shapes: &[&[i64]]) -> f64 {
+fn of_last_two(_: &Op, _: &[Value], shapes: &[&[i64]]) -> f64 {
     if let [.., left, [.., columns]] = shapes { elements(left) * *columns as f64 } else { 0.0 }
 }
 

@@ -43,7 +43,7 @@ pub(super) fn register(table: &mut Table) {
         .rule(forward)
         .faster(cpu::attention)
         .fake(fake_results)
-        .multiplications(|shapes| 2.0 * product(shapes[0], shapes[1]));
+        .multiplications(|_, _, shapes| 2.0 * product(shapes[0], shapes[1]));
     table
         .ops("_scaled_dot_product_flash_attention.default _scaled_dot_product_cudnn_attention")
         .rule(move |call| forward(call).filter(|_| !call.flag("return_debug_mask")))
@@ -54,7 +54,7 @@ pub(super) fn register(table: &mut Table) {
         .rule(backward("b h ~, b h ~, b h ~, b h ~, b h ~, b h ~, b h _ _ -> b h ~"))
         .faster(cpu::attention)
         .fake(|_, arguments| Ok(Some(values(like_each(&arguments[1..4])?))))
-        .multiplications(|shapes| 5.0 * product(shapes[1], shapes[2]));
+        .multiplications(|_, _, shapes| 5.0 * product(shapes[1], shapes[2]));
     table
         .ops("_scaled_dot_product_flash_attention_backward")
         .rule(backward("b h ~, b h ~, b h ~, b h ~, b h ~, b h ~, ~ -> b h ~"))

@@ -15,7 +15,7 @@ use crate::ffi::{self, Info, Value, Values, View};
 use crate::fingerprint::hash;
 use crate::graph::CallModes;
 use crate::layout::{Axes, Layout, Owner, Part};
-use crate::parallel::recompute;
+use crate::parallel::recompute::Regions;
 use crate::tensor::{Memory, Pending, RecordedCall, Shard, Sharded, Sharding, flatten};
 use crate::trace::Label;
 use crate::{Error, Mesh, Result, World, context};
@@ -74,7 +74,7 @@ fn write_key(key: &mut Vec<i64>, argument: &Value) -> Option<()> {
             items.iter().try_for_each(|it| write_key(key, it))?;
         }
         View::Tensor(tensor) => {
-            let info = Some(tensor.info()).filter(Info::is_strided)?;
+            let info = is_ordinary(&tensor).then(|| tensor.info())?;
             let flags = [info.is_number(), tensor.requires_grad(), tensor.device().is_cuda()];
             key.extend([7, info.dtype().into(), info.offset(), info.shape().len() as i64]);
             key.extend(flags.map(i64::from).iter().chain(info.shape()).chain(info.strides()));
@@ -88,12 +88,12 @@ impl AbsentCall {
     fn of(call: &RecordedCall<Tensor>, world: &World) -> Result<Option<Self>> {
         let mesh = world.fake_pair()?.mesh(&[("stage", 2)])?;
         let waits = context::enter(Waits::default());
-        let made = ffi::unobserved(|| ffi::eagerly(|| recompute::outside_regions(|| Self::make(call, &mesh))));
+        let made = ffi::unobserved(|| ffi::eagerly(|| Regions::default().enter(|| Self::make(call, &mesh))));
         let Some(made) = made.ok().filter(|_| !waits.has_waited.get()) else { return Ok(None) };
 
         let form = |it: &Tensor| (Info::of(it).map(|info| (info.geometry(), info.dtype())), it.requires_grad());
         let keeps_forms = call.inputs.iter().zip(&made.operands).all(|(before, after)| form(before) == form(after));
-        let (results, is_dense) = (flatten(&made.results), Value::is_strided);
+        let (results, is_dense) = (flatten(&made.results), |it: &Value| it.tensor().is_some_and(|it| is_ordinary(&it)));
         let gives_tensors =
             results.iter().any(is_dense) && results.iter().all(|it| is_dense(it) || matches!(it.view(), View::None));
         Ok((keeps_forms && gives_tensors).then_some(made))
@@ -124,6 +124,11 @@ impl AbsentCall {
         let memory = memory_of(result)?;
         self.operands.iter().position(|it| memory_of(it).is_some_and(|it| Arc::ptr_eq(it, memory)))
     }
+}
+
+/// Whether a stand-in or a lazy tensor can have its form: it is dense, and not marked as conjugated or negated.
+fn is_ordinary(tensor: &Tensor) -> bool {
+    Info::of(tensor).is_some_and(|it| it.is_strided()) && !tensor.is_conj() && !tensor.is_neg()
 }
 
 fn memory_of(tensor: &Tensor) -> Option<&Arc<Memory>> {

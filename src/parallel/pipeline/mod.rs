@@ -39,4 +39,4 @@ pub(crate) use late_gradients::{runs_along, take_gradient};
 pub(crate) use lazy::{Lazy, compute, has_lazy};
 pub(crate) use numbers::{before_reading_number, replicate_number};
 pub(crate) use record::record;
-pub(crate) use schedule::run;
+pub(crate) use schedule::{Outcome, run};

@@ -7,11 +7,12 @@ use super::lazy::{Lazy, PassId, Writer, compute, has_lazy};
 use super::recording::Call;
 use super::running::{Pipeline, running};
 use super::turn::Hazard;
-use crate::Result;
 use crate::ffi::{self, Info, Value, Values, View};
 use crate::graph::CallModes;
+use crate::layout::Part;
 use crate::parallel::recompute;
-use crate::tensor::{Callee, RecordedCall, Shard};
+use crate::tensor::{Callee, RecordedCall, Shard, deferred};
+use crate::{Mesh, Result};
 
 /// The results of a call, if it is to run in a later pass. Otherwise all its operands have values when this returns.
 pub(crate) fn record(callee: &Callee, arguments: &[Value]) -> Result<Option<Values>> {
@@ -31,9 +32,15 @@ pub(crate) fn record(callee: &Callee, arguments: &[Value]) -> Result<Option<Valu
 }
 
 fn stage_of(pipeline: &Pipeline, tensor: &Tensor) -> Option<usize> {
-    let Some(shard) = Info::of(tensor)?.payload::<Shard>() else { return Some(Lazy::of(tensor)?.stage) };
-    let parts = (shard.sharding.mesh == pipeline.mesh).then_some(&shard.sharding.parts)?;
-    parts[pipeline.axis].owner().filter(|it| it.is_stage).map(|it| it.stage(pipeline.place().1))
+    let stage = |mesh: &Mesh, parts: &[Part]| {
+        let owner = (*mesh == pipeline.mesh).then(|| parts[pipeline.axis].owner())?;
+        owner.filter(|it| it.is_stage).map(|it| it.stage(pipeline.place().1))
+    };
+    match (Info::of(tensor)?.payload::<Shard>(), Lazy::of(tensor)) {
+        (Some(shard), _) => stage(&shard.sharding.mesh, &shard.sharding.parts),
+        (None, Some(lazy)) => Some(lazy.stage),
+        (None, None) => deferred::place_of(tensor).and_then(|place| stage(&place.mesh, &place.layout.parts)),
+    }
 }
 
 /// `None` if the program could tell that the call runs later.

@@ -122,7 +122,7 @@ pub(super) fn make_all(calls: Vec<Call>, world: &World) -> Result<()> {
     while let Some(scope) = calls.peek().map(|it| it.scope) {
         let mut make =
             || std::iter::from_fn(|| calls.next_if(|it| it.scope == scope)).try_for_each(|it| it.make(world));
-        if scope.is_some() { recompute::scope(make) } else { make() }?;
+        if scope.is_some() && scope != recompute::current_scope() { recompute::scope(make) } else { make() }?;
     }
     Ok(())
 }

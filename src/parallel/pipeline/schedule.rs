@@ -17,31 +17,41 @@ use crate::{Error, Mesh, Result, context, ffi};
 type Closure<'a> = &'a mut dyn FnMut(usize) -> Result<Tensor>;
 
 /// The same on all ranks.
+#[derive(Default)]
 pub(crate) struct Outcome {
     pub losses: Vec<f64>,
     /// The micro-batches in which the stages took turns, in order.
     pub turns: Vec<Turn>,
+    /// How many chunks all micro-batches went through in Megatron's order, or else 1.
+    pub chunks: usize,
 }
 
-/// Does the work of [`Mesh::pipeline`].
-pub(crate) fn run(mesh: &Mesh, axis: usize, count: usize, closure: Closure) -> Result<Outcome> {
+/// Does the work of [`Mesh::pipeline`]. `after_pass` follows the forward passes that run after their closure has returned.
+pub(crate) fn run(
+    mesh: &Mesh,
+    axis: usize,
+    count: usize,
+    closure: Closure,
+    after_pass: &dyn Fn() -> Result<()>,
+) -> Result<Outcome> {
     if context::current::<Pipeline>().is_some() {
         return Err(Error::invalid(OP, "it was called inside another pipeline"));
     }
     let pipeline = context::enter(Pipeline::new(mesh, axis, count));
-    pipeline.run(closure).map_err(|error| pipeline.fail(&error))?;
+    pipeline.run(closure, after_pass).map_err(|error| pipeline.fail(&error))?;
+    let chunks = if pipeline.records.get() { pipeline.backlog.borrow().chunks() } else { 1 };
     let (losses, passes, turns) = (pipeline.losses.take(), pipeline.timeline.take(), pipeline.turns.take());
     drop(pipeline);
-    Ok(Outcome { losses: losses::gather(&losses, &passes, mesh, axis)?, turns })
+    Ok(Outcome { losses: losses::gather(&losses, &passes, mesh, axis)?, turns, chunks })
 }
 
 impl Pipeline {
-    fn run(&self, closure: Closure) -> Result<()> {
+    fn run(&self, closure: Closure, after_pass: &dyn Fn() -> Result<()>) -> Result<()> {
         self.group().open_channels(false)?;
         for index in 0..self.count {
             self.call_closure(index, closure)?;
             if self.suspended.borrow().len() == self.place().1 || index + 1 == self.count {
-                self.resume_all()?;
+                self.resume_all(after_pass)?;
             }
         }
         self.run_all_backward_passes()?;
@@ -64,7 +74,7 @@ impl Pipeline {
     }
 
     /// Runs the suspended micro-batches to their ends. Each goes to the back of the queue after a chunk, which gives Megatron's order.
-    pub(super) fn resume_all(&self) -> Result<()> {
+    pub(super) fn resume_all(&self, after_pass: &dyn Fn() -> Result<()>) -> Result<()> {
         while let Some(micro_batch) = self.next_suspended() {
             let chunk = micro_batch.progress.chunk() + 1;
             self.running.replace(micro_batch);
@@ -72,6 +82,7 @@ impl Pipeline {
             self.begin_pass(chunk)?;
             let calls = self.running.borrow_mut().recording.take(chunk);
             self.watched(|| make_all(calls, self.mesh.world()))?;
+            after_pass()?;
             self.end_pass(true)?;
         }
         Ok(())
@@ -85,9 +96,7 @@ impl Pipeline {
     pub(super) fn make_recorded_calls(&self) -> Result<()> {
         let mut recording = std::mem::take(&mut self.running.borrow_mut().recording);
         let calls = Vec::from_iter((0..recording.chunks()).flat_map(|chunk| recording.take(chunk)));
-        self.watched(|| make_all(calls, self.mesh.world()))?;
-        recompute::end_layer();
-        Ok(())
+        self.watched(|| make_all(calls, self.mesh.world()))
     }
 
     /// Call it before an unrecorded call sends a tensor to `stage`. A rank that comes to one of its own stages first runs the

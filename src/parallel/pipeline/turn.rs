@@ -3,7 +3,7 @@
 use super::micro_batch::MicroBatch;
 use super::running::{OP, Pipeline, Turn};
 use crate::Result;
-use crate::parallel::recompute;
+use crate::parallel::recompute::{self, Regions};
 
 /// What the closure is about to do that a plain loop would do after all earlier passes.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,12 +59,12 @@ impl Pipeline {
         }
         self.records.set(false);
         self.running.borrow_mut().progress.has_reversed |= hazard.reverses();
-        let is_in_closure = self.running.borrow().loss.is_none();
+        let (is_in_closure, regions) = (self.running.borrow().loss.is_none(), Regions::current());
         self.as_caller(|| {
             self.check_in_step(hazard.describe())?;
             if is_in_closure {
                 let interrupted = self.running.replace(MicroBatch::new(0, self.place().1));
-                recompute::outside_regions(|| self.resume_all())?;
+                Regions::default().enter(|| self.resume_all(&|| Ok(())))?;
                 self.running.replace(interrupted);
             }
             self.run_all_backward_passes()?;
@@ -72,11 +72,7 @@ impl Pipeline {
             if !hazard.reverses() {
                 self.return_gradients()?;
             }
-            if is_in_closure {
-                recompute::outside_regions(|| self.make_recorded_calls())
-            } else {
-                self.reverse_suspended()
-            }
+            if is_in_closure { regions.enter(|| self.make_recorded_calls()) } else { self.reverse_suspended() }
         })
     }
 

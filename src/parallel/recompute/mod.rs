@@ -21,6 +21,5 @@ pub(crate) use layers::{Mark, has_layers, mark_layers};
 pub(crate) use node::{Call, Input};
 pub(crate) use packed::Packed;
 pub(crate) use tape::{
-    Tape, before_local_access, before_raw_write, current_scope, end_layer, is_recording, outside_regions, scope,
-    with_tape,
+    Regions, Tape, before_local_access, before_raw_write, current_scope, end_layer, is_recording, scope, with_tape,
 };

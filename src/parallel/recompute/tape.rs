@@ -66,10 +66,8 @@ pub(crate) fn is_recording() -> bool {
 
 /// Runs `f` on this thread's tape, unless this is called from within another such function.
 pub(crate) fn with_tape<T>(f: impl FnOnce(&mut Tape) -> T) -> Option<T> {
-    if !IS_USED.load(Relaxed) {
-        IS_USED.store(true, Relaxed);
-    }
     let mode = context::current::<Recomputing>().unwrap_or_else(|| {
+        IS_USED.store(true, Relaxed);
         let mode = Rc::new(Recomputing::default());
         context::replace(Some(mode.clone()));
         mode
@@ -106,10 +104,20 @@ pub(crate) fn current_scope() -> Option<u64> {
     mode.0.try_borrow().ok()?.open.iter().find(|it| it.visit.is_none()).map(|it| it.number)
 }
 
-/// Runs `f` outside the open regions, even in the middle of a call. It may have regions of its own.
-pub(crate) fn outside_regions<T>(f: impl FnOnce() -> T) -> T {
-    let _mode = context::enter(Recomputing::default());
-    f()
+/// The open regions of a thread. By default there are none.
+#[derive(Default)]
+pub(crate) struct Regions(Option<Rc<Recomputing>>);
+
+impl Regions {
+    pub(crate) fn current() -> Self {
+        Self(context::current())
+    }
+
+    /// Runs `f` in these regions and not in this thread's, even in the middle of a call.
+    pub(crate) fn enter<T>(&self, f: impl FnOnce() -> T) -> T {
+        let _restore = scopeguard::guard(context::replace(self.0.clone()), |outer| drop(context::replace(outer)));
+        f()
+    }
 }
 
 /// A backward pass ends the region of a recomputed layer. The ranks that run none must end theirs too, to record the same calls.

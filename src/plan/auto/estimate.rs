@@ -23,13 +23,14 @@ pub struct Estimate {
     /// One entry for each axis that has collectives, in the mesh's order, and then one for `"world"`.
     pub traffic: Vec<Traffic>,
     /// The time of a step, by a table of prices for the kind of device and link. It serves to compare setups; a real machine may be
-    /// several times faster or slower. Interleaved stages count as one stage for each rank.
+    /// several times faster or slower.
     pub time: Duration,
     /// What the step does that makes a pipeline's stages take turns, if anything. They then compute one at a time.
     pub turns: Option<&'static str>,
     pub(super) is_on_gpus: bool,
     pub(super) has_experts: bool,
-    pub(super) is_interleaved: bool,
+    /// Whether stages are interleaved, and the step makes a call on them that a pipeline cannot record.
+    pub(super) is_unrecorded: bool,
     /// A measure of how long the estimate took.
     pub(super) simulated_calls: f64,
 }
@@ -77,8 +78,11 @@ impl fmt::Display for Estimate {
         if self.has_experts {
             write!(f, "\nThe experts are taken to be evenly loaded.")?;
         }
-        if self.is_interleaved {
-            write!(f, "\nThat time leaves out what interleaving gains or loses.")?;
+        if self.is_unrecorded {
+            write!(
+                f,
+                "\nInterleaving cannot put off this step's calls, so the time is that of one stage for each rank."
+            )?;
         }
         if let Some(cause) = self.turns {
             write!(f, "\nThe stages take turns, because the step {cause}.")?;

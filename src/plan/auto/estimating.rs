@@ -24,6 +24,7 @@ struct Stage {
     /// The forward and the backward pass of an average micro-batch.
     pass: Cost,
     update: Cost,
+    chunks: usize,
 }
 
 impl Workload<'_> {
@@ -58,8 +59,11 @@ impl Workload<'_> {
             let odd = scope.spawn(|| of_half(1));
             (of_half(0), odd.join().expect("a simulation catches its panics"))
         });
-        let estimate = joined(Vec::from_iter(even?.into_iter().chain(odd?)), &axes, count, hardware);
-        Ok(Estimate { is_interleaved, ..estimate })
+        let stages = Vec::from_iter(even?.into_iter().chain(odd?));
+        Ok(Estimate {
+            is_unrecorded: is_interleaved && stages[0].chunks == 1,
+            ..joined(&stages, &axes, count, hardware)
+        })
     }
 }
 
@@ -72,7 +76,8 @@ impl Stage {
         distinct.dedup();
         rank.passes(&distinct)?;
         rank.update()?;
-        let Passes { cost, collectives, last_round: (round, repeated), activations, turns, .. } = rank.passes(sizes)?;
+        let Passes { cost, collectives, last_round: (round, repeated), activations, turns, chunks, .. } =
+            rank.passes(sizes)?;
         let gradients = rank.gradients()?;
         let (update, of_update) = rank.update()?;
 
@@ -100,14 +105,14 @@ impl Stage {
             turns,
             is_on_gpus: hardware.is_gpu,
             has_experts: usage.has_experts,
-            is_interleaved: false,
+            is_unrecorded: false,
             simulated_calls: usage.work.calls,
         };
-        Ok(Self { estimate, pass: (cost + round * (count - run) as f64) * (1.0 / count as f64), update })
+        Ok(Self { estimate, pass: (cost + round * (count - run) as f64) * (1.0 / count as f64), update, chunks })
     }
 }
 
-fn joined(stages: Vec<Stage>, axes: &[(&str, usize)], count: usize, hardware: &Hardware) -> Estimate {
+fn joined(stages: &[Stage], axes: &[(&str, usize)], count: usize, hardware: &Hardware) -> Estimate {
     let estimates = || stages.iter().map(|it| &it.estimate);
     let busiest = |axis: &str| {
         estimates().flat_map(|it| &it.traffic).filter(|it| it.axis == axis).max_by_key(|it| (it.bytes, it.collectives))
@@ -118,17 +123,22 @@ fn joined(stages: Vec<Stage>, axes: &[(&str, usize)], count: usize, hardware: &H
     let update = stages.iter().map(|it| hardware.seconds(it.update)).fold(0.0, f64::max);
     Estimate {
         traffic: axes.iter().map(|&(name, _)| name).chain(["world"]).filter_map(busiest).cloned().collect(),
-        time: Duration::from_secs_f64(pipeline_seconds(all, slowest, count, turns.is_some()) + update),
+        time: Duration::from_secs_f64(
+            pipeline_seconds(all, slowest, count, stages[0].chunks, turns.is_some()) + update,
+        ),
         turns,
         simulated_calls: estimates().map(|it| it.simulated_calls).sum(),
         ..estimates().max_by_key(|it| it.peak).expect("a mesh has a stage").clone()
     }
 }
 
-/// The time of `count` micro-batches, if one takes `all` seconds through all stages and `slowest` in the slowest.
+/// The time of `count` micro-batches, if one takes `all` seconds on all ranks together and `slowest` on the slowest.
 ///
-/// The first goes through all stages, and the slowest sets the pace of the others. With stages of 2 and 3 seconds, four
-/// micro-batches take 5 + 3 x 3 seconds, and 4 x 5 if the stages take turns.
-pub(super) fn pipeline_seconds(all: f64, slowest: f64, count: usize, takes_turns: bool) -> f64 {
-    all + (count - 1) as f64 * if takes_turns { all } else { slowest }
+/// The first goes through all ranks, and the slowest sets the pace of the others. With ranks of 2 and 3 seconds, four
+/// micro-batches take 2 + 4 x 3 seconds, and 4 x 5 if the stages take turns. Two interleaved `chunks` halve the wait of 2 seconds.
+pub(super) fn pipeline_seconds(all: f64, slowest: f64, count: usize, chunks: usize, takes_turns: bool) -> f64 {
+    let (count, chunks) = (count as f64, chunks as f64);
+    // With fewer micro-batches than ranks, the slowest rank waits between its chunks.
+    let of_few = all + (count - 1.0) * slowest / chunks;
+    if takes_turns { count * all } else { of_few.max((all - slowest) / chunks + count * slowest) }
 }

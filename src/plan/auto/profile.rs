@@ -137,7 +137,7 @@ impl Profile {
             update.waits += among_replicas(2.0 * self.gradients / stages);
         }
         let pass = hardware.seconds(pass);
-        let passes = pipeline_seconds(pass, pass * facts.slowest_stage[pp], micro_batches, facts.takes_turns);
+        let passes = pipeline_seconds(pass, pass * facts.slowest_stage[pp], micro_batches, 1, facts.takes_turns);
 
         let [activations, added] =
             [&self.activations, &self.added].map(|it| if recomputes_more { 0.0 } else { it.at(fewest) * used });

@@ -1,5 +1,6 @@
 //! One simulated rank of a job, and the measurements of its passes and updates.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use tch::Tensor;
@@ -9,7 +10,7 @@ use super::setup::Setup;
 use super::workload::{Forward, Workload};
 use crate::ffi::{Meter, Work, unobserved};
 use crate::optim::Optimizer;
-use crate::parallel::pipeline;
+use crate::parallel::pipeline::{self, Outcome};
 use crate::tensor::{Sharded, deferred};
 use crate::variable::Variable;
 use crate::{Collective, CollectiveKind, Mesh, Result, trace};
@@ -37,6 +38,8 @@ pub(super) struct Passes {
     pub added: usize,
     /// What the step does that makes the stages take turns, worded to follow "the closure".
     pub turns: Option<&'static str>,
+    /// How many stages of each rank were interleaved in Megatron's order.
+    pub chunks: usize,
 }
 
 /// A moment of a simulation: the work so far, and the number of collectives in the open trace.
@@ -70,25 +73,28 @@ impl<'a, 'model> Rank<'a, 'model> {
         self.meter.usage().peak = before;
         let gradients_before = self.gradients()?;
         let batches = sizes.iter().map(|&samples| self.micro_batch(samples)).collect::<Result<Vec<_>>>()?;
-        let (mut starts, mut after_forward) = (Vec::new(), 0);
+        let (mut starts, after_forward) = (Vec::new(), Cell::new(0));
+        let note_held = || {
+            // A pipeline would take a look at the gradients as a reason for a turn.
+            let gradients = unobserved(|| self.gradients())?;
+            after_forward.update(|most| self.meter.usage().held.saturating_sub(gradients).max(most));
+            Ok(())
+        };
         let mut forward = |index: usize| {
             starts.push(self.now());
             let loss = self.loss(&batches[index])?;
-            // A pipeline would take a look at the gradients as a reason for a turn.
-            let gradients = unobserved(|| self.gradients())?;
-            after_forward = after_forward.max(self.meter.usage().held.saturating_sub(gradients));
-            Ok(loss)
+            note_held().map(|()| loss)
         };
-        let (turns, record) = trace(|| -> Result<_> {
+        let (outcome, record) = trace(|| -> Result<_> {
             if let Ok(axis) = self.mesh.axis("pp") {
-                return Ok(pipeline::run(&self.mesh, axis, sizes.len(), &mut forward)?.turns);
+                return pipeline::run(&self.mesh, axis, sizes.len(), &mut forward, &note_held);
             }
             for index in 0..sizes.len() {
                 forward(index)?.f_backward()?;
             }
-            Ok(Vec::new())
+            Ok(Outcome { chunks: 1, ..Outcome::default() })
         });
-        let (turns, collectives) = (turns?.first().map(|it| it.cause), record.collectives().to_vec());
+        let (Outcome { turns, chunks, .. }, collectives) = (outcome?, record.collectives().to_vec());
         let slowdown = if self.setup.plans.iter().all(|it| it.recomputed.is_empty()) { 1.0 } else { RECORDING };
         let cost = |from: Moment, to: Moment| {
             let work = self.hardware.cost_of(to.0) - self.hardware.cost_of(from.0);
@@ -98,10 +104,11 @@ impl<'a, 'model> Rank<'a, 'model> {
         Ok(Passes {
             cost: cost(starts[0], (self.now().0, collectives.len())),
             last_round: (cost(last_but_one, last), last_but_one.1..last.1),
-            activations: (after_forward + gradients_before).saturating_sub(before),
+            activations: (after_forward.get() + gradients_before).saturating_sub(before),
             added: self.meter.usage().peak - before,
             collectives,
-            turns,
+            turns: turns.first().map(|it| it.cause),
+            chunks,
         })
     }
 

@@ -1,7 +1,9 @@
 //! With interleaved stages, a closure cannot tell that its calls on the later chunks run after it has returned.
 
-use tch::{Device, Kind, Tensor, no_grad};
-use tch_dtensor::{DTensor, LossOptions, Placement, linear_cross_entropy, mixture_of_experts, recompute, trace};
+use tch::{Device, Kind, Tensor, nn, no_grad};
+use tch_dtensor::{
+    DTensor, LossOptions, Placement, Plan, deferred, linear_cross_entropy, mixture_of_experts, recompute, trace,
+};
 
 use super::program::{Body, Program, Setup, assert_like_a_loop, on_setup, passes_of, stages};
 use crate::support::{assert_fails, values};
@@ -24,7 +26,11 @@ pub const RECORDED: &[(&str, Body)] = &[
     }),
     ("aliases in no graph, and factories", |it, index| {
         let hidden = third(it, index);
-        let constant = hidden.data() + hidden.detach() + hidden.full_like(2) + no_grad(|| hidden.sin());
+        let constant = hidden.data()
+            + hidden.detach()
+            + hidden.full_like(2)
+            + hidden.rand_like().floor()
+            + no_grad(|| hidden.sin());
         it.seen.extend([hidden.data(), hidden.ones_like()]);
         (hidden * constant).mean(None)
     }),
@@ -106,6 +112,20 @@ pub const UNRECORDED: &[(&str, Body)] = &[
         assert!(total.requires_grad());
         total.square().sum(None)
     }),
+    ("a write inside a recomputed scope", |it, index| {
+        let hidden = third(it, index);
+        recompute(|| {
+            let shifted = (&hidden + &it.plain_buffer).sin().sin();
+            it.plain_buffer += 0.5;
+            shifted.sin().sum(None)
+        })
+    }),
+    ("a conjugate view", |it, index| {
+        let conjugate = third(it, index).view([4, 2, 2]).view_as_complex().conj();
+        let mut resolved = conjugate.resolve_conj();
+        resolved *= 2;
+        (resolved + conjugate).view_as_real().sin().sum(None)
+    }),
     ("a new leaf", |it, index| {
         let hidden = third(it, index);
         let leaf = hidden.detach().set_requires_grad(true);
@@ -176,4 +196,17 @@ fn a_lazy_tensor_says_what_it_is_and_has_no_values_after_a_failure() {
     let (description, error) = seen.into_inner().unwrap().swap_remove(0);
     assert_eq!(description, "f64[4, 4] lazy, on stage 3");
     assert!(error.contains("has no values yet"), "{error}");
+}
+
+#[test]
+fn a_variable_may_still_be_deferred_when_a_recorded_call_reads_it() {
+    let losses = on_setup(&two_ranks(), |program| {
+        let (mesh, mut vs) = (program.mesh.unwrap(), nn::VarStore::new(Device::Cpu));
+        let mut layers = Vec::from_iter((0..4).map(|index| vs.root().ones(&index.to_string(), &[2, 2])));
+        layers.push(deferred(|| vs.root().ones("4", &[2, 2])));
+        Plan::new("pp").stages(&["0", "1", "2", "3", "4"]).apply(&mut vs, &mesh).unwrap();
+        let batch = |index| Tensor::full([1, 2], index as f64, (Kind::Float, Device::Cpu));
+        mesh.pipeline("pp", 3, |index| layers.iter().fold(batch(index), |x, it| x.mm(it)).sum(None)).unwrap()
+    });
+    assert_eq!(losses.unwrap(), [[0.0, 64.0, 128.0]; 2]);
 }

@@ -238,3 +238,39 @@ fn each_micro_batch_pays_for_setting_up_its_convolutions() -> Result<()> {
     assert!(convolution > linear, "{convolution} s for {linear} s");
     Ok(())
 }
+
+#[test]
+fn a_strided_convolution_costs_what_its_products_do() -> Result<()> {
+    let time = |patches: fn(&Tensor, &Tensor) -> Tensor| {
+        let workload = Workload::new(&[(&[64, 3, 224, 224], Kind::Float)], |root| {
+            let weight = root.ones("weight", &[768, 3, 16, 16]);
+            move |batch: &[Tensor]| patches(&batch[0], &weight).sum(None)
+        });
+        workload.device(Device::Cpu).estimate(&Setup::new(&[("dp", 1)], [])).map(|it| it.time.as_secs_f64())
+    };
+    let convolution = time(|x, weight| x.conv2d(weight, None::<Tensor>, 16, 0, 1, 1))?;
+    let product = time(|x, weight| x.view([-1, 768]).mm(&weight.flatten(1, -1)))?;
+    assert!((1.0..2.0).contains(&(convolution / product)), "{convolution} s for {product} s");
+    Ok(())
+}
+
+#[test]
+fn interleaving_shrinks_the_estimated_bubble_unless_a_call_cannot_wait() -> Result<()> {
+    let estimates = |end: fn(Tensor) -> Tensor| {
+        let workload = Workload::new(&[(&[1 << 16, 8192], Kind::Float)], |root| {
+            let layers = Vec::from_iter((0..8).map(|index| (root / index).ones("weight", &[8192, 8192])));
+            move |batch: &[Tensor]| {
+                end(layers.iter().fold(batch[0].shallow_clone(), |x, weight| x.mm(weight)).sum(None))
+            }
+        });
+        let setup = |stages| Setup::new(&[("pp", 4)], [workload.stages("pp", stages).unwrap()]).micro_batches(4);
+        [4, 8].map(|stages| workload.estimate(&setup(stages)).unwrap())
+    };
+    // In units of a rank's pass, 4 + 3 become 4 + 3 / 2.
+    let [one, two] = estimates(|loss| loss);
+    let gain = one.time.div_duration_f64(two.time);
+    assert!((1.15..7.0 / 5.5).contains(&gain) && two.activations > one.activations, "{gain} from {one} to {two}");
+    let [one, two] = estimates(|mut loss| loss.unsqueeze_(0));
+    assert!(two.time >= one.time && two.to_string().contains("cannot put off"), "{one} beside {two}");
+    Ok(())
+}
