@@ -1,5 +1,7 @@
 //! The methods that a tensor gains.
 
+use std::sync::Arc;
+
 use tch::Tensor;
 
 use crate::ffi::autograd::{grad_enabled, leaf_of};
@@ -156,7 +158,7 @@ impl DTensor for Tensor {
 
     fn placements(&self) -> Option<Vec<Placement>> {
         // An error has ended the job, and the next call gives it.
-        pipeline::compute(self).ok()?;
+        lazy(self).map_or(Ok(()), |_| pipeline::compute(self)).ok()?;
         ffi::inspect(|| {
             let shard = ffi::Info::of(self).and_then(|info| info.payload::<Shard>());
             if let Some(shard) = shard.filter(|it| !it.pending().is_empty()) {
@@ -167,14 +169,15 @@ impl DTensor for Tensor {
     }
 
     fn mesh(&self) -> Option<Mesh> {
-        ffi::inspect(|| placed(self).map(|(mesh, ..)| mesh).or_else(|| Lazy::of(self).map(|it| it.mesh.clone())))
+        lazy(self).map(|it| it.mesh.clone()).or_else(|| ffi::inspect(|| placed(self)).map(|(mesh, ..)| mesh))
     }
 
     fn describe(&self) -> String {
+        let lazy = lazy(self);
         ffi::inspect(|| match placed(self) {
             Some((mesh, layout, _)) => layout.describe(&dtype_name(self), mesh.names()),
             None if self.defined() => {
-                let place = Lazy::of(self).map_or("plain".into(), |it| format!("lazy, on stage {}", it.stage));
+                let place = lazy.map_or("plain".into(), |it| format!("lazy, on stage {}", it.stage));
                 format!("{}{:?} {place}", dtype_name(self), self.size())
             }
             None => "undefined".into(),
@@ -182,9 +185,15 @@ impl DTensor for Tensor {
     }
 
     fn draw(&self) -> String {
-        match ffi::inspect(|| placed(self)) {
-            Some((_, layout, _)) => format!("{}\n{}", self.describe(), layout.draw()),
-            None => self.describe(),
+        match (self.describe(), ffi::inspect(|| placed(self))) {
+            (description, Some((_, layout, _))) => format!("{description}\n{}", layout.draw()),
+            (description, None) => description,
         }
     }
+}
+
+/// The payload of a tensor that an interleaved pipeline has not computed yet.
+fn lazy(tensor: &Tensor) -> Option<Arc<Lazy>> {
+    ffi::inspect(|| Lazy::of(tensor))?;
+    Lazy::waiting(tensor).ok()?
 }

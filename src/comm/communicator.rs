@@ -30,8 +30,8 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    /// For one rank of a job whose other ranks do not exist. `compare` turns the divergence check on.
-    pub(crate) fn fake(rank: usize, size: usize, device: Device, compare: bool) -> Result<Self> {
+    /// For one rank of a job whose other ranks do not exist.
+    pub(crate) fn fake(rank: usize, size: usize, device: Device, backend: FakeBackend) -> Result<Self> {
         let settings = Settings {
             device,
             // So that it needs no NCCL.
@@ -39,14 +39,14 @@ impl Communicator {
             timeout: Duration::MAX,
             force_c10d: false,
             check: false,
-            compare,
+            compare: backend == FakeBackend::Zeros,
             overlap: true,
             kind: JobKind::Joined,
         };
         let endpoint = Endpoint::new(Arc::new(Segment::create(1)?), vec![rank], rank, settings.timeout);
         // Only the recorder of rank 0 logs warnings, and those of such a job would mislead.
         let recorder = Recorder::new(usize::MAX);
-        Ok(Self { rank, size, settings, recorder, endpoint, network: Some(Arc::new(FakeBackend)) })
+        Ok(Self { rank, size, settings, recorder, endpoint, network: Some(Arc::new(backend)) })
     }
 
     /// The group of all ranks. Making a group does not communicate.

@@ -6,13 +6,25 @@ use tch::{Device, Tensor};
 
 use super::backend::{Backend, Channel, Connector, Envelope, PostedFingerprint};
 use super::call::CollectiveCall;
-use crate::{Reduce, Result};
+use crate::{Error, Reduce, Result};
 
-/// Moves nothing: reductions keep this rank's term, and whatever would arrive is zeros.
-pub(super) struct FakeBackend;
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FakeBackend {
+    /// Moves nothing: reductions keep this rank's term, and whatever would arrive is zeros.
+    Zeros,
+    /// Every collective fails, so no kernel runs on values that another rank would have given.
+    Refusing,
+}
 
-fn fill_with_zeros(out: &Tensor) -> Result<()> {
-    Ok(out.shallow_clone().f_zero_().map(drop)?)
+impl FakeBackend {
+    fn enter(self) -> Result<()> {
+        if self == Self::Refusing { Err(Error::Job("the other ranks do not exist".into())) } else { Ok(()) }
+    }
+
+    fn fill_with_zeros(self, out: &Tensor) -> Result<()> {
+        self.enter()?;
+        Ok(out.shallow_clone().f_zero_().map(drop)?)
+    }
 }
 
 impl Connector for FakeBackend {
@@ -21,7 +33,7 @@ impl Connector for FakeBackend {
     }
 
     fn backend(&self, _: &[usize], _: Device) -> Arc<dyn Backend> {
-        Arc::new(FakeBackend)
+        Arc::new(*self)
     }
 }
 
@@ -35,35 +47,35 @@ impl Backend for FakeBackend {
     }
 
     fn all_reduce(&self, _: &CollectiveCall, _: &Tensor, _: Reduce) -> Result<()> {
-        Ok(())
+        self.enter()
     }
 
     fn all_gather(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], out: &Tensor) -> Result<()> {
-        fill_with_zeros(out)
+        self.fill_with_zeros(out)
     }
 
     fn reduce_scatter(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], _: Reduce, out: &Tensor) -> Result<()> {
-        fill_with_zeros(out)
+        self.fill_with_zeros(out)
     }
 
     fn all_to_all(&self, _: &CollectiveCall, _: &Tensor, _: &[usize], _: &[usize], out: &Tensor) -> Result<()> {
-        fill_with_zeros(out)
+        self.fill_with_zeros(out)
     }
 
     fn broadcast(&self, _: &CollectiveCall, _: &Tensor, _: usize) -> Result<()> {
-        Ok(())
+        self.enter()
     }
 
     fn barrier(&self, _: &CollectiveCall) -> Result<()> {
-        Ok(())
+        self.enter()
     }
 
     fn send(&self, _: &CollectiveCall, _: Channel, _: &[u8], _: &Tensor) -> Result<()> {
-        Ok(())
+        self.enter()
     }
 
     fn receive(&self, call: &CollectiveCall, _: Channel, out: &Tensor) -> Result<Envelope> {
-        fill_with_zeros(out)?;
+        self.fill_with_zeros(out)?;
         Ok(Envelope { digest: call.digest(), report: Vec::new() })
     }
 }

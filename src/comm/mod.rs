@@ -30,6 +30,7 @@ pub(crate) use backend::PostedFingerprint;
 pub(crate) use coalesced::Work;
 pub(crate) use communicated::{communicates, note_communication};
 pub(crate) use communicator::Communicator;
+pub(crate) use fake_backend::FakeBackend;
 pub(crate) use group::Group;
 pub(crate) use network::{JobStore, Monitor, Network};
 pub(crate) use settings::{JobKind, Settings};

@@ -12,8 +12,6 @@ use crate::context::{self, Mode};
 #[derive(Default)]
 pub(crate) struct Waits {
     listener: Option<fn([usize; 2])>,
-    /// Whether any rank has waited for another.
-    pub has_waited: Cell<bool>,
     /// How long this rank waited for tensors that others sent.
     pub receiving: Cell<Duration>,
 }
@@ -30,9 +28,7 @@ impl Waits {
 
 #[inline]
 pub(super) fn note_wait(pair: [usize; 2]) {
-    let Some(waits) = context::current::<Waits>() else { return };
-    waits.has_waited.set(true);
-    if let Some(listener) = waits.listener {
+    if let Some(listener) = context::current::<Waits>().and_then(|waits| waits.listener) {
         listener(pair);
     }
 }

@@ -36,6 +36,10 @@ impl Handler for Top {
             let accesses = operands.iter().map(|it| (&*it.tensor, access(&spec, arguments, it)));
             pipeline::before_call(&SmallVec::<[_; 4]>::from_iter(accesses))?;
             drop(operands);
+            // Its result is where its first operand is, so only the ops that it is made of can be recorded.
+            if spec.quirks.takes_form_of_second {
+                return Ok(false);
+            }
             if deliver(pipeline::record(&Callee::Op(op), arguments)?, returns) {
                 return Ok(true);
             }

@@ -10,7 +10,7 @@ use tch::Device;
 
 use super::grid::Grid;
 use super::random::{self, Stream, StreamState};
-use crate::comm::{Communicator, Group, JobKind, RankStop, Settings};
+use crate::comm::{Communicator, FakeBackend, Group, JobKind, RankStop, Settings};
 use crate::context::{self, Mode};
 use crate::divergence::{InputLog, Replicas};
 use crate::ffi::{self, devices};
@@ -82,7 +82,9 @@ impl World {
     /// of decisions knows a mesh by its identity.
     pub(crate) fn fake_pair(&self) -> Result<&Self> {
         random::follow_seed(&self.0.stream);
-        self.0.fake_pair.get_or_try_init(|| Ok(Self::new(Communicator::fake(0, 2, self.device(), false)?, 0)))
+        self.0
+            .fake_pair
+            .get_or_try_init(|| Ok(Self::new(Communicator::fake(0, 2, self.device(), FakeBackend::Refusing)?, 0)))
     }
 
     /// This rank's number, from 0.

@@ -100,6 +100,8 @@ pub(crate) struct Quirks {
     pub divides: bool,
     /// The op can be the first by which tch's `Display` reaches data on other ranks.
     pub prints: bool,
+    /// It passes its first operand on to other ops, with the dtype or the shape of its second.
+    pub takes_form_of_second: bool,
     /// The op can give the host the values of a GPU's tensor. All others that do so call one of these.
     pub reads_to_host: bool,
     /// The op is a factory that `deferred` can postpone. The filler is the in-place op that gives it its values later.

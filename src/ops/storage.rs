@@ -5,6 +5,7 @@ use super::entry::{Table, one, tensors};
 use crate::ffi::autograd::{grad_enabled, in_backward};
 use crate::ffi::{Geometry, Op, Value, Values, View};
 use crate::layout::{Part, strides};
+use crate::parallel::pipeline::Lazy;
 use crate::tensor::{Shard, Sharded};
 use crate::{Result, scopes};
 
@@ -16,7 +17,8 @@ pub(super) fn register(table: &mut Table) {
     table.ops("set_").quirk(|it| it.reaches_storage = Some(|_, _| true));
     table.ops("resize_as_").quirk(|it| it.reaches_storage = Some(leaves_views_behind));
     table.ops("resize_ _resize_output_").quirk(|it| it.reaches_storage = Some(leaves_views_behind));
-    table.ops("type_as").redirect(cast_at_owner);
+    table.ops("type_as").redirect(cast_at_owner).quirk(|it| it.takes_form_of_second = true);
+    table.ops("to.other expand_as view_as reshape_as").quirk(|it| it.takes_form_of_second = true);
     // tch calls this just before it reads a tensor's memory.
     table.ops("to.dtype_layout").redirect(before_reading);
 }
@@ -59,7 +61,7 @@ fn before_reading(op: &'static Op, arguments: &[Value]) -> Result<Option<Values>
 /// Casts a tensor that has an owner by an op that [`before_reading`] does not mistake for a conversion.
 fn cast_at_owner(_: &'static Op, arguments: &[Value]) -> Result<Option<Values>> {
     let [tensor, like] = tensors(arguments);
-    let has_owner = Sharded::of(&tensor)?.is_some_and(|it| it.shard.sharding.has_owner);
+    let has_owner = Lazy::of(&tensor).is_some() || Sharded::of(&tensor)?.is_some_and(|it| it.shard.sharding.has_owner);
     if has_owner { one(tensor.f_to_other(&like, false, false)?) } else { Ok(None) }
 }
 

@@ -3,6 +3,7 @@
 #include "shim.h"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
 namespace {
 
@@ -62,11 +63,18 @@ bool dt_split_backward(const Tensor* root, uint64_t boundary, const Tensor* rest
     std::vector<Edge*> crossing;
     std::unordered_map<Node*, size_t> first_slot;
     edge_list inputs;
+    // Backward would drop these before their edges are put back.
+    std::vector<decltype(Edge::function)> wrapped;
     for (auto* node : nodes) {
       if (left.count(node)) continue;
-      for (auto& edge : node->next_edges()) {
+      // A write through a view wraps the op's own node, whose edges from the second on must equal the wrapper's.
+      const auto* write = dynamic_cast<torch::autograd::CopySlices*>(node);
+      if (write) wrapped.push_back(write->fn);
+      for (size_t index = 0; index < node->num_outputs(); ++index) {
+        auto& edge = node->next_edges()[index];
         if (!edge.is_valid() || !left.count(edge.function.get())) continue;
         crossing.push_back(&edge);
+        if (write && write->fn && index > 0) crossing.push_back(&write->fn->next_edges()[index]);
         if (!first_slot.emplace(edge.function.get(), inputs.size()).second) continue;
         for (uint32_t i = 0; i < edge.function->num_inputs(); ++i) inputs.emplace_back(edge.function, i);
       }

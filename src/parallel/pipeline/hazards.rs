@@ -4,7 +4,8 @@
 
 use tch::Tensor;
 
-use super::lazy::compute;
+use super::lazy::{Lazy, compute};
+use super::record::stage_of;
 use super::running::{Pipeline, running};
 use super::turn::Hazard;
 use crate::Result;
@@ -31,6 +32,9 @@ fn shard_of(tensor: &Tensor) -> Option<&Shard> {
 /// Takes a turn if a call with these operands needs one, and notes what its backward may read.
 pub(crate) fn before_call(operands: &[(&Tensor, Access)]) -> Result<()> {
     let Some(pipeline) = running().filter(|_| ffi::is_observed()) else { return Ok(()) };
+    for (tensor, _) in operands {
+        Lazy::waiting(tensor)?;
+    }
     if let Some(hazard) = operands.iter().find_map(|&(tensor, access)| hazard_of(&pipeline, tensor, access)) {
         // A turn ends the region of a recomputed layer, which would then miss this call's writes.
         for (tensor, _) in operands.iter().filter(|(_, access)| *access == Access::Write) {
@@ -119,6 +123,9 @@ pub(super) struct Events;
 impl Observer for Events {
     fn before(event: AutogradEvent, tensor: &Tensor) -> Result<()> {
         let Some(pipeline) = running() else { return Ok(()) };
+        if let AutogradEvent::Edge = event {
+            return before_edge(&pipeline, tensor);
+        }
         compute(tensor)?;
         // A variable may also have a gradient that waits beside a shared copy.
         let is_in_use =
@@ -133,14 +140,27 @@ impl Observer for Events {
     }
 }
 
+/// An edge to a later chunk's tensor comes from a node that no recorded call makes, such as one of TorchScript's. Autograd has numbered
+/// that node already, so if the tensor's own node comes later, backward cannot be split by their numbers.
+fn before_edge(pipeline: &Pipeline, tensor: &Tensor) -> Result<()> {
+    if Lazy::waiting(tensor)?.is_some() {
+        pipeline.take_turn(Hazard::JointBackward)?;
+        compute(tensor)
+    } else if pipeline.is_recording() && stage_of(pipeline, tensor).is_some_and(|it| it >= pipeline.place().1) {
+        pipeline.take_turn(Hazard::Unrecordable)
+    } else {
+        Ok(())
+    }
+}
+
 /// Gets each rank that is about to wait in a forward pass, with the rank that it waits for.
 pub(super) fn before_wait([waiter, other]: [usize; 2]) {
     let Some(pipeline) = running() else { return };
     let sizes = &pipeline.mesh.sizes()[pipeline.axis..];
-    let stage_of = |rank: usize| {
+    let stage = |rank: usize| {
         pipeline.running.borrow().progress.stage_of(rank / sizes[1..].iter().product::<usize>() % sizes[0])
     };
-    if stage_of(other) > stage_of(waiter) {
+    if stage(other) > stage(waiter) {
         // A failed turn has ended the job, so the wait fails too.
         let _ = pipeline.take_turn(Hazard::WaitForLaterStage);
     }

@@ -28,7 +28,7 @@ pub(crate) struct Lazy {
     compute: fn() -> Result<()>,
     like: Value,
     storage: Storage,
-    /// For the aliases that `data()` and tch's factories make without an op.
+    /// For the aliases that `data()` and tch's factories make without an op. Those stay placeholders until their next use.
     values: OnceLock<Value>,
 }
 
@@ -39,27 +39,32 @@ impl Placeholder for Lazy {
 
     fn real(&self, _: &[i64]) -> Result<Value> {
         if self.is_waiting() {
+            // tch prints under a lock, for which ranks that are threads would wait.
+            if ffi::is_printing() {
+                let reason = format!("the tensor is on stage {}, and printing cannot gather it", self.stage);
+                return Err(Error::refused(OP, reason, "Call full_tensor() on every rank and print that"));
+            }
             (self.compute)()?;
         }
         let reason = "this tensor has no values yet, since a later interleaved stage computes it";
         self.values
             .get()
             .cloned()
-            .ok_or_else(|| Error::refused(OP, reason, "Read it in the closure, or after the pipeline"))
+            .ok_or_else(|| Error::refused(OP, reason, "Read it on the closure's thread, or after the pipeline"))
     }
 }
 
 impl Lazy {
-    /// A lazy tensor with the form of `model`.
+    /// A lazy tensor with the form of `result`.
     pub(super) fn like(
-        model: &Tensor,
+        result: &Tensor,
         mesh: &Mesh,
         stage: usize,
         writer: Writer,
         compute: fn() -> Result<()>,
     ) -> Result<Tensor> {
-        let info = Info::of(model).expect("a result is defined");
-        let like = info.payload::<Shard>().map_or_else(|| model.into(), |shard| shard.local.clone());
+        let info = Info::of(result).expect("a result is defined");
+        let like = info.payload::<Shard>().map_or_else(|| result.into(), |shard| shard.local.clone());
         let why =
             c"this tensor has no values yet, since a later interleaved stage computes it; call full_tensor() on it";
         let storage = Storage::forbidden(&like, 0, why);
@@ -67,15 +72,22 @@ impl Lazy {
         let tensor = ffi::wrap_placeholder(lazy, &(&info.geometry()).into()).to_tensor().unwrap_or_default();
         // So that it needs a gradient if its call's result will.
         let backward = |_: &_, _: &_, _: &_| Err(Error::invalid("backward", "a lazy tensor has no graph yet"));
-        tch::with_grad(|| attach(tensor, &[model], &[], backward))
+        tch::with_grad(|| attach(tensor, &[result], &[], backward))
     }
 
     pub(crate) fn of(tensor: &Tensor) -> Option<Arc<Self>> {
         (ffi::placeholder(tensor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
-    /// Whether its call is still to be made.
-    pub(super) fn is_waiting(&self) -> bool {
+    /// The payload of a tensor whose call is still to be made. An alias whose call has been made gets its values.
+    pub(crate) fn waiting(tensor: &Tensor) -> Result<Option<Arc<Self>>> {
+        match Self::of(tensor) {
+            Some(lazy) if !lazy.is_waiting() => ffi::realize(tensor).map(|()| None),
+            lazy => Ok(lazy),
+        }
+    }
+
+    fn is_waiting(&self) -> bool {
         self.values.get().is_none()
     }
 

@@ -21,4 +21,8 @@ impl MicroBatch {
         let (reads, recording) = Default::default();
         Self { index, progress: Progress::new(ranks), reads, recording, loss: None }
     }
+
+    pub(super) fn is_in_closure(&self) -> bool {
+        self.loss.is_none()
+    }
 }

@@ -31,7 +31,7 @@ pub(crate) fn record(callee: &Callee, arguments: &[Value]) -> Result<Option<Valu
     Ok(None)
 }
 
-fn stage_of(pipeline: &Pipeline, tensor: &Tensor) -> Option<usize> {
+pub(super) fn stage_of(pipeline: &Pipeline, tensor: &Tensor) -> Option<usize> {
     let stage = |mesh: &Mesh, parts: &[Part]| {
         let owner = (*mesh == pipeline.mesh).then(|| parts[pipeline.axis].owner())?;
         owner.filter(|it| it.is_stage).map(|it| it.stage(pipeline.place().1))
@@ -60,15 +60,15 @@ fn try_to_record(pipeline: &Pipeline, stage: usize, callee: &Callee, arguments: 
     }
 
     let mut made = Vec::new();
-    let mut result_for = |index: usize, model: &Tensor| {
-        if let Some(operand) = absent.operand_that_is(model) {
+    let mut result_for = |index: usize, result: &Tensor| {
+        if let Some(operand) = absent.operand_that_is(result) {
             return Ok(recorded.inputs[operand].shallow_clone());
         }
-        let writer = match absent.base_of(model) {
+        let writer = match absent.base_of(result) {
             Some(base) => Lazy::of(&recorded.inputs[base]).map_or_else(Writer::default, |it| it.writer.clone()),
             None => Writer::new(Some(pass).into()),
         };
-        let lazy = Lazy::like(model, &pipeline.mesh, stage, writer, make_recorded_calls)?;
+        let lazy = Lazy::like(result, &pipeline.mesh, stage, writer, take_turn)?;
         made.push((index, lazy.shallow_clone()));
         Ok(lazy)
     };
@@ -108,7 +108,7 @@ fn map_tensors(results: &[Value], f: &mut impl FnMut(usize, &Tensor) -> Result<T
 
 /// An operand as a later pass can read it.
 fn kept(operand: &Tensor) -> Result<Tensor> {
-    if Lazy::of(operand).is_none_or(|it| !it.is_waiting()) {
+    if Lazy::waiting(operand)?.is_none() {
         ffi::realize(operand)?;
     }
     let is_plain = Info::of(operand).is_some_and(|it| it.is_strided() && !it.is_wrapper());
@@ -116,6 +116,6 @@ fn kept(operand: &Tensor) -> Result<Tensor> {
     Ok(if is_borrowed { operand.copy() } else { operand.shallow_clone() })
 }
 
-fn make_recorded_calls() -> Result<()> {
+fn take_turn() -> Result<()> {
     running().map_or(Ok(()), |pipeline| pipeline.take_turn(Hazard::Unrecordable))
 }

@@ -11,7 +11,7 @@ use crate::ffi::{self, Value};
 use crate::graph::CallModes;
 use crate::layout::{Owner, Part};
 use crate::mesh::Stream;
-use crate::parallel::recompute;
+use crate::parallel::recompute::{self, Regions};
 use crate::tensor::{RecordedCall, Sharded, flatten};
 use crate::{Error, Result, World};
 
@@ -122,7 +122,13 @@ pub(super) fn make_all(calls: Vec<Call>, world: &World) -> Result<()> {
     while let Some(scope) = calls.peek().map(|it| it.scope) {
         let mut make =
             || std::iter::from_fn(|| calls.next_if(|it| it.scope == scope)).try_for_each(|it| it.make(world));
-        if scope.is_some() && scope != recompute::current_scope() { recompute::scope(make) } else { make() }?;
+        let mut make_in_scope = || if scope.is_some() { recompute::scope(&mut make) } else { make() };
+        match recompute::current_scope() {
+            open if open == scope => make(),
+            None => make_in_scope(),
+            // A turn has interrupted a later scope.
+            Some(_) => Regions::default().enter(|| make_in_scope().map(|()| recompute::end_layer())),
+        }?;
     }
     Ok(())
 }

@@ -93,7 +93,7 @@ impl Pipeline {
 
     /// Whether the closure is running, and its calls on later chunks are to be recorded.
     pub(super) fn is_recording(&self) -> bool {
-        self.records.get() && self.running.borrow().loss.is_none()
+        self.records.get() && self.running.borrow().is_in_closure()
     }
 
     /// Gives the variables the gradients that have added up beside them. All ranks call this, with no backward pass waiting.

@@ -2,8 +2,8 @@
 
 use super::micro_batch::MicroBatch;
 use super::running::{OP, Pipeline, Turn};
-use crate::Result;
 use crate::parallel::recompute::{self, Regions};
+use crate::{Error, Result};
 
 /// What the closure is about to do that a plain loop would do after all earlier passes.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,8 +59,12 @@ impl Pipeline {
         }
         self.records.set(false);
         self.running.borrow_mut().progress.has_reversed |= hazard.reverses();
-        let (is_in_closure, regions) = (self.running.borrow().loss.is_none(), Regions::current());
+        let (is_in_closure, regions) = (self.running.borrow().is_in_closure(), Regions::current());
         self.as_caller(|| {
+            if !is_in_closure && !hazard.reverses() {
+                let reason = format!("a recorded call {}, and later closures have run already", hazard.describe());
+                return Err(Error::refused(OP, reason, "Give each rank one stage"));
+            }
             self.check_in_step(hazard.describe())?;
             if is_in_closure {
                 let interrupted = self.running.replace(MicroBatch::new(0, self.place().1));
@@ -76,8 +80,7 @@ impl Pipeline {
         })
     }
 
-    /// A recorded call can only need to wait, since the closure has taken a turn for all else. The suspended micro-batches then go
-    /// on in their order, and each runs backward as soon as it ends.
+    /// After a turn in a recorded pass, the micro-batches that have begun go on in their order, and each runs backward as soon as it ends.
     fn reverse_suspended(&self) -> Result<()> {
         self.running.borrow_mut().progress.has_reversed = true;
         for micro_batch in self.suspended.borrow_mut().iter_mut() {

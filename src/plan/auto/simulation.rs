@@ -5,7 +5,7 @@
 
 use tch::Device;
 
-use crate::comm::Communicator;
+use crate::comm::{Communicator, FakeBackend};
 use crate::ffi::{Meter, with_cpu_generator};
 use crate::graph::check_shapes_known;
 use crate::{Error, Mesh, Result, World, context, dispatch, launch};
@@ -36,7 +36,7 @@ pub(super) fn simulate_rank<T: Send>(
     let run = || {
         // Only tiny kernels really run, and OpenMP's threads would spin between them.
         launch::limit_this_thread(1);
-        let communicator = Communicator::fake(rank, size, Device::Cpu, true)?;
+        let communicator = Communicator::fake(rank, size, Device::Cpu, FakeBackend::Zeros)?;
         communicator.recorder.adopt_thread();
         let world = context::enter(World::new(communicator, 0));
         let result = with_cpu_generator(0, || meter.run(|| f(&world.mesh(axes)?, &meter)));

@@ -1,6 +1,6 @@
 //! With interleaved stages, a closure cannot tell that its calls on the later chunks run after it has returned.
 
-use tch::{Device, Kind, Tensor, nn, no_grad};
+use tch::{CModule, Device, Kind, Reduction, Tensor, nn, no_grad};
 use tch_dtensor::{
     DTensor, LossOptions, Placement, Plan, deferred, linear_cross_entropy, mixture_of_experts, recompute, trace,
 };
@@ -20,17 +20,26 @@ pub const RECORDED: &[(&str, Body)] = &[
         hidden += 1;
         hidden.square().mean(None)
     }),
+    ("writes through views, from earlier stages", |it, index| {
+        let (early, hidden) = (it.front(index), third(it, index) * 1);
+        hidden.get(0).copy_(&early.get(1));
+        hidden.get(2).copy_(&it.free.get(0));
+        hidden.sin().sum(None)
+    }),
+    ("casts and views that follow another tensor", |it, index| {
+        let (early, hidden) = (it.front(index), third(it, index));
+        let mask = Tensor::from_slice(&[1f32, 0.0, 2.0, 1.0]).type_as(&hidden);
+        assert_eq!(Vec::<f64>::try_from(&mask).unwrap(), [1.0, 0.0, 2.0, 1.0]);
+        (hidden.flatten(0, 1).view_as(&early).type_as(&mask) * mask.expand_as(&hidden)).sin().sum(None)
+    }),
     ("lists and several results", |it, index| {
         let (halves, (largest, at)) = (third(it, index).chunk(2, 1), third(it, index).max_dim(1, true));
         (Tensor::cat(&[&halves[1], &halves[0]], 1) * largest * at).mean(None)
     }),
     ("aliases in no graph, and factories", |it, index| {
         let hidden = third(it, index);
-        let constant = hidden.data()
-            + hidden.detach()
-            + hidden.full_like(2)
-            + hidden.rand_like().floor()
-            + no_grad(|| hidden.sin());
+        let constant =
+            hidden.data() + hidden.detach() + hidden.full_like(2) + hidden.randint_like(1) + no_grad(|| hidden.sin());
         it.seen.extend([hidden.data(), hidden.ones_like()]);
         (hidden * constant).mean(None)
     }),
@@ -120,11 +129,42 @@ pub const UNRECORDED: &[(&str, Body)] = &[
             shifted.sin().sum(None)
         })
     }),
+    ("a turn in a recomputed scope that follows other calls", |it, index| {
+        let hidden = (third(it, index) + &it.plain_buffer).sin().sin();
+        let result = recompute(|| Some(hidden.sin()).inspect(|it| drop(it.placements())).unwrap().sin());
+        it.plain_buffer += 1;
+        result.sum(None)
+    }),
     ("a conjugate view", |it, index| {
         let conjugate = third(it, index).view([4, 2, 2]).view_as_complex().conj();
         let mut resolved = conjugate.resolve_conj();
         resolved *= 2;
         (resolved + conjugate).view_as_real().sin().sum(None)
+    }),
+    ("a write through an alias of an earlier result", |it, index| {
+        let hidden = third(it, index);
+        if index == 0 {
+            it.kept = hidden.detach() * 1;
+            it.plain_buffer = it.kept.data();
+        }
+        let sum = hidden + &it.kept;
+        if index == 2 {
+            it.plain_buffer *= 2;
+        }
+        sum.square().mean(None)
+    }),
+    ("an op without a rule that indexes by its operand", |it, index| {
+        let (scores, targets) = (third(it, index).view([4, 1, 4]).log_softmax(2, None), [[1i64, 2]]);
+        Tensor::ctc_loss(&scores, &Tensor::from_slice2(&targets), [4], [2], 0, Reduction::Mean, false)
+    }),
+    ("TorchScript without parameters", |it, index| {
+        thread_local!(static SCRIPT: CModule = {
+            let mut f = |x: &[Tensor]| vec![(x[0].sin() * 2 + &x[0]).tanh()];
+            CModule::create_by_tracing("Activation", "forward", &[values(&[4, 4], 0)], &mut f).unwrap()
+        });
+        let scripted = |x: &Tensor| SCRIPT.with(|it| it.forward_ts(&[x]).unwrap());
+        let weight = if index % 2 == 0 { scripted(&it.layers[3]) } else { it.layers[3].cos() };
+        scripted(&third(it, index)).mm(&weight).sum(None)
     }),
     ("a new leaf", |it, index| {
         let hidden = third(it, index);
@@ -209,4 +249,12 @@ fn a_variable_may_still_be_deferred_when_a_recorded_call_reads_it() {
         mesh.pipeline("pp", 3, |index| layers.iter().fold(batch(index), |x, it| x.mm(it)).sum(None)).unwrap()
     });
     assert_eq!(losses.unwrap(), [[0.0, 64.0, 128.0]; 2]);
+}
+
+#[test]
+fn printing_a_lazy_tensor_is_an_error() {
+    let prints = |mut program: Program| {
+        program.passes(|it, index| Some(it.loss(index)).inspect(|it| drop(format!("{it}"))).unwrap())
+    };
+    assert_fails(on_setup(&two_ranks(), prints), &["printing cannot gather it"]);
 }
