@@ -8,6 +8,7 @@ use super::recording::Call;
 use super::running::{Pipeline, running};
 use super::turn::Hazard;
 use crate::ffi::{self, Info, Value, Values, View};
+use crate::fingerprint::checksum;
 use crate::graph::CallModes;
 use crate::layout::Part;
 use crate::parallel::recompute;
@@ -74,12 +75,14 @@ fn try_to_record(pipeline: &Pipeline, stage: usize, callee: &Callee, arguments: 
     };
     let results = ffi::unobserved(|| map_tensors(&absent.results, &mut result_for))?;
 
+    let plain = recorded.inputs.iter().filter(|it| is_plain(it) && !ffi::is_fake_mode());
+    let plain = ffi::unobserved(|| plain.map(|it| (it.shallow_clone(), checksum(it))).collect());
     let position = *world.stream().lock();
     world.stream().lock().skip(absent.draws);
     let mut running = pipeline.running.borrow_mut();
     recorded.inputs.iter().for_each(|it| running.reads.insert(it));
     let (modes, scope, draws) = (CallModes::current(), recompute::current_scope(), (position, absent.draws));
-    running.recording.push(chunk, Call { recorded, stage, results: made, modes, scope, draws });
+    running.recording.push(chunk, Call { recorded, stage, results: made, modes, scope, draws, plain });
     Ok(Some(results))
 }
 
@@ -111,9 +114,11 @@ fn kept(operand: &Tensor) -> Result<Tensor> {
     if Lazy::waiting(operand)?.is_none() {
         ffi::realize(operand)?;
     }
-    let is_plain = Info::of(operand).is_some_and(|it| it.is_strided() && !it.is_wrapper());
-    let is_borrowed = is_plain && ffi::borrows_memory(operand);
-    Ok(if is_borrowed { operand.copy() } else { operand.shallow_clone() })
+    Ok(if is_plain(operand) && ffi::borrows_memory(operand) { operand.copy() } else { operand.shallow_clone() })
+}
+
+fn is_plain(tensor: &Tensor) -> bool {
+    Info::of(tensor).is_some_and(|it| it.is_strided() && !it.is_wrapper())
 }
 
 fn take_turn() -> Result<()> {

@@ -8,6 +8,7 @@ use tch::Tensor;
 use super::lazy::Lazy;
 use super::send::send;
 use crate::ffi::{self, Value};
+use crate::fingerprint::checksum;
 use crate::graph::CallModes;
 use crate::layout::{Owner, Part};
 use crate::mesh::Stream;
@@ -25,10 +26,16 @@ pub(super) struct Call {
     pub scope: Option<u64>,
     /// Where the random stream stood, and how many keys the call takes.
     pub draws: (Stream, u64),
+    /// Each operand that was plain, with a hash of its elements. No op shows a write by another thread or through a pointer.
+    pub plain: Vec<(Tensor, u64)>,
 }
 
 impl Call {
     fn make(self, world: &World) -> Result<()> {
+        if ffi::unobserved(|| self.plain.iter().any(|(tensor, then)| checksum(tensor) != *then)) {
+            let reason = "a plain operand was written by another thread or through a pointer, before an interleaved stage had read it";
+            return Err(Error::refused(self.recorded.callee.name(), reason, "Give the call a copy() of it"));
+        }
         let (position, draws) = self.draws;
         let (results, drawn) = world.with_stream(position, || {
             let results = self.modes.run(|| self.recorded.replay(|tensor| Ok(tensor.into())));

@@ -252,9 +252,11 @@ fn a_variable_may_still_be_deferred_when_a_recorded_call_reads_it() {
 }
 
 #[test]
-fn printing_a_lazy_tensor_is_an_error() {
-    let prints = |mut program: Program| {
-        program.passes(|it, index| Some(it.loss(index)).inspect(|it| drop(format!("{it}"))).unwrap())
+fn a_buffer_that_another_thread_refills_too_early_is_an_error() {
+    let body: Body = |it, index| {
+        let (loss, mut buffer) = ((third(it, index) + &it.plain_buffer).sum(None), it.plain_buffer.data());
+        std::thread::spawn(move || buffer += 1).join().unwrap();
+        loss
     };
-    assert_fails(on_setup(&two_ranks(), prints), &["printing cannot gather it"]);
+    assert_fails(on_setup(&two_ranks(), |mut program| program.passes(body)), &["add", "written by another thread"]);
 }
