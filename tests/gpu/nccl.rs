@@ -251,3 +251,22 @@ mod emulated {
         }
     }
 }
+
+#[test]
+fn a_buffer_that_another_thread_refills_before_an_interleaved_stage_has_read_it_is_an_error() {
+    let job = on_gpus().launch(2, |world| {
+        let (mesh, mut vs) = (world.mesh(&[("pp", 2)])?, tch::nn::VarStore::new(world.device()));
+        let layers = ["a", "b", "c"].map(|name| vs.root().ones(name, &[2, 2]));
+        Plan::new("pp").stages(&["a", "b", "c"]).apply(&mut vs, &mesh)?;
+        let buffer = Tensor::ones([2, 2], (Kind::Float, world.device()));
+        mesh.pipeline("pp", 1, |_| {
+            let loss = (layers[0].mm(&layers[1]).mm(&layers[2]) + &buffer).sum(None);
+            let mut refilled = buffer.shallow_clone();
+            std::thread::spawn(move || refilled += 1).join().unwrap();
+            loss
+        })?;
+        Ok(())
+    });
+    let message = job.unwrap_err().to_string();
+    assert!(message.contains("written by another thread"), "{message}");
+}

@@ -3,12 +3,11 @@
 use tch::Tensor;
 
 use super::absent::AbsentCall;
-use super::lazy::{Lazy, PassId, Writer, compute, has_lazy};
-use super::recording::Call;
+use super::lazy::{Lazy, PassId, Writer, compute};
+use super::recording::{Call, sign_of_writes};
 use super::running::{Pipeline, running};
 use super::turn::Hazard;
 use crate::ffi::{self, Info, Value, Values, View};
-use crate::fingerprint::checksum;
 use crate::graph::CallModes;
 use crate::layout::Part;
 use crate::parallel::recompute;
@@ -26,9 +25,7 @@ pub(crate) fn record(callee: &Callee, arguments: &[Value]) -> Result<Option<Valu
     {
         return Ok(Some(results));
     }
-    if has_lazy(arguments) {
-        operands().try_for_each(|it| compute(&it))?;
-    }
+    operands().try_for_each(|it| compute(&it))?;
     Ok(None)
 }
 
@@ -76,7 +73,7 @@ fn try_to_record(pipeline: &Pipeline, stage: usize, callee: &Callee, arguments: 
     let results = ffi::unobserved(|| map_tensors(&absent.results, &mut result_for))?;
 
     let plain = recorded.inputs.iter().filter(|it| is_plain(it) && !ffi::is_fake_mode());
-    let plain = ffi::unobserved(|| plain.map(|it| (it.shallow_clone(), checksum(it))).collect());
+    let plain = ffi::unobserved(|| plain.map(|it| (it.shallow_clone(), sign_of_writes(it))).collect());
     let position = *world.stream().lock();
     world.stream().lock().skip(absent.draws);
     let mut running = pipeline.running.borrow_mut();

@@ -26,13 +26,18 @@ pub(super) struct Call {
     pub scope: Option<u64>,
     /// Where the random stream stood, and how many keys the call takes.
     pub draws: (Stream, u64),
-    /// Each operand that was plain, with a hash of its elements. No op shows a write by another thread or through a pointer.
+    /// Each operand that was plain, with its [`sign_of_writes`]. The closure makes no op for a write by another thread or through a pointer.
     pub plain: Vec<(Tensor, u64)>,
+}
+
+/// A number that a write to a plain tensor changes. A hash of a GPU's elements would make the host wait, so there it is the version.
+pub(super) fn sign_of_writes(plain: &Tensor) -> u64 {
+    if plain.device().is_cuda() { ffi::version(plain) as u64 } else { checksum(plain) }
 }
 
 impl Call {
     fn make(self, world: &World) -> Result<()> {
-        if ffi::unobserved(|| self.plain.iter().any(|(tensor, then)| checksum(tensor) != *then)) {
+        if ffi::unobserved(|| self.plain.iter().any(|(tensor, then)| sign_of_writes(tensor) != *then)) {
             let reason = "a plain operand was written by another thread or through a pointer, before an interleaved stage had read it";
             return Err(Error::refused(self.recorded.callee.name(), reason, "Give the call a copy() of it"));
         }
